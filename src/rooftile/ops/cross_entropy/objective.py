@@ -1,0 +1,185 @@
+"""What both cross entropies share above the kernels: their options, and the way from row losses to the result.
+
+A back end gives each row's loss and its statistics (m, log sum exp(z - m)) for some m near its largest logit. Their
+sum is the logsumexp L; kept apart, they stay exact for large logits. Ignored rows hold zeros.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import checks
+from rooftile.runtime.library import compute_dtype, record
+
+# Kernels count columns in 32 bits.
+_MAX_CLASSES = 2**30
+
+
+@record
+@dataclass(frozen=True)
+class CrossEntropyResult:
+    """Only `loss` is differentiable."""
+
+    loss: Tensor
+    #: The z term, reduced like the loss and included in it.
+    z_loss: Tensor
+    #: The share of kept rows whose prediction is their label.
+    accuracy: Tensor
+    #: Each row's largest logit's class: the lowest at a tie, and -1 where the row is ignored.
+    predictions: Tensor
+
+
+class Options(NamedTuple):
+    """What a back end needs for a row's loss, beside tensors."""
+
+    ignore_index: int
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+
+
+class RowOutputs(NamedTuple):
+    """What a back end's forward fills. `predictions` is empty unless asked for."""
+
+    losses: Tensor
+    stats: Tensor
+    predictions: Tensor
+
+    @staticmethod
+    def allocate(like: Tensor, rows: int, predict: bool) -> "RowOutputs":
+        dtype = compute_dtype(like.dtype)
+        return RowOutputs(
+            like.new_empty(rows, dtype=dtype),
+            like.new_empty((rows, 2), dtype=dtype),
+            like.new_empty(rows if predict else 0, dtype=torch.int64),
+        )
+
+
+class Upstream(NamedTuple):
+    """The gradient with respect to each row's loss, and to its L squared. A scalar stands for every row."""
+
+    loss: Tensor
+    square: Tensor | None
+
+
+class Objective(NamedTuple):
+    """One call's checked arguments."""
+
+    labels: Tensor
+    weight: Tensor | None
+    options: Options
+    reduction: str
+    z_loss: float
+    # Those of the loss and of its z term. A zero divisor is held as inf, which makes the quotient zero.
+    divisors: tuple[Tensor, Tensor] | None
+    predict: bool
+
+    def reduce(self, rows: RowOutputs) -> tuple[Tensor, Tensor | None]:
+        """The loss, and the z term within it."""
+        loss = self._reduce(rows.losses, 0)
+        if not self.z_loss:
+            return loss, None
+        penalty = self._reduce(rows.stats.sum(1).square() * self.z_loss, 1)
+        return loss + penalty, penalty
+
+    def upstream(self, grad: Tensor) -> Upstream:
+        """Carry the loss's gradient back through `reduce`."""
+        return Upstream(self._divide(grad, 0), self._divide(grad, 1) * self.z_loss if self.z_loss else None)
+
+    def result(
+        self, shape: torch.Size, loss: Tensor, penalty: Tensor | None, predictions: Tensor
+    ) -> Tensor | CrossEntropyResult:
+        if self.reduction == "none":
+            loss = loss.view(shape)
+        if not self.predict:
+            return loss
+        kept = self.labels != self.options.ignore_index
+        correct = ((predictions == self.labels) & kept).sum(dtype=loss.dtype)
+        penalty = torch.zeros_like(loss) if penalty is None else penalty.detach().view_as(loss)
+        return CrossEntropyResult(loss, penalty, correct / kept.sum().clamp_min(1), predictions.view(shape))
+
+    def _reduce(self, terms: Tensor, which: int) -> Tensor:
+        return terms if self.reduction == "none" else self._divide(terms.sum(), which)
+
+    def _divide(self, x: Tensor, which: int) -> Tensor:
+        return x if self.divisors is None else x / self.divisors[which]
+
+
+def prepare(
+    input: Tensor,
+    classes: int,
+    target: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    reduction: str,
+    z_loss: float,
+    normalizer: float | Tensor | None,
+    return_stats: bool,
+    sharded: bool,
+) -> Objective:
+    """Check the arguments that both cross entropies take, then count the divisors."""
+    if sharded:
+        raise NotImplementedError("process_group and vocab_start must be None: a sharded vocabulary is not supported")
+    if not 1 <= classes <= _MAX_CLASSES:
+        raise ValueError(f"the logits must have 1 to {_MAX_CLASSES} classes, got {classes}")
+    checks.tensor("target", target, checks.INTEGERS, shape=input.shape[:-1], device=input.device)
+    if weight is not None:
+        checks.tensor("weight", weight, shape=(classes,), device=input.device)
+    checks.one_of("reduction", reduction, ("mean", "sum", "none"))
+    options = Options(
+        checks.integer("ignore_index", options.ignore_index),
+        checks.number("label_smoothing", options.label_smoothing, 0, 1),
+        checks.number("logit_scale", options.logit_scale),
+        None if options.softcap is None else checks.number("softcap", options.softcap, 0, above=True),
+    )
+    z_loss = checks.number("z_loss", z_loss, 0)
+    if normalizer is not None:
+        _check_normalizer(normalizer, reduction, input.device)
+
+    dtype = compute_dtype(input.dtype)
+    labels = target.long().reshape(-1).contiguous()
+    if weight is not None:
+        weight = weight.detach().to(dtype).contiguous()
+    divisors = None
+    if isinstance(normalizer, Tensor):
+        divisor = _zero_to_inf(normalizer.detach().reshape(()).to(dtype))
+        divisors = divisor, divisor
+    elif normalizer is not None:
+        divisor = _zero_to_inf(input.new_full((), normalizer, dtype=dtype))
+        divisors = divisor, divisor
+    elif reduction == "mean":
+        kept = labels != options.ignore_index
+        count = kept.sum().clamp_min(1)
+        # Clamping keeps a bad label inside the table; the forward pass reports it.
+        total = count if weight is None else _zero_to_inf(weight[labels.clamp(0, classes - 1)].where(kept, 0).sum())
+        divisors = total, count
+    return Objective(labels, weight, options, reduction, z_loss, divisors, bool(return_stats))
+
+
+def check_labels(labels: Tensor, classes: int, ignore_index: int, kernel_asserts: bool) -> None:
+    """Raise at a label that names no class: at once on the CPU, and else by an assert that waits for nothing."""
+    if kernel_asserts and not labels.is_cpu:
+        return
+    valid = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
+    message = f"target must be in [0, {classes}) or equal ignore_index ({ignore_index})"
+    if not labels.is_cpu:
+        torch._assert_async(valid.all(), message)
+    elif not valid.all():
+        raise IndexError(f"{message}, got {labels[~valid][0].item()}")
+
+
+def _check_normalizer(normalizer: float | Tensor, reduction: str, device: torch.device) -> None:
+    if reduction != "mean":
+        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
+    if not isinstance(normalizer, Tensor):
+        checks.number("normalizer", normalizer, 0)
+        return
+    checks.tensor("normalizer", normalizer, checks.INTEGERS + checks.FLOATS, device=device)
+    if normalizer.numel() != 1:
+        raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
+
+
+def _zero_to_inf(divisor: Tensor) -> Tensor:
+    return divisor.masked_fill(divisor == 0, torch.inf)

@@ -1,0 +1,137 @@
+"""`cross_entropy`: one pass over the logits in forward, and the gradient rebuilt from row statistics in backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.cross_entropy.objective import (
+    CrossEntropyResult,
+    Objective,
+    Options,
+    RowOutputs,
+    Upstream,
+    check_labels,
+    prepare,
+)
+from rooftile.runtime import backends, checks, library
+
+backends.declare("cross_entropy")
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    overwrite_input: bool = False,
+    return_stats: bool = False,
+    process_group: Any = None,
+    vocab_start: int | None = None,
+) -> Tensor | CrossEntropyResult:
+    """Cross entropy of logits whose last dimension is the classes, in fp32.
+
+    Args:
+        input: Logits (..., classes), with any strides.
+        target: Labels (...), of any integer dtype.
+        weight: A weight for each class. It gets no gradient.
+        ignore_index: The label of rows that have zero loss and gradient, whatever they hold.
+        reduction: "mean", "sum" or "none". The mean of no rows is 0.
+        label_smoothing: As in `F.cross_entropy`.
+        logit_scale: Multiplies the logits.
+        softcap: Squashes the scaled logits z to `softcap * tanh(z / softcap)`.
+        z_loss: Adds this times each row's squared logsumexp.
+        normalizer: Replaces the mean's divisor, as Hugging Face's `num_items_in_batch` does.
+        overwrite_input: Lets backward write the gradient over the logits, which must be contiguous.
+        return_stats: Returns a `CrossEntropyResult` in place of the loss alone.
+        process_group, vocab_start: Reserved for a sharded vocabulary.
+    """
+    checks.tensor("input", input, min_dims=1)
+    if overwrite_input and not input.is_contiguous():
+        raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {input.stride()}")
+    backend = backends.select(input)
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    sharded = process_group is not None or vocab_start is not None
+    objective = prepare(
+        input, input.shape[-1], target, weight, options, reduction, z_loss, normalizer, return_stats, sharded
+    )
+    overwrite = overwrite_input and library.may_overwrite_saved()
+    return objective.result(target.shape, *_CrossEntropy.apply(input, objective, overwrite, backend))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, objective: Objective, overwrite: bool, backend: str
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        labels, weight = objective.labels, objective.weight
+        rows = RowOutputs(*_forward(input, labels, weight, objective.predict, backend, *objective.options))
+        ctx.save_for_backward(input, labels, weight, rows.stats)
+        ctx.objective, ctx.overwrite, ctx.backend = objective, overwrite, backend
+        return *objective.reduce(rows), rows.predictions
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, *_: Tensor) -> library.Gradients:
+        input, labels, weight, stats = saved
+        options, upstream = ctx.objective.options, ctx.objective.upstream(grad)
+        if not ctx.overwrite or torch.compiler.is_compiling():
+            return _backward(input, labels, weight, stats, *upstream, ctx.backend, *options), None, None, None
+        # Outside the registered op: autograd and the compilers both miss a write to a saved tensor made inside one.
+        result = input.detach()
+        backends.load(__package__, ctx.backend).backward(input, labels, weight, options, stats, upstream, result)
+        torch.autograd.graph.increment_version(input)
+        return result, None, None, None
+
+
+def _allocate_rows(input: Tensor, labels: Tensor, weight: Tensor | None, predict: bool, *_: Any) -> RowOutputs:
+    return RowOutputs.allocate(input, labels.shape[0], predict)
+
+
+def _allocate_gradient(input: Tensor, *_: Any) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@library.register("cross_entropy", _allocate_rows)
+def _forward(
+    input: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    predict: bool,
+    backend: str,
+    ignore_index: int,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    kernels = backends.load(__package__, backend)
+    check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
+    rows = _allocate_rows(input, labels, weight, predict)
+    kernels.forward(input, labels, weight, Options(ignore_index, label_smoothing, logit_scale, softcap), rows)
+    return rows
+
+
+@library.register("cross_entropy_backward", _allocate_gradient)
+def _backward(
+    input: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    stats: Tensor,
+    d_loss: Tensor,
+    d_square: Tensor | None,
+    backend: str,
+    ignore_index: int,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+) -> Tensor:
+    options, grad = Options(ignore_index, label_smoothing, logit_scale, softcap), _allocate_gradient(input)
+    backends.load(__package__, backend).backward(input, labels, weight, options, stats, Upstream(d_loss, d_square), grad)
+    return grad

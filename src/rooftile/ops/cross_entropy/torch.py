@@ -1,0 +1,93 @@
+"""The PyTorch back end. It takes a few rows at a time, so that its fp32 temporaries stay small."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
+
+# Elements of a temporary: within the cache on a CPU, and enough to hide the launches elsewhere.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**25
+
+
+def asserts(device: torch.device) -> bool:
+    return False
+
+
+def fused_head(input: Tensor, linear_weight: Tensor, options: Options) -> None:
+    return None
+
+
+def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
+    smoothing = options.label_smoothing
+    for span, x in _blocks(logits):
+        kept = labels[span] != options.ignore_index
+        label = labels[span].where(kept, 0)
+        z = x.to(out.stats.dtype) * options.logit_scale
+        if out.predictions.numel():
+            out.predictions[span] = z.argmax(1).where(kept, -1)
+        if options.softcap is not None:
+            z.div_(options.softcap).tanh_().mul_(options.softcap)
+        peak = z.amax(1)
+        log_total = z.sub_(peak[:, None]).exp().sum(1).log()
+        loss = (1 - smoothing) * (log_total - z.gather(1, label[:, None])[:, 0])
+        if weight is not None:
+            loss *= weight[label]
+        if smoothing:
+            surprise = log_total[:, None] - z
+            loss += smoothing * (surprise if weight is None else surprise.mul_(weight)).mean(1)
+        out.losses[span] = loss.where(kept, 0)
+        out.stats[span] = torch.stack([peak, log_total], 1).where(kept[:, None], 0)
+
+
+def backward(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    stats: Tensor,
+    upstream: Upstream,
+    out: Tensor,
+) -> None:
+    smoothing, classes = options.label_smoothing, logits.shape[-1]
+    w = stats.new_ones(classes) if weight is None else weight
+    kept = labels != options.ignore_index
+    labels = labels.where(kept, 0)
+    d_loss = upstream.loss.expand(labels.shape) * options.logit_scale
+    d_label = d_loss * (1 - smoothing) * w[labels]
+    d_lse = d_label + d_loss * smoothing * w.mean()
+    if upstream.square is not None:
+        d_lse += upstream.square * stats.sum(1) * (2 * options.logit_scale)
+    for span, x in _blocks(logits):
+        z = x.to(stats.dtype) * options.logit_scale
+        if options.softcap is not None:
+            slope = 1 - z.div_(options.softcap).tanh_().square()
+            z.mul_(options.softcap)
+        grad = z.sub_(stats[span, :1]).sub_(stats[span, 1:]).exp_().mul_(d_lse[span, None])
+        label = labels[span, None]
+        grad.scatter_(1, label, grad.gather(1, label) - d_label[span, None])
+        if smoothing:
+            grad.addcmul_(d_loss[span, None], w, value=-smoothing / classes)
+        if options.softcap is not None:
+            grad *= slope
+        out.view(-1, classes)[span] = grad.masked_fill_(~kept[span, None], 0)
+
+
+def scale(x: Tensor, factor: Tensor) -> None:
+    # With a dimension of its own, the factor is not rounded to x's dtype first.
+    for _, block in _blocks(x):
+        block.mul_(factor.view(1, 1))
+
+
+def _blocks(x: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:
+    """2-D views that cover x's rows in order, each with the rows' numbers."""
+    if x.dim() > 2 and not x.is_contiguous():
+        for index, part in enumerate(x):
+            yield from _blocks(part, first + index * part.shape[:-1].numel())
+        return
+    x = x.view(x.shape[:-1].numel(), x.shape[-1])
+    step = max(1, (_CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK) // max(1, x.shape[1]))
+    for start in range(0, len(x), step):
+        block = x[start : start + step]
+        yield slice(first + start, first + start + len(block)), block

@@ -1,0 +1,251 @@
+"""The Triton back end: one kernel reads the logits for the loss, and one rebuilds their gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
+from rooftile.ops.cross_entropy.triton_head import fused_head as fused_head
+from rooftile.runtime import layout, tiling
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.launch import launch
+from rooftile.tiles import triton as tiles
+
+
+def asserts(device: torch.device) -> bool:
+    """Whether `forward` reports a bad label by itself."""
+    return profile_for(device).asserts
+
+
+def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
+    profile, rows, width = profile_for(logits.device), labels.shape[0], logits.shape[-1]
+    launch(
+        _forward, tiling.scan(profile, rows, width), logits.device,
+        logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
+        out.losses, out.stats, out.predictions if out.predictions.numel() else None,
+        ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
+    )  # fmt: skip
+
+
+def backward(
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    options: Options,
+    stats: Tensor,
+    upstream: Upstream,
+    out: Tensor,
+) -> None:
+    """Fill `out`, which may be the logits themselves."""
+    rows, width = labels.shape[0], logits.shape[-1]
+    strides = [t.stride(0) if t is not None and t.dim() else 0 for t in upstream]
+    launch(
+        _backward, tiling.stream(profile_for(logits.device), rows, width), logits.device,
+        logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
+        stats, *upstream, *strides, out, layout.rows_of(out).stride,
+        IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
+    )  # fmt: skip
+
+
+def scale(x: Tensor, factor: Tensor) -> None:
+    """Multiply a contiguous tensor in place by a scalar on the device. A factor of 1 costs no pass."""
+    launch(_scale, tiling.resident(profile_for(x.device), x.numel()), x.device, x, factor, x.numel())
+
+
+def _scalars(weight: Tensor | None, options: Options) -> tuple[object, ...]:
+    """An option that is off goes as None, which compiles its code away."""
+    mean_weight = weight.mean() if weight is not None and options.label_smoothing else None
+    logit_scale = None if options.logit_scale == 1 else options.logit_scale
+    return mean_weight, options.ignore_index, options.label_smoothing or None, logit_scale, options.softcap
+
+
+@triton.jit
+def _scaled(x: tl.tensor, logit_scale: tl.tensor) -> tl.tensor:
+    if logit_scale is not None:
+        x *= logit_scale
+    return x
+
+
+@triton.jit
+def _capped(z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    if softcap is not None:
+        z = softcap * tiles.tanh(z * (1 / softcap))
+    return z
+
+
+@triton.jit
+def _scan(
+    x: tl.tensor, col_stride: tl.tensor, weight: tl.tensor, head: tl.tensor, lanes: tl.tensor, length: tl.tensor,
+    limit: tl.tensor, pivot: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, SMOOTH: tl.constexpr,
+    PREDICT: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Reduce the columns below `limit` that `lanes` covers as it steps through `length`. x points at class `head`.
+
+    Returns the softmax state, the weighted sum of pivot - z, the largest logit and its first class.
+    """
+    LANES: tl.constexpr = lanes.shape[0]
+    peak, total = tiles.softmax_start(LANES, 128 // x.dtype.element_ty.primitive_bitwidth)
+    spread = tl.zeros([LANES], tl.float32)
+    top = tl.full([LANES], tiles.NEG_INF, tl.float32)
+    top_col = lanes
+    for first in range(0, length, LANES):
+        cols = first + lanes
+        mask = cols < limit
+        z = _scaled(tiles.load_columns(x, cols, col_stride, mask), logit_scale)
+        if PREDICT:
+            # Before the cap, which would tie all large logits.
+            higher = mask & (z > top)
+            top, top_col = tl.where(higher, z, top), tl.where(higher, cols, top_col)
+        z = _capped(z, softcap)
+        peak, total = tiles.softmax_update(peak, total, tl.where(mask, z, tiles.NEG_INF))
+        if SMOOTH:
+            term = pivot - z
+            if weight is not None:
+                term *= tl.load(weight + head + cols, mask=mask)
+            spread += tl.where(mask, term, 0.0)
+    peak, total = tiles.softmax_finish(peak, total)
+    highest = tl.max(top, 0)
+    return peak, total, tl.sum(spread, 0), highest, head + tl.min(tl.where(top == highest, top_col, limit), 0)
+
+
+@triton.jit(do_not_specialize=["rows", "ignore_index"], do_not_specialize_on_alignment=["labels", "losses", "stats"])
+def _forward(
+    logits: tl.tensor, starts: tl.tensor, stride: tl.tensor, col_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
+    logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor, stats: tl.tensor, predictions: tl.tensor,
+    ADJACENT: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    SMOOTH: tl.constexpr = smoothing is not None
+    PREDICT: tl.constexpr = predictions is not None
+    for row in range(tiles.program(), rows, tl.num_programs(0)):
+        label = tl.load(labels + row)
+        kept = label != ignore_index
+        valid = (label >= 0) & (label < width)
+        tl.device_assert(valid | ~kept, "target must be in [0, classes) or equal ignore_index")
+        # A bad label must not give a finite loss, even with asserts off.
+        loss = tl.where(kept, float("nan"), 0.0)
+        peak, log_total, best = loss, loss, tl.full([], -1, tl.int32)
+        if kept & valid:
+            start = tiles.row_start(starts, stride, row)
+            chosen = _capped(_scaled(tl.load(logits + start + label * col_stride).to(tl.float32), logit_scale), softcap)
+            # Smoothing sums distances from a logit of the row, so that a large common offset cancels exactly.
+            pivot = tl.where(tl.abs(chosen) < 1e30, chosen, 0.0)
+            head, length, body = 0, width, start
+            if RAGGED:
+                head, length, edges = tiles.split_row(start, width)
+            if ADJACENT:
+                body = tiles.aligned(start + head)
+            peak, total, spread, top, best = _scan(
+                logits + body, col_stride, weight, head, tl.arange(0, BLOCK), length, length,
+                pivot, logit_scale, softcap, SMOOTH, PREDICT,
+            )  # fmt: skip
+            if RAGGED:
+                edge_peak, edge_total, edge_spread, edge_top, edge_best = _scan(
+                    logits + start, 1, weight, 0, edges, 1, width, pivot, logit_scale, softcap, SMOOTH, PREDICT
+                )
+                peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
+                spread += edge_spread
+                best = tl.where((edge_top > top) | ((edge_top == top) & (edge_best < best)), edge_best, best)
+
+            log_total = tl.log(total)
+            loss = peak - chosen + log_total
+            if weight is not None:
+                loss *= tl.load(weight + label)
+            if SMOOTH:
+                uniform = peak - pivot + log_total
+                if weight is not None:
+                    uniform *= tl.load(mean_weight)
+                loss = (1 - smoothing) * loss + smoothing * (uniform + spread / width)
+        tl.store(losses + row, loss)
+        tl.store(stats + 2 * row, peak)
+        tl.store(stats + 2 * row + 1, log_total)
+        if PREDICT:
+            tl.store(predictions + row, best)
+
+
+@triton.jit
+def _write_gradient(
+    x: tl.tensor, col_stride: tl.tensor, out: tl.tensor, weight: tl.tensor, head: tl.tensor, cols: tl.tensor,
+    limit: tl.tensor, kept: tl.tensor, label: tl.tensor, peak: tl.tensor, log_total: tl.tensor, d_lse: tl.tensor,
+    d_label: tl.tensor, d_each: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor,
+) -> None:  # fmt: skip
+    """The gradient of the columns below `limit`. x and out point at class `head`."""
+    mask = cols < limit
+    z = _capped(_scaled(tiles.load_columns(x, cols, col_stride, mask & kept), logit_scale), softcap)
+    grad = d_lse * tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)
+    grad = tl.where(cols == label - head, grad - d_label, grad)
+    if d_each is not None:
+        if weight is None:
+            grad -= d_each
+        else:
+            grad -= d_each * tl.load(weight + head + cols, mask=mask)
+    if softcap is not None:
+        t = z * (1 / softcap)
+        grad *= 1 - t * t
+    tl.store(out + cols, tl.where(kept, grad, 0.0), mask=mask)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "ignore_index", "d_loss_stride", "d_square_stride"],
+    do_not_specialize_on_alignment=["labels", "stats", "d_losses", "d_squares"],
+)
+def _backward(
+    logits: tl.tensor, starts: tl.tensor, stride: tl.tensor, col_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
+    logit_scale: tl.tensor, softcap: tl.tensor, stats: tl.tensor, d_losses: tl.tensor, d_squares: tl.tensor,
+    d_loss_stride: tl.tensor, d_square_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(width, BLOCK)
+    for tile in range(tiles.program(), rows.to(tl.int64) * blocks, tl.num_programs(0)):
+        row = tl.cast(tile, tl.int64) // blocks
+        block = (tile - row * blocks).to(tl.int32)
+        label = tl.load(labels + row)
+        kept = label != ignore_index
+        label = tl.where((label >= 0) & (label < width), label, 0).to(tl.int32)
+        peak, log_total = tl.load(stats + 2 * row), tl.load(stats + 2 * row + 1)
+
+        # grad[j] = d_lse * softmax[j] - d_label * [j == label] - d_each * weight[j]
+        d_loss = _scaled(tl.load(d_losses + row * d_loss_stride), logit_scale)
+        d_label, d_each = d_loss, None
+        if weight is not None:
+            d_label *= tl.load(weight + label)
+        d_lse = d_label
+        if smoothing is not None:
+            d_label *= 1 - smoothing
+            d_each = d_loss * smoothing / width
+            if weight is None:
+                d_lse = d_loss
+            else:
+                d_lse = d_label + d_loss * smoothing * tl.load(mean_weight)
+        if d_squares is not None:
+            d_lse += _scaled(tl.load(d_squares + row * d_square_stride), logit_scale) * 2 * (peak + log_total)
+
+        start, out_start = tiles.row_start(starts, stride, row), row * out_stride
+        head, length = 0, width
+        if RAGGED:
+            head, length, edges = tiles.split_row(out_start, width)
+        body = start + tl.cast(head, tl.int64) * col_stride
+        if IN_STEP:
+            body = tiles.aligned(body)
+        _write_gradient(
+            logits + body, col_stride, out + tiles.aligned(out_start + head), weight, head,
+            block * BLOCK + tl.arange(0, BLOCK), length,
+            kept, label, peak, log_total, d_lse, d_label, d_each, logit_scale, softcap,
+        )  # fmt: skip
+        if RAGGED:
+            if block == blocks - 1:
+                _write_gradient(
+                    logits + start, col_stride, out + out_start, weight, 0, edges, width,
+                    kept, label, peak, log_total, d_lse, d_label, d_each, logit_scale, softcap,
+                )  # fmt: skip
+
+
+@triton.jit
+def _scale(x: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    by = tl.load(factor)
+    if by != 1:
+        for block in range(tiles.program(), tl.cdiv(tl.cast(size, tl.int64), BLOCK), tl.num_programs(0)):
+            at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+            tl.store(x + at, tl.load(x + at, mask=at < size).to(tl.float32) * by, mask=at < size)

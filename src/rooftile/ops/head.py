@@ -1,0 +1,192 @@
+"""The chunk loop of every `linear_*` op: a linear layer whose logits exist for only a few tokens at a time."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import checks, library
+from rooftile.runtime.devices import is_capturing, profile_for
+from rooftile.runtime.tiling import ceil_div, round_up
+
+_MIB = 2**20
+_TRAINED_BYTES, _FROZEN_BYTES, _PER_TOKEN_BYTES = 2048 * _MIB, 600 * _MIB, 1280 * _MIB
+# Each chunk reads the whole weight, and reads and writes its gradient. Below this, that traffic outlasts the matmuls.
+_MIN_TOKENS = 1024
+# A 16-bit sum of this many chunks stays within twice the error of one matmul.
+_NARROW_CHUNKS = 4
+# Matmul tiles are this tall, and rows of logits start on a cache line.
+_TOKEN_TILE, _ROW_ALIGN = 128, 64
+
+
+class Settings(NamedTuple):
+    """The keywords that every `linear_*` op takes, checked."""
+
+    max_workspace_bytes: int | None
+    accumulate_wide: bool
+    skip_ignored: bool
+
+
+def prepare(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    max_workspace_bytes: int | None,
+    accum_dtype: torch.dtype | None,
+    skip_ignored: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Settings]:
+    """Check a head's arguments. Returns its operands in the matmul's dtype, with the input as rows."""
+    checks.tensor("input", input, min_dims=1)
+    checks.tensor("linear_weight", linear_weight, device=input.device)
+    if linear_weight.dim() != 2 or linear_weight.shape[1] != input.shape[-1]:
+        raise ValueError(f"linear_weight must have shape (classes, {input.shape[-1]}), got {tuple(linear_weight.shape)}")
+    if linear_bias is not None:
+        checks.tensor("linear_bias", linear_bias, shape=linear_weight.shape[:1], device=input.device)
+    if max_workspace_bytes is not None:
+        checks.integer("max_workspace_bytes", max_workspace_bytes, 1)
+    checks.one_of("accum_dtype", accum_dtype, (None, torch.float32))
+
+    input, linear_weight = library.autocast(input), library.autocast(linear_weight)
+    checks.tensor("linear_weight", linear_weight, (input.dtype,))
+    if linear_bias is not None:
+        linear_bias = library.autocast(linear_bias)
+        checks.tensor("linear_bias", linear_bias, (input.dtype,))
+    settings = Settings(max_workspace_bytes, accum_dtype is not None, bool(skip_ignored))
+    return input.reshape(input.shape[:-1].numel(), input.shape[-1]), linear_weight, linear_bias, settings
+
+
+def allocate_gradients(input: Tensor, weight: Tensor, needs: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
+    """Tensors like those that `Head.gradients` returns: empty where no gradient is needed."""
+    shapes = input.shape, weight.shape, weight.shape[:1]
+    d_input, d_weight, d_bias = (input.new_empty(s if need else 0) for s, need in zip(shapes, needs, strict=True))
+    return d_input, d_weight, d_bias
+
+
+def chunk_size(tokens: int, row_bytes: int, limit: int | None, trains: bool, per_token: bool) -> int:
+    """Tokens a chunk: at least one, and else as even as the workspace allows."""
+    if limit is not None:
+        most = limit // row_bytes
+    elif not trains:
+        most = _FROZEN_BYTES // row_bytes
+    elif per_token:
+        most = _PER_TOKEN_BYTES // row_bytes
+    else:
+        share = round_up(ceil_div(tokens, _NARROW_CHUNKS), _TOKEN_TILE)
+        most = min(_TRAINED_BYTES // row_bytes, max(_MIN_TOKENS, share))
+    if tokens <= max(1, most):
+        return max(1, tokens)
+    even = ceil_div(tokens, ceil_div(tokens, max(1, most)))
+    tiled = round_up(even, _TOKEN_TILE)
+    return tiled if tiled <= most else even
+
+
+class Head:
+    """One pass over the kept tokens. For each of `chunks()`, the caller turns `logits()` into their gradient, in place,
+    and hands that to `accumulate()`. `needs` says which of the input, the weight and the bias get a gradient.
+    """
+
+    def __init__(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kept: Tensor,
+        needs: list[bool],
+        settings: Settings,
+        per_token: bool,
+    ) -> None:
+        self._input, self._weight, self._bias = input, weight, bias
+        # With `_index` only the kept tokens are visited. With `_mask` all are, and the ignored ones read as zeros.
+        self._index: Tensor | None = None
+        self._mask: Tensor | None = kept
+        self.tokens = len(input)
+        if settings.skip_ignored and not is_capturing(input.device):
+            index = kept.nonzero()[:, 0]
+            self._index, self._mask, self.tokens = index if len(index) < len(input) else None, None, len(index)
+
+        self._row_stride = round_up(len(weight), _ROW_ALIGN)
+        row_bytes = self._row_stride * input.itemsize
+        self._chunk = chunk_size(self.tokens, row_bytes, settings.max_workspace_bytes, any(needs[1:]), per_token)
+
+        wide = library.compute_dtype(input.dtype)
+        narrow = self.tokens <= _NARROW_CHUNKS * self._chunk and not settings.accumulate_wide
+        allocate = torch.empty if self.tokens == len(input) > 0 else torch.zeros
+        self._d_input = allocate(input.shape, dtype=input.dtype, device=input.device) if needs[0] else None
+        allocate = torch.empty if self.tokens else torch.zeros
+        dtype = weight.dtype if narrow else wide
+        self._d_weight = allocate(weight.shape, dtype=dtype, device=weight.device) if needs[1] else None
+        self._d_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Per-token values for the visited tokens. A scalar stands for all of them."""
+        return values if self._index is None or values.dim() == 0 else values[self._index]
+
+    def scatter(self, values: Tensor, fill: int) -> Tensor:
+        """The visited tokens' values back among all tokens."""
+        if self._index is None:
+            return values
+        return values.new_full((len(self._input), *values.shape[1:]), fill).index_copy_(0, self._index, values)
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk's place among the visited tokens, and its hidden states."""
+        for start in range(0, self.tokens, self._chunk):
+            span = slice(start, start + self._chunk)
+            hidden = self._input[span] if self._index is None else self._input.index_select(0, self._index[span])
+            # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
+            yield span, hidden if self._mask is None else hidden.where(self._mask[span, None], 0).contiguous()
+
+    def workspace(self, hidden: Tensor) -> Tensor:
+        """Unfilled room for a chunk's logits."""
+        return self._buffer[: len(hidden), : len(self._weight)]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._bias is None:
+            return torch.mm(hidden, self._weight.T, out=self.workspace(hidden))
+        return torch.addmm(self._bias, hidden, self._weight.T, out=self.workspace(hidden))
+
+    def accumulate(self, span: slice, hidden: Tensor, grad: Tensor, factors: Tensor | None = None) -> None:
+        """Add a chunk's share of the gradients. The logits' gradient is `grad`, with its rows scaled by `factors`."""
+        if self._d_input is not None:
+            d_hidden = self._d_input[span] if self._index is None else hidden.new_empty(hidden.shape)
+            if factors is None:
+                _matmul(grad, self._weight, d_hidden)
+            else:
+                unscaled = _matmul(grad, self._weight, factors.new_empty(hidden.shape))
+                torch.mul(unscaled, factors[:, None], out=d_hidden)
+            if self._index is not None:
+                self._d_input.index_copy_(0, self._index[span], d_hidden)
+        if self._d_weight is not None:
+            if factors is not None:
+                hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
+            _matmul(grad.T, hidden, self._d_weight, add=span.start > 0)
+        if self._d_bias is not None:
+            assert factors is None
+            self._d_bias += grad.sum(0, dtype=self._d_bias.dtype)
+
+    def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The input's, the weight's and the bias's, in their dtype. The caller must hold no view of the workspace."""
+        self.__dict__.pop("_buffer", None)
+        sums = self._d_input, self._d_weight, self._d_bias
+        d_input, d_weight, d_bias = (self._input.new_empty(0) if s is None else s.to(self._input.dtype) for s in sums)
+        return d_input, d_weight, d_bias
+
+    @cached_property
+    def _buffer(self) -> Tensor:
+        return self._input.new_empty((self._chunk, self._row_stride))
+
+
+def _matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+    """Write or add a @ b to `out`, which may be fp32 where the operands are 16-bit."""
+    if out.dtype == a.dtype:
+        return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
+    if profile_for(out.device).widening_matmul:
+        return torch.addmm(out, a, b, out_dtype=out.dtype, out=out) if add else torch.mm(a, b, out.dtype, out=out)
+    # Widen the operands a slice of the longest dimension at a time, so that no copy rivals the workspace.
+    step = 4096
+    for row in range(0, a.shape[0], step):
+        for k in range(0, a.shape[1], step):
+            left, right = a[row : row + step, k : k + step].to(out.dtype), b[k : k + step].to(out.dtype)
+            _matmul(left, right, out[row : row + step], add or k > 0)
+    return out

@@ -1,0 +1,1 @@
+"""What every op stands on: back ends, device profiles, launches, registration and checks."""

@@ -1,0 +1,94 @@
+"""Device profiles. Whatever differs between devices is a field here, never a branch in a kernel or a launcher."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from rooftile.runtime import checks
+
+
+class Tile(NamedTuple):
+    """The elements that a program holds at once, and the warps that share them."""
+
+    block: int
+    warps: int
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+    # Row tiles that run side by side, so that their operands stay in L2.
+    group: int
+    # Above this inner size, cuBLAS and separate passes over its output are as fast.
+    max_depth: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    max_programs: int
+    # Read from the device where it tells.
+    cores: int = 8
+    # Kernels that reduce a row, block by block.
+    scan: Tile = Tile(2048, 4)
+    # Kernels that map each element on its own.
+    stream: Tile = Tile(2048, 4)
+    # Whether a kernel can raise an asynchronous assert.
+    asserts: bool = False
+    # Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`).
+    widening_matmul: bool = False
+    # Set where a matmul written with tensor descriptors (TMA) keeps up with the vendor's.
+    matmul: MatmulTile | None = None
+
+
+_GENERIC = Profile("generic", max_programs=65535)
+_SM80 = Profile("sm80", max_programs=2**31 - 1, scan=Tile(4096, 8), asserts=True, widening_matmul=True)
+_SM90 = replace(_SM80, name="sm90", matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=2048))
+
+PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM90)}
+
+
+def profile_for(device: torch.device) -> Profile:
+    """The device's own profile, or the one that ROOFTILE_PROFILE names."""
+    return _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
+
+
+def default_device() -> torch.device:
+    """The current accelerator, or the CPU."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def device_name(device: torch.device) -> str:
+    module = torch.get_device_module(device)
+    return str(module.get_device_name(device)) if hasattr(module, "get_device_name") else device.type
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a graph is being recorded, in which the host cannot wait for the device."""
+    module = torch.get_device_module(device)
+    return hasattr(module, "is_current_stream_capturing") and bool(module.is_current_stream_capturing())
+
+
+@cache
+def _resolve(device: torch.device, forced: str | None) -> Profile:
+    profile = _GENERIC
+    if device.type == "cuda" and torch.version.cuda is not None:
+        properties = torch.cuda.get_device_properties(device)
+        if properties.major >= 8:
+            profile = _SM90 if properties.major == 9 else _SM80
+        profile = replace(profile, cores=properties.multi_processor_count)
+    if not forced:
+        return profile
+    checks.one_of("ROOFTILE_PROFILE", forced, tuple(PROFILES))
+    # A forced profile brings its launch plans, but cannot lend PyTorch a matmul that this device lacks.
+    widening = PROFILES[forced].widening_matmul and profile.widening_matmul
+    return replace(PROFILES[forced], cores=profile.cores, widening_matmul=widening)

@@ -1,0 +1,19 @@
+"""The one place where a Triton kernel is launched."""
+
+from typing import Any
+
+import torch
+
+from rooftile.runtime.tiling import Plan
+
+
+def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: bool = False, **constants: Any) -> None:
+    """Run `kernel` under `plan`, whose block it gets as `BLOCK`. With `asserts`, its `tl.device_assert`s are live."""
+    if plan.programs == 0:
+        return
+    if asserts:
+        # Debug mode would also check every integer operation for overflow.
+        constants.update(debug=True, sanitize_overflow=False)
+    # Triton launches on the current device, whichever holds the tensors.
+    with torch.accelerator.device_index(device.index):
+        kernel[(plan.programs,)](*args, BLOCK=plan.block, num_warps=plan.warps, num_stages=plan.stages, **constants)

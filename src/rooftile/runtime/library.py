@@ -1,0 +1,80 @@
+"""How ops join PyTorch: registration, backward passes, result records and dtypes."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Gradients = tuple[Tensor | None, ...]
+
+# The low-level API costs 5 us a call, where `custom_op` with `register_autograd` costs 36.
+_LIBRARY = torch.library.Library("rooftile", "DEF")
+
+
+def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Make a function the operator `rooftile::name`. It must not write or return an argument.
+
+    `allocate` takes the same arguments and returns the unfilled outputs, which is all that tracing needs.
+    """
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"rooftile::{name}", allocate, lib=_LIBRARY)
+        return cast(Callable[P, T], getattr(torch.ops.rooftile, name).default)
+
+    return decorate
+
+
+def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """Adapt `backward(ctx, saved_tensors, *upstream)` to autograd, and make differentiating its results raise.
+
+    PyTorch's `once_differentiable` raises only if the upstream gradient has a graph, and else drops the term silently.
+    """
+
+    def wrapper(ctx: Any, *upstream: Tensor | None) -> Gradients:
+        saved = ctx.saved_tensors
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return backward(ctx, saved, *upstream)
+        with torch.no_grad():
+            gradients = backward(ctx, saved, *upstream)
+        sources = [t for t in (*saved, *upstream) if t is not None and t.requires_grad]
+        return tuple(None if g is None else _Final.apply(g, *sources) for g in gradients)
+
+    return wrapper
+
+
+class _Final(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise RuntimeError("double backward through a rooftile kernel is unsupported")
+
+
+def record(cls: type[T]) -> type[T]:
+    """Make a dataclass of results a pytree, so that compiled and exported functions can return it."""
+    torch.export.register_dataclass(cls, serialized_type_name=f"rooftile.{cls.__name__}")
+    return cls
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def autocast(x: Tensor) -> Tensor:
+    """A matmul's operand, in the dtype that autocast would give it."""
+    kind = x.device.type
+    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def may_overwrite_saved() -> bool:
+    """Whether version counters protect saved tensors here. Compiled graphs and saved-tensor hooks bypass them."""
+    return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None

@@ -1,0 +1,1 @@
+"""Device functions that kernels share, one module per kernel language."""

@@ -1,0 +1,97 @@
+"""Device functions shared by the Triton kernels."""
+
+import triton
+import triton.language as tl
+
+from rooftile.runtime import layout
+
+ALIGN = tl.constexpr(layout.ALIGN)
+LOG2E = tl.constexpr(1.4426950408889634)
+NEG_INF = tl.constexpr(float("-inf"))
+# A running maximum starts here, not at -inf, so that a block of -inf gives exp(-inf) and not exp(NaN).
+LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def program() -> tl.tensor:
+    """This program's index, in 64 bits so that every offset derived from it is."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def row_start(starts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The offset of a row described by `layout.Rows`."""
+    if starts is None:
+        start = tl.cast(row, tl.int64) * stride
+    else:
+        start = tl.load(starts + row)
+    return start
+
+
+@triton.jit
+def aligned(offset: tl.tensor) -> tl.tensor:
+    """An offset known to be aligned, in a form from which the compiler sees it."""
+    return offset // ALIGN * ALIGN
+
+
+@triton.jit
+def split_row(start: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Cut a ragged row into an aligned body, which gets wide loads, and the few columns on either side.
+
+    Returns the body's first column, its length, and the other columns, of which those below `width` exist.
+    """
+    head = tl.minimum(-start & (ALIGN - 1), width).to(tl.int32)
+    length = aligned(width - head)
+    lanes = tl.arange(0, 2 * ALIGN)
+    return head, length, tl.where(lanes < head, lanes, lanes + length)
+
+
+@triton.jit
+def load_columns(row: tl.tensor, cols: tl.tensor, col_stride: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Columns of a row, in fp32. Masked lanes hold anything: not every device honours a fill value."""
+    return tl.load(row + cols.to(tl.int64) * col_stride, mask=mask).to(tl.float32)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * LOG2E)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """tanh to fp32 accuracy with no libdevice. The exponential form cancels near 0, so a series serves there."""
+    s = x * x
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    return tl.where(s < 0.09, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2E))))
+
+
+@triton.jit
+def softmax_start(LANES: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The state of an online softmax: a running maximum and sum for each group of adjacent lanes.
+
+    A group is one thread's 16-byte load. Its lanes share a rescaling, so an element costs little over one exponential.
+    """
+    return tl.full([LANES // GROUP], LOWEST, tl.float32), tl.zeros([LANES // GROUP], tl.float32)
+
+
+@triton.jit
+def softmax_update(peak: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    groups = tl.reshape(z, [peak.shape[0], z.shape[0] // peak.shape[0]])
+    higher = tl.maximum(peak, tl.max(groups, 1))
+    return higher, total * exp(peak - higher) + tl.sum(exp(groups - higher[:, None]), 1)
+
+
+@triton.jit
+def softmax_finish(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum over all groups, and the sum of exp(z - maximum)."""
+    highest = tl.max(peak, 0)
+    return highest, tl.sum(total * exp(peak - highest), 0)
+
+
+@triton.jit
+def softmax_join(
+    peak: tl.tensor, total: tl.tensor, other_peak: tl.tensor, other_total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Combine the finished states of two parts of a row."""
+    higher = tl.maximum(peak, other_peak)
+    return higher, total * exp(peak - higher) + other_total * exp(other_peak - higher)

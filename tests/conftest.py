@@ -1,0 +1,84 @@
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.accelerator.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter
+
+    interpreter.mend()
+
+from harness import DEVICE
+
+import rooftile
+from rooftile.runtime import devices
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and DEVICE.type == "cpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(params=["triton", "torch"])
+def backend(request):
+    with rooftile.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def triton():
+    with rooftile.use_backend("triton"):
+        yield
+
+
+@pytest.fixture
+def profile(monkeypatch):
+    """Call it to run the rest of a test under a named profile, with some fields changed."""
+
+    def force(name, **changes):
+        monkeypatch.setitem(devices.PROFILES, "test", replace(devices.PROFILES[name], **changes))
+        monkeypatch.setenv("ROOFTILE_PROFILE", "test")
+        devices._resolve.cache_clear()
+
+    return force
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The name, grid and arguments of each Triton launch."""
+    from triton.runtime import KernelInterface
+
+    seen, bind = [], KernelInterface.__getitem__
+
+    def spy(kernel, grid):
+        def run(*args, **kwargs):
+            seen.append((kernel.fn.__name__, grid, args))
+            return bind(kernel, grid)(*args, **kwargs)
+
+        return run
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", spy)
+    return seen

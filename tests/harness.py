@@ -1,0 +1,110 @@
+"""Compares an op with its reference."""
+
+from contextlib import contextmanager
+
+import torch
+from torch.utils import _pytree as pytree
+
+from rooftile.runtime.devices import default_device
+
+DEVICE = default_device()
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
+
+
+def randn(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
+
+
+def tensor(values, dtype=None, grad=False):
+    return torch.tensor(values, dtype=dtype, device=DEVICE, requires_grad=grad)
+
+
+def labels(shape, classes, ignored=0.25):
+    target = torch.randint(classes, shape, device=DEVICE)
+    return target.masked_fill(torch.rand(shape, device=DEVICE) < ignored, -100)
+
+
+def close(actual, expected, rel=1e-5, abs=0.0):
+    expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device).expand(actual.shape)
+    torch.testing.assert_close(actual.detach().double(), expected, rtol=rel, atol=abs)
+
+
+def error(actual, exact):
+    """Relative error in the 2-norm."""
+    gap = (actual.double() - exact).norm().item()
+    return gap and gap / max(exact.norm().item(), 1e-300)
+
+
+@contextmanager
+def poisoned():
+    """Every new tensor starts as NaN, so that an unwritten element shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def leaves(inputs, frozen=()):
+    """The same memory, as fresh leaves."""
+    return {name: x.detach().requires_grad_(x.is_floating_point() and name not in frozen) for name, x in inputs.items()}
+
+
+def differentiate(function, inputs, upstream=None, frozen=()):
+    """Every output and gradient by name, and the upstream gradients, which are random unless given."""
+    inputs = leaves(inputs, frozen)
+    outputs = pytree.tree_leaves(function(**inputs))
+    upstream = upstream or [torch.randn(y.shape, device=y.device).to(y.dtype) for y in outputs]
+    results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
+    sources = {name: x for name, x in inputs.items() if x.requires_grad}
+    pairs = [(y, g.to(y.dtype)) for y, g in zip(outputs, upstream, strict=True) if y.requires_grad]
+    if sources:
+        gradients = torch.autograd.grad([y for y, _ in pairs], list(sources.values()), [g for _, g in pairs])
+        results |= {f"d {name}": g for name, g in zip(sources, gradients, strict=True)}
+    return results, upstream
+
+
+def check(function, reference, inputs, frozen=(), upstream=None):
+    """fp32 must be near the fp64 reference. With 16-bit inputs, the bound is twice PyTorch's own error."""
+    before = {name: x.clone() for name, x in inputs.items()}
+    with poisoned():
+        ours, upstream = differentiate(function, inputs, upstream, frozen)
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    exact, _ = differentiate(reference, wide, upstream, frozen)
+    theirs, _ = differentiate(reference, inputs, upstream, frozen)
+    narrow = any(x.is_floating_point() and x.itemsize == 2 for x in inputs.values())
+    for name, result in ours.items():
+        assert (result.shape, result.dtype) == (theirs[name].shape, theirs[name].dtype), name
+        bound = TOLERANCE.get(result.dtype, TOLERANCE[torch.float32])
+        if narrow:
+            bound = max(bound, 2 * error(theirs[name], exact[name]))
+        assert error(result, exact[name]) <= bound, name
+    return ours
+
+
+def _inside_nan(x, shape, view):
+    """x's values, in a view of a larger tensor whose other elements would spoil any result."""
+    return view(x.new_full(shape, float("nan") if x.is_floating_point() else 2**30)).copy_(x)
+
+
+LAYOUTS = {
+    "dense": lambda x: x,
+    "misaligned": lambda x: _inside_nan(x, [x.numel() + 2], lambda b: b[1:-1].view(x.shape)),
+    "padded": lambda x: _inside_nan(x, [*x.shape[:-1], x.shape[-1] + 3], lambda b: b[..., :-3]),
+    "sliced": lambda x: _inside_nan(x, [n + 1 for n in x.shape[:-1]] + [x.shape[-1]], _corner(x.shape)),
+    "spaced": lambda x: _inside_nan(x, [*x.shape[:-1], 2 * x.shape[-1]], lambda b: b[..., ::2]),
+    "reversed": lambda x: _inside_nan(x, x.shape[::-1], lambda b: b.permute(*range(x.dim())[::-1])),
+    "broadcast": lambda x: x[:1].expand(x.shape) if x.dim() > 1 else x,
+}
+
+
+def _corner(shape):
+    return lambda buffer: buffer[tuple(map(slice, shape))]
+
+
+def laid_out(inputs, layout):
+    # Only the first is broadcast: with equal rows in a weight, some gradients cancel to zero and have no relative error.
+    names = list(inputs)[:1] if layout == "broadcast" else inputs
+    return inputs | {name: LAYOUTS[layout](inputs[name]) for name in names if inputs[name].dim()}

@@ -1,0 +1,37 @@
+"""Makes Triton's interpreter compute what a GPU does."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def mend():
+    convert, dot, patch_tensor = (
+        interpreter._convert_float,
+        interpreter.InterpreterBuilder.create_dot,
+        interpreter._patch_lang_tensor,
+    )
+
+    def convert_rounding(data, source, result, rounding):
+        """Its own cast to bf16 truncates."""
+        if (source, result) == (tl.float32, tl.bfloat16):
+            return torch.from_numpy(np.array(data)).bfloat16().view(torch.uint16).numpy()
+        if (source, result) == (tl.bfloat16, tl.float32):
+            return data.astype(np.uint32) << 16
+        return convert(data, source, result, rounding)
+
+    def dot_widening(self, a, b, *rest):
+        """Its own dot multiplies the bit patterns of bf16."""
+        return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
+
+    def patch_tensor_index(tensor, scope):
+        """Triton 3.6 calls int() on a 1-D array for a loop bound, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = convert_rounding
+    interpreter.InterpreterBuilder.create_dot = dot_widening
+    interpreter._patch_lang_tensor = patch_tensor_index
+    # Masked lanes may hold anything, and a GPU does not warn of what comes of them.
+    np.seterr(all="ignore")
