@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint sanitize
 
 run: .venv/.compare
 	$(BIN)/rooftile compare $(ARGS)
@@ -14,6 +14,12 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
+TOOL ?= memcheck
+sanitize: .venv/.dev
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
+		$(BIN)/python -m pytest -q -m odd_shapes -k triton
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -105,6 +105,6 @@ def _corner(shape):
 
 
 def laid_out(inputs, layout):
-    # Only the first is broadcast: with equal rows in a weight, some gradients cancel to zero and have no relative error.
+    # Only the first is broadcast: equal rows in a weight would cancel some gradients, leaving no relative error.
     names = list(inputs)[:1] if layout == "broadcast" else inputs
     return inputs | {name: LAYOUTS[layout](inputs[name]) for name in names if inputs[name].dim()}

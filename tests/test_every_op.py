@@ -32,12 +32,14 @@ def first_output(op, inputs):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("width", [320, 4099])
+@pytest.mark.odd_shapes
 def test_matches_reference(op, dtype, width):
     check(op.function, op.reference, op.inputs((3, 5), width, dtype))
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "dense"])
 @pytest.mark.parametrize("width", [320, 333])
+@pytest.mark.odd_shapes
 def test_any_strides(op, layout, width):
     check(op.function, op.reference, laid_out(op.inputs((2, 3, 3), width, torch.bfloat16), layout))
 
@@ -61,6 +63,7 @@ def test_no_rows(op, rows):
 
 
 @triton_only
+@pytest.mark.odd_shapes
 def test_capped_grid(op, profile, launches):
     profile("sm90", max_programs=2, scan=Tile(256, 2), stream=Tile(256, 2))
     check(op.function, op.reference, op.inputs((3, 5), 777, torch.bfloat16))

@@ -122,7 +122,11 @@ def test_accum_dtype_rounds_once():
     inputs = specs.head((64,), 320, torch.bfloat16, bias=True) | {"target": tensor(list(range(64)))}
     single, narrow, wide = (
         differentiate(partial(fused, **options), inputs, [tensor(1.0)])[0]["d linear_weight"]
-        for options in ({}, {"max_workspace_bytes": 10240}, {"max_workspace_bytes": 10240, "accum_dtype": torch.float32})
+        for options in (
+            {},
+            {"max_workspace_bytes": 10240},
+            {"max_workspace_bytes": 10240, "accum_dtype": torch.float32},
+        )
     )
     assert error(wide, single.double()) < error(narrow, single.double()) / 4
 
@@ -190,11 +194,11 @@ def test_upstream_is_not_rounded_to_16_bits():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-@pytest.mark.parametrize("softcap", [None, 30])
-def test_workspace_beyond_32_bits(softcap):
+@pytest.mark.parametrize("z_loss", [0, 1e-4])
+def test_workspace_beyond_32_bits(z_loss):
     inputs = specs.head((16400,), 131072, torch.bfloat16, hidden=64)
     inputs["target"].clamp_(min=0)
-    options = {"softcap": softcap, "reduction": "sum"}
+    options = {"z_loss": z_loss, "reduction": "sum"}
     whole, upstream = differentiate(partial(fused, max_workspace_bytes=2**33, **options), inputs)
     chunked, _ = differentiate(partial(fused, accum_dtype=torch.float32, **options), inputs, upstream)
     assert error(whole["d input"][-8:], chunked["d input"][-8:].double()) < 2**-7
@@ -212,6 +216,7 @@ def test_reduce_overhead_mode():
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.odd_shapes
 class TestExponentialInTheMatmul:
     @pytest.fixture(autouse=True)
     def _taken(self, profile, launches):
@@ -234,6 +239,12 @@ class TestExponentialInTheMatmul:
         inputs = specs.head((61,), 333, torch.bfloat16)
         inputs["input"][inputs["target"] == -100] = math.nan
         check_head(inputs, frozen, 16 * 768, skip_ignored, weight=randn(333).abs(), logit_scale=-0.7)
+
+    @pytest.mark.parametrize("softcap", [2.5, 30, 1e5])
+    def test_softcap(self, softcap):
+        inputs = specs.head((61,), 333, torch.bfloat16)
+        inputs["input"][::9] *= 20
+        check_head(inputs, softcap=softcap, logit_scale=1.3)
 
     @pytest.mark.parametrize("upstream", [1.0, 0.37])
     def test_four_chunks_of_an_untrained_model(self, upstream):

@@ -1,6 +1,7 @@
 """Time, peak memory and the device's ceilings."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -43,10 +44,14 @@ def median_ms(
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
     """The most bytes of tensors that `step` holds at once, beyond those that existed before it."""
     if device.type == "cpu":
+        # Else the profiler logs each start and stop.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         with torch.autograd.profiler.profile(profile_memory=True) as trace:
             step()
         assert trace.kineto_results is not None
-        events = sorted((e for e in trace.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
+        events = sorted(
+            (e for e in trace.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
+        )
         return int(max(itertools.accumulate((e.nbytes() for e in events), initial=0)))
     module = torch.get_device_module(device)
     module.reset_peak_memory_stats(device)

@@ -19,6 +19,8 @@ _MIN_TOKENS = 1024
 _NARROW_CHUNKS = 4
 # Matmul tiles are this tall, and rows of logits start on a cache line.
 _TOKEN_TILE, _ROW_ALIGN = 128, 64
+# cuBLAS runs up to five times slower unless the class count is a multiple of this, so the last few classes go apart.
+_CLASS_ALIGN = 8
 
 
 class Settings(NamedTuple):
@@ -41,7 +43,9 @@ def prepare(
     checks.tensor("input", input, min_dims=1)
     checks.tensor("linear_weight", linear_weight, device=input.device)
     if linear_weight.dim() != 2 or linear_weight.shape[1] != input.shape[-1]:
-        raise ValueError(f"linear_weight must have shape (classes, {input.shape[-1]}), got {tuple(linear_weight.shape)}")
+        raise ValueError(
+            f"linear_weight must have shape (classes, {input.shape[-1]}), got {tuple(linear_weight.shape)}"
+        )
     if linear_bias is not None:
         checks.tensor("linear_bias", linear_bias, shape=linear_weight.shape[:1], device=input.device)
     if max_workspace_bytes is not None:
@@ -106,6 +110,8 @@ class Head:
             index = kept.nonzero()[:, 0]
             self._index, self._mask, self.tokens = index if len(index) < len(input) else None, None, len(index)
 
+        cut = len(weight) // _CLASS_ALIGN * _CLASS_ALIGN
+        self._classes = [slice(cut, None), slice(cut)] if 0 < cut < len(weight) else [slice(None)]
         self._row_stride = round_up(len(weight), _ROW_ALIGN)
         row_bytes = self._row_stride * input.itemsize
         self._chunk = chunk_size(self.tokens, row_bytes, settings.max_workspace_bytes, any(needs[1:]), per_token)
@@ -142,25 +148,31 @@ class Head:
         return self._buffer[: len(hidden), : len(self._weight)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self._bias is None:
-            return torch.mm(hidden, self._weight.T, out=self.workspace(hidden))
-        return torch.addmm(self._bias, hidden, self._weight.T, out=self.workspace(hidden))
+        logits = self.workspace(hidden)
+        for part in self._classes:
+            if self._bias is None:
+                torch.mm(hidden, self._weight[part].T, out=logits[:, part])
+            else:
+                torch.addmm(self._bias[part], hidden, self._weight[part].T, out=logits[:, part])
+        return logits
 
     def accumulate(self, span: slice, hidden: Tensor, grad: Tensor, factors: Tensor | None = None) -> None:
         """Add a chunk's share of the gradients. The logits' gradient is `grad`, with its rows scaled by `factors`."""
         if self._d_input is not None:
             d_hidden = self._d_input[span] if self._index is None else hidden.new_empty(hidden.shape)
-            if factors is None:
-                _matmul(grad, self._weight, d_hidden)
-            else:
-                unscaled = _matmul(grad, self._weight, factors.new_empty(hidden.shape))
-                torch.mul(unscaled, factors[:, None], out=d_hidden)
+            product = d_hidden if factors is None else factors.new_empty(hidden.shape)
+            for number, part in enumerate(self._classes):
+                _matmul(grad[:, part], self._weight[part], product, add=number > 0)
+            if factors is not None:
+                torch.mul(product, factors[:, None], out=d_hidden)
+            del product
             if self._index is not None:
                 self._d_input.index_copy_(0, self._index[span], d_hidden)
         if self._d_weight is not None:
             if factors is not None:
                 hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
-            _matmul(grad.T, hidden, self._d_weight, add=span.start > 0)
+            for part in self._classes:
+                _matmul(grad[:, part].T, hidden, self._d_weight[part], add=span.start > 0)
         if self._d_bias is not None:
             assert factors is None
             self._d_bias += grad.sum(0, dtype=self._d_bias.dtype)
@@ -183,7 +195,7 @@ def _matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
         return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
     if profile_for(out.device).widening_matmul:
         return torch.addmm(out, a, b, out_dtype=out.dtype, out=out) if add else torch.mm(a, b, out.dtype, out=out)
-    # Widen the operands a slice of the longest dimension at a time, so that no copy rivals the workspace.
+    # Widen the operands a tile at a time, so that no copy rivals the workspace.
     step = 4096
     for row in range(0, a.shape[0], step):
         for k in range(0, a.shape[1], step):

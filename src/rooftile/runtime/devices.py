@@ -25,7 +25,7 @@ class MatmulTile(NamedTuple):
     stages: int
     # Row tiles that run side by side, so that their operands stay in L2.
     group: int
-    # Above this inner size, cuBLAS and separate passes over its output are as fast.
+    # The gain over cuBLAS and separate passes falls with the inner size, to 1% at this one.
     max_depth: int
 
 
@@ -48,8 +48,10 @@ class Profile:
 
 
 _GENERIC = Profile("generic", max_programs=65535)
-_SM80 = Profile("sm80", max_programs=2**31 - 1, scan=Tile(4096, 8), asserts=True, widening_matmul=True)
-_SM90 = replace(_SM80, name="sm90", matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=2048))
+_SM80 = Profile(
+    "sm80", max_programs=2**31 - 1, scan=Tile(4096, 8), stream=Tile(4096, 4), asserts=True, widening_matmul=True
+)
+_SM90 = replace(_SM80, name="sm90", matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
 
 PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM90)}
 

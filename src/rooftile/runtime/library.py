@@ -1,12 +1,11 @@
 """How ops join PyTorch: registration, backward passes, result records and dtypes."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
 T = TypeVar("T")
 Gradients = tuple[Tensor | None, ...]
 
@@ -14,17 +13,17 @@ Gradients = tuple[Tensor | None, ...]
 _LIBRARY = torch.library.Library("rooftile", "DEF")
 
 
-def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Make a function the operator `rooftile::name`. It must not write or return an argument.
 
     `allocate` takes the same arguments and returns the unfilled outputs, which is all that tracing needs.
     """
 
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"rooftile::{name}", allocate, lib=_LIBRARY)
-        return cast(Callable[P, T], getattr(torch.ops.rooftile, name).default)
+        return cast(Callable[..., T], getattr(torch.ops.rooftile, name).default)
 
     return decorate
 

@@ -62,7 +62,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
     """tanh to fp32 accuracy with no libdevice. The exponential form cancels near 0, so a series serves there."""
     s = x * x
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    return tl.where(s < 0.09, series, 1 - 2 / (1 + tl.exp2(x * (2 * LOG2E))))
+    # A squared rsqrt takes half the instructions of a division.
+    r = tl.rsqrt(0.5 + tl.exp2(x * (2 * LOG2E) - 1))
+    return tl.where(s < 0.09, series, 1 - r * r)
 
 
 @triton.jit

@@ -63,7 +63,9 @@ def linear_cross_entropy(
     objective = prepare(
         input, len(linear_weight), target, weight, options, reduction, z_loss, normalizer, return_stats, sharded
     )
-    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, linear_weight, linear_bias)]
+    needs = [
+        torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, linear_weight, linear_bias)
+    ]
     outputs = _LinearCrossEntropy.apply(hidden, linear_weight, linear_bias, objective, settings, needs, backend)
     return objective.result(target.shape, *outputs)
 
@@ -150,7 +152,9 @@ def _allocate(
     predict: bool,
     *_: Any,
 ) -> tuple[Tensor, ...]:
-    return *RowOutputs.allocate(hidden, labels.shape[0], predict), *head.allocate_gradients(hidden, linear_weight, needs)
+    return *RowOutputs.allocate(hidden, labels.shape[0], predict), *head.allocate_gradients(
+        hidden, linear_weight, needs
+    )
 
 
 @library.register("linear_cross_entropy", _allocate)

@@ -133,5 +133,7 @@ def _backward(
     softcap: float | None,
 ) -> Tensor:
     options, grad = Options(ignore_index, label_smoothing, logit_scale, softcap), _allocate_gradient(input)
-    backends.load(__package__, backend).backward(input, labels, weight, options, stats, Upstream(d_loss, d_square), grad)
+    backends.load(__package__, backend).backward(
+        input, labels, weight, options, stats, Upstream(d_loss, d_square), grad
+    )
     return grad

@@ -29,7 +29,7 @@ def fused_head(input: Tensor, linear_weight: Tensor, options: Options) -> Callab
     tile = profile_for(input.device).matmul
     if tile is None or input.dtype != torch.bfloat16 or not 0 < input.shape[-1] <= tile.max_depth:
         return None
-    if options.label_smoothing or options.softcap is not None or not all(map(_describable, (input, linear_weight))):
+    if options.label_smoothing or not all(map(_describable, (input, linear_weight))):
         return None
     return _project
 
@@ -55,15 +55,17 @@ def _project(
     tile = profile.matmul
     assert tile is not None
     parts = tiling.ceil_div(classes, tile.cols)
-    chosen, reference, factors = hidden.new_empty((3, rows), dtype=torch.float32)
+    chosen, reference, factors = hidden.new_empty((3, rows), dtype=torch.float32).unbind()
     totals, peaks = hidden.new_empty((2, parts, rows), dtype=torch.float32)
     # Whether each of the two rounds has work. Almost always, the first settles every row.
     pending = hidden.new_empty(2, dtype=torch.int32)
-    to_bits = options.logit_scale * tiles.LOG2E.value
+    # The kernels hold logits in bits, so that the exponential needs no multiplication.
+    scale = options.logit_scale * tiles.LOG2E.value
+    cap = None if options.softcap is None else options.softcap * tiles.LOG2E.value
 
     launch(
         _label_logits, tiling.scan(profile, rows, depth), device,
-        hidden, hidden.stride(0), linear_weight, linear_weight.stride(0), labels, rows, classes, depth, to_bits,
+        hidden, hidden.stride(0), linear_weight, linear_weight.stride(0), labels, rows, classes, depth, scale, cap,
         chosen, reference, pending,
     )  # fmt: skip
     descriptors = (
@@ -74,22 +76,40 @@ def _project(
     for attempt in (0, 1):
         launch(
             _exp_matmul, tiling.matmul(profile, tile, rows, classes), device,
-            *descriptors, labels, reference, totals, peaks, pending, attempt, rows, classes, depth, to_bits,
+            *descriptors, labels, reference, totals, peaks, pending, attempt, rows, classes, depth, scale, cap,
             ROWS=tile.rows, COLS=tile.cols, GROUP=tile.group,
         )  # fmt: skip
         launch(
             _settle, tiling.scan(profile, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS), device,
             labels, weight, chosen, reference, totals, peaks, pending, attempt, rows, classes, parts,
-            options.ignore_index, options.logit_scale, out.losses, out.stats, factors,
+            options.ignore_index, options.logit_scale, cap, out.losses, out.stats, factors,
             grad, 0 if grad is None else grad.stride(0), ROWS=_SETTLE_ROWS, asserts=profile.asserts,
         )  # fmt: skip
     return factors
 
 
+@triton.jit
+def _transform(x: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    if cap is None:
+        z = x * scale
+    else:
+        z = cap * tiles.tanh(x * (scale / cap))
+    return z
+
+
+@triton.jit
+def _times_slope(value: tl.tensor, z: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Carry a gradient back through the cap that gave z."""
+    if cap is not None:
+        t = z * (1 / cap)
+        value *= 1 - t * t
+    return value
+
+
 @triton.jit(do_not_specialize=["rows", "labels", "reference"])
 def _label_logits(
     hidden: tl.tensor, stride: tl.tensor, head: tl.tensor, head_stride: tl.tensor, labels: tl.tensor, rows: tl.tensor,
-    classes: tl.tensor, depth: tl.tensor, to_bits: tl.tensor, chosen: tl.tensor, reference: tl.tensor,
+    classes: tl.tensor, depth: tl.tensor, scale: tl.tensor, cap: tl.tensor, chosen: tl.tensor, reference: tl.tensor,
     pending: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(0) == 0:
@@ -103,7 +123,7 @@ def _label_logits(
             h = tiles.load_columns(hidden + tiles.row_start(None, stride, row), cols, 1, cols < depth)
             w = tiles.load_columns(head + label * head_stride, cols, 1, cols < depth)
             dot += tl.where(cols < depth, h * w, 0.0)
-        logit = tl.sum(dot, 0) * to_bits
+        logit = _transform(tl.sum(dot, 0), scale, cap)
         tl.store(chosen + row, logit)
         tl.store(reference + row, logit)
 
@@ -112,7 +132,7 @@ def _label_logits(
 def _exp_matmul(
     hidden: tl.tensor, head: tl.tensor, grad: tl.tensor, labels: tl.tensor, reference: tl.tensor, totals: tl.tensor,
     peaks: tl.tensor, pending: tl.tensor, attempt: tl.tensor, rows: tl.tensor, classes: tl.tensor, depth: tl.tensor,
-    to_bits: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    scale: tl.tensor, cap: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """For every class but the label: store 2^(logit - reference), with each tile's sum and largest exponent."""
     row_tiles, col_tiles = tl.cdiv(rows, ROWS), tl.cdiv(classes, COLS)
@@ -125,23 +145,25 @@ def _exp_matmul(
 
         row = i * ROWS + tl.arange(0, ROWS)
         label = tl.load(labels + row, mask=row < rows).to(tl.int32)
-        z = z * to_bits - tl.load(reference + row, mask=row < rows)[:, None]
+        base = tl.load(reference + row, mask=row < rows)
+        z = _transform(z, scale, cap)
         lanes = tl.arange(0, COLS)[None, :]
-        z = tl.where((lanes < classes - j * COLS) & (lanes != (label - j * COLS)[:, None]), z, tiles.NEG_INF)
+        other = (lanes < classes - j * COLS) & (lanes != (label - j * COLS)[:, None])
+        exponent = tl.where(other, z - base[:, None], tiles.NEG_INF)
         part = j.to(tl.int64) * rows + row
-        tl.store(peaks + part, tl.max(z, 1), mask=row < rows)
-        e = tl.exp2(z)
+        tl.store(peaks + part, tl.max(exponent, 1), mask=row < rows)
+        e = tl.exp2(exponent)
         tl.store(totals + part, tl.sum(e, 1), mask=row < rows)
         if grad is not None:
-            grad.store([i * ROWS, j * COLS], e.to(tl.bfloat16))
+            grad.store([i * ROWS, j * COLS], _times_slope(e, z, cap).to(tl.bfloat16))
 
 
 @triton.jit(do_not_specialize=["rows", "attempt", "labels", "reference", "peaks", "losses", "stats", "factors"])
 def _settle(
     labels: tl.tensor, weight: tl.tensor, chosen: tl.tensor, reference: tl.tensor, totals: tl.tensor, peaks: tl.tensor,
     pending: tl.tensor, attempt: tl.tensor, rows: tl.tensor, classes: tl.tensor, parts: tl.tensor,
-    ignore_index: tl.tensor, logit_scale: tl.tensor, losses: tl.tensor, stats: tl.tensor, factors: tl.tensor,
-    grad: tl.tensor, grad_stride: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ignore_index: tl.tensor, logit_scale: tl.tensor, cap: tl.tensor, losses: tl.tensor, stats: tl.tensor,
+    factors: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up the tiles' sums, write each row's results and its label's gradient, and ask to redo rows that overflow."""
     PARTS: tl.constexpr = BLOCK // ROWS
@@ -161,8 +183,8 @@ def _settle(
         kept = inside & (label != ignore_index)
         valid = kept & (label >= 0) & (label < classes)
         tl.device_assert(valid | ~kept, "target must be in [0, classes) or equal ignore_index")
-        base = tl.load(reference + row, mask=inside)
-        lead = base - tl.load(chosen + row, mask=inside)
+        base, logit = tl.load(reference + row, mask=inside), tl.load(chosen + row, mask=inside)
+        lead = base - logit
         total = others + tl.exp2(-lead)
         log_total = tl.log(total)
         w = tl.where(valid, 1.0 if weight is None else tl.load(weight + label, mask=valid), float("nan"))
@@ -170,10 +192,11 @@ def _settle(
         tl.store(stats + 2 * row, tl.where(kept, base / tiles.LOG2E, 0.0), mask=inside)
         tl.store(stats + 2 * row + 1, tl.where(kept, log_total, 0.0), mask=inside)
         if grad is not None:
-            entry = (-others).to(tl.bfloat16)
-            tl.store(grad + row * grad_stride + label, entry, mask=valid)
+            entry = _times_slope(-others, logit, cap)
+            rounded = entry.to(tl.bfloat16)
+            tl.store(grad + row * grad_stride + label, rounded, mask=valid)
             # The label's entry is the largest, so the factor undoes its rounding.
-            exact = tl.where(others > 1e-30, -others / entry.to(tl.float32), 1.0)
+            exact = tl.where(entry < -1e-30, entry / rounded.to(tl.float32), 1.0)
             tl.store(factors + row, tl.where(kept, w * logit_scale * exact / total, 0.0), mask=inside)
 
         redo = valid & (top > _HEADROOM) & (attempt == 0)

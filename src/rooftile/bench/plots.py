@@ -1,0 +1,53 @@
+"""A figure per op: for each case, every provider's time against the floor, and its memory."""
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rooftile.bench.results import Run, Timing, by_case
+
+_OURS, _PEER = "#c2491d", "#9aa5b1"
+_Bars = list[tuple[str, Timing]]
+
+
+def plot(runs: list[Run], stem: Path) -> list[Path]:
+    """Write `stem-OP.png` for each op that has a timing."""
+    ops: dict[str, list[tuple[str, _Bars, _Bars]]] = {}
+    for case, rows in by_case(runs).items():
+        timed = [
+            (name, row.forward, row.forward_backward) for name, row in rows if row.forward and row.forward_backward
+        ]
+        if timed:
+            ops.setdefault(case.op, []).append(
+                (case.title, [(t[0], t[1]) for t in timed], [(t[0], t[2]) for t in timed])
+            )
+    paths = []
+    for op, cases in ops.items():
+        heights = [0.9 + 0.22 * len(forward) for _, forward, _ in cases]
+        figure = Figure(figsize=(12, 0.4 + sum(heights)), layout="constrained")
+        figure.suptitle(f"{', '.join(sorted({run.device for run in runs}))}; the dashed line is the floor")
+        panels = figure.subfigures(len(cases), 1, squeeze=False, height_ratios=heights)[:, 0]
+        for panel, (title, forward, both) in zip(panels, cases, strict=True):
+            panel.suptitle(title, fontweight="bold", fontsize=10)
+            left, middle, right = panel.subplots(1, 3, sharey=True)
+            _bars(left, "forward + backward, ms", both, "ms")
+            _bars(middle, "forward + backward, peak MiB", both, "peak_mib")
+            _bars(right, "forward, ms", forward, "ms")
+            left.invert_yaxis()
+        paths.append(stem.with_name(f"{stem.name}-{op}.png"))
+        figure.savefig(paths[-1], dpi=100)
+    return paths
+
+
+def _bars(axes: Axes, title: str, bars: _Bars, field: str) -> None:
+    colors = [_OURS if name.startswith("rooftile") else _PEER for name, _ in bars]
+    drawn = axes.barh(range(len(bars)), [getattr(t, field) for _, t in bars], color=colors)
+    axes.bar_label(drawn, fmt="{:.3g}" if field == "ms" else "{:.0f}", padding=3, fontsize=8)
+    axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)
+    if field == "ms":
+        axes.axvline(bars[0][1].floor_ms, color="black", linestyle="--", linewidth=1)
+    axes.set_title(title, fontsize=9)
+    axes.set_xticks([])
+    axes.margins(x=0.15)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

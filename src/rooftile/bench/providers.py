@@ -1,0 +1,49 @@
+"""Every workload, and everything that can run one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from rooftile.bench import cross_entropy
+from rooftile.bench.workload import Case, Function, Unavailable, Workload
+from rooftile.runtime import backends
+
+WORKLOADS: dict[str, Workload] = {**cross_entropy.WORKLOADS}
+
+
+def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Function]]:
+    """By name, what builds each provider's function for a case. Building raises `Unavailable` with the reason."""
+    workload = WORKLOADS[op]
+    found: dict[str, Callable[[Case], Function]] = {}
+    for backend in "triton", "torch":
+        found[f"rooftile-{backend}"] = partial(_ours, backend, {}, device)
+        if backend != "torch":
+            found |= {f"rooftile-{backend}-{m}": partial(_ours, backend, o, device) for m, o in workload.modes.items()}
+    found["torch-eager"] = workload.eager
+    found["torch-compile"] = _compiled
+    return found | {name: partial(_peer, name, build, device) for name, build in workload.peers.items()}
+
+
+def _ours(backend: str, options: dict[str, Any], device: torch.device, case: Case) -> Function:
+    try:
+        backends.set_backend(backend)
+    except RuntimeError as error:
+        raise Unavailable(str(error).split(":")[0]) from error
+    chosen, reason = backends.explain(device.type, case.torch_dtype)
+    if chosen != backend:
+        raise Unavailable(reason)
+    return partial(WORKLOADS[case.op].ours(case), **options)
+
+
+def _compiled(case: Case) -> Function:
+    torch.compiler.reset()
+    return torch.compile(WORKLOADS[case.op].eager(case), dynamic=False)
+
+
+def _peer(name: str, build: Callable[[Case], Function], device: torch.device, case: Case) -> Function:
+    function = build(case)
+    if device.type == "cpu" and not name.startswith(("torch", "trl")):
+        raise Unavailable("it needs a GPU")
+    return function

@@ -1,0 +1,52 @@
+"""Runs measurements in a worker process, so that a peer that crashes or ruins the GPU context fails alone."""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, Self, TypeVar
+
+import torch
+
+from rooftile.bench import timing
+from rooftile.bench.measure import measure
+from rooftile.bench.results import Measurement
+from rooftile.bench.workload import Case
+
+T = TypeVar("T")
+
+
+class Runner:
+    def __init__(self, device: torch.device, dtype: torch.dtype, seconds: float) -> None:
+        self._device, self._dtype, self._seconds = device, dtype, seconds
+        self._pool: ProcessPoolExecutor | None = None
+
+    def __enter__(self) -> Self:
+        self.ceilings = self._call(timing.measure_ceilings, self._device, self._dtype, self._seconds)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._retire()
+
+    def measure(self, case: Case, provider: str) -> Measurement:
+        try:
+            result = self._call(measure, case, provider, self._device, self.ceilings, self._seconds)
+        except BrokenProcessPool:
+            self._retire()
+            return Measurement(case, provider, "failed", "its process crashed")
+        if result.status == "failed":
+            try:
+                self._call(timing.synchronize, self._device)
+            except RuntimeError:
+                self._retire()
+        return result
+
+    def _call(self, function: Callable[..., T], *args: Any) -> T:
+        if self._pool is None:
+            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        return self._pool.submit(function, *args).result()
+
+    def _retire(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None

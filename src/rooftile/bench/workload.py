@@ -1,0 +1,84 @@
+"""What the benchmark needs to know of an op."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.bench.timing import Ceilings
+
+Inputs = dict[str, Tensor]
+# Takes the inputs by name.
+Function = Callable[..., Any]
+
+
+class Case(NamedTuple):
+    op: str
+    shape: tuple[int, ...]
+    variant: str = "plain"
+    dtype: str = "bfloat16"
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def title(self) -> str:
+        return f"{self.op} {'x'.join(map(str, self.shape))} {self.dtype}" + f" {self.variant}" * (
+            self.variant != "plain"
+        )
+
+
+class Unavailable(Exception):
+    """A provider is not installed, or does not take this case."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    #: What a shape's numbers are, and how many it may have.
+    dims: str
+    ranks: range
+    variants: Sequence[str]
+    #: Default shapes and their variants, for an accelerator and for the CPU.
+    cases: Sequence[tuple[tuple[int, ...], str]]
+    cpu_shape: tuple[int, ...]
+    #: Random inputs, of which those that train require gradients.
+    inputs: Callable[[Case, torch.device], Inputs]
+    #: The least seconds for forward alone, and for forward and backward.
+    floors: Callable[[Case, Inputs, Ceilings], tuple[float, float]]
+    #: The oracle. It is given a few rows at a time, and a scalar result is summed over them.
+    reference: Callable[[Case, Inputs], Function]
+    ours: Callable[[Case], Function]
+    #: Plain PyTorch, as users write it. It runs both eagerly and compiled.
+    eager: Callable[[Case], Function]
+    peers: Mapping[str, Callable[[Case], Function]]
+    #: Inputs that are not cut into rows for the reference.
+    shared: Sequence[str] = ()
+    #: Further ways to call our op, by a suffix for the provider's name.
+    modes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+
+
+def require(module: str) -> ModuleType:
+    """Import a peer."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise Unavailable(f"{(error.name or module).split('.')[0]} is not installed") from error
+
+
+def liger(module: str, name: str, language: str) -> Function:
+    """One of Liger's autograd Functions. Importing it by path gets both languages into one process."""
+    if language == "cutile":
+        require("liger_kernel")
+        try:
+            importlib.import_module("cuda.tile")
+        except ImportError as error:
+            raise Unavailable("cuda-tile is not installed") from error
+    package = "liger_kernel.ops.cutile.ops" if language == "cutile" else "liger_kernel.ops"
+    function: Function = getattr(require(f"{package}.{module}"), name).apply
+    return function

@@ -1,0 +1,28 @@
+"""The `rooftile` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import rooftile
+from rooftile.cli import bench, compare, info
+from rooftile.cli.arguments import UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if what was measured is wrong, or 2 if the command could not run."""
+    parser = argparse.ArgumentParser(prog="rooftile", description=rooftile.__doc__)
+    parser.add_argument("--version", action="version", version=rooftile.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"compare": compare, "bench": bench, "info": info}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except UsageError as error:
+        print(f"rooftile: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,159 @@
+"""Check and time ops on each back end and each installed peer, against the floor that this device sets."""
+
+import argparse
+import re
+from datetime import UTC, datetime
+from fnmatch import fnmatch
+from pathlib import Path
+
+import torch
+
+import rooftile
+from rooftile.bench import results
+from rooftile.bench.providers import WORKLOADS, providers
+from rooftile.bench.runner import Runner
+from rooftile.bench.workload import Case
+from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
+from rooftile.runtime import devices
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ops", nargs="*", metavar="OP", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("--shape", action="append", type=_shape, help="such as 4096x32000, in place of the op's own; repeatable")
+    add("--variant", action="append", help="such as per-token or frozen; repeatable")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16 on a GPU, float32 on a CPU")
+    add("--provider", action="append", metavar="PATTERN", help="only these, such as 'rooftile-*'; repeatable")
+    add("--seconds", type=positive(float), default=0.4, help="of timed runs for each figure (default: %(default)s)")
+    add("--tag", help="names this build in the results, as in rooftile-triton@TAG")
+    add("--output", type=Path, metavar="FILE", help="JSON; plots go beside it (default: bench-results/DATE[-TAG].json)")
+    add("--show", type=Path, nargs="+", metavar="FILE", help="measure nothing, and show these results side by side")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("bench", "rich", "matplotlib")
+    from rooftile.bench.plots import plot
+
+    if args.show:
+        runs = [_load(path) for path in args.show]
+        stem = args.show[0].with_name("-vs-".join(path.stem for path in args.show))
+    else:
+        measured, path = _measure(args)
+        runs, stem = [measured], path.with_suffix("")
+    _print(runs)
+    try:
+        written = plot(runs, stem)
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename}: {error.strerror}") from error
+    for name in written if args.show else [path, *written]:
+        print(f"Wrote {name}")
+    ours = [row for run in runs for row in run.measurements if row.provider.startswith("rooftile")]
+    return int(any(row.status in ("failed", "wrong") for row in ours))
+
+
+def _measure(args: argparse.Namespace) -> tuple[results.Run, Path]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    device = checked_device()
+    dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
+    jobs = _jobs(args, device, dtype)
+    now = datetime.now(UTC)
+    path = args.output or Path("bench-results", f"{now:%Y%m%d-%H%M%S}{_file_tag(args.tag)}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.open("a").close()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Measuring the ceilings", total=len(jobs))
+        with Runner(device, getattr(torch, dtype), args.seconds) as runner:
+            machine = (
+                devices.device_name(device),
+                devices.profile_for(device).name,
+                results.versions(rooftile.__version__),
+            )
+            measured = results.Run(now.isoformat(timespec="seconds"), args.tag, *machine, *runner.ceilings)
+            for case, provider in jobs:
+                progress.update(task, description=f"{case.title}: {provider}")
+                measured.measurements.append(runner.measure(case, provider))
+                results.save(measured, path)
+                progress.advance(task)
+    return measured, path
+
+
+def _jobs(args: argparse.Namespace, device: torch.device, dtype: str) -> list[tuple[Case, str]]:
+    if args.shape and not args.ops:
+        raise UsageError("--shape needs the op that it is for")
+    cases = [case for op in args.ops or WORKLOADS for case in _cases(op, args, device, dtype)]
+    known = sorted({variant for op in args.ops or WORKLOADS for variant in WORKLOADS[op].variants})
+    for variant in set(args.variant or ()).difference(known):
+        raise UsageError(f"--variant must be one of {', '.join(known)}, got {variant}")
+    jobs = [(case, name) for case in dict.fromkeys(cases) for name in providers(case.op, device)]
+    for pattern in args.provider or ():
+        if not any(fnmatch(name, pattern) for _, name in jobs):
+            raise UsageError(f"--provider {pattern} matches none of {', '.join(dict.fromkeys(n for _, n in jobs))}")
+    return [job for job in jobs if any(fnmatch(job[1], pattern) for pattern in args.provider or "*")]
+
+
+def _cases(op: str, args: argparse.Namespace, device: torch.device, dtype: str) -> list[Case]:
+    if op not in WORKLOADS:
+        raise UsageError(f"OP must be one of {', '.join(WORKLOADS)}, got {op}")
+    workload = WORKLOADS[op]
+    for shape in args.shape or ():
+        if len(shape) not in workload.ranks:
+            raise UsageError(f"--shape for {op} must be {workload.dims}, got {'x'.join(map(str, shape))}")
+    own = [(workload.cpu_shape, "plain")] if device.type == "cpu" else workload.cases
+    cases = []
+    for variant in args.variant or [None]:
+        if variant is None and not args.shape:
+            cases += [Case(op, *case, dtype) for case in own]
+        elif variant is None or variant in workload.variants:
+            shapes = args.shape or [shape for shape, name in own if name == variant] or [own[0][0]]
+            cases += [Case(op, shape, variant or "plain", dtype) for shape in shapes]
+    return cases
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError(f"must be sizes above 0 joined by x, got {text}")
+    return tuple(map(int, re.split("[x,]", text)))
+
+
+def _file_tag(tag: str | None) -> str:
+    return "-" + re.sub(r"[^\w.-]", "_", tag) if tag else ""
+
+
+def _load(path: Path) -> results.Run:
+    try:
+        return results.load(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
+def _print(runs: list[results.Run]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    console = Console(markup=False, highlight=False)
+    for run in runs:
+        ceilings = f"copy {run.bytes_per_s / 1e9:.0f} GB/s, matmul {run.flops_per_s / 1e12:.3g} TFLOP/s"
+        console.print(f"{run.tag or run.date}: {run.device}, {ceilings}", soft_wrap=True)
+    for case, rows in results.by_case(runs).items():
+        headers = "fwd ms", "/floor", "MiB", "f+b ms", "/floor", "MiB"
+        columns = Column("provider", overflow="fold"), *(Column(header, justify="right") for header in headers)
+        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+        for name, row in rows:
+            if timings := [t for t in (row.forward, row.forward_backward) if t]:
+                cells = [cell for t in timings for cell in (f"{t.ms:.3f}", f"{t.ratio:.2f}", f"{t.peak_mib:.0f}")]
+                table.add_row(name, *cells, style="bold" if name.startswith("rooftile") else None)
+        console.print(f"\n{case.title}", style="bold")
+        if table.rows:
+            console.print(table)
+        for name, row in rows:
+            if row.status != "ok":
+                console.print(f" {name}: {row.status} ({row.reason})", style="dim", soft_wrap=True)

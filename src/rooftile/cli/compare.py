@@ -1,0 +1,142 @@
+"""Train a causal LM twice from one seed, plain and through rooftile, and compare loss, speed and memory."""
+
+import argparse
+import copy
+import re
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import rooftile
+from rooftile.bench.training import Training, fused_loss, plain_loss, train
+from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
+from rooftile.cli.text import read_text
+from rooftile.runtime.devices import device_name
+
+# The largest gap between two losses, as a share of the plain one (or of 1, if that is less).
+_TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-2}
+_CPU_LLAMA = {"vocab_size": 8192, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+_GPU_LLAMA = {"vocab_size": 128256, "hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal LM (default: a small new Llama)")
+    add("--text", metavar="FILE", type=Path, help="what to train on (default: Python's own help topics)")
+    add("--encoding", help="the text's encoding (default: detected)")
+    add("--steps", type=positive(int), help="default: 20, or 5 for --model on a CPU")
+    add("--batch-size", type=positive(int), help="default: 8, or 1 for --model on a CPU")
+    add("--seq-len", type=positive(int), help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
+    add("--learning-rate", type=positive(float), help="default: 5e-4, or 2e-5 for --model")
+    add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
+    add("--tolerance", type=positive(float), help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
+    add("--seed", type=int, default=0)
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("compare", "transformers", "rich", "charset_normalizer")
+    from rich.console import Console
+    from rich.progress import Progress
+
+    device = checked_device()
+    on_cpu = device.type == "cpu"
+    dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
+    text, source = _text(args.text, args.encoding)
+    torch.manual_seed(args.seed)
+    model, tokens = _pretrained(args.model, text) if args.model else _new_llama(on_cpu, text)
+    batches = _batches(args, model, tokens, on_cpu).to(device)
+
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console.print(f"Model: {args.model or 'a new Llama'}, {model.num_parameters() / 1e6:.1f}M parameters, {dtype}")
+    console.print(
+        f"Text: {source}, {len(tokens)} tokens; {len(batches)} steps of {batches.shape[1]} x {batches.shape[2]}"
+    )
+    backend = rooftile.backend_for("linear_cross_entropy", device)
+    console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
+    learning_rate = args.learning_rate or (2e-5 if args.model else 5e-4)
+    runs = []
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        advance = partial(progress.advance, progress.add_task("Training", total=2 * len(batches)))
+        for loss in plain_loss, fused_loss:
+            torch.manual_seed(args.seed)
+            try:
+                runs.append(
+                    train(copy.deepcopy(model).to(device), batches, loss, learning_rate, getattr(torch, dtype), advance)
+                )
+            except torch.OutOfMemoryError as error:
+                raise UsageError("out of GPU memory: lower --batch-size or --seq-len") from error
+    return _report(console, runs[0], runs[1], args.tolerance or _TOLERANCE[dtype])
+
+
+def _text(path: Path | None, encoding: str | None) -> tuple[str, str]:
+    """The text, and where it is from."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values()), "Python's help topics"
+    text, encoding = read_text(path, encoding)
+    return text, f"{path} (read as {encoding})"
+
+
+def _new_llama(on_cpu: bool, text: str) -> tuple[Any, list[int]]:
+    """It needs no download: its tokens are the text's words, ranked by frequency."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = _CPU_LLAMA if on_cpu else _GPU_LLAMA
+    config = LlamaConfig(**sizes, intermediate_size=4 * sizes["hidden_size"], max_position_embeddings=2**20)
+    words = re.findall(r"[\u3000-\u9fff]|\w+|[^\w\s]|\n", text)
+    rank = {word: min(i, config.vocab_size - 1) for i, (word, _) in enumerate(Counter(words).most_common())}
+    return LlamaForCausalLM(config), [rank[word] for word in words]
+
+
+def _pretrained(name: str, text: str) -> tuple[Any, list[int]]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot load --model {name}: {str(error).strip().splitlines()[0]}") from error
+    if not isinstance(model.get_output_embeddings(), torch.nn.Linear) or model.base_model is model:
+        raise UsageError(f"--model {name} is not a backbone followed by a linear head")
+    return model, tokens
+
+
+def _batches(args: argparse.Namespace, model: Any, tokens: list[int], on_cpu: bool) -> Tensor:
+    """Windows of the text at random places, as (steps, batch, length)."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(tokens)
+    if args.seq_len and not 2 <= args.seq_len <= limit:
+        raise UsageError(f"--seq-len must be from 2 to {limit} for this model, got {args.seq_len}")
+    if len(tokens) < 2:
+        raise UsageError(f"the text must have at least 2 tokens, got {len(tokens)}")
+    length = min(args.seq_len or (256 if on_cpu else 1024), limit, len(tokens))
+    steps, size = (5, 1) if on_cpu and args.model else (20, 8)
+    starts = torch.randint(len(tokens) - length + 1, (args.steps or steps, args.batch_size or size, 1))
+    return torch.tensor(tokens)[starts + torch.arange(length)]
+
+
+def _report(console: Any, plain: Training, fused: Training, tolerance: float) -> int:
+    from rich.table import Column, Table
+
+    losses = torch.tensor([plain.losses, fused.losses], dtype=torch.float64)
+    gaps = (losses[0] - losses[1]).abs()
+    relative = (gaps / losses[0].abs().clamp_min(1)).max().item()
+    table = Table(*(Column(name, justify="right") for name in ("step", "plain", "rooftile", "gap")), "", box=None)
+    bars = (30 * losses[1] / losses[1].max()).nan_to_num().round().int()
+    for step in torch.linspace(0, len(gaps) - 1, min(len(gaps), 20)).round().int().tolist():
+        cells = f"{plain.losses[step]:.5f}", f"{fused.losses[step]:.5f}", f"{gaps[step]:.1e}", "#" * int(bars[step])
+        table.add_row(str(step + 1), *cells)
+    table.add_row()
+    speedup, share = fused.tokens_per_s / plain.tokens_per_s, fused.peak_bytes / plain.peak_bytes
+    table.add_row("tokens/s", f"{plain.tokens_per_s:.0f}", f"{fused.tokens_per_s:.0f}", f"{speedup:.2f}x")
+    table.add_row("peak MiB", f"{plain.peak_bytes / 2**20:.0f}", f"{fused.peak_bytes / 2**20:.0f}", f"{share:.2f}x")
+    console.print(table)
+    # A NaN compares false, and so counts as parting.
+    match = relative <= tolerance
+    verdict = "The losses match" if match else "THE LOSSES PART"
+    console.print(f"{verdict}: largest gap {gaps.max():.1e}, relative {relative:.1e}, allowed {tolerance:g}")
+    return 0 if match else 1

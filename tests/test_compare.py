@@ -1,0 +1,100 @@
+import re
+
+import pytest
+import torch
+import transformers
+
+from rooftile.bench import training
+from rooftile.cli import compare, main
+from rooftile.cli.arguments import UsageError
+from rooftile.cli.text import read_text
+
+SMALL = ["compare", "--steps", "3", "--batch-size", "2", "--seq-len", "8"]
+WESTERN = "Café “déjà vu” — naïve señor, 5 €.\nGrüße aus Köln\n\nThe end"
+RUSSIAN = "Привет, как дела? Это обычный текст на русском языке.\nОн сохранён в старой кодировке и должен читаться."  # noqa: RUF001
+JAPANESE = "これは日本語の文章です。古い文字コードで保存されています。\n同じように読めなければなりません。"
+POLISH = "Zażółć gęślą jaźń. Był sobie król, który miał trzy córki i mieszkał w pięknym zamku.\nKsiążę przyszedł późno."
+
+
+def test_trains_through_the_kernels(triton, launches, capsys):
+    assert main(SMALL) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"triton back end(.|\n)*tokens/s(.|\n)*peak MiB(.|\n)*The losses match", output)
+    assert launches
+
+
+@pytest.mark.parametrize("factor", [1.05, float("nan")])
+def test_fails_when_the_losses_part(monkeypatch, capsys, factor):
+    monkeypatch.setattr(compare, "fused_loss", lambda *args: training.fused_loss(*args) * factor)
+    assert main(SMALL) == 1
+    assert "THE LOSSES PART" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Gemma2", {"final_logit_softcapping": 0.1, "head_dim": 8}),
+        ("Granite", {"logits_scaling": 0.1}),
+        ("Cohere", {"logit_scale": 9.0}),
+        ("Phi", {}),
+    ],
+)
+def test_heads_that_transform_their_logits(family, options):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{family}Config")(vocab_size=50, num_hidden_layers=1, **sizes, **options)
+    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(50, (2, 9))
+    torch.testing.assert_close(training.fused_loss(model, tokens), training.plain_loss(model, tokens))
+
+
+def test_model_from_a_folder(tmp_path, capsys):
+    config = transformers.GPT2Config(vocab_size=384, n_embd=16, n_layer=1, n_head=2, n_positions=32)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text(WESTERN, "utf-16")
+    assert main(["compare", "--model", str(tmp_path), "--text", str(tmp_path / "text"), "--dtype", "float32"]) == 0
+    assert " x 32\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(WESTERN, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")]
+    + [("Olé, ça va", "latin-1"), ("plain words\nonly", "utf-16-le"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r")]
+    + [(JAPANESE, "shift-jis"), (POLISH, "cp1250")],
+    ids=lambda value: ascii(value[:9]),
+)
+def test_text_reads_the_same(tmp_path, text, encoding, newline):
+    (tmp_path / "text").write_text(text + "\n", encoding, newline=newline)
+    assert read_text(tmp_path / "text")[0] == text
+
+
+def test_a_named_encoding(tmp_path):
+    (tmp_path / "text").write_text("Ça", "cp437")
+    assert read_text(tmp_path / "text", "cp437") == ("Ça", "cp437")
+    with pytest.raises(UsageError, match="is not valid utf-8"):
+        read_text(tmp_path / "text", "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"word", "at least 2 tokens"),
+        (bytes(range(256)) * 4 + b"\0", "does not look like text"),
+    ],
+    ids=["missing", "empty", "blank", "one word", "binary"],
+)
+def test_bad_text_gets_one_line(tmp_path, capsys, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert main([*SMALL, "--text", str(tmp_path / "text")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_folder_with_no_model_gets_one_line(tmp_path, capsys):
+    assert main(["compare", "--model", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot load --model" in line
