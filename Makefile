@@ -16,9 +16,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
-TOOL ?= memcheck
 sanitize: .venv/.dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
 		$(BIN)/python -m pytest -q -m odd_shapes -k triton
 
 $(BIN)/pip:

@@ -127,6 +127,30 @@ def test_ties_take_the_lowest_class():
     assert result.predictions.tolist() == [0, 1, 2000, 4098, 20, 9]
 
 
+def test_a_changing_token_count_compiles_twice(loss):
+    x, target = randn(6, 33), labels((6,), 33)
+    compiled = torch.compile(lambda n: loss(x, target, normalizer=n), fullgraph=True, backend="aot_eager")
+    for count in range(5, 9):
+        with torch.compiler.set_stance("fail_on_recompile" if count > 6 else "default"):
+            close(compiled(count), F.cross_entropy(x, target, reduction="sum") / count)
+
+
+def test_changing_options_compile(loss):
+    x, target = randn(6, 33), labels((6,), 33)
+    compiled = torch.compile(lambda **options: loss(x, target, **options), fullgraph=True, backend="aot_eager")
+    for value in 0.1, 0.2, 0.3:
+        options = dict.fromkeys(["label_smoothing", "logit_scale", "softcap", "z_loss", "normalizer"], value)
+        close(compiled(**options), reference.cross_entropy(x, target, **options))
+
+
+def test_the_loss_may_be_changed_in_place(loss):
+    x = zeros(1, 2)
+    value = loss(x, tensor([0]), reduction="none")
+    value /= 2
+    value.sum().backward()
+    close(x.grad, [[-0.25, 0.25]])
+
+
 def test_hidden_write(loss):
     x = tensor([[1.0, 2, 3]], grad=True)
     value = loss(x.softmax(-1), tensor([0]))

@@ -17,6 +17,9 @@ from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.runtime.tiling import ceil_div
 
+# The logits' deviation. As in a trained model a few classes stand out, so that a wrong softmax shows in the gradient.
+_SPREAD = 3.0
+
 
 def _options(case: Case) -> dict[str, Any]:
     return {
@@ -54,7 +57,7 @@ def _eager(case: Case) -> Function:
 
 def _logits(case: Case, device: torch.device) -> Inputs:
     return {
-        "input": torch.randn(case.shape, dtype=case.torch_dtype, device=device, requires_grad=True),
+        "input": torch.empty(case.shape, dtype=case.torch_dtype, device=device).normal_(std=_SPREAD).requires_grad_(),
         "target": _labels(case, case.shape[:-1], device),
     }
 
@@ -84,7 +87,7 @@ def _transformer_engine(case: Case) -> Function:
 
 def _head(case: Case, device: torch.device) -> Inputs:
     tokens, hidden, classes = case.shape
-    weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=0.02)
+    weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=_SPREAD / hidden**0.5)
     return {
         "input": torch.randn(tokens, hidden, dtype=case.torch_dtype, device=device, requires_grad=True),
         "linear_weight": weight.requires_grad_(case.variant != "frozen"),

@@ -11,7 +11,7 @@ import torch
 
 # Several times any L2 cache.
 _FLUSH_BYTES = 256 * 2**20
-_MIN_RUNS, _MAX_RUNS = 5, 200
+_MIN_RUNS, _MAX_RUNS = 5, 500
 
 
 class Ceilings(NamedTuple):
@@ -34,9 +34,11 @@ def median_ms(
         prepare()
         flush.zero_()
 
+    # The first run may load libraries, and so says nothing of how many will fit.
+    _times(step, before, device, 1)
     start = time.perf_counter()
-    _times(step, before, device, 2)
-    runs = min(_MAX_RUNS, max(_MIN_RUNS, int(2 * seconds / (time.perf_counter() - start))))
+    _times(step, before, device, 1)
+    runs = min(_MAX_RUNS, max(_MIN_RUNS, int(seconds / (time.perf_counter() - start))))
     # The first third only warms up: under load, a GPU's clock takes a moment to settle at its power limit.
     return statistics.median(_times(step, before, device, runs + runs // 2)[runs // 2 :])
 

@@ -33,6 +33,11 @@ def rows_of(x: Tensor) -> Rows:
     return Rows(starts, 0, x.stride(-1))
 
 
+def step(x: Tensor | None) -> int:
+    """From one row's entry to the next. A scalar serves every row."""
+    return 0 if x is None or x.dim() == 0 else x.stride(0)
+
+
 def is_ragged(x: Tensor) -> bool:
     """Whether some row of adjacent elements starts or ends off an aligned boundary."""
     return x.stride(-1) == 1 and (x.shape[-1] % ALIGN != 0 or any(stride % ALIGN for _, stride in _leading(x)))

@@ -198,9 +198,9 @@ def _head_pass(
                 layer.accumulate(span, x, logits)
         else:
             grad = layer.workspace(x) if any(needs) else None
-            factors = project(x, linear_weight, labels[span], weight, options, out, grad)
+            factors = project(x, linear_weight, labels[span], weight, options, out, d.loss, grad)
             if grad is not None:
-                layer.accumulate(span, x, grad, (factors * d.loss).where(factors != 0, 0))
+                layer.accumulate(span, x, grad, factors)
 
     for chunk in layer.chunks():
         visit(*chunk)

@@ -39,11 +39,10 @@ def backward(
 ) -> None:
     """Fill `out`, which may be the logits themselves."""
     rows, width = labels.shape[0], logits.shape[-1]
-    strides = [t.stride(0) if t is not None and t.dim() else 0 for t in upstream]
     launch(
         _backward, tiling.stream(profile_for(logits.device), rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        stats, *upstream, *strides, out, layout.rows_of(out).stride,
+        stats, *upstream, *map(layout.step, upstream), out, layout.rows_of(out).stride,
         IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
     )  # fmt: skip
 
