@@ -44,9 +44,9 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
             if not error <= _TOLERANCE[case.dtype]:
                 return Measurement(case, provider, "wrong", f"relative error {error:.2g}")
             worst = max(worst, error)
-            ms = timing.median_ms(trial.step, device, seconds, trial.refresh)
+            ms, host_ms = timing.median_ms(trial.step, device, seconds, trial.refresh)
             trial.refresh()
-            timings.append(Timing(ms, 1e3 * floor, timing.peak_memory(trial.step, device) / 2**20))
+            timings.append(Timing(ms, 1e3 * floor, timing.peak_memory(trial.step, device) / 2**20, host_ms))
             del trial
         return Measurement(case, provider, "ok", "", worst, *timings)
     except (Unavailable, NotImplementedError) as error:

@@ -21,6 +21,7 @@ class Timing:
     ms: float
     floor_ms: float
     peak_mib: float
+    host_ms: float
 
     @property
     def ratio(self) -> float:

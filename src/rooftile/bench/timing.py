@@ -11,7 +11,16 @@ import torch
 
 # Several times any L2 cache.
 _FLUSH_BYTES = 256 * 2**20
-_MIN_RUNS, _MAX_RUNS = 5, 500
+# About what a flush takes on the fastest cards.
+_FLUSH_MS = 0.06
+_MAX_HOST_MS = 3.0
+_MIN_RUNS, _MAX_RUNS = 5, 200
+
+
+class Times(NamedTuple):
+    device: float
+    #: Until the call returns, with its work queued.
+    host: float
 
 
 class Ceilings(NamedTuple):
@@ -26,21 +35,35 @@ def synchronize(device: torch.device) -> None:
 
 def median_ms(
     step: Callable[[], object], device: torch.device, seconds: float, prepare: Callable[[], object] = lambda: None
-) -> float:
-    """The median time of `step` over about `seconds`. `prepare` and a cache flush come before each run, untimed."""
+) -> Times:
+    """Median times of `step` over about `seconds`. `prepare` and a cache flush come before each run, untimed."""
     flush = torch.empty(0 if device.type == "cpu" else _FLUSH_BYTES, dtype=torch.uint8, device=device)
+    # The first run may load libraries, and so says nothing of the others.
+    _from_idle(step, prepare, device)
+    host, whole = map(statistics.median, zip(*(_from_idle(step, prepare, device) for _ in range(3)), strict=True))
+    # Where the host can barely keep up, more flushes give it a lead, so that the events see the device's time alone.
+    # A long step gets none: it probably waits for the device, and a rest would raise the device's clock.
+    lead = 2 * host if whole < 3 * host < 3 * _MAX_HOST_MS else 0
+    runs = min(_MAX_RUNS, max(_MIN_RUNS, int(1e3 * seconds / (whole + lead))))
+    if device.type == "cpu":
+        ms = statistics.median(_from_idle(step, prepare, device)[1] for _ in range(runs))
+        return Times(ms, ms)
 
-    def before() -> None:
-        prepare()
-        flush.zero_()
-
-    # The first run may load libraries, and so says nothing of how many will fit.
-    _times(step, before, device, 1)
-    start = time.perf_counter()
-    _times(step, before, device, 1)
-    runs = min(_MAX_RUNS, max(_MIN_RUNS, int(seconds / (time.perf_counter() - start))))
     # The first third only warms up: under load, a GPU's clock takes a moment to settle at its power limit.
-    return statistics.median(_times(step, before, device, runs + runs // 2)[runs // 2 :])
+    event = torch.get_device_module(device).Event
+    pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(runs + runs // 2)]
+    hosts = []
+    for start, end in pairs:
+        prepare()
+        for _ in range(1 + int(lead / _FLUSH_MS)):
+            flush.zero_()
+        start.record()
+        hosts.append(_wall_ms(step))
+        end.record()
+    synchronize(device)
+    ms = statistics.median(start.elapsed_time(end) for start, end in pairs[-runs:])
+    # A step that waits for the device shows its own host time only when it starts from idle.
+    return Times(ms, min(host, statistics.median(hosts)))
 
 
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
@@ -67,28 +90,22 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype, seconds: float) -
     size, side = (2**26, 512) if device.type == "cpu" else (2**31, 16384)
     source = torch.empty(size // 4, device=device).normal_()
     copy = torch.empty_like(source)
-    copy_ms = median_ms(lambda: copy.copy_(source), device, seconds)
+    copy_ms = median_ms(lambda: copy.copy_(source), device, seconds).device
     a, b = torch.randn(2, side, side // 2, dtype=dtype, device=device)
     product = a.new_empty(side, side)
-    matmul_ms = median_ms(lambda: torch.mm(a, b.T, out=product), device, 3 * seconds)
+    matmul_ms = median_ms(lambda: torch.mm(a, b.T, out=product), device, 3 * seconds).device
     return Ceilings(2e3 * size / copy_ms, 1e3 * side**3 / matmul_ms)
 
 
-def _times(step: Callable[[], object], before: Callable[[], None], device: torch.device, runs: int) -> list[float]:
-    if device.type == "cpu":
-        times = []
-        for _ in range(runs):
-            before()
-            began = time.perf_counter()
-            step()
-            times.append(1e3 * (time.perf_counter() - began))
-        return times
-    event = torch.get_device_module(device).Event
-    pairs = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(runs)]
-    for start, end in pairs:
-        before()
-        start.record()
-        step()
-        end.record()
+def _wall_ms(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    step()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def _from_idle(step: Callable[[], object], prepare: Callable[[], object], device: torch.device) -> tuple[float, float]:
+    """The milliseconds until `step` returns, and until the device has finished it."""
+    prepare()
     synchronize(device)
-    return [start.elapsed_time(end) for start, end in pairs]
+    host = _wall_ms(step)
+    return host, host + _wall_ms(lambda: synchronize(device))

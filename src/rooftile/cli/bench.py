@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--variant", action="append", help="such as per-token or frozen; repeatable")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--provider", action="append", metavar="PATTERN", help="only these, such as 'rooftile-*'; repeatable")
-    add("--seconds", type=positive(float), default=0.4, help="of timed runs for each figure (default: %(default)s)")
+    add("--seconds", type=positive(float), default=1.0, help="of timed runs for each figure (default: %(default)s)")
     add("--tag", help="names this build in the results, as in rooftile-triton@TAG")
     add("--output", type=Path, metavar="FILE", help="JSON; plots go beside it (default: bench-results/DATE[-TAG].json)")
     add("--show", type=Path, nargs="+", metavar="FILE", help="measure nothing, and show these results side by side")
@@ -144,12 +144,13 @@ def _print(runs: list[results.Run]) -> None:
         ceilings = f"copy {run.bytes_per_s / 1e9:.0f} GB/s, matmul {run.flops_per_s / 1e12:.3g} TFLOP/s"
         console.print(f"{run.tag or run.date}: {run.device}, {ceilings}", soft_wrap=True)
     for case, rows in results.by_case(runs).items():
-        headers = "fwd ms", "/floor", "MiB", "f+b ms", "/floor", "MiB"
+        headers = "fwd ms", "/floor", "MiB", "f+b ms", "/floor", "MiB", "host ms"
         columns = Column("provider", overflow="fold"), *(Column(header, justify="right") for header in headers)
         table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
         for name, row in rows:
             if timings := [t for t in (row.forward, row.forward_backward) if t]:
                 cells = [cell for t in timings for cell in (f"{t.ms:.3f}", f"{t.ratio:.2f}", f"{t.peak_mib:.0f}")]
+                cells.append(f"{timings[-1].host_ms:.2f}")
                 table.add_row(name, *cells, style="bold" if name.startswith("rooftile") else None)
         console.print(f"\n{case.title}", style="bold")
         if table.rows:
