@@ -62,6 +62,7 @@ def profile(monkeypatch):
         monkeypatch.setitem(devices.PROFILES, "test", replace(devices.PROFILES[name], **changes))
         monkeypatch.setenv("ROOFTILE_PROFILE", "test")
         devices._resolve.cache_clear()
+        return devices.PROFILES["test"]
 
     return force
 

@@ -5,10 +5,16 @@ from contextlib import contextmanager
 import torch
 from torch.utils import _pytree as pytree
 
-from rooftile.runtime.devices import default_device
+from rooftile.runtime.devices import RowTile, Tile, default_device
 
 DEVICE = default_device()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# Profile fields under which a few hundred columns are many tiles wide.
+SMALL_TILES = {
+    **dict.fromkeys(["scan", "stream", "elementwise", "twice"], Tile(256, 2)),
+    **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
+    "norm_backward": RowTile(256, 2, widest=256, per_core=2),
+}
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 
 
@@ -47,7 +53,8 @@ def poisoned():
 
 
 def leaves(inputs, frozen=()):
-    """The same memory, as fresh leaves."""
+    """The same memory, as fresh leaves. RoPE's tables get no gradient."""
+    frozen = (*frozen, "cos", "sin")
     return {name: x.detach().requires_grad_(x.is_floating_point() and name not in frozen) for name, x in inputs.items()}
 
 

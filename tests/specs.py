@@ -1,5 +1,6 @@
 """The ops that the shared suite runs. A new op adds a row."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,11 @@ from harness import labels, randn
 
 import rooftile
 from rooftile.ops.cross_entropy import reference as cross_entropy
+from rooftile.ops.glu import reference as glu
+from rooftile.ops.norm import reference as norm
+from rooftile.ops.rope import reference as rope
+from rooftile.ops.softmax import reference as softmax
+from rooftile.ops.tvd import reference as tvd
 
 
 class Spec(NamedTuple):
@@ -30,6 +36,35 @@ def head(rows, classes, dtype, hidden=40, bias=False):
     return inputs | ({"linear_bias": randn(classes, dtype=dtype)} if bias else {})
 
 
+def named(*names, **vectors):
+    """Inputs of the full shape, then parameters of the given sizes, where None is the width."""
+
+    def inputs(rows, width, dtype):
+        full = {name: randn(*rows, width, dtype=dtype, scale=2) for name in names}
+        return full | {name: randn(size or width, dtype=dtype, scale=0.2) + 0.5 for name, size in vectors.items()}
+
+    return inputs
+
+
+def columns(rows, width, dtype):
+    return {"input": randn(*rows, width, 3, dtype=dtype, scale=2)}
+
+
+def heads(rows, width, dtype):
+    batch, length, rotated = math.prod(rows[:-1]), rows[-1] if rows else 1, width // 2 * 2
+    angles = randn(1, length, rotated // 2, scale=3).repeat(1, 1, 2)
+    q, k = (randn(batch, length, count, width, dtype=dtype).transpose(1, 2) for count in (3, 1))
+    return {"q": q, "k": k, "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+
+
+def distributions(rows, classes, dtype):
+    return {name: randn(*rows, classes).softmax(-1).to(dtype) for name in "pq"}
+
+
+def labelled_distributions(rows, classes, dtype):
+    return distributions(rows, classes, dtype) | {"labels": labels(rows, classes)}
+
+
 def spec(name, module, inputs, **options):
     return Spec(partial(getattr(rooftile, name), **options), partial(getattr(module, name), **options), inputs)
 
@@ -41,4 +76,16 @@ SPECS = {
     "linear_cross_entropy-none": spec(
         "linear_cross_entropy", cross_entropy, partial(head, bias=True), reduction="none"
     ),
+    "softmax": spec("softmax", softmax, named("input")),
+    "log_softmax": spec("log_softmax", softmax, named("input")),
+    "softmax-middle": spec("softmax", softmax, columns, dim=-2),
+    "rms_norm": spec("rms_norm", norm, named("input", weight=None)),
+    "add_rms_norm": spec("add_rms_norm", norm, named("input", "residual", weight=None), offset=1, casting="gemma"),
+    "dyt": spec("dyt", norm, named("input", alpha=1, weight=None, bias=None)),
+    "poly_norm": spec("poly_norm", norm, named("input", weight=3, bias=1)),
+    "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),
+    "geglu": spec("geglu", glu, named("gate", "up")),
+    "rope": spec("rope", rope, heads),
+    "tvd": spec("tvd", tvd, distributions),
+    "tvd-none": spec("tvd", tvd, labelled_distributions, reduction="none"),
 }

@@ -14,7 +14,7 @@ from rooftile.cli import main
 
 CEILINGS = timing.Ceilings(1e9, 1e9)
 CASE = Case("cross_entropy", (6, 40), "plain", "float32")
-SHAPES = {"linear_cross_entropy": (6, 16, 40)}
+SHAPES = {"linear_cross_entropy": (6, 16, 40), "rope": (3, 2, 1, 5, 16)}
 
 
 @pytest.fixture(autouse=True)

@@ -270,6 +270,7 @@ def test_small_grid_axis():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", ["dense", "odd", "transposed"])
+@pytest.mark.xdist_group("memory")
 def test_offsets_beyond_32_bits(shape):
     rows, classes = 16400, 131071 if shape == "odd" else 131072
     x = torch.empty(rows, classes, dtype=torch.bfloat16, device=DEVICE).normal_()

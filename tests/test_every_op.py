@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, check, differentiate, laid_out, leaves, randn
+from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, differentiate, laid_out, leaves, randn
 from hypothesis import given
 from hypothesis import strategies as st
 from specs import SPECS
@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from rooftile.runtime.devices import Tile
+import rooftile
 
 pytestmark = pytest.mark.usefixtures("backend")
 triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
@@ -65,7 +65,7 @@ def test_no_rows(op, rows):
 @triton_only
 @pytest.mark.odd_shapes
 def test_capped_grid(op, profile, launches):
-    profile("sm90", max_programs=2, scan=Tile(256, 2), stream=Tile(256, 2))
+    profile("sm90", max_programs=2, **SMALL_TILES)
     check(op.function, op.reference, op.inputs((3, 5), 777, torch.bfloat16))
     assert {grid for _, grid, _ in launches} <= {(1,), (2,)}
     assert launches
@@ -73,7 +73,7 @@ def test_capped_grid(op, profile, launches):
 
 def test_any_inputs_frozen(op):
     inputs = op.inputs((9,), 320, torch.float32)
-    names = [name for name, x in inputs.items() if x.is_floating_point()]
+    names = [name for name, x in leaves(inputs).items() if x.requires_grad]
     for count in range(len(names) + 1):
         for frozen in itertools.combinations(names, count):
             check(op.function, op.reference, inputs, frozen)
@@ -89,17 +89,24 @@ def test_upstream_is_only_read(op, layout):
     equal(upstream, before)
 
 
-def test_stride_zero_upstream(op):
+def test_upstream_of_a_partial_sum(op):
     def summed(function):
-        return lambda **inputs: sum(y.sum() for y in pytree.tree_leaves(function(**inputs)))
+        return lambda **inputs: sum(y.sum(0).square().sum() for y in pytree.tree_leaves(function(**inputs)))
 
     check(summed(op.function), summed(op.reference), op.inputs((3, 5), 320, torch.float32))
+
+
+def test_upstream_of_a_sum(op):
+    inputs = op.inputs((3, 5), 320, torch.float32)
+    upstream = [randn().expand(g.shape) for g in differentiate(op.function, inputs)[1]]
+    dense, _ = differentiate(op.function, inputs, [g.contiguous() for g in upstream])
+    torch.testing.assert_close(differentiate(op.function, inputs, upstream)[0], dense)
 
 
 def test_repeated_backward(op):
     inputs = leaves(op.inputs((9,), 320, torch.float32))
     sources = [x for x in inputs.values() if x.requires_grad]
-    output = first_output(op, inputs)
+    output = torch.cat([y.flatten() for y in pytree.tree_leaves(op.function(**inputs))])
     upstream = torch.randn_like(output)
     first = torch.autograd.grad(output, sources, upstream, retain_graph=True)
     kept = [g.clone() for g in first]
@@ -115,7 +122,11 @@ def test_double_backward_raises(op):
     total = first_output(op, inputs).sum()
     (gradient,) = torch.autograd.grad(total, x, create_graph=True)
     with pytest.raises(RuntimeError, match=r"double backward .* unsupported"):
-        torch.autograd.grad(total + gradient.square().sum(), x)
+        gradient.sum().backward(retain_graph=True)
+    # Where the gradient depends on the input, asking for that input alone must not drop the term.
+    if op.function.func not in (rooftile.rope, rooftile.tvd):
+        with pytest.raises(RuntimeError, match=r"double backward .* unsupported"):
+            torch.autograd.grad(total + gradient.square().sum(), x)
 
 
 def test_same_bits_every_run(op):

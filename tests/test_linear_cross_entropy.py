@@ -195,6 +195,7 @@ def test_upstream_is_not_rounded_to_16_bits():
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.mark.parametrize("z_loss", [0, 1e-4])
+@pytest.mark.xdist_group("memory")
 def test_workspace_beyond_32_bits(z_loss):
     inputs = specs.head((16400,), 131072, torch.bfloat16, hidden=64)
     inputs["target"].clamp_(min=0)

@@ -4,16 +4,33 @@ from rooftile import nn
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.glu.op import geglu, swiglu
+from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
+from rooftile.ops.rope.op import rope
+from rooftile.ops.softmax.op import log_softmax, softmax
+from rooftile.ops.softmax.override import override_torch
+from rooftile.ops.tvd.op import tvd
 from rooftile.runtime.backends import backend_for, set_backend, use_backend
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyResult",
+    "add_rms_norm",
     "backend_for",
     "cross_entropy",
+    "dyt",
+    "geglu",
     "linear_cross_entropy",
+    "log_softmax",
     "nn",
+    "override_torch",
+    "poly_norm",
+    "rms_norm",
+    "rope",
     "set_backend",
+    "softmax",
+    "swiglu",
+    "tvd",
     "use_backend",
 ]

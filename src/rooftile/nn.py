@@ -8,6 +8,120 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.glu.op import swiglu
+from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
+from rooftile.ops.tvd.op import tvd
+
+_Device = torch.device | str | None
+
+
+class _RMSNorm(torch.nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        *,
+        offset: float = 0.0,
+        casting: str = "llama",
+        elementwise_affine: bool = True,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.hidden_size, self.eps, self.offset, self.casting = hidden_size, eps, offset, casting
+        self.weight = _parameter(hidden_size, device, dtype) if elementwise_affine else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.offset)
+
+    def extra_repr(self) -> str:
+        return f"{self.hidden_size}, eps={self.eps}, offset={self.offset}, casting={self.casting!r}"
+
+
+class RMSNorm(_RMSNorm):
+    """`rms_norm` with its weight, which starts so that weight + offset is 1."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return rms_norm(input, self.weight, self.eps, offset=self.offset, casting=self.casting)
+
+
+class AddRMSNorm(_RMSNorm):
+    """`add_rms_norm` with its weight. Returns the norm and the sum."""
+
+    def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return add_rms_norm(input, residual, self.weight, self.eps, offset=self.offset, casting=self.casting)
+
+
+class DyT(torch.nn.Module):
+    """`dyt` with its parameters `alpha`, `weight` and `bias`."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        init_alpha: float = 0.5,
+        *,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.init_alpha = init_alpha
+        self.alpha, self.weight = _parameter(1, device, dtype), _parameter(hidden_size, device, dtype)
+        self.bias = _parameter(hidden_size, device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.alpha, self.init_alpha)
+        torch.nn.init.ones_(self.weight)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dyt(input, self.alpha, self.weight, self.bias)
+
+
+class PolyNorm(torch.nn.Module):
+    """`poly_norm` with its three weights, which start at a third each, and its bias."""
+
+    def __init__(
+        self, eps: float = 1e-6, *, bias: bool = True, device: _Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.eps, self.weight = eps, _parameter(3, device, dtype)
+        self.bias = _parameter(1, device, dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, 1 / 3)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return poly_norm(input, self.weight, self.bias, self.eps)
+
+
+class SwiGLUMLP(torch.nn.Module):
+    """Llama's MLP, with the same state dict."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        bias: bool = False,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.up_proj = torch.nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = torch.nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(swiglu(self.gate_proj(input), self.up_proj(input)))
+        return output
 
 
 class _Loss(torch.nn.Module):
@@ -45,3 +159,17 @@ class LinearCrossEntropyLoss(_Loss):
         self, input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any
     ) -> Tensor | CrossEntropyResult:
         return linear_cross_entropy(input, linear_weight, target, **{"weight": self.weight, **self.options, **options})
+
+
+class TVDLoss(_Loss):
+    """`tvd` with its keywords bound."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(tvd, options)
+
+    def forward(self, p: Tensor, q: Tensor, labels: Tensor | None = None, **options: Any) -> Tensor:
+        return tvd(p, q, labels, **{**self.options, **options})
+
+
+def _parameter(size: int, device: _Device, dtype: torch.dtype | None) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(size, device=device, dtype=dtype))

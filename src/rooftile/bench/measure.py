@@ -63,15 +63,17 @@ class _Trial:
         self._inputs = {
             k: x.detach().clone().requires_grad_(backward and x.requires_grad) for k, x in problem.inputs.items()
         }
-        self._upstream = [g.clone() for g in problem.upstream]
+        self._upstream: list[Tensor] = []
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def step(self) -> Sequence[Tensor]:
         outputs: list[Tensor] = tree_leaves(self._function(**self._inputs))
         if not self._backward:
             return outputs
-        # Peers differ in their outputs' shape and dtype. After the first run, no cast is left to time.
-        self._upstream = [g.view(y.shape).to(y.dtype) for g, y in zip(self._upstream, outputs, strict=True)]
+        if not self._upstream:
+            # Peers differ in their outputs' shape, dtype and layout.
+            pairs = zip(outputs, self._problem.upstream, strict=True)
+            self._upstream = [torch.empty_like(y).copy_(g.view(y.shape)) for y, g in pairs]
         sources = [x for x in self._inputs.values() if x.requires_grad]
         return *outputs, *torch.autograd.grad(outputs, sources, self._upstream)
 
@@ -84,7 +86,7 @@ class _Trial:
         copies = zip(
             [*self._inputs.values(), *self._upstream],
             [*self._problem.inputs.values(), *self._problem.upstream],
-            strict=True,
+            strict=self._backward,
         )
         originals = [(copy.detach(), original.detach().view(copy.shape).to(copy.dtype)) for copy, original in copies]
         self._overwritten = [pair for pair in originals if not torch.equal(*pair)]

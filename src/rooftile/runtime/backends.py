@@ -52,9 +52,13 @@ def backend_for(op_name: str, device: torch.device | str, dtype: torch.dtype = t
     return explain(torch.device(device).type, dtype)[0]
 
 
-def select(input: torch.Tensor) -> str:
-    """The name of the back end for a call on this tensor."""
-    return explain(input.device.type, input.dtype)[0]
+def select(input: torch.Tensor, *others: torch.Tensor | None) -> str:
+    """The name of the back end for a call on these tensors."""
+    dtype = input.dtype
+    for other in others:
+        if other is not None and other.dtype == torch.float64:
+            dtype = other.dtype
+    return explain(input.device.type, dtype)[0]
 
 
 def explain(device_type: str, dtype: torch.dtype) -> tuple[str, str]:

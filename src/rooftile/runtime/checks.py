@@ -53,3 +53,9 @@ def tensor(
         raise ValueError(f"{name} must have at least {min_dims} dimension(s), got shape {tuple(value.shape)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on {device} with the input, got {value.device}")
+
+
+def single(name: str, value: Tensor, dtypes: Sequence[torch.dtype] = FLOATS, *, device: torch.device) -> None:
+    tensor(name, value, dtypes, device=device)
+    if value.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")

@@ -17,6 +17,17 @@ class Tile(NamedTuple):
     warps: int
 
 
+class RowTile(NamedTuple):
+    """A tile of whole rows: many short ones, or one that is longer than `block` and gets more warps."""
+
+    block: int
+    warps: int
+    # The widest row that a program holds. Wider ones are read twice.
+    widest: int
+    # If set, only this many `block`s are at work on a core, and the programs loop over the rows.
+    per_core: int = 0
+
+
 class MatmulTile(NamedTuple):
     rows: int
     cols: int
@@ -37,8 +48,19 @@ class Profile:
     cores: int = 8
     # Kernels that reduce a row, block by block.
     scan: Tile = Tile(2048, 4)
-    # Kernels that map each element on its own.
+    # Kernels that map each element on its own, after some work for each tile, or with none.
     stream: Tile = Tile(2048, 4)
+    elementwise: Tile = Tile(1024, 4)
+    max_warps: int = 8
+    # Kernels that reduce rows and then map them.
+    softmax: RowTile = RowTile(2048, 4, widest=4096)
+    norm: RowTile = RowTile(2048, 4, widest=4096)
+    norm_backward: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
+    # Kernels that read a wide row, or a strip of `strip` columns, twice. Few are in flight, to keep them in L2.
+    twice: Tile = Tile(2048, 4)
+    strip: int = 32
+    # A core's room for rows fetched ahead of a loop (`tl.range` with stages). With 0, none are.
+    prefetch_bytes: int = 0
     # Whether a kernel can raise an asynchronous assert.
     asserts: bool = False
     # Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`).
@@ -49,9 +71,26 @@ class Profile:
 
 _GENERIC = Profile("generic", max_programs=65535)
 _SM80 = Profile(
-    "sm80", max_programs=2**31 - 1, scan=Tile(4096, 8), stream=Tile(4096, 4), asserts=True, widening_matmul=True
+    "sm80",
+    max_programs=2**31 - 1,
+    max_warps=32,
+    scan=Tile(4096, 8),
+    stream=Tile(4096, 4),
+    softmax=RowTile(4096, 4, widest=32768),
+    norm=RowTile(4096, 8, widest=32768),
+    norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
+    twice=Tile(32768, 32),
+    # What the smallest of these cards has.
+    prefetch_bytes=96 * 1024,
+    asserts=True,
+    widening_matmul=True,
 )
-_SM90 = replace(_SM80, name="sm90", matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
+_SM90 = replace(
+    _SM80,
+    name="sm90",
+    prefetch_bytes=200 * 1024,
+    matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096),
+)
 
 PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM90)}
 

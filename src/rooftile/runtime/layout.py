@@ -1,5 +1,6 @@
 """Where a tensor's rows lie in memory, so that kernels read any strides in place."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,35 @@ def rows_of(x: Tensor) -> Rows:
     for level in levels[1:]:
         starts = starts[..., None] + _steps(*level, x.device)
     return Rows(starts, 0, x.stride(-1))
+
+
+def matrix(x: Tensor) -> Tensor:
+    """x as rows of adjacent elements, one stride apart: a view where there is one, and else a copy."""
+    if x.dim() != 2:
+        x = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def strided(*tensors: Tensor | None) -> tuple[list[Tensor | int | None], int]:
+    """Tensors of one shape as kernel arguments, a matrix and its row stride for each, and their `vector`."""
+    args: list[Tensor | int | None] = []
+    sizes: list[int] = []
+    for x in tensors:
+        if x is None:
+            args += None, 0
+            continue
+        width = stride = x.shape[-1]
+        if not x.is_contiguous():
+            x = matrix(x)
+            stride = x.stride(0)
+        args += x, stride
+        sizes += width, stride
+    return args, vector(*sizes)
+
+
+def vector(*sizes: int) -> int:
+    """A kernel's `VEC`: 8 if that divides all these lengths and strides, which allows 16-byte loads, and else 1."""
+    return 1 if math.gcd(*sizes) % 8 else 8
 
 
 def step(x: Tensor | None) -> int:

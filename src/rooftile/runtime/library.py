@@ -1,10 +1,13 @@
 """How ops join PyTorch: registration, backward passes, result records and dtypes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from rooftile.runtime import backends
 
 T = TypeVar("T")
 Gradients = tuple[Tensor | None, ...]
@@ -28,6 +31,34 @@ def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[...,
     return decorate
 
 
+def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Make an allocator `_name(backend, *args)` an operator, which has the back end's `name(*args, *outputs)` fill
+    what it allocates.
+    """
+
+    def decorate(allocate: Callable[..., T]) -> Callable[..., T]:
+        name = allocate.__name__.removeprefix("_")
+
+        @functools.wraps(allocate)
+        def run(backend: str, *args: Any) -> T:
+            outputs = allocate(backend, *args)
+            getattr(backends.load(package, backend), name)(*args, *outputs if isinstance(outputs, tuple) else [outputs])
+            return outputs
+
+        return register(name, allocate)(run)
+
+    return decorate
+
+
+def allocate_if(needed: bool, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An operator cannot return None, so an empty tensor stands for an output that is not needed."""
+    return like.new_empty(like.shape if needed else 0, dtype=dtype)
+
+
+def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
+    return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+
+
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     """Adapt `backward(ctx, saved_tensors, *upstream)` to autograd, and make differentiating its results raise.
 
@@ -41,6 +72,7 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
         with torch.no_grad():
             gradients = backward(ctx, saved, *upstream)
         sources = [t for t in (*saved, *upstream) if t is not None and t.requires_grad]
+        sources.append(torch.empty(0, requires_grad=True))
         return tuple(None if g is None else _Final.apply(g, *sources) for g in gradients)
 
     return wrapper
@@ -64,6 +96,10 @@ def record(cls: type[T]) -> type[T]:
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))
 
 
 def autocast(x: Tensor) -> Tensor:

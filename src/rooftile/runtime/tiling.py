@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
-from rooftile.runtime.devices import MatmulTile, Profile, Tile
+from rooftile.runtime.devices import MatmulTile, Profile, RowTile, Tile
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
-_MIN_BLOCK = 256
+_MIN_BLOCK, _MIN_ROW = 256, 16
+_MAX_STAGES = 3
+# The most programs that share one row.
+MAX_PARTS = 256
 
 
 class Plan(NamedTuple):
@@ -13,6 +16,8 @@ class Plan(NamedTuple):
     block: int
     warps: int
     stages: int = 1
+    #: The height of a 2-D tile, or 0 for a kernel that takes one row at a time.
+    rows: int = 0
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -21,6 +26,10 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(0, n - 1).bit_length()
 
 
 def scan(profile: Profile, rows: int, width: int) -> Plan:
@@ -40,6 +49,57 @@ def resident(profile: Profile, size: int) -> Plan:
     return Plan(min(ceil_div(size, block), 16 * profile.cores, profile.max_programs), block, warps)
 
 
+def tiled(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
+    """A program per 2-D tile, for kernels that need no whole row."""
+    # A flattened tensor is one row, whose length must not choose the kernel.
+    width = round_up(width, tile.block) if rows == 1 else width
+    return whole_rows(profile, RowTile(*tile, widest=tile.block), rows, width)
+
+
+def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_bytes: int = 0) -> Plan:
+    """Tiles of whole rows where those fit, and else of a row's blocks.
+
+    `element_bytes`, over all the tensors that a looping kernel reads, decides how many tiles it can fetch ahead.
+    """
+    block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else tile.block
+    height, scale = max(1, tile.block // block), max(1, block // tile.block)
+    blocks, steps, stages = ceil_div(width, block), ceil_div(rows, height), 1
+    if tile.per_core and blocks:
+        per_core = max(1, tile.per_core // scale)
+        steps = min(steps, max(1, per_core * profile.cores // blocks))
+        if element_bytes:
+            stages = min(_MAX_STAGES, 1 + profile.prefetch_bytes // (per_core * height * block * element_bytes))
+    warps = min(profile.max_warps, tile.warps * scale)
+    return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height)
+
+
+def column_sums(profile: Profile, rows: int, width: int) -> Plan:
+    """A program per strip of columns. A tall matrix gets narrow strips, which spread it over the cores."""
+    size, warps = profile.scan
+    block = size // _MIN_ROW if rows <= _MIN_ROW else _MIN_ROW
+    return Plan(min(ceil_div(width, block), profile.max_programs), block, warps, rows=size // block)
+
+
+def twice(profile: Profile, lines: int, length: int, across: int = 0) -> tuple[Plan, int]:
+    """For kernels that reduce a line and then map it: `lines` rows, or as many stacks of `across` columns.
+
+    Also returns the length that one program takes, which is less than a line when lines are too few to fill the device.
+    """
+    strip = min(profile.strip, next_power_of_2(across))
+    # Short lines leave room for a wider strip.
+    strip = max(strip, min(next_power_of_2(across), profile.scan.block // next_power_of_2(length)))
+    lines *= ceil_div(max(1, across), strip)
+    split = 2 * lines <= profile.cores and length * strip > 2 * profile.twice.block
+    tile = profile.scan if split else profile.twice
+    block, warps = _fit(tile, max(strip, length * strip))
+    depth = block // strip
+    parts = min(MAX_PARTS, 8 * profile.cores // lines) if split else 1
+    # A program counts its elements in 32 bits.
+    span = round_up(ceil_div(length, max(parts, ceil_div(length, 2**30))), depth)
+    programs = min(lines * ceil_div(length, span), profile.max_programs)
+    return Plan(programs, strip, warps, rows=depth) if across else Plan(programs, block, warps), span
+
+
 def matmul(profile: Profile, tile: MatmulTile, rows: int, cols: int) -> Plan:
     """A program per core, each working through output tiles. `block` is the step along the inner dimension."""
     tiles = ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
@@ -48,5 +108,5 @@ def matmul(profile: Profile, tile: MatmulTile, rows: int, cols: int) -> Plan:
 
 def _fit(tile: Tile, width: int) -> Tile:
     """Shrink a tile to a narrow row, keeping each warp's share."""
-    block = min(tile.block, max(_MIN_BLOCK, 1 << (width - 1).bit_length()))
+    block = min(tile.block, max(_MIN_BLOCK, next_power_of_2(width)))
     return Tile(block, max(1, tile.warps * block // tile.block))

@@ -53,6 +53,41 @@ def load_columns(row: tl.tensor, cols: tl.tensor, col_stride: tl.tensor, mask: t
 
 
 @triton.jit
+def tile_count(rows: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.cast(rows, tl.int64), ROWS) * blocks
+
+
+@triton.jit
+def place(
+    step: tl.tensor, block: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    VEC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The rows, columns and mask of the tile `step` down and `block` across. `VEC` is that of `layout.strided`."""
+    row = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    cols = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return row, cols, (row < rows) & (cols < width // VEC * VEC)
+
+
+@triton.jit
+def load_tile(
+    x: tl.tensor, stride: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
+    FILL: tl.constexpr = 0.0,
+) -> tl.tensor:  # fmt: skip
+    """A tile in fp32. The fill is selected afterwards: not every device honours a load's own."""
+    return tl.where(mask, tl.load(x + row * (stride // VEC * VEC) + cols, mask=mask).to(tl.float32), FILL)
+
+
+@triton.jit
+def store_tile(
+    out: tl.tensor, width: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
+    value: tl.tensor,
+) -> None:  # fmt: skip
+    """Write a tile of a dense output, unless the output is None."""
+    if out is not None:
+        tl.store(out + row * (width // VEC * VEC) + cols, value, mask=mask)
+
+
+@triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2E)
 
@@ -86,7 +121,7 @@ def softmax_update(peak: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.
 @triton.jit
 def softmax_finish(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The maximum over all groups, and the sum of exp(z - maximum)."""
-    highest = tl.max(peak, 0)
+    highest = tl.maximum(tl.max(peak, 0), LOWEST)
     return highest, tl.sum(total * exp(peak - highest), 0)
 
 

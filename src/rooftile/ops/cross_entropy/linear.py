@@ -104,7 +104,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, *_: Tensor) -> library.Gradients:
         gradients = _run(ctx, saved, grad)[1] if ctx.formed is None else _scale_formed(ctx, saved[3], grad)
-        return *(g if need else None for g, need in zip(gradients, ctx.needs, strict=True)), None, None, None, None
+        return *library.only_needed(gradients, ctx.needs), None, None, None, None
 
 
 def _run(ctx: Any, saved: tuple[Any, ...], grad: Tensor | None) -> tuple[RowOutputs, tuple[Tensor, ...]]:

@@ -173,12 +173,10 @@ def check_labels(labels: Tensor, classes: int, ignore_index: int, kernel_asserts
 def _check_normalizer(normalizer: float | Tensor, reduction: str, device: torch.device) -> None:
     if reduction != "mean":
         raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
-    if not isinstance(normalizer, Tensor):
+    if isinstance(normalizer, Tensor):
+        checks.single("normalizer", normalizer, checks.INTEGERS + checks.FLOATS, device=device)
+    else:
         checks.number("normalizer", normalizer, 0)
-        return
-    checks.tensor("normalizer", normalizer, checks.INTEGERS + checks.FLOATS, device=device)
-    if normalizer.numel() != 1:
-        raise ValueError(f"normalizer must have one element, got shape {tuple(normalizer.shape)}")
 
 
 def _zero_to_inf(divisor: Tensor) -> Tensor:

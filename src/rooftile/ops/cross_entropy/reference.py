@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.runtime.library import compute_dtype
+from rooftile.runtime.library import widen
 
 
 def cross_entropy(
@@ -24,7 +24,7 @@ def cross_entropy(
 ) -> Tensor:
     kept = target.long() != ignore_index
     label = target.long().where(kept, 0)
-    z = logit_scale * input.to(compute_dtype(input.dtype)).where(kept[..., None], 0)
+    z = logit_scale * widen(input).where(kept[..., None], 0)
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     w = z.new_ones(z.shape[-1]) if weight is None else weight.detach().to(z.dtype)

@@ -9,7 +9,7 @@ from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
 from rooftile.ops.cross_entropy.triton_head import fused_head as fused_head
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch
+from rooftile.runtime.launch import launch, wanted
 from rooftile.tiles import triton as tiles
 
 
@@ -23,7 +23,7 @@ def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Opti
     launch(
         _forward, tiling.scan(profile, rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        out.losses, out.stats, out.predictions if out.predictions.numel() else None,
+        out.losses, out.stats, wanted(out.predictions),
         ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
     )  # fmt: skip
 

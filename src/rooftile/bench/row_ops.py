@@ -1,0 +1,202 @@
+"""Softmax, the norms, the activations, RoPE and TVD as workloads, and their peers. Memory traffic bounds them all."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.bench.timing import Ceilings
+from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger
+from rooftile.ops.glu import op as glu
+from rooftile.ops.glu import reference as glu_reference
+from rooftile.ops.norm import op as norm
+from rooftile.ops.norm import reference as norm_reference
+from rooftile.ops.rope import op as rope
+from rooftile.ops.rope import reference as rope_reference
+from rooftile.ops.softmax import op as softmax
+from rooftile.ops.softmax import reference as softmax_reference
+from rooftile.ops.tvd import op as tvd
+from rooftile.ops.tvd import reference as tvd_reference
+
+_EPS = 1e-6
+_LANGUAGES = ("triton", "cutile")
+_Peers = dict[str, Callable[[Case], Function]]
+
+
+def _floors(passes: tuple[int, int], names: Sequence[str], case: Case, inputs: Inputs, ceilings: Ceilings) -> Any:
+    return tuple(count * sum(inputs[name].nbytes for name in names) / ceilings.bytes_per_s for count in passes)
+
+
+def _random(
+    names: Sequence[str], parameters: dict[str, int | None], case: Case, device: torch.device
+) -> dict[str, Tensor]:
+    """Inputs of the case's shape, then parameters of the given sizes, where None is the width."""
+    inputs = {name: torch.randn(case.shape, device=device, dtype=case.torch_dtype) for name in names}
+    for name, size in parameters.items():
+        inputs[name] = 0.5 + torch.rand(size or case.shape[-1], device=device, dtype=case.torch_dtype)
+    return {name: x.requires_grad_() for name, x in inputs.items()}
+
+
+def _liger(module: str, name: str, *options: object, languages: Sequence[str] = _LANGUAGES) -> _Peers:
+    """Liger's Functions take our inputs in our order, then options."""
+
+    def build(language: str, case: Case) -> Function:
+        function = liger(module, name, language)
+        if case.variant != "plain":
+            raise Unavailable(f"it has no {case.variant} form")
+        return lambda **inputs: function(*inputs.values(), *options)
+
+    return {f"liger-{language}": partial(build, language) for language in languages}
+
+
+def _workload(
+    functions: tuple[Function, Function, Function],
+    passes: tuple[int, int],
+    shapes: Sequence[tuple[int, ...]],
+    peers: _Peers,
+    names: Sequence[str] = ("input",),
+    parameters: dict[str, int | None] | None = None,
+    **changes: Any,
+) -> Workload:
+    """`functions` are ours, the reference and plain PyTorch. `passes` over the input are for forward, and for both."""
+    ours, reference, eager = functions
+    fields: dict[str, Any] = {
+        "dims": "ROWS[x...]xWIDTH",
+        "ranks": range(2, 9),
+        "variants": ("plain",),
+        "cases": [(shape, "plain") for shape in shapes],
+        "cpu_shape": (512, 1024),
+        "inputs": partial(_random, names, parameters or {}),
+        "floors": partial(_floors, passes, names[:1]),
+        "reference": lambda case, inputs: partial(reference, **_options(case)),
+        "ours": lambda case: partial(ours, **_options(case)),
+        "eager": lambda case: partial(eager, **_options(case)),
+        "shared": tuple(parameters or ()),
+    }
+    return Workload(peers=peers, **fields | changes)
+
+
+def _options(case: Case) -> dict[str, int]:
+    return {"dim": 1} if case.variant == "dim-1" else {}
+
+
+def _rms_norm(input: Tensor, weight: Tensor) -> Tensor:
+    return F.rms_norm(input, weight.shape, weight, _EPS)
+
+
+def _add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    summed = input + residual
+    return _rms_norm(summed, weight), summed
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    halves = [x.chunk(2, -1) for x in (q, k)]
+    return [x * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None] for x, (a, b) in zip((q, k), halves, strict=True)]
+
+
+def _heads(case: Case, device: torch.device) -> Inputs:
+    batch, q_heads, k_heads, length, channels = case.shape
+    q, k = (
+        torch.randn(batch, length, heads, channels, device=device, dtype=case.torch_dtype).transpose(1, 2)
+        for heads in (q_heads, k_heads)
+    )
+    angles = torch.randn(1, length, channels // 2, device=device, dtype=case.torch_dtype).repeat(1, 1, 2)
+    return {"q": q.requires_grad_(), "k": k.requires_grad_(), "cos": angles.cos(), "sin": angles.sin()}
+
+
+def _distributions(case: Case, device: torch.device) -> Inputs:
+    p, q = (torch.randn(case.shape, device=device, dtype=case.torch_dtype).softmax(-1) for _ in range(2))
+    return {"p": p.requires_grad_(), "q": q}
+
+
+def _tvd_reference(case: Case, inputs: Inputs) -> Function:
+    return lambda p, q: tvd_reference.tvd(p, q, reduction="sum") / inputs["p"].shape[:-1].numel()
+
+
+_SOFTMAX_SHAPES = [(1048576, 128), (32768, 4096), (8192, 32768), (4096, 131072), (4096, 50257)]
+
+WORKLOADS = {
+    "softmax": _workload(
+        (softmax.softmax, softmax_reference.softmax, softmax_reference.softmax),
+        (2, 5),
+        (),
+        _liger("softmax", "LigerSoftmaxFunction"),
+        variants=("plain", "dim-1"),
+        cases=[*((shape, "plain") for shape in _SOFTMAX_SHAPES), ((64, 4096, 512), "dim-1")],
+    ),
+    "log_softmax": _workload(
+        (softmax.log_softmax, softmax_reference.log_softmax, softmax_reference.log_softmax),
+        (2, 5),
+        [(4096, 131072)],
+        {},
+        variants=("plain", "dim-1"),
+    ),
+    "rms_norm": _workload(
+        (norm.rms_norm, norm_reference.rms_norm, _rms_norm),
+        (2, 5),
+        # The last is for its host time.
+        [(32768, 4096), (1048576, 128), (16384, 5120), (64, 1024)],
+        _liger("rms_norm", "LigerRMSNormFunction", _EPS),
+        parameters={"weight": None},
+    ),
+    "add_rms_norm": _workload(
+        (norm.add_rms_norm, norm_reference.add_rms_norm, _add_rms_norm),
+        (4, 8),
+        [(32768, 4096)],
+        _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", _EPS),
+        ("input", "residual"),
+        {"weight": None},
+    ),
+    "dyt": _workload(
+        (norm.dyt, norm_reference.dyt, norm_reference.dyt),
+        (2, 5),
+        [(32768, 4096)],
+        _liger("dyt", "LigerDyTFunction"),
+        parameters={"alpha": 1, "weight": None, "bias": None},
+    ),
+    "poly_norm": _workload(
+        (norm.poly_norm, norm_reference.poly_norm, norm_reference.poly_norm),
+        (2, 5),
+        [(32768, 4096)],
+        _liger("poly_norm", "LigerPolyNormFunction"),
+        parameters={"weight": 3, "bias": 1},
+    ),
+    "swiglu": _workload(
+        (glu.swiglu, glu_reference.swiglu, lambda gate, up: F.silu(gate) * up),
+        (3, 8),
+        [(16384, 14336)],
+        _liger("swiglu", "LigerSiLUMulFunction"),
+        ("gate", "up"),
+    ),
+    "geglu": _workload(
+        (glu.geglu, glu_reference.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up),
+        (3, 8),
+        [(16384, 14336)],
+        _liger("geglu", "LigerGELUMulFunction"),
+        ("gate", "up"),
+    ),
+    "rope": _workload(
+        (rope.rope, rope_reference.rope, _rope),
+        (2, 4),
+        [(8, 32, 8, 4096, 128)],
+        _liger("rope", "LigerRopeFunction"),
+        dims="BATCHxQ_HEADSxK_HEADSxLENGTHxCHANNELS",
+        ranks=range(5, 6),
+        cpu_shape=(2, 8, 2, 256, 64),
+        inputs=_heads,
+        floors=partial(_floors, (2, 4), ("q", "k")),
+        shared=("cos", "sin"),
+    ),
+    "tvd": _workload(
+        (tvd.tvd, tvd_reference.tvd, lambda p, q: (p.float() - q).abs().sum() / (2 * p.shape[:-1].numel())),
+        (2, 3),
+        [(4096, 128256)],
+        _liger("tvd", "LigerTVDLossFunction", languages=("triton",)),
+        ("p",),
+        inputs=_distributions,
+        reference=_tvd_reference,
+    ),
+}

@@ -1,0 +1,213 @@
+"""The norms. Backward reads each row anyway, so they save no statistics and recompute them there."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.norm import reference
+from rooftile.runtime import backends, checks, library
+from rooftile.runtime.library import allocate_if
+
+backends.declare("rms_norm", "add_rms_norm", "dyt", "poly_norm")
+
+
+def rms_norm(
+    input: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0, casting: str = "llama"
+) -> Tensor:
+    """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset)` over the last dimension.
+
+    Args:
+        offset: Added to the weight, as Gemma does with 1. Without a weight it is ignored.
+        casting: "llama" rounds the normalised value to the input's dtype before scaling it, and returns the promoted
+            dtype. "gemma" (or "none") rounds once, to the input's dtype.
+    """
+    options = _check_rms(input, weight, eps, offset, casting)
+    backend = backends.select(input, weight)
+    if backend == "torch":
+        return reference.rms_norm(input, weight, eps, offset=offset, casting=casting)
+    output: Tensor = _RMSNorm.apply(input, None, weight, options, backend)
+    return output
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: str = "llama",
+) -> tuple[Tensor, Tensor]:
+    """The `rms_norm` of `input + residual`, and that sum.
+
+    The sum has the promoted dtype, so an fp32 residual stays fp32. The norm's dtype follows `input`.
+    """
+    options = _check_rms(input, weight, eps, offset, casting)
+    checks.tensor("residual", residual, shape=input.shape, device=input.device)
+    backend = backends.select(input, residual, weight)
+    if backend == "torch":
+        return reference.add_rms_norm(input, residual, weight, eps, offset=offset, casting=casting)
+    output, summed = _RMSNorm.apply(input, residual, weight, options, backend)
+    return output, summed if input.requires_grad or residual.requires_grad else summed.detach()
+
+
+def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Dynamic tanh, `weight * tanh(alpha * input) + bias`, in the input's dtype. `alpha` has one element."""
+    checks.tensor("input", input, min_dims=1)
+    checks.single("alpha", alpha, device=input.device)
+    checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
+    if bias is not None:
+        checks.tensor("bias", bias, shape=input.shape[-1:], device=input.device)
+    backend = backends.select(input, alpha, weight, bias)
+    output: Tensor = (
+        reference.dyt(input, alpha, weight, bias)
+        if backend == "torch"
+        else _DyT.apply(input, alpha, weight, bias, backend)
+    )
+    return output
+
+
+def poly_norm(input: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """`weight[0] * N(x ** 3) + weight[1] * N(x ** 2) + weight[2] * N(x) + bias`, in the input's dtype.
+
+    N is the RMS norm with no weight, and `bias` has one element.
+    """
+    checks.tensor("input", input, min_dims=1)
+    checks.tensor("weight", weight, shape=(3,), device=input.device)
+    if bias is not None:
+        checks.single("bias", bias, device=input.device)
+    eps = checks.number("eps", eps, 0)
+    backend = backends.select(input, weight, bias)
+    if backend == "torch":
+        return reference.poly_norm(input, weight, bias, eps)
+    output: Tensor = _PolyNorm.apply(input, weight, bias, eps, backend)
+    return output
+
+
+def _check_rms(input: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str) -> tuple[object, ...]:
+    """Returns the kernels' options: eps, the offset, and the dtype that the normalised value is rounded to."""
+    checks.tensor("input", input, min_dims=1)
+    if weight is not None:
+        checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
+    checks.one_of("casting", casting, ("llama", "gemma", "none"))
+    return checks.number("eps", eps, 0), checks.number("offset", offset), input.dtype if casting == "llama" else None
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: tuple[Any, ...], backend: str
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        output, summed = _rms_norm_forward(backend, input, residual, weight, *options)
+        ctx.save_for_backward(input if residual is None else summed, weight)
+        ctx.backend, ctx.options = backend, options
+        ctx.dtypes = input.dtype, input.dtype if residual is None else residual.dtype
+        if residual is None:
+            return output
+        if not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return output, summed
+
+    @staticmethod
+    @library.first_order
+    def backward(
+        ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, d_sum: Tensor | None = None
+    ) -> library.Gradients:
+        if grad is None:
+            return d_sum, d_sum if ctx.needs_input_grad[1] else None, None, None, None
+        needs = list(ctx.needs_input_grad[:3])
+        # The input and the residual get the same gradient, which is written once if their dtypes agree.
+        shared = needs[0] and ctx.dtypes[0] == ctx.dtypes[1]
+        written = [needs[0], needs[1] and not shared, needs[2]]
+        d_input, d_residual, d_weight = _rms_norm_backward(
+            ctx.backend, *saved, grad, d_sum, *ctx.options, *ctx.dtypes, written
+        )
+        return *library.only_needed((d_input, d_input if shared else d_residual, d_weight), needs), None, None
+
+
+class _DyT(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+        ctx.save_for_backward(input, alpha, weight, bias)
+        ctx.backend = backend
+        return _dyt_forward(backend, input, alpha, weight, bias)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        needs = list(ctx.needs_input_grad[:4])
+        return *library.only_needed(_dyt_backward(ctx.backend, *saved, grad, needs), needs), None
+
+
+class _PolyNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float, backend: str) -> Tensor:
+        ctx.save_for_backward(input, weight, bias)
+        ctx.backend, ctx.eps = backend, eps
+        return _poly_norm_forward(backend, input, weight, bias, eps)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        needs = list(ctx.needs_input_grad[:3])
+        return *library.only_needed(_poly_norm_backward(ctx.backend, *saved, grad, ctx.eps, needs), needs), None, None
+
+
+@library.kernel(__package__)
+def _rms_norm_forward(
+    backend: str,
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    rounding: torch.dtype | None,
+) -> tuple[Tensor, Tensor]:
+    dtype = input.dtype if weight is None or rounding is None else torch.promote_types(input.dtype, weight.dtype)
+    sum_dtype = None if residual is None else torch.promote_types(input.dtype, residual.dtype)
+    return input.new_empty(input.shape, dtype=dtype), allocate_if(residual is not None, input, sum_dtype)
+
+
+@library.kernel(__package__)
+def _rms_norm_backward(
+    backend: str,
+    x: Tensor,
+    weight: Tensor | None,
+    grad: Tensor,
+    d_sum: Tensor | None,
+    eps: float,
+    offset: float,
+    rounding: torch.dtype | None,
+    input_dtype: torch.dtype,
+    residual_dtype: torch.dtype,
+    needs: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_input, d_residual = allocate_if(needs[0], x, input_dtype), allocate_if(needs[1], x, residual_dtype)
+    return d_input, d_residual, allocate_if(needs[2], x if weight is None else weight)
+
+
+@library.kernel(__package__)
+def _dyt_forward(backend: str, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@library.kernel(__package__)
+def _dyt_backward(
+    backend: str, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, needs: list[bool]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    d_bias = allocate_if(needs[3], weight if bias is None else bias)
+    return allocate_if(needs[0], input), allocate_if(needs[1], alpha), allocate_if(needs[2], weight), d_bias
+
+
+@library.kernel(__package__)
+def _poly_norm_forward(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@library.kernel(__package__)
+def _poly_norm_backward(
+    backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, eps: float, needs: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_bias = allocate_if(needs[2], weight if bias is None else bias)
+    return allocate_if(needs[0], input), allocate_if(needs[1], weight), d_bias

@@ -1,0 +1,333 @@
+"""The Triton back end.
+
+Every kernel works on tiles of rows. Where a row is wider than a tile, the kernel runs twice: a "reduce" phase leaves
+each block's row sums, and an "apply" phase reads their totals. In backward a few programs loop over the rows, keep the
+parameters' gradients in registers and leave one fp32 partial each, which are summed in a fixed order.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rooftile.runtime import layout, tiling
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.launch import launch, wanted
+from rooftile.tiles import triton as tiles
+
+_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, None: tl.float32}
+
+
+def rms_norm_forward(
+    input: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, offset: float,
+    rounding: torch.dtype | None, out: Tensor, summed: Tensor,
+) -> None:  # fmt: skip
+    args = _dense(weight), eps, offset, out, wanted(summed)
+    _Pass(input, residual).run(_rms_forward, 1, *args, ROUNDING=_DTYPES[rounding])
+
+
+def rms_norm_backward(
+    x: Tensor, weight: Tensor | None, grad: Tensor, d_sum: Tensor | None, eps: float, offset: float,
+    rounding: torch.dtype | None, input_dtype: torch.dtype, residual_dtype: torch.dtype, needs: list[bool],
+    d_input: Tensor, d_residual: Tensor, d_weight: Tensor,
+) -> None:  # fmt: skip
+    rows = _Pass(x, grad, d_sum, backward=True)
+    args = _dense(weight), eps, offset, wanted(d_input), wanted(d_residual), rows.per_column(d_weight)
+    rows.run(_rms_backward, 2, *args, ROUNDING=_DTYPES[rounding])
+
+
+def dyt_forward(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    _Pass(input, whole=False).run(_dyt_forward, 0, alpha, _dense(weight), _dense(bias), out)
+
+
+def dyt_backward(
+    input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, needs: list[bool],
+    d_input: Tensor, d_alpha: Tensor, d_weight: Tensor, d_bias: Tensor,
+) -> None:  # fmt: skip
+    rows = _Pass(input, grad, backward=True, whole=False)
+    partials = rows.per_program(d_alpha), rows.per_column(d_weight), rows.per_column(d_bias)
+    rows.run(_dyt_backward, 0, alpha, _dense(weight), wanted(d_input), *partials)
+
+
+def poly_norm_forward(input: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor) -> None:
+    _Pass(input).run(_poly_forward, 3, _dense(weight), bias, eps, out)
+
+
+def poly_norm_backward(
+    input: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, eps: float, needs: list[bool],
+    d_input: Tensor, d_weight: Tensor, d_bias: Tensor,
+) -> None:  # fmt: skip
+    rows = _Pass(input, grad, backward=True)
+    args = _dense(weight), eps, wanted(d_input), rows.per_program(d_weight), rows.per_program(d_bias)
+    rows.run(_poly_backward, 6, *args)
+
+
+def _dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
+class _Pass:
+    """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows."""
+
+    def __init__(self, x: Tensor, *others: Tensor | None, backward: bool = False, whole: bool = True) -> None:
+        self._x, self._profile = x, profile_for(x.device)
+        self._operands, self._vec = layout.strided(x, *others)
+        self._rows, self._width = x.shape[:-1].numel(), x.shape[-1]
+        tile = self._profile.norm_backward if backward else self._profile.norm
+        tile = tile if whole else tile._replace(widest=tile.block)
+        element_bytes = sum(t.itemsize for t in (x, *others) if t is not None)
+        self._plan = tiling.whole_rows(self._profile, tile, self._rows, self._width, element_bytes)
+        self._blocks = tiling.ceil_div(self._width, self._plan.block)
+        # The programs that share a block of columns in backward.
+        self._groups = tiling.ceil_div(self._plan.programs, max(1, self._blocks)) if backward else None
+        self._partials: list[tuple[Tensor, Tensor]] = []
+
+    def per_column(self, gradient: Tensor) -> Tensor | None:
+        """Room for the partial sums of a gradient as wide as a row. `run` adds them up."""
+        return self._partial(gradient, 1)
+
+    def per_program(self, gradient: Tensor) -> Tensor | None:
+        """The same for a few scalars, to which every block of columns adds."""
+        return self._partial(gradient, self._blocks)
+
+    def run(self, kernel: Any, row_sums: int, *args: Any, **constants: Any) -> None:
+        device, plan, sums = self._x.device, self._plan, None
+        args = *self._operands, self._rows, self._width, self._blocks, *args
+        if self._groups is not None:
+            args, constants["STAGES"] = (*args, self._groups), plan.stages
+        if not row_sums:
+            launch(kernel, plan, device, *args, VEC=self._vec, **constants)
+        else:
+            if self._blocks > 1:
+                sums = self._x.new_empty((row_sums, self._rows, self._blocks), dtype=torch.float32)
+                launch(kernel, plan, device, *args, sums, PHASE="reduce", VEC=self._vec, **constants)
+                sums = sums.sum(2)
+            phase = "whole" if sums is None else "apply"
+            launch(kernel, plan, device, *args, sums, PHASE=phase, VEC=self._vec, **constants)
+        for partials, gradient in self._partials:
+            plan = tiling.column_sums(self._profile, *partials.shape)
+            launch(_sum_partials, plan, device, partials, gradient, *partials.shape)
+
+    def _partial(self, gradient: Tensor, per_group: int) -> Tensor | None:
+        if not gradient.numel():
+            return None
+        assert self._groups is not None
+        partials = gradient.new_empty((self._groups * per_group, gradient.numel()), dtype=torch.float32)
+        self._partials.append((partials, gradient))
+        return partials
+
+
+@triton.jit
+def _row_sum(
+    values: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
+    blocks: tl.tensor, PHASE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Each whole row's sum of `values`, the kernel's sum number `which`. In the "reduce" phase, only this block's."""
+    slot = which * rows.to(tl.int64) + row
+    if PHASE == "apply":
+        total = tl.where(row < rows, tl.load(sums + slot, mask=row < rows), 0.0)
+    else:
+        total = tl.sum(values, 1)[:, None]
+        if PHASE == "reduce":
+            tl.store(sums + slot * blocks + block, total, mask=row < rows)
+    return total
+
+
+@triton.jit
+def _inverse_rms(squares: tl.tensor, width: tl.tensor, eps: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    # With eps 0, a row past the end would put inf * 0 into the partial sums.
+    return tl.where(inside, tl.rsqrt(squares / width + eps), 0.0)
+
+
+@triton.jit
+def _vector(vector: tl.tensor, block: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, VEC: tl.constexpr) -> tl.tensor:
+    row, cols, mask = tiles.place(0, block, 1, width, 1, BLOCK, VEC)
+    return tiles.load_tile(vector, 0, row, cols, mask, VEC)
+
+
+@triton.jit
+def _leave_columns(partials: tl.tensor, group: tl.tensor, block: tl.tensor, width: tl.tensor, tile: tl.tensor) -> None:
+    if partials is not None:
+        cols = block * tile.shape[1] + tl.arange(0, tile.shape[1])
+        tl.store(partials + group * width + cols, tl.sum(tile, 0), mask=cols < width)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_partials(
+    partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    for block in range(tiles.program(), tl.cdiv(tl.cast(width, tl.int64), BLOCK), tl.num_programs(0)):
+        total = tl.zeros([ROWS, BLOCK], tl.float32)
+        for step in range(0, tl.cdiv(count, ROWS)):
+            row, cols, mask = tiles.place(step, block, count, width, ROWS, BLOCK, 1)
+            total += tiles.load_tile(partials, width, row, cols, mask, 1)
+        _leave_columns(out, 0, block, width, total)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _rms_forward(
+    x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, rows: tl.tensor,
+    width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tensor,
+    summed: tl.tensor, sums: tl.tensor, ROUNDING: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
+        block = tile % blocks
+        row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
+        v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+        if residual is not None:
+            v += tiles.load_tile(residual, residual_stride, row, cols, mask, VEC)
+            v = v.to(summed.dtype.element_ty).to(tl.float32)
+        squares = _row_sum(v * v, sums, 0, row, rows, block, blocks, PHASE)
+        if PHASE != "reduce":
+            tiles.store_tile(summed, width, row, cols, mask, VEC, v)
+            v *= _inverse_rms(squares, width, eps, row < rows)
+            if weight is not None:
+                v = v.to(ROUNDING).to(tl.float32) * (_vector(weight, block, width, BLOCK, VEC) + offset)
+            tiles.store_tile(out, width, row, cols, mask, VEC, v)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _rms_backward(
+    x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, d_sum: tl.tensor,
+    d_sum_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor,
+    offset: tl.tensor, d_input: tl.tensor, d_residual: tl.tensor, d_weight: tl.tensor, groups: tl.tensor,
+    sums: tl.tensor, ROUNDING: tl.constexpr, STAGES: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
+        group, block = task // blocks, task % blocks
+        w = 1.0 if weight is None else _vector(weight, block, width, BLOCK, VEC) + offset
+        weight_sum = tl.zeros([ROWS, BLOCK], tl.float32)
+        for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
+            row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
+            v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+            g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
+            squares = _row_sum(v * v, sums, 0, row, rows, block, blocks, PHASE)
+            along = _row_sum(g * w * v, sums, 1, row, rows, block, blocks, PHASE)
+            if PHASE != "reduce":
+                r = _inverse_rms(squares, width, eps, row < rows)
+                normed = v * r
+                weight_sum += g * normed.to(ROUNDING).to(tl.float32)
+                d = r * (g * w - normed * (along * r / width))
+                if d_sum is not None:
+                    d += tiles.load_tile(d_sum, d_sum_stride, row, cols, mask, VEC)
+                tiles.store_tile(d_input, width, row, cols, mask, VEC, d)
+                tiles.store_tile(d_residual, width, row, cols, mask, VEC, d)
+        if PHASE != "reduce":
+            _leave_columns(d_weight, group, block, width, weight_sum)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _dyt_forward(
+    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, alpha: tl.tensor,
+    weight: tl.tensor, bias: tl.tensor, out: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
+        row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
+        y = tiles.tanh(tiles.load_tile(x, x_stride, row, cols, mask, VEC) * tl.load(alpha).to(tl.float32))
+        y *= _vector(weight, tile % blocks, width, BLOCK, VEC)
+        if bias is not None:
+            y += _vector(bias, tile % blocks, width, BLOCK, VEC)
+        tiles.store_tile(out, width, row, cols, mask, VEC, y)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _dyt_backward(
+    x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    blocks: tl.tensor, alpha: tl.tensor, weight: tl.tensor, d_input: tl.tensor, d_alpha: tl.tensor, d_weight: tl.tensor,
+    d_bias: tl.tensor, groups: tl.tensor, STAGES: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    a = tl.load(alpha).to(tl.float32)
+    for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
+        group, block = task // blocks, task % blocks
+        w = _vector(weight, block, width, BLOCK, VEC)
+        alpha_sum = tl.zeros([ROWS, BLOCK], tl.float32)
+        weight_sum, bias_sum = alpha_sum, alpha_sum
+        for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
+            row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
+            v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+            g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
+            t = tiles.tanh(a * v)
+            d = g * w * (1 - t * t)
+            alpha_sum += d * v
+            weight_sum += g * t
+            bias_sum += g
+            tiles.store_tile(d_input, width, row, cols, mask, VEC, d * a)
+        if d_alpha is not None:
+            tl.store(d_alpha + task, tl.sum(alpha_sum))
+        _leave_columns(d_weight, group, block, width, weight_sum)
+        _leave_columns(d_bias, group, block, width, bias_sum)
+
+
+@triton.jit
+def _inverse_rms_of_powers(
+    v: tl.tensor, width: tl.tensor, eps: tl.tensor, sums: tl.tensor, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
+    blocks: tl.tensor, PHASE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Of v cubed, v squared and v."""
+    square, cube = v * v, v * v * v
+    r3 = _inverse_rms(_row_sum(cube * cube, sums, 0, row, rows, block, blocks, PHASE), width, eps, row < rows)
+    r2 = _inverse_rms(_row_sum(square * square, sums, 1, row, rows, block, blocks, PHASE), width, eps, row < rows)
+    return r3, r2, _inverse_rms(_row_sum(square, sums, 2, row, rows, block, blocks, PHASE), width, eps, row < rows)
+
+
+@triton.jit
+def _three(weight: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tl.load(weight).to(tl.float32), tl.load(weight + 1).to(tl.float32), tl.load(weight + 2).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _poly_forward(
+    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor,
+    bias: tl.tensor, eps: tl.tensor, out: tl.tensor, sums: tl.tensor, PHASE: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    w3, w2, w1 = _three(weight)
+    b = 0.0 if bias is None else tl.load(bias).to(tl.float32)
+    for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
+        row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
+        v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+        r3, r2, r1 = _inverse_rms_of_powers(v, width, eps, sums, row, rows, tile % blocks, blocks, PHASE)
+        if PHASE != "reduce":
+            tiles.store_tile(out, width, row, cols, mask, VEC, ((w3 * r3 * v + w2 * r2) * v + w1 * r1) * v + b)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def _poly_backward(
+    x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor, d_input: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
+    groups: tl.tensor, sums: tl.tensor, STAGES: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    w3, w2, w1 = _three(weight)
+    for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
+        group, block = task // blocks, task % blocks
+        bias_sum, sum3 = tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+        sum2, sum1 = sum3, sum3
+        for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
+            row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
+            v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+            g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
+            r3, r2, r1 = _inverse_rms_of_powers(v, width, eps, sums, row, rows, block, blocks, PHASE)
+            # Each row's share of the three weights' gradients.
+            s3 = r3 * _row_sum(g * (v * v * v), sums, 3, row, rows, block, blocks, PHASE)
+            s2 = r2 * _row_sum(g * (v * v), sums, 4, row, rows, block, blocks, PHASE)
+            s1 = r1 * _row_sum(g * v, sums, 5, row, rows, block, blocks, PHASE)
+            if PHASE != "reduce":
+                d = (3 * w3 * r3) * (v * v) * (g - (v * v * v) * (r3 * s3 / width))
+                d += (2 * w2 * r2) * v * (g - (v * v) * (r2 * s2 / width))
+                d += (w1 * r1) * (g - v * (r1 * s1 / width))
+                tiles.store_tile(d_input, width, row, cols, mask, VEC, d)
+                sum3, sum2, sum1, bias_sum = sum3 + s3, sum2 + s2, sum1 + s1, bias_sum + g
+        if PHASE != "reduce":
+            if d_weight is not None:
+                # Every block of a row sees the whole row's share, so only the first counts it.
+                tl.store(d_weight + 3 * task, tl.where(block == 0, tl.sum(sum3), 0.0))
+                tl.store(d_weight + 3 * task + 1, tl.where(block == 0, tl.sum(sum2), 0.0))
+                tl.store(d_weight + 3 * task + 2, tl.where(block == 0, tl.sum(sum1), 0.0))
+            if d_bias is not None:
+                tl.store(d_bias + task, tl.sum(bias_sum))

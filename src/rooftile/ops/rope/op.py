@@ -1,0 +1,65 @@
+"""`rope`. Its backward is the same rotation, the other way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.rope import reference
+from rooftile.runtime import backends, checks, library
+
+backends.declare("rope")
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Hugging Face's rotate-half position embedding. The results keep q's and k's dtypes.
+
+    Args:
+        q, k: (batch, heads, length, channels), with any count of heads each.
+        cos, sin: (1 or batch, length, R), R even. Channels past R pass through. The tables' two halves are equal, so
+            only the first is read. They get no gradient.
+    """
+    for name, x, dims in ("q", q, 4), ("k", k, 4), ("cos", cos, 3):
+        checks.tensor(name, x)
+        if x.dim() != dims:
+            raise ValueError(f"{name} must have {dims} dimensions, got shape {tuple(x.shape)}")
+    batch, _, length, channels = q.shape
+    checks.tensor("k", k, shape=(batch, k.shape[1], length, channels), device=q.device)
+    checks.tensor("cos", cos, shape=(1 if cos.shape[0] == 1 else batch, length, cos.shape[2]), device=q.device)
+    checks.tensor("sin", sin, shape=cos.shape, device=q.device)
+    if cos.shape[2] % 2 or cos.shape[2] > channels:
+        raise ValueError(f"cos must have an even last size of at most q's {channels}, got {cos.shape[2]}")
+    backend = backends.select(q, k, cos, sin)
+    if backend == "torch":
+        return reference.rope(q, k, cos, sin)
+    new_q, new_k = _RoPE.apply(q, k, cos.detach(), sin.detach(), backend)
+    return new_q if q.requires_grad else new_q.detach(), new_k if k.requires_grad else new_k.detach()
+
+
+class _RoPE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(cos, sin)
+        ctx.backend = backend
+        return _rope(backend, q, k, cos, sin, False, [True, True])
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], d_q: Tensor, d_k: Tensor) -> library.Gradients:
+        needs = list(ctx.needs_input_grad[:2])
+        return *library.only_needed(_rope(ctx.backend, d_q, d_k, *saved, True, needs), needs), None, None, None
+
+
+@library.kernel(__package__)
+def _rope(
+    backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, needs: list[bool]
+) -> tuple[Tensor, Tensor]:
+    return _allocate(q, needs[0]), _allocate(k, needs[1])
+
+
+def _allocate(x: Tensor, needed: bool) -> Tensor:
+    """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
+    _, heads, length, channels = x.shape
+    if needed and x.stride(1) < x.stride(2):
+        return x.new_empty_strided(x.shape, (length * heads * channels, channels, heads * channels, 1))
+    return library.allocate_if(needed, x)

@@ -1,0 +1,64 @@
+"""`softmax` and `log_softmax`. Each saves only its output."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.softmax import reference
+from rooftile.runtime import backends, checks, library
+
+backends.declare("softmax", "log_softmax")
+
+
+def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.softmax`. With `dtype=torch.float32`, 16-bit input is widened inside the kernel."""
+    return _softmax(input, dim, dtype, log=False)
+
+
+def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.log_softmax`. With `dtype=torch.float32`, 16-bit input is widened inside the kernel."""
+    return _softmax(input, dim, dtype, log=True)
+
+
+def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
+    checks.one_of("dtype", dtype, (None, *checks.FLOATS))
+    checks.tensor("input", input, checks.FLOATS if dtype is None else (*checks.FLOATS, *checks.INTEGERS, torch.bool))
+    dims = max(1, input.dim())
+    if not -dims <= checks.integer("dim", dim) < dims:
+        raise IndexError(f"dim must be in [{-dims}, {dims - 1}] for input of shape {tuple(input.shape)}, got {dim}")
+    if dtype is None:
+        # Autocast runs softmax in fp32 everywhere but on the CPU.
+        widen = not input.is_cpu and not input.is_meta and torch.is_autocast_enabled(input.device.type)
+        dtype = library.compute_dtype(input.dtype) if widen else input.dtype
+    elif dtype != torch.float32 or input.dtype not in (torch.bfloat16, torch.float16):
+        input = input.to(dtype)
+    backend = backends.select(input)
+    if backend == "torch":
+        return (reference.log_softmax if log else reference.softmax)(input, dim, dtype)
+    output: Tensor = _Softmax.apply(input, dim % dims, dtype, log, backend)
+    return output
+
+
+class _Softmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dim: int, dtype: torch.dtype, log: bool, backend: str) -> Tensor:
+        output = softmax_forward(backend, input, dim, dtype, log)
+        ctx.save_for_backward(output)
+        ctx.backend, ctx.options = backend, (dim, input.dtype, log)
+        return output
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        return softmax_backward(ctx.backend, *saved, grad, *ctx.options), None, None, None, None
+
+
+@library.kernel(__package__)
+def softmax_forward(backend: str, input: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Tensor:
+    return input.new_empty(input.shape, dtype=dtype)
+
+
+@library.kernel(__package__)
+def softmax_backward(backend: str, output: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Tensor:
+    return output.new_empty(output.shape, dtype=dtype)

@@ -1,0 +1,1 @@
+"""Total variation distance."""

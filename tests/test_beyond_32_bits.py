@@ -1,0 +1,55 @@
+"""With more than 2^31 elements, the last rows and their gradients equal those rows run alone."""
+
+from functools import partial
+
+import pytest
+import torch
+from harness import DEVICE, differentiate, error, randn
+
+import rooftile
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton"), pytest.mark.xdist_group("memory")]
+
+CASES = {
+    "softmax": (rooftile.softmax, (524289, 4096), ["input"], {}),
+    "softmax-long": (rooftile.log_softmax, (16385, 131073), ["input"], {}),
+    "softmax-middle": (partial(rooftile.softmax, dim=1), (1025, 4096, 512), ["input"], {}),
+    "rms_norm": (rooftile.rms_norm, (524289, 4096), ["input"], {"weight": (4096,)}),
+    "add_rms_norm": (rooftile.add_rms_norm, (32769, 65536), ["input", "residual"], {}),
+    "dyt": (rooftile.dyt, (524289, 4096), ["input"], {"alpha": (1,), "weight": (4096,)}),
+    "poly_norm": (rooftile.poly_norm, (524289, 4096), ["input"], {"weight": (3,)}),
+    "swiglu": (rooftile.swiglu, (524289, 4096), ["gate", "up"], {}),
+    "rope": (rooftile.rope, (129, 32, 4096, 128), ["q", "k"], {"cos": (1, 4096, 128), "sin": (1, 4096, 128)}),
+    "tvd": (partial(rooftile.tvd, reduction="sum"), (524289, 4096), ["p", "q"], {}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _room():
+    if torch.cuda.get_device_properties(DEVICE).total_memory < 70 * 2**30:
+        pytest.skip("needs a GPU with 80 GB")
+    yield
+    torch.cuda.empty_cache()
+
+
+def huge(shape):
+    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_()
+
+
+@pytest.mark.parametrize(("function", "shape", "names", "parameters"), CASES.values(), ids=CASES)
+def test_last_rows(function, shape, names, parameters):
+    function = partial(function, **{name: randn(*size, dtype=torch.bfloat16) for name, size in parameters.items()})
+    inputs = {name: huge(shape) for name in names}
+    whole, upstream = differentiate(function, inputs)
+    last = {name: x[-1:].clone() for name, x in inputs.items()}
+    alone, _ = differentiate(function, last, [g[-1:].clone() if g.dim() else g for g in upstream])
+    for name, result in whole.items():
+        if result.dim():
+            assert error(result[-1:], alone[name].double()) < 2**-10, name
+
+
+def test_one_row():
+    x = torch.zeros(2**31 + 5, dtype=torch.bfloat16, device=DEVICE)
+    x[-2] = 100
+    result = rooftile.softmax(x)
+    assert result[-2] == result.sum() == 1

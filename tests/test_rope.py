@@ -1,0 +1,58 @@
+import pytest
+import torch
+from harness import check, randn
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import rooftile
+from rooftile.ops.rope import reference
+
+pytestmark = pytest.mark.usefixtures("triton")
+
+
+def inputs(q_heads=5, k_heads=2, channels=64, rotated=64, tables=2, dtype=torch.float32):
+    angles = randn(tables, 7, rotated // 2, scale=3).repeat(1, 1, 2)
+    q, k = (randn(2, heads, 7, channels, dtype=dtype) for heads in (q_heads, k_heads))
+    return {"q": q, "k": k, "cos": angles.cos(), "sin": angles.sin()}
+
+
+def test_is_hugging_faces():
+    check(rooftile.rope, apply_rotary_pos_emb, inputs())
+
+
+@pytest.mark.odd_shapes
+@pytest.mark.parametrize(("q_heads", "k_heads"), [(1, 1), (70, 3), (2, 0)])
+@pytest.mark.parametrize(("channels", "rotated"), [(128, 128), (80, 32), (7, 2), (16, 0)])
+def test_heads_and_partial_rotation(q_heads, k_heads, channels, rotated):
+    given = inputs(q_heads, k_heads, channels, rotated, dtype=torch.bfloat16)
+    result = check(rooftile.rope, reference.rope, given)["output 0"]
+    assert result.dtype == torch.bfloat16
+    assert torch.equal(result[..., rotated:], given["q"][..., rotated:])
+
+
+def test_keeps_the_order_in_memory():
+    given = inputs(tables=1)
+    given["q"] = given["q"].transpose(1, 2).contiguous().transpose(1, 2)
+    assert [x.stride() for x in rooftile.rope(**given)] == [given["q"].stride(), given["k"].stride()]
+
+
+def test_tables_get_no_gradient(backend):
+    given = {name: x.requires_grad_() for name, x in inputs().items()}
+    rooftile.rope(**given)[0].sum().backward()
+    assert given["cos"].grad is None
+    assert given["sin"].grad is None
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": randn(2, 7, 64)}, "q must have 4 dimensions"),
+        ({"k": randn(2, 2, 8, 64)}, r"k must have shape \(2, 2, 7, 64\)"),
+        ({"cos": randn(3, 7, 64)}, r"cos must have shape \(2, 7, 64\)"),
+        ({"sin": randn(1, 7, 64)}, r"sin must have shape \(2, 7, 64\)"),
+        ({"cos": randn(1, 7, 66), "sin": randn(1, 7, 66)}, "at most q's 64, got 66"),
+        ({"cos": randn(1, 7, 3), "sin": randn(1, 7, 3)}, "even last size"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        rooftile.rope(**inputs() | change)

@@ -1,0 +1,173 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, close, differentiate, randn, tensor
+
+import rooftile
+from rooftile.runtime.devices import profile_for
+
+pytestmark = pytest.mark.usefixtures("triton")
+
+
+@pytest.fixture(params=["softmax", "log_softmax"])
+def name(request):
+    return request.param
+
+
+def check_softmax(name, x, **options):
+    options = {"dim": -1} | options
+    return check(partial(getattr(rooftile, name), **options), partial(getattr(torch, name), **options), {"input": x})
+
+
+# With 8 cores and small tiles: the kernel, and how often it runs in each direction.
+PATHS = {
+    "short": ((37, 40), -1, "_rows", 1),
+    "long": ((5, 1024), -1, "_long_rows", 1),
+    "long odd": ((17, 777), -1, "_long_rows", 1),
+    "split": ((2, 4096), -1, "_long_rows", 2),
+    "split odd": ((3, 3001), -1, "_long_rows", 2),
+    "shallow middle": ((2, 5, 96), 1, "_strips", 1),
+    "middle": ((3, 41, 5, 9), 1, "_strips", 1),
+    "split middle": ((401, 8), 0, "_strips", 2),
+}
+
+
+@pytest.fixture(params=PATHS)
+def path(request, profile, monkeypatch):
+    # The profile as written, and not with this device's cores.
+    small = profile("sm90", **SMALL_TILES)
+    monkeypatch.setattr("rooftile.ops.softmax.triton.profile_for", lambda device: small)
+    return PATHS[request.param]
+
+
+@pytest.mark.odd_shapes
+@pytest.mark.parametrize(
+    ("dtype", "result"), [(torch.float32, None), (torch.bfloat16, None), (torch.half, torch.float32)]
+)
+def test_each_path(name, path, dtype, result, launches):
+    shape, dim, kernel, phases = path
+    x = randn(*shape, dtype=dtype, scale=3)
+    check_softmax(name, x, dim=dim, dtype=result)
+    assert [name for name, _, _ in launches] == [kernel] * 2 * phases
+    assert launches[0][2][0].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.odd_shapes
+@pytest.mark.parametrize("layout", ["misaligned", "padded", "reversed"])
+def test_each_path_with_strides(path, layout):
+    shape, dim, _, _ = path
+    check_softmax("softmax", LAYOUTS[layout](randn(*shape)), dim=dim)
+
+
+def test_each_path_with_infinities(name, path):
+    shape, dim, _, _ = path
+    x = randn(*shape)
+    lines = x.movedim(dim, -1)
+    lines[0, ..., :-1] = -math.inf
+    lines[1] = -math.inf
+    torch.testing.assert_close(getattr(rooftile, name)(x, dim), getattr(torch, name)(x, dim), equal_nan=True)
+    lines[0, ..., 0], lines[1] = math.nan, 1e30
+    torch.testing.assert_close(getattr(rooftile, name)(x, dim), getattr(torch, name)(x, dim), equal_nan=True)
+
+
+@pytest.mark.parametrize("switch", ["block", "widest"])
+@pytest.mark.parametrize("step", [-8, -1, 0, 1, 8])
+def test_widths_around_each_switch(switch, step):
+    width = getattr(profile_for(DEVICE).softmax, switch) + step
+    check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("width", [131071, 131072, 131073])
+def test_wide_zeros(width):
+    close(rooftile.softmax(torch.zeros(2, width, device=DEVICE)), 1 / width, rel=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((700, 16384), 1), ((300, 32768), 1), ((300, 50257), 1), ((1, 3000001), 1), ((9, 4096, 512), 1)]
+)
+def test_real_sizes(shape, dim, dtype):
+    check_softmax("softmax", randn(*shape, dtype=dtype, scale=3), dim=dim)
+
+
+@pytest.mark.parametrize(
+    ("source", "result"), [(torch.float32, torch.bfloat16), (torch.half, torch.bfloat16), (torch.int32, torch.float32)]
+)
+def test_the_input_is_cast_first(name, source, result):
+    x, function = randn(3, 40, dtype=source, scale=3), getattr(rooftile, name)
+    torch.testing.assert_close(function(x, dtype=result), function(x.to(result)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 0), (0, 3)], ids=str)
+def test_degenerate_shapes(name, shape):
+    for dim in 0, -1:
+        check_softmax(name, randn(*shape), dim=dim)
+
+
+def test_autocast(name):
+    x = randn(3, 40, dtype=torch.bfloat16)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        torch.testing.assert_close(getattr(rooftile, name)(x), getattr(torch, name)(x, -1))
+
+
+def test_pytorchs_own_samples(name):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    samples = [s for op in op_db if op.name == name for s in op.sample_inputs(DEVICE.type, torch.float32)]
+    assert len(samples) > 10
+    for sample in samples:
+        ours, theirs = (
+            lambda input, module=module, sample=sample: getattr(module, name)(input, *sample.args, **sample.kwargs)
+            for module in (rooftile, torch)
+        )
+        expected, upstream = differentiate(theirs, {"input": sample.input})
+        torch.testing.assert_close(differentiate(ours, {"input": sample.input}, upstream)[0], expected)
+        with rooftile.override_torch():
+            torch.testing.assert_close(differentiate(theirs, {"input": sample.input}, upstream)[0], expected)
+
+
+class TestOverride:
+    def test_routes_both_directions_until_it_exits(self, name, launches):
+        function, inputs = partial(getattr(torch.nn.functional, name), dim=1), {"input": randn(3, 40, 2)}
+        expected, upstream = differentiate(function, inputs)
+        with pytest.raises(ZeroDivisionError), rooftile.override_torch():
+            with rooftile.override_torch():
+                pass
+            torch.testing.assert_close(differentiate(function, inputs, upstream)[0], expected)
+            raise ZeroDivisionError
+        assert len(launches) == 2
+        differentiate(function, inputs)
+        assert len(launches) == 2
+
+    def test_widening(self, name):
+        function = partial(getattr(torch, name), dim=-1, dtype=torch.float32)
+        inputs = {"input": randn(3, 40, dtype=torch.float16)}
+        expected, upstream = differentiate(function, inputs)
+        with rooftile.override_torch():
+            torch.testing.assert_close(differentiate(function, inputs, upstream)[0], expected)
+
+    def test_leaves_the_rest_to_pytorch(self, launches):
+        with rooftile.override_torch():
+            assert torch.autograd.gradcheck(partial(torch.softmax, dim=0), randn(3).double().requires_grad_())
+            with rooftile.use_backend("torch"):
+                close(rooftile.softmax(tensor([0.0, 0.0])), 0.5)
+            with pytest.raises(IndexError):
+                randn(3).softmax(1)
+        assert not launches
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((randn(2, 3), 2), IndexError, r"dim must be in \[-2, 1\] .* got 2"),
+        ((randn(2, 3), None), TypeError, "dim must be an int"),
+        ((tensor([1, 2]),), TypeError, "input must have dtype"),
+        ((randn(2), 0, torch.int32), ValueError, "dtype must be one of"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        rooftile.softmax(*arguments)

@@ -1,0 +1,65 @@
+import math
+from functools import partial
+
+import pytest
+import specs
+import torch
+from harness import check, close, differentiate, randn, tensor
+
+import rooftile
+from rooftile.ops.tvd import reference
+
+pytestmark = pytest.mark.usefixtures("backend")
+REDUCTIONS = ["batchmean", "sum", "mean", "none"]
+
+
+@pytest.mark.odd_shapes
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("classes", [3, 4099])
+def test_ignored_rows_may_hold_anything(reduction, classes):
+    inputs = specs.labelled_distributions((3, 5), classes, torch.float32)
+    inputs["p"][inputs["labels"] == -100] = math.nan
+    inputs["q"] = inputs["q"].bfloat16()
+    check(partial(rooftile.tvd, reduction=reduction), partial(reference.tvd, reduction=reduction), inputs)
+
+
+@pytest.mark.parametrize(("reduction", "expected"), [("sum", 1.25), ("batchmean", 0.625), ("mean", 0.3125)])
+def test_known_values(reduction, expected):
+    p, q = tensor([[1, 0], [0.5, 0.5], [1, 0]]), tensor([[0, 1], [0.25, 0.75], [0.0, 1]])
+    close(rooftile.tvd(p[:2], q[:2], reduction=reduction), expected)
+    close(rooftile.nn.TVDLoss(reduction=reduction, ignore_index=7)(p, q, tensor([0, -100, 7])), expected)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("case", ["ties", "all ignored", "no classes"])
+def test_zero_loss_and_gradient(reduction, case):
+    inputs = specs.distributions((2,), 0 if case == "no classes" else 20, torch.float32)
+    inputs |= {"labels": tensor([-100, -100])} if case == "all ignored" else {"q": inputs["p"].clone()}
+    for result in differentiate(partial(rooftile.tvd, reduction=reduction), inputs)[0].values():
+        close(result, 0)
+
+
+def test_nan_is_not_lost():
+    assert rooftile.tvd(tensor([0.5, math.nan]), tensor([0.5, 0.5])).isnan()
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_saves_two_bits_an_element():
+    p, q = (randn(4, 320).requires_grad_() for _ in range(2))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        rooftile.tvd(p, q, reduction="sum")
+    assert sum(saved) == 4 * 320 // 4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": randn(4)}, r"q must have shape \(2, 4\)"),
+        ({"labels": tensor([1, 2, 3])}, r"labels must have shape \(2,\)"),
+        ({"reduction": "avg"}, "reduction must be one of"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        rooftile.tvd(**{"p": randn(2, 4), "q": randn(2, 4)} | change)
