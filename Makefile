@@ -18,7 +18,7 @@ lint: .venv/.dev
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
 sanitize: .venv/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
-		$(BIN)/python -m pytest -q -m odd_shapes -k triton
+		$(BIN)/python -m pytest -q -m odd_shapes
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -43,7 +43,14 @@ def test_nan_is_not_lost():
     assert rooftile.tvd(tensor([0.5, math.nan]), tensor([0.5, 0.5])).isnan()
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+@pytest.mark.parametrize("classes", [7, 99])
+def test_pytorch_takes_blocks(classes, monkeypatch):
+    monkeypatch.setattr("rooftile.ops.tvd.torch.temporary_size", lambda device: 16)
+    inputs = specs.labelled_distributions((5,), classes, torch.float32)
+    check(partial(rooftile.tvd, reduction="none"), partial(reference.tvd, reduction="none"), inputs)
+
+
 def test_saves_two_bits_an_element():
     p, q = (randn(4, 320).requires_grad_() for _ in range(2))
     saved = []

@@ -61,6 +61,8 @@ class Profile:
     strip: int = 32
     # A core's room for rows fetched ahead of a loop (`tl.range` with stages). With 0, none are.
     prefetch_bytes: int = 0
+    # A core's registers over the warp size, where a launch can cap their use (`maxnreg`).
+    lane_registers: int = 0
     # Whether a kernel can raise an asynchronous assert.
     asserts: bool = False
     # Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`).
@@ -82,6 +84,7 @@ _SM80 = Profile(
     twice=Tile(32768, 32),
     # What the smallest of these cards has.
     prefetch_bytes=96 * 1024,
+    lane_registers=2048,
     asserts=True,
     widening_matmul=True,
 )

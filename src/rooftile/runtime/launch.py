@@ -13,6 +13,8 @@ def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: b
         return
     if plan.rows:
         constants["ROWS"] = plan.rows
+    if plan.registers:
+        constants["maxnreg"] = plan.registers
     if asserts:
         # Debug mode would also check every integer operation for overflow.
         constants.update(debug=True, sanitize_overflow=False)

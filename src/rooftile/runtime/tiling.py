@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
+
 from rooftile.runtime.devices import MatmulTile, Profile, RowTile, Tile
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
 _MIN_BLOCK, _MIN_ROW = 256, 16
-_MAX_STAGES = 3
+_MAX_STAGES, _MAX_REGISTERS = 3, 255
 # The most programs that share one row.
 MAX_PARTS = 256
 
@@ -18,6 +20,8 @@ class Plan(NamedTuple):
     stages: int = 1
     #: The height of a 2-D tile, or 0 for a kernel that takes one row at a time.
     rows: int = 0
+    #: A cap on each thread's registers, or 0.
+    registers: int = 0
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -30,6 +34,11 @@ def round_up(a: int, multiple: int) -> int:
 
 def next_power_of_2(n: int) -> int:
     return 1 << max(0, n - 1).bit_length()
+
+
+def temporary_size(device: torch.device) -> int:
+    """Elements that a PyTorch back end takes at once: within the cache on a CPU, and else enough to hide launches."""
+    return 2**19 if device.type == "cpu" else 2**25
 
 
 def scan(profile: Profile, rows: int, width: int) -> Plan:
@@ -63,14 +72,16 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
     """
     block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else tile.block
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
-    blocks, steps, stages = ceil_div(width, block), ceil_div(rows, height), 1
+    warps = min(profile.max_warps, tile.warps * scale)
+    blocks, steps, stages, registers = ceil_div(width, block), ceil_div(rows, height), 1, 0
     if tile.per_core and blocks:
         per_core = max(1, tile.per_core // scale)
         steps = min(steps, max(1, per_core * profile.cores // blocks))
         if element_bytes:
             stages = min(_MAX_STAGES, 1 + profile.prefetch_bytes // (per_core * height * block * element_bytes))
-    warps = min(profile.max_warps, tile.warps * scale)
-    return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height)
+        # Left alone, the compiler may take so many that the programs no longer fit a core together.
+        registers = min(_MAX_REGISTERS, profile.lane_registers // (per_core * warps) // 8 * 8)
+    return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height, registers)
 
 
 def column_sums(profile: Profile, rows: int, width: int) -> Plan:

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
-
-# Elements of a temporary: within the cache on a CPU, and enough to hide the launches elsewhere.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**25
+from rooftile.runtime.tiling import temporary_size
 
 
 def asserts(device: torch.device) -> bool:
@@ -87,7 +85,7 @@ def _blocks(x: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:
             yield from _blocks(part, first + index * part.shape[:-1].numel())
         return
     x = x.view(x.shape[:-1].numel(), x.shape[-1])
-    step = max(1, (_CPU_BLOCK if x.is_cpu else _DEVICE_BLOCK) // max(1, x.shape[1]))
+    step = max(1, temporary_size(x.device) // max(1, x.shape[1]))
     for start in range(0, len(x), step):
         block = x[start : start + step]
         yield slice(first + start, first + start + len(block)), block

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.ops.tvd import reference
 from rooftile.runtime import backends, checks, library
 
 backends.declare("tvd")
 
-#: Signs in one int16.
+#: Signs in one int16. A sign's bits are p > q and p < q, and both are clear at a tie or in an ignored row.
 PACK = 8
 
 
@@ -30,8 +29,6 @@ def tvd(
     checks.one_of("reduction", reduction, ("batchmean", "sum", "mean", "none"))
     checks.integer("ignore_index", ignore_index)
     backend = backends.select(p, q)
-    if backend == "torch":
-        return reference.tvd(p, q, labels, reduction=reduction, ignore_index=ignore_index)
     kept = None if labels is None else (labels.long() != ignore_index).reshape(-1)
     save = torch.is_grad_enabled() and (p.requires_grad or q.requires_grad)
     loss: Tensor = _TVD.apply(p, q, kept, reduction == "none", save, backend)
@@ -65,7 +62,8 @@ def _tvd_forward(
     backend: str, p: Tensor, q: Tensor, kept: Tensor | None, lines: list[int], each: bool, save: bool
 ) -> tuple[Tensor, Tensor]:
     signs = p.new_empty((lines[0], (lines[1] + PACK - 1) // PACK) if save else 0, dtype=torch.int16)
-    return p.new_empty(p.shape if each else (), dtype=torch.float32), signs
+    dtype = library.compute_dtype(torch.promote_types(p.dtype, q.dtype))
+    return p.new_empty(p.shape if each else (), dtype=dtype), signs
 
 
 @library.kernel(__package__)

@@ -1,4 +1,4 @@
-"""The Triton back end. A sign's two bits are p > q and p < q, and both are clear at a tie or in an ignored row."""
+"""The Triton back end. Forward leaves a partial sum for each tile, and backward reads only the signs."""
 
 import torch
 import triton

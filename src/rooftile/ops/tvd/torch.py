@@ -1,0 +1,57 @@
+"""The PyTorch back end. It takes a block at a time, so that its fp32 temporaries stay small."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.ops.tvd.op import PACK
+from rooftile.runtime.tiling import temporary_size
+
+
+def tvd_forward(
+    p: Tensor, q: Tensor, kept: Tensor | None, lines: list[int], each: bool, save: bool, loss: Tensor, signs: Tensor
+) -> None:
+    p, q, total = p.reshape(lines), q.reshape(lines), loss.new_zeros(())
+    for rows, cols, words in _blocks(p.device, *lines):
+        gap = p[rows, cols].to(loss.dtype) - q[rows, cols]
+        if kept is not None:
+            gap.masked_fill_(~kept[rows, None], 0)
+        if save:
+            bits = F.pad((gap > 0).short() + 2 * (gap < 0).short(), (0, -gap.shape[1] % PACK))
+            signs[rows, words] = (bits.unflatten(1, (-1, PACK)) << _shifts(bits)).sum(2, dtype=torch.int16)
+        if each:
+            loss.view(lines)[rows, cols] = gap.abs_().div_(2)
+        else:
+            total += gap.abs_().sum()
+    if not each:
+        torch.div(total, 2, out=loss)
+
+
+def tvd_backward(
+    signs: Tensor, grad: Tensor, lines: list[int], shape: list[int], p_dtype: torch.dtype, q_dtype: torch.dtype,
+    needs: list[bool], d_p: Tensor, d_q: Tensor,
+) -> None:  # fmt: skip
+    grad = grad.expand(shape).reshape(lines)
+    for rows, cols, words in _blocks(grad.device, *lines):
+        half = grad[rows, cols] / 2
+        bits = (signs[rows, words, None] >> _shifts(signs)).flatten(1)[:, : half.shape[1]]
+        d = half.where(bits & 1 != 0, (-half).where(bits & 2 != 0, 0))
+        if needs[0]:
+            d_p.view(lines)[rows, cols] = d
+        if needs[1]:
+            d_q.view(lines)[rows, cols] = -d
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(0, 2 * PACK, 2, dtype=like.dtype, device=like.device)
+
+
+def _blocks(device: torch.device, rows: int, width: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Each block's rows, its columns, and the words that hold their signs."""
+    size = temporary_size(device)
+    height = max(1, size // max(1, width))
+    for row, col in itertools.product(range(0, rows, height), range(0, width, size)):
+        yield slice(row, row + height), slice(col, col + size), slice(col // PACK, (col + size) // PACK)
