@@ -36,11 +36,11 @@ def head(rows, classes, dtype, hidden=40, bias=False):
     return inputs | ({"linear_bias": randn(classes, dtype=dtype)} if bias else {})
 
 
-def named(*names, **vectors):
+def named(*names, mean=0, **vectors):
     """Inputs of the full shape, then parameters of the given sizes, where None is the width."""
 
     def inputs(rows, width, dtype):
-        full = {name: randn(*rows, width, dtype=dtype, scale=2) for name in names}
+        full = {name: randn(*rows, width, dtype=dtype, scale=2) + mean for name in names}
         return full | {name: randn(size or width, dtype=dtype, scale=0.2) + 0.5 for name, size in vectors.items()}
 
     return inputs
@@ -81,7 +81,7 @@ SPECS = {
     "softmax-middle": spec("softmax", softmax, columns, dim=-2),
     "rms_norm": spec("rms_norm", norm, named("input", weight=None)),
     "add_rms_norm": spec("add_rms_norm", norm, named("input", "residual", weight=None), offset=1, casting="gemma"),
-    "dyt": spec("dyt", norm, named("input", alpha=1, weight=None, bias=None)),
+    "dyt": spec("dyt", norm, named("input", mean=1, alpha=1, weight=None, bias=None)),
     "poly_norm": spec("poly_norm", norm, named("input", weight=3, bias=1)),
     "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),
     "geglu": spec("geglu", glu, named("gate", "up")),
