@@ -23,6 +23,8 @@ from rooftile.ops.tvd import reference as tvd_reference
 
 _EPS = 1e-6
 _LANGUAGES = ("triton", "cutile")
+# Each parameter's shape, where None is the width.
+_Sizes = dict[str, tuple[int, ...] | None]
 _Peers = dict[str, Callable[[Case], Function]]
 
 
@@ -30,13 +32,13 @@ def _floors(passes: tuple[int, int], names: Sequence[str], case: Case, inputs: I
     return tuple(count * sum(inputs[name].nbytes for name in names) / ceilings.bytes_per_s for count in passes)
 
 
-def _random(
-    names: Sequence[str], parameters: dict[str, int | None], case: Case, device: torch.device
-) -> dict[str, Tensor]:
-    """Inputs of the case's shape, then parameters of the given sizes, where None is the width."""
+def _random(names: Sequence[str], parameters: _Sizes, case: Case, device: torch.device) -> dict[str, Tensor]:
+    """Inputs of the case's shape, then parameters."""
     inputs = {name: torch.randn(case.shape, device=device, dtype=case.torch_dtype) for name in names}
     for name, size in parameters.items():
-        inputs[name] = 0.5 + torch.rand(size or case.shape[-1], device=device, dtype=case.torch_dtype)
+        inputs[name] = 0.5 + torch.rand(
+            case.shape[-1:] if size is None else size, device=device, dtype=case.torch_dtype
+        )
     return {name: x.requires_grad_() for name, x in inputs.items()}
 
 
@@ -58,7 +60,7 @@ def _workload(
     shapes: Sequence[tuple[int, ...]],
     peers: _Peers,
     names: Sequence[str] = ("input",),
-    parameters: dict[str, int | None] | None = None,
+    parameters: _Sizes | None = None,
     **changes: Any,
 ) -> Workload:
     """`functions` are ours, the reference and plain PyTorch. `passes` over the input are for forward, and for both."""
@@ -155,14 +157,14 @@ WORKLOADS = {
         (2, 5),
         [(32768, 4096)],
         _liger("dyt", "LigerDyTFunction"),
-        parameters={"alpha": 1, "weight": None, "bias": None},
+        parameters={"alpha": (1,), "weight": None, "bias": None},
     ),
     "poly_norm": _workload(
         (norm.poly_norm, norm_reference.poly_norm, norm_reference.poly_norm),
         (2, 5),
         [(32768, 4096)],
         _liger("poly_norm", "LigerPolyNormFunction"),
-        parameters={"weight": 3, "bias": 1},
+        parameters={"weight": (3,), "bias": ()},
     ),
     "swiglu": _workload(
         (glu.swiglu, glu_reference.swiglu, lambda gate, up: F.silu(gate) * up),
