@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--variant", default="plain")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seconds", type=float, default=0.02)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
 
     case = Case(args.op, tuple(map(int, args.shape.split("x"))), args.variant, args.dtype)
     device = devices.default_device()
