@@ -62,8 +62,8 @@ def differentiate(function, inputs, upstream=None, frozen=()):
     """Every output and gradient by name, and the upstream gradients, which are random unless given."""
     inputs = leaves(inputs, frozen)
     outputs = pytree.tree_leaves(function(**inputs))
-    # A one-element parameter's gradient sums the whole upstream. Around zero, that sum cancels in one draw of a
-    # hundred, and then not even PyTorch's has a small relative error.
+    # A one-element parameter's gradient sums the whole upstream. Around zero, that sum sometimes cancels, which
+    # magnifies its relative error without limit.
     mean = 1.0 if any(x.requires_grad and x.numel() == 1 for x in inputs.values()) else 0.0
     upstream = upstream or [(torch.randn(y.shape, device=y.device) + mean).to(y.dtype) for y in outputs]
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
