@@ -14,7 +14,7 @@ if not torch.accelerator.is_available():
 from harness import DEVICE
 
 import rooftile
-from rooftile.runtime import devices
+from rooftile.runtime import devices, replay
 
 settings.register_profile(
     "seeded",
@@ -40,6 +40,7 @@ def pytest_runtest_setup(item):
 def _seeded():
     torch.manual_seed(0)
     torch.compiler.reset()
+    replay.tapes.clear()
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -69,7 +70,7 @@ def profile(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The name, grid and arguments of each Triton launch."""
+    """The name, grid and arguments of each Triton launch. None is replayed, which would hide it."""
     from triton.runtime import KernelInterface
 
     seen, bind = [], KernelInterface.__getitem__
@@ -82,4 +83,5 @@ def launches(monkeypatch):
         return run
 
     monkeypatch.setattr(KernelInterface, "__getitem__", spy)
+    monkeypatch.setattr(replay, "call", lambda function, operator, args: operator(*args))
     return seen

@@ -71,6 +71,15 @@ def test_capped_grid(op, profile, launches):
     assert launches
 
 
+@triton_only
+@pytest.mark.parametrize("width", [64, 333])
+def test_later_calls_with_other_tensors(op, width, profile):
+    """Such calls are replayed. Each layout comes twice, and after others of the same shape."""
+    profile("sm90", **SMALL_TILES)
+    for layout in ["dense", "misaligned", "spaced"] * 2:
+        check(op.function, op.reference, laid_out(op.inputs((2, 3), width, torch.float32), layout))
+
+
 def test_any_inputs_frozen(op):
     inputs = op.inputs((9,), 320, torch.float32)
     names = [name for name, x in leaves(inputs).items() if x.requires_grad]

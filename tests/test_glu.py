@@ -5,6 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import rooftile
 from rooftile.ops.glu import reference
+from rooftile.runtime.devices import Tile
 
 pytestmark = pytest.mark.usefixtures("triton")
 
@@ -48,3 +49,8 @@ def test_bad_arguments(name):
         getattr(rooftile, name)(randn(2, 4), randn(4))
     with pytest.raises(TypeError, match=r"up must have dtype torch\.float32, got torch\.float16"):
         getattr(rooftile, name)(randn(4), randn(4).half())
+
+
+def test_a_long_odd_tensor(profile):
+    profile("sm90", elementwise=Tile(2**16 if DEVICE.type == "cpu" else 1024, 4))
+    check(rooftile.swiglu, reference.swiglu, {name: randn(3, 2**19 + 1) for name in ("gate", "up")})

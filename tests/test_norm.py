@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, SMALL_TILES, check, close, differentiate, randn, tensor
-from specs import SPECS
+from harness import DEVICE, SMALL_TILES, check, close, differentiate, error, randn, tensor
+from specs import SPECS, named
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
@@ -100,6 +100,26 @@ def test_no_columns(name):
 def test_reference_is_pytorchs():
     inputs = SPECS["rms_norm"].inputs((9,), 20, torch.float64)
     check(reference.rms_norm, lambda input, weight: F.rms_norm(input, (20,), weight, 1e-6), inputs)
+
+
+def test_dyt_is_exact_where_tanh_saturates():
+    x = tensor([[-9.0, -5, -0.1, 0, 5, 9, 60]], grad=True)
+    with rooftile.use_backend("triton"):
+        rooftile.dyt(x, tensor([1.0]), torch.ones_like(x[0]).detach()).sum().backward()
+    close(x.grad, x.detach().double().cosh() ** -2, abs=1e-37)
+
+
+def test_dyts_alpha_is_as_accurate_as_pytorchs():
+    """Its gradient is one sum, which cancels on zero-mean data. So no single draw has a bound, but the median has."""
+    errors = []
+    for _ in range(25):
+        inputs = named("input", alpha=1, weight=None)((8,), 256, torch.float32)
+        upstream = [randn(8, 256)]
+        exact = differentiate(reference.dyt, {k: x.double() for k, x in inputs.items()}, upstream)[0]["d alpha"]
+        results = [differentiate(f, inputs, upstream)[0]["d alpha"] for f in (rooftile.dyt, reference.dyt)]
+        errors.append([error(result, exact) for result in results])
+    ours, theirs = torch.tensor(errors).median(0).values
+    assert ours <= 2 * theirs
 
 
 def test_known_values():

@@ -116,10 +116,11 @@ def test_meta_tensors():
 @pytest.mark.parametrize("profile", devices.PROFILES.values(), ids=devices.PROFILES)
 @given(rows=st.integers(1, 2**33), width=st.integers(1, 2**30))
 def test_plans_keep_to_the_profile(profile, rows, width):
-    plans = [plan(profile, rows, width) for plan in (tiling.scan, tiling.stream, tiling.column_sums)]
+    plans = [plan(profile, rows, width) for plan in (tiling.scan, tiling.stream)]
+    plans += [tiling.column_sums(profile, [(rows, width)]), tiling.long_rows(profile, rows, width, 2)[0]]
     plans += [tiling.whole_rows(profile, tile, rows, width, 4) for tile in (profile.softmax, profile.norm_backward)]
     plans += [tiling.resident(profile, width), tiling.tiled(profile, profile.elementwise, rows, width)]
-    plans += [tiling.twice(profile, rows, width, across)[0] for across in (0, 3, 5000)]
+    plans += [tiling.strips(profile, rows, width, across, 4)[0] for across in (3, 5000)]
     for plan in plans:
         assert 1 <= plan.programs <= profile.max_programs
         assert plan.warps <= profile.max_warps

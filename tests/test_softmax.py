@@ -28,8 +28,8 @@ PATHS = {
     "long odd": ((17, 777), -1, "_long_rows", 1),
     "split": ((2, 4096), -1, "_long_rows", 2),
     "split odd": ((3, 3001), -1, "_long_rows", 2),
-    "shallow middle": ((2, 5, 96), 1, "_strips", 1),
-    "middle": ((3, 41, 5, 9), 1, "_strips", 1),
+    "shallow middle": ((2, 3, 96), 1, "_strips", 1),
+    "middle": ((5, 41, 5, 9), 1, "_strips", 1),
     "split middle": ((401, 8), 0, "_strips", 2),
 }
 
@@ -72,10 +72,10 @@ def test_each_path_with_infinities(name, path):
     torch.testing.assert_close(getattr(rooftile, name)(x, dim), getattr(torch, name)(x, dim), equal_nan=True)
 
 
-@pytest.mark.parametrize("switch", ["block", "widest"])
+@pytest.mark.parametrize("tile", ["softmax", "unaligned"])
 @pytest.mark.parametrize("step", [-8, -1, 0, 1, 8])
-def test_widths_around_each_switch(switch, step):
-    width = getattr(profile_for(DEVICE).softmax, switch) + step
+def test_widths_around_each_switch(tile, step):
+    width = getattr(profile_for(DEVICE), tile).widest + step
     check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
 
 

@@ -4,10 +4,11 @@ from functools import partial
 import pytest
 import specs
 import torch
-from harness import check, close, differentiate, randn, tensor
+from harness import DEVICE, check, close, differentiate, randn, tensor
 
 import rooftile
 from rooftile.ops.tvd import reference
+from rooftile.runtime.devices import Tile
 
 pytestmark = pytest.mark.usefixtures("backend")
 REDUCTIONS = ["batchmean", "sum", "mean", "none"]
@@ -37,6 +38,19 @@ def test_zero_loss_and_gradient(reduction, case):
     inputs |= {"labels": tensor([-100, -100])} if case == "all ignored" else {"q": inputs["p"].clone()}
     for result in differentiate(partial(rooftile.tvd, reduction=reduction), inputs)[0].values():
         close(result, 0)
+
+
+def test_the_smallest_gaps_have_a_sign():
+    p = tensor([1e-45, 0, -0.0, 1], grad=True)
+    rooftile.tvd(p, tensor([0, 1e-45, 0, 1 - 2**-24]), reduction="sum").backward()
+    close(p.grad, [0.5, -0.5, 0, 0.5])
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_long_odd_tensor(reduction, profile):
+    profile("sm90", packing=Tile(2**16 if DEVICE.type == "cpu" else 2048, 4))
+    inputs = specs.distributions((3,), 2**19 + 1, torch.float32)
+    check(partial(rooftile.tvd, reduction=reduction), partial(reference.tvd, reduction=reduction), inputs)
 
 
 def test_nan_is_not_lost():

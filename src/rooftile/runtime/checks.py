@@ -18,7 +18,7 @@ def one_of(name: str, value: object, choices: Sequence[object]) -> None:
 
 def number(name: str, value: float, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
     """A finite number in [low, high], or in (low, high] with `above`, as a float."""
-    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, int | float | Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not (-math.inf < value < math.inf and low <= value <= high) or (above and value == low):
         bounds = f"{'(' if above or low == -math.inf else '['}{low}, {high}{')' if high == math.inf else ']'}"

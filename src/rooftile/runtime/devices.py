@@ -40,7 +40,7 @@ class MatmulTile(NamedTuple):
     max_depth: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     name: str
     max_programs: int
@@ -48,21 +48,29 @@ class Profile:
     cores: int = 8
     # Kernels that reduce a row, block by block.
     scan: Tile = Tile(2048, 4)
-    # Kernels that map each element on its own, after some work for each tile, or with none.
+    # Kernels that map each element on its own: after some work for each tile, with none, or to and from two bits.
     stream: Tile = Tile(2048, 4)
     elementwise: Tile = Tile(1024, 4)
+    packing: Tile = Tile(2048, 4)
     max_warps: int = 8
     # Kernels that reduce rows and then map them.
     softmax: RowTile = RowTile(2048, 4, widest=4096)
     norm: RowTile = RowTile(2048, 4, widest=4096)
     norm_backward: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
-    # Kernels that read a wide row, or a strip of `strip` columns, twice. Few are in flight, to keep them in L2.
+    # Kernels that sum down columns, and not along rows.
+    columns: RowTile = RowTile(2048, 4, widest=1024, per_core=2)
+    # Any of those on rows off 16-byte boundaries, whose narrow loads spread a short row over many warps.
+    unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
+    # The largest tiles of kernels that read a wide row, or a strip of `strip` columns, twice.
     twice: Tile = Tile(2048, 4)
-    strip: int = 32
+    strips: Tile = Tile(2048, 4)
+    strip: int = 64
     # A core's room for rows fetched ahead of a loop (`tl.range` with stages). With 0, none are.
     prefetch_bytes: int = 0
     # A core's registers over the warp size, where a launch can cap their use (`maxnreg`).
     lane_registers: int = 0
+    # Whether a compiled kernel can be launched again without Triton's dispatch, as `replay` does.
+    replay: bool = False
     # Whether a kernel can raise an asynchronous assert.
     asserts: bool = False
     # Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`).
@@ -78,13 +86,17 @@ _SM80 = Profile(
     max_warps=32,
     scan=Tile(4096, 8),
     stream=Tile(4096, 4),
-    softmax=RowTile(4096, 4, widest=32768),
-    norm=RowTile(4096, 8, widest=32768),
-    norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
+    softmax=RowTile(4096, 4, widest=8192),
+    norm=RowTile(2048, 2, widest=32768),
+    norm_backward=RowTile(4096, 4, widest=16384, per_core=2),
+    columns=RowTile(2048, 4, widest=1024, per_core=4),
+    unaligned=RowTile(1024, 2, widest=4096, per_core=8),
     twice=Tile(32768, 32),
+    strips=Tile(16384, 16),
     # What the smallest of these cards has.
     prefetch_bytes=96 * 1024,
     lane_registers=2048,
+    replay=True,
     asserts=True,
     widening_matmul=True,
 )

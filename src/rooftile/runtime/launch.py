@@ -1,9 +1,12 @@
 """The one place where a Triton kernel is launched."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from rooftile.runtime import replay
 from rooftile.runtime.tiling import Plan
 
 
@@ -11,16 +14,32 @@ def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: b
     """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
     if plan.programs == 0:
         return
+    constants["BLOCK"] = plan.block
     if plan.rows:
         constants["ROWS"] = plan.rows
+    options = {"num_warps": plan.warps, "num_stages": plan.stages}
     if plan.registers:
-        constants["maxnreg"] = plan.registers
+        options["maxnreg"] = plan.registers
     if asserts:
         # Debug mode would also check every integer operation for overflow.
-        constants.update(debug=True, sanitize_overflow=False)
+        options.update(debug=True, sanitize_overflow=False)
+    recorder = replay.thread.recorder
     # Triton launches on the current device, whichever holds the tensors.
-    with torch.accelerator.device_index(device.index):
-        kernel[(plan.programs,)](*args, BLOCK=plan.block, num_warps=plan.warps, num_stages=plan.stages, **constants)
+    with torch.accelerator.device_index(device.index), recorder.launching() if recorder else nullcontext():
+        compiled = kernel[(plan.programs,)](*args, **constants, **options)
+    if recorder:
+        # The interpreter compiles nothing.
+        launcher = _launcher(compiled, plan.programs, device) if compiled else kernel[(plan.programs,)]
+        recorder.add(launcher, [*args, *(constants[name] for name in kernel.arg_names[len(args) :])])
+
+
+def _launcher(compiled: Any, programs: int, device: torch.device) -> Callable[..., None]:
+    """The last step of a launch alone, with no metadata or hooks, as PyTorch's compiler calls it."""
+    from triton.runtime import driver
+
+    run, stream, index = compiled.run, driver.active.get_current_stream, device.index
+    handles = compiled.function, compiled.packed_metadata, None, None, None
+    return lambda *args: run(programs, 1, 1, stream(index), *handles, *args)
 
 
 def wanted(output: torch.Tensor) -> torch.Tensor | None:

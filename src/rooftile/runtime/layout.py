@@ -63,6 +63,12 @@ def vector(*sizes: int) -> int:
     return 1 if math.gcd(*sizes) % 8 else 8
 
 
+def flat_parts(size: int) -> list[slice]:
+    """A flat tensor whole, or, if it is long and its length would forbid wide loads, its last few elements apart."""
+    cut = size // 8 * 8
+    return [slice(cut), slice(cut, size)] if 2**20 <= cut < size else [slice(size)]
+
+
 def step(x: Tensor | None) -> int:
     """From one row's entry to the next. A scalar serves every row."""
     return 0 if x is None or x.dim() == 0 else x.stride(0)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rooftile.runtime import backends
+from rooftile.runtime import backends, replay
 
 T = TypeVar("T")
 Gradients = tuple[Tensor | None, ...]
@@ -45,7 +45,13 @@ def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]
             getattr(backends.load(package, backend), name)(*args, *outputs if isinstance(outputs, tuple) else [outputs])
             return outputs
 
-        return register(name, allocate)(run)
+        operator = register(name, allocate)(run)
+
+        def call(*args: Any) -> T:
+            outputs: T = operator(*args) if torch.compiler.is_compiling() else replay.call(run, operator, args)
+            return outputs
+
+        return call
 
     return decorate
 
@@ -56,7 +62,7 @@ def allocate_if(needed: bool, like: Tensor, dtype: torch.dtype | None = None) ->
 
 
 def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-    return tuple(gradient if need else None for gradient, need in zip(gradients, needs, strict=True))
+    return tuple([gradient if need else None for gradient, need in zip(gradients, needs, strict=True)])
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

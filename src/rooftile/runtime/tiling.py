@@ -1,5 +1,6 @@
 """Launch plans: pure functions of a shape and a profile. Kernels loop, so any number of programs is right."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,9 @@ from rooftile.runtime.devices import MatmulTile, Profile, RowTile, Tile
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
 _MIN_BLOCK, _MIN_ROW = 256, 16
-_MAX_STAGES, _MAX_REGISTERS = 3, 255
+_MAX_REGISTERS = 255
+# With this much on its way to each core, memory is kept busy.
+_IN_FLIGHT_BYTES = 64 * 1024
 # The most programs that share one row.
 MAX_PARTS = 256
 
@@ -70,7 +73,7 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
 
     `element_bytes`, over all the tensors that a looping kernel reads, decides how many tiles it can fetch ahead.
     """
-    block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else tile.block
+    block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
     warps = min(profile.max_warps, tile.warps * scale)
     blocks, steps, stages, registers = ceil_div(width, block), ceil_div(rows, height), 1, 0
@@ -78,43 +81,63 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
         per_core = max(1, tile.per_core // scale)
         steps = min(steps, max(1, per_core * profile.cores // blocks))
         if element_bytes:
-            stages = min(_MAX_STAGES, 1 + profile.prefetch_bytes // (per_core * height * block * element_bytes))
+            column_bytes = per_core * height * element_bytes
+            ahead = max(2, ceil_div(_IN_FLIGHT_BYTES, column_bytes * min(max(width, block // 2), block)))
+            stages = 1 + min(ahead, profile.prefetch_bytes // (column_bytes * block))
         # Left alone, the compiler may take so many that the programs no longer fit a core together.
         registers = min(_MAX_REGISTERS, profile.lane_registers // (per_core * warps) // 8 * 8)
     return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height, registers)
 
 
-def column_sums(profile: Profile, rows: int, width: int) -> Plan:
-    """A program per strip of columns. A tall matrix gets narrow strips, which spread it over the cores."""
+def column_sums(profile: Profile, shapes: Sequence[Sequence[int]]) -> Plan:
+    """A program per strip of columns of each matrix. A tall one gets narrow strips, which spread it over the cores."""
     size, warps = profile.scan
-    block = size // _MIN_ROW if rows <= _MIN_ROW else _MIN_ROW
-    return Plan(min(ceil_div(width, block), profile.max_programs), block, warps, rows=size // block)
+    block = size // _MIN_ROW if max(shapes, key=lambda shape: shape[1])[0] <= _MIN_ROW else _MIN_ROW
+    strips = sum(ceil_div(width, block) for _, width in shapes)
+    return Plan(min(strips, profile.max_programs), block, warps, rows=size // block)
 
 
-def twice(profile: Profile, lines: int, length: int, across: int = 0) -> tuple[Plan, int]:
-    """For kernels that reduce a line and then map it: `lines` rows, or as many stacks of `across` columns.
+def long_rows(profile: Profile, rows: int, width: int, element_bytes: int) -> tuple[Plan, int]:
+    """For a kernel that reads each row twice. Also returns the length that one program takes.
 
-    Also returns the length that one program takes, which is less than a line when lines are too few to fill the device.
+    The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2.
     """
-    strip = min(profile.strip, next_power_of_2(across))
+    block = min(profile.twice.block, max(2 * _MIN_BLOCK, next_power_of_2(width * element_bytes) // 8))
+    warps = min(profile.twice.warps, block // (2 * _MIN_BLOCK)) or 1
+    plan, span = _split(profile, Tile(block, warps), rows, width, 1)
+    # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.
+    if plan.block == plan.warps * 2 * _MIN_BLOCK and plan.warps >= 16 and width % 16 == 0:
+        plan = plan._replace(registers=profile.lane_registers // 64)
+    return plan, span
+
+
+def strips(profile: Profile, stacks: int, length: int, across: int, element_bytes: int) -> tuple[Plan, int]:
+    """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
     # Short lines leave room for a wider strip.
-    strip = max(strip, min(next_power_of_2(across), profile.scan.block // next_power_of_2(length)))
-    lines *= ceil_div(max(1, across), strip)
-    split = 2 * lines <= profile.cores and length * strip > 2 * profile.twice.block
-    tile = profile.scan if split else profile.twice
-    block, warps = _fit(tile, max(strip, length * strip))
-    depth = block // strip
-    parts = min(MAX_PARTS, 8 * profile.cores // lines) if split else 1
-    # A program counts its elements in 32 bits.
-    span = round_up(ceil_div(length, max(parts, ceil_div(length, 2**30))), depth)
-    programs = min(lines * ceil_div(length, span), profile.max_programs)
-    return Plan(programs, strip, warps, rows=depth) if across else Plan(programs, block, warps), span
+    strip = min(next_power_of_2(across), max(profile.strip, min(_MIN_BLOCK, 4096 // next_power_of_2(length))))
+    block = min(profile.strips.block, max(4 * _MIN_BLOCK, next_power_of_2(length * strip * element_bytes) // 16))
+    tile = Tile(block, min(profile.strips.warps, max(1, block // (4 * _MIN_BLOCK))))
+    plan, span = _split(profile, tile, stacks * ceil_div(across, strip), length, strip)
+    return plan._replace(block=strip, rows=plan.block // strip), span
 
 
 def matmul(profile: Profile, tile: MatmulTile, rows: int, cols: int) -> Plan:
     """A program per core, each working through output tiles. `block` is the step along the inner dimension."""
     tiles = ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
     return Plan(min(tiles, profile.cores, profile.max_programs), tile.depth, tile.warps, tile.stages)
+
+
+def _split(profile: Profile, tile: Tile, lines: int, length: int, strip: int) -> tuple[Plan, int]:
+    """A program per line, or several where lines are too few to fill the device."""
+    parts = 1
+    if 2 * lines <= profile.cores and length * strip > 2 * profile.twice.block:
+        tile, parts = (
+            Tile(profile.scan.block, max(1, profile.scan.warps // 2)),
+            min(MAX_PARTS, 8 * profile.cores // lines),
+        )
+    # A program counts its elements in 32 bits.
+    span = round_up(ceil_div(length, max(parts, ceil_div(length, 2**30))), tile.block // strip)
+    return Plan(min(lines * ceil_div(length, span), profile.max_programs), *tile), span
 
 
 def _fit(tile: Tile, width: int) -> Tile:

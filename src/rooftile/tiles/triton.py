@@ -73,8 +73,11 @@ def load_tile(
     x: tl.tensor, stride: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
     FILL: tl.constexpr = 0.0,
 ) -> tl.tensor:  # fmt: skip
-    """A tile in fp32. The fill is selected afterwards: not every device honours a load's own."""
-    return tl.where(mask, tl.load(x + row * (stride // VEC * VEC) + cols, mask=mask).to(tl.float32), FILL)
+    """A tile in fp32. The fill is selected afterwards, if at all: not every device honours a load's own."""
+    tile = tl.load(x + row * (stride // VEC * VEC) + cols, mask=mask).to(tl.float32)
+    if FILL is not None:
+        tile = tl.where(mask, tile, FILL)
+    return tile
 
 
 @triton.jit
@@ -93,13 +96,23 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    """tanh to fp32 accuracy with no libdevice. The exponential form cancels near 0, so a series serves there."""
+def tanh_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """tanh and its derivative, to fp32 accuracy with no libdevice."""
+    half_exp = tl.exp2(x * (2 * LOG2E) - 1)
+    # A squared rsqrt takes half the instructions of a division.
+    r = tl.rsqrt(0.5 + half_exp)
+    below_one = r * r
+    # Neither 1 - tanh nor 1 + tanh may come from a difference that cancels.
+    slope = below_one * tl.where(x < 0, 2 * half_exp * below_one, 2 - below_one)
+    # The exponential form cancels near 0, so a series serves there.
     s = x * x
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    # A squared rsqrt takes half the instructions of a division.
-    r = tl.rsqrt(0.5 + tl.exp2(x * (2 * LOG2E) - 1))
-    return tl.where(s < 0.09, series, 1 - r * r)
+    return tl.where(s < 0.09, series, 1 - below_one), slope
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return tanh_and_slope(x)[0]
 
 
 @triton.jit

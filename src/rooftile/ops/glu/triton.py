@@ -1,5 +1,7 @@
 """The Triton back end. Both activations are x * sigmoid(k(x)), so one kernel serves them, in both directions."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,9 +30,17 @@ def glu_backward(
 def _run(
     gate: Tensor, up: Tensor, grad: Tensor | None, activation: str, inner: float, outer: float, *outputs: Tensor | None
 ) -> None:
-    if gate.is_contiguous() and up.is_contiguous():
-        # As one row, any width gets wide loads and full tiles.
-        gate, up, grad = gate.view(-1), up.view(-1), None if grad is None else grad.reshape(-1)
+    tensors = gate, up, grad, *outputs
+    if not (gate.is_contiguous() and up.is_contiguous()):
+        return _launch(activation, inner, outer, *tensors)
+    # As one row, any width gets wide loads and full tiles.
+    flat = [None if x is None else x.reshape(-1) for x in tensors]
+    for part in layout.flat_parts(gate.numel()):
+        _launch(activation, inner, outer, *(None if x is None else x[part] for x in flat))
+
+
+def _launch(activation: str, inner: float, outer: float, *tensors: Any) -> None:
+    gate, up, grad, *outputs = tensors
     profile, rows, width = profile_for(gate.device), gate.shape[:-1].numel(), gate.shape[-1]
     operands, vec = layout.strided(gate, up, grad)
     plan = tiling.tiled(profile, profile.elementwise, rows, width)

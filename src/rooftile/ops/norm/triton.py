@@ -5,6 +5,7 @@ each block's row sums, and an "apply" phase reads their totals. In backward a fe
 parameters' gradients in registers and leave one fp32 partial each, which are summed in a fixed order.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rooftile.runtime import layout, tiling
-from rooftile.runtime.devices import profile_for
+from rooftile.runtime.devices import Profile, RowTile, profile_for
 from rooftile.runtime.launch import launch, wanted
 from rooftile.tiles import triton as tiles
 
@@ -68,6 +69,15 @@ def _dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
+def _tile(profile: Profile, backward: bool, whole: bool, aligned: bool) -> RowTile:
+    if not aligned:
+        tile = profile.unaligned if whole else profile.unaligned._replace(widest=profile.unaligned.block)
+        return tile if backward else tile._replace(per_core=0)
+    if whole:
+        return profile.norm_backward if backward else profile.norm
+    return profile.columns if backward else RowTile(*profile.stream, widest=profile.columns.widest)
+
+
 class _Pass:
     """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows."""
 
@@ -75,9 +85,9 @@ class _Pass:
         self._x, self._profile = x, profile_for(x.device)
         self._operands, self._vec = layout.strided(x, *others)
         self._rows, self._width = x.shape[:-1].numel(), x.shape[-1]
-        tile = self._profile.norm_backward if backward else self._profile.norm
-        tile = tile if whole else tile._replace(widest=tile.block)
-        element_bytes = sum(t.itemsize for t in (x, *others) if t is not None)
+        tile = _tile(self._profile, backward, whole, self._vec > 1)
+        # Only wide loads can be fetched ahead.
+        element_bytes = sum(t.itemsize for t in (x, *others) if t is not None and self._vec > 1)
         self._plan = tiling.whole_rows(self._profile, tile, self._rows, self._width, element_bytes)
         self._blocks = tiling.ceil_div(self._width, self._plan.block)
         # The programs that share a block of columns in backward.
@@ -106,14 +116,16 @@ class _Pass:
                 sums = sums.sum(2)
             phase = "whole" if sums is None else "apply"
             launch(kernel, plan, device, *args, sums, PHASE=phase, VEC=self._vec, **constants)
-        for partials, gradient in self._partials:
-            plan = tiling.column_sums(self._profile, *partials.shape)
-            launch(_sum_partials, plan, device, partials, gradient, *partials.shape)
+        if self._partials:
+            plan = tiling.column_sums(self._profile, [partials.shape for partials, _ in self._partials])
+            operands = [(partials, gradient, *partials.shape) for partials, gradient in self._partials]
+            operands += [(None, None, 0, 0)] * (3 - len(operands))
+            launch(_sum_partials, plan, device, *itertools.chain(*operands))
 
     def _partial(self, gradient: Tensor, per_group: int) -> Tensor | None:
-        if not gradient.numel():
-            return None
         assert self._groups is not None
+        if not gradient.numel() or self._groups * per_group == 1:
+            return wanted(gradient)
         partials = gradient.new_empty((self._groups * per_group, gradient.numel()), dtype=torch.float32)
         self._partials.append((partials, gradient))
         return partials
@@ -136,15 +148,33 @@ def _row_sum(
 
 
 @triton.jit
+def _two_row_sums(
+    a: tl.tensor, b: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
+    blocks: tl.tensor, PHASE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Numbers `which` and the next. Joined, they make the warps wait for each other once."""
+    if PHASE == "whole":
+        first, second = tl.split(tl.sum(tl.join(a, b), 1))
+        first, second = first[:, None], second[:, None]
+    else:
+        first = _row_sum(a, sums, which, row, rows, block, blocks, PHASE)
+        second = _row_sum(b, sums, which + 1, row, rows, block, blocks, PHASE)
+    return first, second
+
+
+@triton.jit
 def _inverse_rms(squares: tl.tensor, width: tl.tensor, eps: tl.tensor, inside: tl.tensor) -> tl.tensor:
     # With eps 0, a row past the end would put inf * 0 into the partial sums.
     return tl.where(inside, tl.rsqrt(squares / width + eps), 0.0)
 
 
 @triton.jit
-def _vector(vector: tl.tensor, block: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, VEC: tl.constexpr) -> tl.tensor:
+def _vector(
+    vector: tl.tensor, block: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, VEC: tl.constexpr,
+    FILL: tl.constexpr = 0.0,
+) -> tl.tensor:  # fmt: skip
     row, cols, mask = tiles.place(0, block, 1, width, 1, BLOCK, VEC)
-    return tiles.load_tile(vector, 0, row, cols, mask, VEC)
+    return tiles.load_tile(vector, 0, row, cols, mask, VEC, FILL)
 
 
 @triton.jit
@@ -154,16 +184,34 @@ def _leave_columns(partials: tl.tensor, group: tl.tensor, block: tl.tensor, widt
         tl.store(partials + group * width + cols, tl.sum(tile, 0), mask=cols < width)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
+def _sum_columns(
+    partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, first: tl.tensor, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """This program's share of one gradient, from strip `first`. Returns its first strip of the next gradient."""
+    if partials is not None:
+        strips = tl.cdiv(tl.cast(width, tl.int64), BLOCK)
+        for block in range(first, strips, tl.num_programs(0)):
+            total = tl.zeros([ROWS, BLOCK], tl.float32)
+            for step in range(0, tl.cdiv(count, ROWS)):
+                row, cols, mask = tiles.place(step, block, count, width, ROWS, BLOCK, 1)
+                total += tiles.load_tile(partials, width, row, cols, mask, 1)
+            _leave_columns(out, 0, block, width, total)
+        first = (first + tl.num_programs(0) - strips % tl.num_programs(0)) % tl.num_programs(0)
+    return first
+
+
+@triton.jit(do_not_specialize=["a_count", "b_count", "c_count"])
 def _sum_partials(
-    partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    for block in range(tiles.program(), tl.cdiv(tl.cast(width, tl.int64), BLOCK), tl.num_programs(0)):
-        total = tl.zeros([ROWS, BLOCK], tl.float32)
-        for step in range(0, tl.cdiv(count, ROWS)):
-            row, cols, mask = tiles.place(step, block, count, width, ROWS, BLOCK, 1)
-            total += tiles.load_tile(partials, width, row, cols, mask, 1)
-        _leave_columns(out, 0, block, width, total)
+    a: tl.tensor, a_out: tl.tensor, a_count: tl.tensor, a_width: tl.tensor,
+    b: tl.tensor, b_out: tl.tensor, b_count: tl.tensor, b_width: tl.tensor,
+    c: tl.tensor, c_out: tl.tensor, c_count: tl.tensor, c_width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Up to three parameters' gradients, side by side."""
+    first = _sum_columns(a, a_out, a_count, a_width, tiles.program(), ROWS, BLOCK)
+    first = _sum_columns(b, b_out, b_count, b_width, first, ROWS, BLOCK)
+    _sum_columns(c, c_out, c_count, c_width, first, ROWS, BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -205,8 +253,7 @@ def _rms_backward(
             row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
             v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
-            squares = _row_sum(v * v, sums, 0, row, rows, block, blocks, PHASE)
-            along = _row_sum(g * w * v, sums, 1, row, rows, block, blocks, PHASE)
+            squares, along = _two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE)
             if PHASE != "reduce":
                 r = _inverse_rms(squares, width, eps, row < rows)
                 normed = v * r
@@ -227,10 +274,10 @@ def _dyt_forward(
 ) -> None:  # fmt: skip
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
-        y = tiles.tanh(tiles.load_tile(x, x_stride, row, cols, mask, VEC) * tl.load(alpha).to(tl.float32))
-        y *= _vector(weight, tile % blocks, width, BLOCK, VEC)
+        y = tiles.tanh(tiles.load_tile(x, x_stride, row, cols, mask, VEC, None) * tl.load(alpha).to(tl.float32))
+        y *= _vector(weight, tile % blocks, width, BLOCK, VEC, None)
         if bias is not None:
-            y += _vector(bias, tile % blocks, width, BLOCK, VEC)
+            y += _vector(bias, tile % blocks, width, BLOCK, VEC, None)
         tiles.store_tile(out, width, row, cols, mask, VEC, y)
 
 
@@ -251,8 +298,8 @@ def _dyt_backward(
             row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
             v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
-            t = tiles.tanh(a * v)
-            d = g * w * (1 - t * t)
+            t, slope = tiles.tanh_and_slope(a * v)
+            d = g * w * slope
             alpha_sum += d * v
             weight_sum += g * t
             bias_sum += g

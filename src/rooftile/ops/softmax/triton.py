@@ -36,20 +36,25 @@ def _run(x: Tensor, grad: Tensor | None, dim: int, log: bool, out: Tensor) -> No
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     lines = (outer, width) if inner == 1 else (outer, width, inner)
     x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)
+    element_bytes = x.itemsize + (0 if grad is None else grad.itemsize)
     if inner > 1:
-        plan, span = tiling.twice(profile, outer, width, inner)
+        plan, span = tiling.strips(profile, outer, width, inner, element_bytes)
         strides, grad_strides = x.stride(), (0, 0, 0) if grad is None else grad.stride()
         kernel, args = _strips, [x, *strides, grad, *grad_strides, out, outer, width, inner]
-        constants: dict[str, Any] = {"VEC": layout.vector(inner, *strides[:2], *grad_strides[:2])}
+        constants: dict[str, Any] = {
+            "SLABS": min(plan.rows, max(1, plan.rows * plan.block // (256 * plan.warps))),
+            "VEC": layout.vector(inner, *strides[:2], *grad_strides[:2]),
+        }
         size = outer * tiling.round_up(inner, plan.block)
     else:
         operands, vec = layout.strided(x, grad)
         # Rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
-        if width <= (profile.softmax.widest if vec == 8 else profile.softmax.block):
-            plan = tiling.whole_rows(profile, profile.softmax, outer, width, x.itemsize * (1 + (grad is not None)))
-            launch(_rows, plan, x.device, *operands, out, outer, width, LOG=log, VEC=vec, STAGES=plan.stages)
+        tile = profile.softmax if vec == 8 else profile.unaligned._replace(per_core=0)
+        if width <= tile.widest:
+            plan = tiling.whole_rows(profile, tile, outer, width)
+            launch(_rows, plan, x.device, *operands, out, outer, width, LOG=log, VEC=vec)
             return
-        plan, span = tiling.twice(profile, outer, width)
+        plan, span = tiling.long_rows(profile, outer, width, element_bytes)
         kernel, args, size = _long_rows, [*operands, out, outer, width], outer
         in_step = all(layout.in_step(t, out.view(lines)) for t in operands[::2] if isinstance(t, Tensor))
         constants = {"IN_STEP": in_step, "RAGGED": width % layout.ALIGN != 0}
@@ -77,11 +82,10 @@ def _result(x: tl.tensor, g: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: 
 @triton.jit(do_not_specialize=["x_stride", "grad_stride", "rows", "width"])
 def _rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rows that fit a tile, read once."""
-    for step in tl.range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0), num_stages=STAGES):
+    for step in range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
         if grad is None:
             v = tiles.load_tile(x, x_stride, row, cols, mask, VEC, tiles.NEG_INF)
@@ -129,9 +133,10 @@ def _apply(
 
 
 @triton.jit
-def _combine(partials: tl.tensor, part: tl.tensor, parts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    peak = tl.where(part < parts, tl.load(partials + 2 * part, mask=part < parts), tiles.LOWEST)
-    total = tl.where(part < parts, tl.load(partials + 2 * part + 1, mask=part < parts), 0.0)
+def _combine(partials: tl.tensor, part: tl.tensor, parts: tl.tensor, LINES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each part leaves the peaks of `LINES` lines, and then their totals."""
+    peak = tl.where(part < parts, tl.load(partials + 2 * part * LINES, mask=part < parts), tiles.LOWEST)
+    total = tl.where(part < parts, tl.load(partials + (2 * part + 1) * LINES, mask=part < parts), 0.0)
     return tiles.softmax_finish(peak, total)
 
 
@@ -156,7 +161,7 @@ def _long_rows(
             at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
 
         if PHASE == "apply":
-            peak, total = _combine(partials + 2 * row * parts, tl.arange(0, _MAX_PARTS), parts)
+            peak, total = _combine(partials + 2 * row * parts, tl.arange(0, _MAX_PARTS), parts, 1)
         else:
             peak, total = _reduce(x, at, grad, grad_at, tl.arange(0, BLOCK), count, count, LOG)
             if RAGGED:
@@ -182,37 +187,48 @@ def _strips(
     x: tl.tensor, x_outer: tl.tensor, x_stride: tl.tensor, x_inner: tl.tensor, grad: tl.tensor, grad_outer: tl.tensor,
     grad_stride: tl.tensor, grad_inner: tl.tensor, out: tl.tensor, outer: tl.tensor, width: tl.tensor, inner: tl.tensor,
     partials: tl.tensor, parts: tl.tensor, span: tl.tensor, LOG: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
+    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up.
+
+    A thread makes one load in each of a tile's `SLABS`, at the same place, so threads meet only after the loop.
+    """
     strips = tl.cdiv(tl.cast(inner, tl.int64), BLOCK)
-    for task in range(tiles.program(), outer * strips * parts, tl.num_programs(0)):
+    tasks = outer * strips * parts
+    for turn in range(tiles.program(), tasks, tl.num_programs(0)):
+        # The cache still holds what the first phase read last.
+        task = tasks - 1 - turn if PHASE == "apply" else turn
         stack, strip, part = task // strips // parts, task % strips, task // strips % parts
         first, stop = part * span // ROWS, tl.cdiv(tl.minimum((part + 1) * span, width), ROWS)
         start, grad_start = stack * (x_outer // VEC * VEC), stack * (grad_outer // VEC * VEC)
         down, grad_down = x_stride // VEC * VEC, grad_stride // VEC * VEC
-        slots = 2 * parts * ((stack * strips + strip) * BLOCK + tl.arange(0, BLOCK))
+        slots = 2 * parts * (stack * strips + strip) * BLOCK + tl.arange(0, BLOCK)
 
-        peak, total = tiles.softmax_start(BLOCK, 1)
         if PHASE == "apply":
-            for group in range(0, parts, ROWS):
-                some = (group + tl.arange(0, ROWS))[:, None] + tl.zeros([1, BLOCK], tl.int32)
-                more_peak, more_total = _combine(partials + slots[None, :], some, parts)
+            peak, total = tiles.softmax_start(BLOCK, 1)
+            for group in range(0, parts, ROWS // SLABS):
+                some = group + tl.arange(0, ROWS // SLABS)[:, None]
+                more_peak, more_total = _combine(partials + slots[None, :], some, parts, BLOCK)
                 peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
         else:
+            peaks = tl.full([ROWS // SLABS, BLOCK], tiles.LOWEST, tl.float32)
+            totals = tl.zeros([ROWS // SLABS, BLOCK], tl.float32)
             for step in range(first, stop):
                 row, cols, mask = tiles.place(step, strip, width, inner, ROWS, BLOCK, VEC)
                 v = tl.load(x + start + row * down + cols * x_inner, mask=mask, eviction_policy="evict_last")
                 if grad is None:
-                    more_peak, more_total = tiles.softmax_finish(tl.where(mask, v.to(tl.float32), tiles.NEG_INF), 1.0)
-                    peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
+                    z = tl.reshape(tl.where(mask, v.to(tl.float32), tiles.NEG_INF), [SLABS, ROWS // SLABS, BLOCK])
+                    higher = tl.maximum(peaks, tl.max(z, 0))
+                    peaks, totals = higher, totals * tiles.exp(peaks - higher) + tl.sum(tiles.exp(z - higher[None]), 0)
                 else:
                     at = grad_start + row * grad_down + cols * grad_inner
                     g = tl.load(grad + at, mask=mask, eviction_policy="evict_last")
-                    total += tl.sum(tl.where(mask, _term(v.to(tl.float32), g.to(tl.float32), LOG), 0.0), 0)
+                    terms = tl.where(mask, _term(v.to(tl.float32), g.to(tl.float32), LOG), 0.0)
+                    totals += tl.sum(tl.reshape(terms, [SLABS, ROWS // SLABS, BLOCK]), 0)
+            peak, total = tiles.softmax_finish(peaks, totals)
         if PHASE == "reduce":
-            tl.store(partials + slots + 2 * part, peak)
-            tl.store(partials + slots + 2 * part + 1, total)
+            tl.store(partials + slots + 2 * part * BLOCK, peak)
+            tl.store(partials + slots + (2 * part + 1) * BLOCK, total)
         else:
             for step in range(first, stop):
                 row, cols, mask = tiles.place(first + stop - 1 - step, strip, width, inner, ROWS, BLOCK, VEC)

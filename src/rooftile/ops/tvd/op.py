@@ -9,7 +9,7 @@ from rooftile.runtime import backends, checks, library
 
 backends.declare("tvd")
 
-#: Signs in one int16. A sign's bits are p > q and p < q, and both are clear at a tie or in an ignored row.
+#: Signs in one int16. A sign's low bit is clear at a tie or in an ignored row, and else its high bit is p < q.
 PACK = 8
 
 

@@ -20,7 +20,7 @@ def tvd_forward(
         if kept is not None:
             gap.masked_fill_(~kept[rows, None], 0)
         if save:
-            bits = F.pad((gap > 0).short() + 2 * (gap < 0).short(), (0, -gap.shape[1] % PACK))
+            bits = F.pad((gap > 0).short() + 3 * (gap < 0).short(), (0, -gap.shape[1] % PACK))
             signs[rows, words] = (bits.unflatten(1, (-1, PACK)) << _shifts(bits)).sum(2, dtype=torch.int16)
         if each:
             loss.view(lines)[rows, cols] = gap.abs_().div_(2)
@@ -38,7 +38,7 @@ def tvd_backward(
     for rows, cols, words in _blocks(grad.device, *lines):
         half = grad[rows, cols] / 2
         bits = (signs[rows, words, None] >> _shifts(signs)).flatten(1)[:, : half.shape[1]]
-        d = half.where(bits & 1 != 0, (-half).where(bits & 2 != 0, 0))
+        d = half.where(bits & 2 == 0, -half).where(bits & 1 != 0, 0)
         if needs[0]:
             d_p.view(lines)[rows, cols] = d
         if needs[1]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.ops.tvd import op
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch, wanted
+from rooftile.runtime.launch import launch
 from rooftile.tiles import triton as tiles
 
 _PACK = tl.constexpr(op.PACK)
@@ -17,11 +17,16 @@ _PACK = tl.constexpr(op.PACK)
 def tvd_forward(
     p: Tensor, q: Tensor, kept: Tensor | None, lines: list[int], each: bool, save: bool, loss: Tensor, signs: Tensor
 ) -> None:
-    plan, blocks = _plan(p.device, *lines)
-    operands, vec = layout.strided(p.reshape(lines), q.reshape(lines))
-    partials = None if each else loss.new_empty(tiling.ceil_div(lines[0], plan.rows) * blocks)
-    outputs = loss if each else None, partials, wanted(signs)
-    launch(_forward, plan, p.device, *operands, kept, *lines, blocks, *outputs, VEC=vec)
+    p, q, pieces = p.reshape(lines), q.reshape(lines), _pieces(p.device, *lines)
+    sizes = [tiling.ceil_div(lines[0], plan.rows) * blocks for _, _, plan, blocks in pieces]
+    partials = None if each else loss.new_empty(sum(sizes))
+    for number, (cols, words, plan, blocks) in enumerate(pieces):
+        operands, vec = layout.strided(p[:, cols], q[:, cols])
+        outputs = _cut(loss if each else None, lines[0], cols), _cut(partials, 1, slice(number and sizes[0], None))
+        launch(
+            _forward, plan, p.device, *operands, kept, *p[:, cols].shape, blocks, *outputs,
+            _cut(signs, lines[0], words), VEC=vec,
+        )  # fmt: skip
     if partials is not None:
         torch.sum(partials, 0, out=loss)
 
@@ -30,17 +35,29 @@ def tvd_backward(
     signs: Tensor, grad: Tensor, lines: list[int], shape: list[int], p_dtype: torch.dtype, q_dtype: torch.dtype,
     needs: list[bool], d_p: Tensor, d_q: Tensor,
 ) -> None:  # fmt: skip
-    plan, blocks = _plan(grad.device, *lines)
     # A reduced loss's upstream is a scalar, and so in effect is that of `tvd(..., reduction="none").sum()`.
-    each = any(grad.stride())
-    operands, vec = layout.strided(grad.reshape(lines)) if each else ([grad, 0], layout.vector(lines[1]))
-    launch(_backward, plan, grad.device, *operands, signs, *lines, blocks, wanted(d_p), wanted(d_q), EACH=each, VEC=vec)
+    each, rows = any(grad.stride()), lines[0]
+    for cols, words, plan, blocks in _pieces(grad.device, *lines):
+        width = len(range(lines[1])[cols])
+        operands, vec = layout.strided(grad.reshape(lines)[:, cols]) if each else ([grad, 0], layout.vector(width))
+        launch(
+            _backward, plan, grad.device, *operands, _cut(signs, rows, words), rows, width, blocks,
+            _cut(d_p, rows, cols), _cut(d_q, rows, cols), EACH=each, VEC=vec,
+        )  # fmt: skip
 
 
-def _plan(device: torch.device, rows: int, width: int) -> tuple[tiling.Plan, int]:
-    profile = profile_for(device)
-    plan = tiling.tiled(profile, profile.stream, rows, width)
-    return plan, tiling.ceil_div(width, plan.block)
+def _pieces(device: torch.device, rows: int, width: int) -> list[tuple[slice, slice, tiling.Plan, int]]:
+    """For each launch: its columns, the words that hold their signs, its plan, and its blocks in a row."""
+    profile, pieces = profile_for(device), []
+    for cols in layout.flat_parts(width) if rows == 1 else [slice(width)]:
+        start, stop, _ = cols.indices(width)
+        plan = tiling.tiled(profile, profile.packing, rows, stop - start)
+        pieces.append((cols, slice(start // op.PACK, None), plan, tiling.ceil_div(stop - start, plan.block)))
+    return pieces
+
+
+def _cut(output: Tensor | None, rows: int, cols: slice) -> Tensor | None:
+    return output.view(rows, -1)[:, cols] if output is not None and output.numel() else None
 
 
 @triton.jit
@@ -63,14 +80,17 @@ def _forward(
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         read = mask if kept is None else mask & (tl.load(kept + row, mask=row < rows) != 0)
-        gap = tiles.load_tile(p, p_stride, row, cols, read, VEC) - tiles.load_tile(q, q_stride, row, cols, read, VEC)
+        gap = tiles.load_tile(p, p_stride, row, cols, read, VEC, None)
+        gap = tl.where(read, gap - tiles.load_tile(q, q_stride, row, cols, read, VEC, None), 0.0)
         tiles.store_tile(losses, width, row, cols, mask, VEC, tl.abs(gap) * 0.5)
         if partials is not None:
             tl.store(partials + tile, tl.sum(tl.sum(tl.abs(gap), 1), 0) * 0.5)
         if signs is not None:
-            bits = tl.reshape(tl.where(gap > 0, 1, tl.where(gap < 0, 2, 0)), [ROWS, BLOCK // _PACK, _PACK])
+            # Scaled until any gap but 0 is above 2, a float's top two bits are its code. Comparing costs twice as much.
+            codes = (gap * 2.0**127 * 2.0**127).to(tl.int32, bitcast=True) >> 30 & 3
+            codes = tl.reshape(codes, [ROWS, BLOCK // _PACK, _PACK]) << 2 * tl.arange(0, _PACK)[None, None, :]
             at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)
-            tl.store(at, tl.sum(bits << 2 * tl.arange(0, _PACK)[None, None, :], 2).to(tl.int16), mask=inside)
+            tl.store(at, tl.sum(codes, 2).to(tl.int16), mask=inside)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks"])
@@ -82,8 +102,10 @@ def _backward(
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)
         words = tl.load(at, mask=inside).to(tl.int32)[:, :, None]
-        bits = tl.reshape(words >> 2 * tl.arange(0, _PACK)[None, None, :], [ROWS, BLOCK])
-        half = 0.5 * (tiles.load_tile(grad, grad_stride, row, cols, mask, VEC) if EACH else tl.load(grad))
-        d = tl.where((bits & 1) != 0, half, tl.where((bits & 2) != 0, -half, 0.0))
+        # As a float's top two bits, a code is 0, 2 or -2.
+        bits = tl.reshape(words << (30 - 2 * tl.arange(0, _PACK))[None, None, :], [ROWS, BLOCK]) & -(2**30)
+        twice_sign = bits.to(tl.float32, bitcast=True)
+        quarter = 0.25 * (tiles.load_tile(grad, grad_stride, row, cols, mask, VEC) if EACH else tl.load(grad))
+        d = tl.where(twice_sign != 0, twice_sign * quarter, 0.0)
         tiles.store_tile(d_p, width, row, cols, mask, VEC, d)
         tiles.store_tile(d_q, width, row, cols, mask, VEC, -d)
