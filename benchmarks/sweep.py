@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.workload import Case
 
-WIDTHS = [64, 127, 768, 1023, 2048, 3072, 4099, 8192, 12288, 20000, 32768, 50257, 131072, 262144]
+WIDTHS = [64, 127, 128, 256, 512, 768, 1023, 2048, 3072, 4099, 8192, 12288, 20000, 32768, 50257, 131072, 262144]
 # The other ops share their plans with these two, and get fewer shapes.
 THOROUGH = ["softmax", "rms_norm"]
 OTHERS = ["add_rms_norm", "dyt", "poly_norm", "swiglu", "tvd"]

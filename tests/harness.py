@@ -75,14 +75,17 @@ def differentiate(function, inputs, upstream=None, frozen=()):
     return results, upstream
 
 
+def widened(inputs):
+    return {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+
+
 def check(function, reference, inputs, frozen=(), upstream=None):
     """fp32 must be near the fp64 reference. With 16-bit inputs, the bound is twice PyTorch's own error."""
     before = {name: x.clone() for name, x in inputs.items()}
     with poisoned():
         ours, upstream = differentiate(function, inputs, upstream, frozen)
     torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
-    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    exact, _ = differentiate(reference, wide, upstream, frozen)
+    exact, _ = differentiate(reference, widened(inputs), upstream, frozen)
     theirs, _ = differentiate(reference, inputs, upstream, frozen)
     narrow = any(x.is_floating_point() and x.itemsize == 2 for x in inputs.values())
     for name, result in ours.items():

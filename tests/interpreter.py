@@ -30,6 +30,15 @@ def mend():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def call_device_function(self, *args, **kwargs):
+        """Its own patches the language anew for each call, which is half of a test's time."""
+        if self.fn.__module__ not in patched:
+            patched.add(self.fn.__module__)
+            return call(self, *args, **kwargs)
+        return self.rewrite()(*args, **kwargs)
+
+    call, patched = interpreter.InterpretedFunction.__call__, set()
+    interpreter.InterpretedFunction.__call__ = call_device_function
     interpreter._convert_float = convert_rounding
     interpreter.InterpreterBuilder.create_dot = dot_widening
     interpreter._patch_lang_tensor = patch_tensor_index

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, differentiate, laid_out, leaves, randn
-from hypothesis import given
+from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, differentiate, error, laid_out, leaves, randn, widened
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from specs import SPECS
 from torch.utils import _pytree as pytree
@@ -54,7 +54,12 @@ def test_any_shape(op, rows, width, layout, seed):
     torch.manual_seed(seed)
     # Smaller values keep a row of two or three elements well conditioned.
     inputs = {k: x / 3 if x.is_floating_point() else x for k, x in op.inputs(rows, width, torch.float32).items()}
-    check(op.function, op.reference, laid_out(inputs, layout))
+    inputs = laid_out(inputs, layout)
+    # Even so a gradient can cancel, to where no fp32 computation has five digits of it.
+    plain, upstream = differentiate(op.reference, inputs)
+    exact, _ = differentiate(op.reference, widened(inputs), upstream)
+    assume(all(error(plain[name], exact[name]) < 1e-6 for name in exact))
+    check(op.function, op.reference, inputs, upstream=upstream)
 
 
 @pytest.mark.parametrize("rows", [(0,), (2, 0)], ids=str)

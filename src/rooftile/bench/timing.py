@@ -63,7 +63,11 @@ def median_ms(
     synchronize(device)
     ms = statistics.median(start.elapsed_time(end) for start, end in pairs[-runs:])
     # A step that waits for the device shows its own host time only when it starts from idle.
-    return Times(ms, min(host, statistics.median(hosts)))
+    host = min(host, statistics.median(hosts))
+    if ms < host < _MAX_HOST_MS:
+        # A model that is bound by the host calls back to back, with its threads awake and its caches warm.
+        host = statistics.median([_wall_ms(step) for _ in range(2 * _MAX_RUNS)][_MAX_RUNS:])
+    return Times(ms, host)
 
 
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:

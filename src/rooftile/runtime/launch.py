@@ -30,7 +30,7 @@ def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: b
     if recorder:
         # The interpreter compiles nothing.
         launcher = _launcher(compiled, plan.programs, device) if compiled else kernel[(plan.programs,)]
-        recorder.add(launcher, [*args, *(constants[name] for name in kernel.arg_names[len(args) :])])
+        recorder.add(launcher, [*args, *(constants[name] for name in kernel.arg_names[len(args) :])], not compiled)
 
 
 def _launcher(compiled: Any, programs: int, device: torch.device) -> Callable[..., None]:
