@@ -53,8 +53,8 @@ def poisoned():
 
 
 def leaves(inputs, frozen=()):
-    """The same memory, as fresh leaves. RoPE's tables get no gradient."""
-    frozen = (*frozen, "cos", "sin")
+    """The same memory, as fresh leaves. Some inputs never get a gradient."""
+    frozen = (*frozen, "cos", "sin", "advantages", "old_logprobs", "ref_logprobs", "vllm_is_ratio")
     return {name: x.detach().requires_grad_(x.is_floating_point() and name not in frozen) for name, x in inputs.items()}
 
 
@@ -95,6 +95,15 @@ def check(function, reference, inputs, frozen=(), upstream=None):
             bound = max(bound, 2 * error(theirs[name], exact[name]))
         assert error(result, exact[name]) <= bound, name
     return ours
+
+
+def matmul_work(step):
+    """The multiplications in PyTorch's matmuls."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
+        step()
+    first_operand = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    operands = [e.input_shapes[first_operand[e.name] :] for e in trace.events() if e.name in first_operand]
+    return sum(a[0] * a[1] * b[1] for a, b, *_ in operands)
 
 
 def _inside_nan(x, shape, view):

@@ -10,6 +10,8 @@ from harness import labels, randn
 import rooftile
 from rooftile.ops.cross_entropy import reference as cross_entropy
 from rooftile.ops.glu import reference as glu
+from rooftile.ops.grpo import reference as grpo
+from rooftile.ops.logprobs import reference as logprobs
 from rooftile.ops.norm import reference as norm
 from rooftile.ops.rope import reference as rope
 from rooftile.ops.softmax import reference as softmax
@@ -65,6 +67,24 @@ def labelled_distributions(rows, classes, dtype):
     return distributions(rows, classes, dtype) | {"labels": labels(rows, classes)}
 
 
+def sampled(source, rows, classes, dtype):
+    names = {"input": "logits"} if source is logits else {}
+    return {(names | {"target": "tokens"}).get(k, k): x for k, x in source(rows, classes, dtype).items()}
+
+
+def completions(source, rows, classes, dtype):
+    """The old and reference policies are near the current one, as in training."""
+    shape = math.prod(rows[:-1]), rows[-1] if rows else 1
+    inputs = sampled(source, shape, classes, dtype)
+    now = (logprobs.token_logprobs if source is logits else logprobs.linear_token_logprobs)(**inputs).logprobs
+    return inputs | {
+        "mask": inputs["tokens"] != -100,
+        "advantages": randn(shape[0]).abs() + 0.5,
+        "old_logprobs": now + randn(*shape, scale=0.2),
+        "ref_logprobs": now + randn(*shape, scale=0.5),
+    }
+
+
 def spec(name, module, inputs, **options):
     return Spec(partial(getattr(rooftile, name), **options), partial(getattr(module, name), **options), inputs)
 
@@ -75,6 +95,13 @@ SPECS = {
     "linear_cross_entropy": spec("linear_cross_entropy", cross_entropy, head),
     "linear_cross_entropy-none": spec(
         "linear_cross_entropy", cross_entropy, partial(head, bias=True), reduction="none"
+    ),
+    "token_logprobs": spec("token_logprobs", logprobs, partial(sampled, logits), temperature=0.8, return_entropy=True),
+    "linear_token_logprobs": spec("linear_token_logprobs", logprobs, partial(sampled, head), return_entropy=True),
+    # sapo is smooth. Under a clip, 16-bit logits would put a token now on one side and now on the other.
+    "grpo_loss": spec("grpo_loss", grpo, partial(completions, logits), loss_type="sapo", beta=0.1, return_entropy=True),
+    "linear_grpo_loss": spec(
+        "linear_grpo_loss", grpo, partial(completions, head), loss_type="sapo", importance_sampling_level="sequence"
     ),
     "softmax": spec("softmax", softmax, named("input")),
     "log_softmax": spec("log_softmax", softmax, named("input")),

@@ -14,7 +14,12 @@ from rooftile.cli import main
 
 CEILINGS = timing.Ceilings(1e9, 1e9)
 CASE = Case("cross_entropy", (6, 40), "plain", "float32")
-SHAPES = {"linear_cross_entropy": (6, 16, 40), "rope": (3, 2, 1, 5, 16)}
+SHAPES = {
+    **dict.fromkeys(["linear_cross_entropy", "linear_token_logprobs"], (6, 16, 40)),
+    "grpo_loss": (3, 2, 40),
+    "linear_grpo_loss": (3, 2, 16, 40),
+    "rope": (3, 2, 1, 5, 16),
+}
 
 
 @pytest.fixture(autouse=True)

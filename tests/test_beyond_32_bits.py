@@ -48,6 +48,19 @@ def test_last_rows(function, shape, names, parameters):
             assert error(result[-1:], alone[name].double()) < 2**-10, name
 
 
+def test_grpo_and_entropy():
+    inputs = {"logits": huge((17, 1025, 131072)), "tokens": torch.randint(131072, (17, 1024), device=DEVICE)}
+    last = {name: x[-1:].clone() for name, x in inputs.items()}
+
+    def grpo(logits, tokens):
+        return rooftile.grpo_loss(logits, tokens, torch.ones(len(tokens), device=DEVICE), normalizer=1).loss
+
+    for function in grpo, partial(rooftile.token_logprobs, return_entropy=True):
+        whole, upstream = differentiate(function, inputs)
+        alone, _ = differentiate(function, last, [g[-1:] if g.dim() else g for g in upstream])
+        assert all(torch.equal(result[-1:], alone[name]) for name, result in whole.items() if result.dim())
+
+
 def test_one_row():
     x = torch.zeros(2**31 + 5, dtype=torch.bfloat16, device=DEVICE)
     x[-2] = 100

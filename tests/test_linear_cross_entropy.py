@@ -8,7 +8,7 @@ import pytest
 import specs
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, check, close, differentiate, error, randn, tensor
+from harness import DEVICE, DTYPES, check, close, differentiate, error, matmul_work, randn, tensor
 
 import rooftile
 from rooftile.bench.timing import peak_memory
@@ -58,8 +58,9 @@ def test_all_ignored(skip_ignored):
     ("frozen", "options", "dtype", "matmuls"),
     [
         ((), {}, torch.float32, 3),
-        ((), {"reduction": "none"}, torch.float32, 4),
-        ((), {}, torch.float16, 4),
+        ((), {"reduction": "none"}, torch.float32, 3.5),
+        ((), {"reduction": "none", "max_workspace_bytes": MIB}, torch.float32, 3),
+        ((), {}, torch.float16, 3.5),
         (["input"], {}, torch.float32, 2),
         (["linear_weight"], {}, torch.float32, 2),
         (["linear_weight"], {}, torch.float16, 2),
@@ -68,14 +69,9 @@ def test_all_ignored(skip_ignored):
     ],
 )
 def test_matmul_work(frozen, options, dtype, matmuls):
-    inputs = specs.head((20,), 320, dtype)
-    function = partial(fused, max_workspace_bytes=8 * 320 * dtype.itemsize, **options)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
-        differentiate(function, inputs, frozen=frozen)
-    first_operand = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
-    operands = [e.input_shapes[first_operand[e.name] :] for e in trace.events() if e.name in first_operand]
-    work = sum(a[0] * a[1] * b[1] for a, b, *_ in operands)
-    assert work == matmuls * (inputs["target"] != -100).sum().item() * 320 * 40
+    inputs = specs.head((20,), 320, dtype) | {"target": tensor([-100] * 4 + list(range(16)))}
+    function = partial(fused, **{"max_workspace_bytes": 8 * 320 * dtype.itemsize} | options)
+    assert matmul_work(partial(differentiate, function, inputs, frozen=frozen)) == matmuls * 16 * 320 * 40
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
@@ -108,7 +104,9 @@ def test_chunk_size(tokens, limit, trains, per_token, expected):
     assert head.chunk_size(tokens, 2 * 128256, limit, trains, per_token) == expected
 
 
-def test_16_bit_accumulation():
+def test_16_bit_accumulation(backend):
+    if backend == "triton" and DEVICE.type == "cpu":
+        pytest.skip("too slow in the interpreter")
     inputs = {
         "input": torch.ones(1024, 1, dtype=torch.bfloat16, device=DEVICE),
         "linear_weight": torch.zeros(2, 1, dtype=torch.bfloat16, device=DEVICE),

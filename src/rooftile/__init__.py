@@ -5,6 +5,11 @@ from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.glu.op import geglu, swiglu
+from rooftile.ops.grpo.linear import linear_grpo_loss
+from rooftile.ops.grpo.op import grpo_loss
+from rooftile.ops.grpo.policy import GRPOResult
+from rooftile.ops.logprobs.op import linear_token_logprobs, token_logprobs
+from rooftile.ops.logprobs.result import LogprobsResult
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.rope.op import rope
 from rooftile.ops.softmax.op import log_softmax, softmax
@@ -16,12 +21,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyResult",
+    "GRPOResult",
+    "LogprobsResult",
     "add_rms_norm",
     "backend_for",
     "cross_entropy",
     "dyt",
     "geglu",
+    "grpo_loss",
     "linear_cross_entropy",
+    "linear_grpo_loss",
+    "linear_token_logprobs",
     "log_softmax",
     "nn",
     "override_torch",
@@ -31,6 +41,7 @@ __all__ = [
     "set_backend",
     "softmax",
     "swiglu",
+    "token_logprobs",
     "tvd",
     "use_backend",
 ]

@@ -9,6 +9,8 @@ from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.glu.op import swiglu
+from rooftile.ops.grpo.op import grpo_loss
+from rooftile.ops.grpo.policy import GRPOResult
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.tvd.op import tvd
 
@@ -159,6 +161,18 @@ class LinearCrossEntropyLoss(_Loss):
         self, input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any
     ) -> Tensor | CrossEntropyResult:
         return linear_cross_entropy(input, linear_weight, target, **{"weight": self.weight, **self.options, **options})
+
+
+class GRPOLoss(_Loss):
+    """`grpo_loss` with its keywords bound."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(grpo_loss, options)
+
+    def forward(
+        self, logits: Tensor, tokens: Tensor, advantages: Tensor, mask: Tensor | None = None, **options: Any
+    ) -> GRPOResult:
+        return grpo_loss(logits, tokens, advantages, mask, **{**self.options, **options})
 
 
 class TVDLoss(_Loss):

@@ -1,5 +1,6 @@
 """The two cross entropies as workloads, and their peers."""
 
+import importlib.util
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,7 @@ from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.runtime.tiling import ceil_div
 
 # The logits' deviation. As in a trained model a few classes stand out, so that a wrong softmax shows in the gradient.
-_SPREAD = 3.0
+SPREAD = 3.0
 
 
 def _options(case: Case) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def _eager(case: Case) -> Function:
 
 def _logits(case: Case, device: torch.device) -> Inputs:
     return {
-        "input": torch.empty(case.shape, dtype=case.torch_dtype, device=device).normal_(std=_SPREAD).requires_grad_(),
+        "input": torch.empty(case.shape, dtype=case.torch_dtype, device=device).normal_(std=SPREAD).requires_grad_(),
         "target": _labels(case, case.shape[:-1], device),
     }
 
@@ -87,7 +88,7 @@ def _transformer_engine(case: Case) -> Function:
 
 def _head(case: Case, device: torch.device) -> Inputs:
     tokens, hidden, classes = case.shape
-    weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=_SPREAD / hidden**0.5)
+    weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=SPREAD / hidden**0.5)
     return {
         "input": torch.randn(tokens, hidden, dtype=case.torch_dtype, device=device, requires_grad=True),
         "linear_weight": weight.requires_grad_(case.variant != "frozen"),
@@ -127,17 +128,26 @@ def _torch_linear(case: Case) -> Function:
     return partial(require("torch.nn.functional").linear_cross_entropy, reduction=reduction, options=options)
 
 
-def _trl(case: Case) -> Function:
+def trl_logprobs(softcap: float | None = None) -> Function:
+    """TRL's chunked head, from hidden states, a weight and tokens."""
     function = require("trl.kernels.chunked_logprob").ChunkedLogProbFunction.apply
     # Its backward imports one ZeRO-3 helper, a null context on one GPU, from a module that needs all of TRL's stack.
-    utils: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: nullcontext())
-    sys.modules.setdefault("trl.trainer.utils", utils)
+    if importlib.util.find_spec("datasets") is None:
+        utils: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: nullcontext())
+        sys.modules.setdefault("trl.trainer.utils", utils)
+    return lambda input, weight, tokens: function(
+        input, weight, None, tokens, 1.0, 32768, softcap, 1.0, (), None, None
+    )[0]
+
+
+def _trl(case: Case) -> Function:
     reduction, softcap = _options(case).values()
+    function = trl_logprobs(softcap)
 
     def loss(input: Tensor, linear_weight: Tensor, target: Tensor) -> Tensor:
         if case.variant == "half-ignored":
             input, target = input[target != -100], target[target != -100]
-        losses: Tensor = -function(input, linear_weight, None, target, 1.0, 32768, softcap, 1.0, (), None, None)[0]
+        losses: Tensor = -function(input, linear_weight, target)
         return losses if reduction == "none" else losses.mean()
 
     return loss

@@ -106,7 +106,7 @@ def _problem(case: Case, device: torch.device) -> _Problem:
     reference = workload.reference(case, inputs)
     shared = {name: _widen(inputs[name]) for name in workload.shared}
     rows = next(iter(inputs.values()))
-    step = max(1, _BLOCK // max(rows[0].numel(), case.shape[-1]))
+    step = max(1, _BLOCK // max(rows[0].numel(), rows[0].shape[:-1].numel() * case.shape[-1]))
     # fp16 needs a loss scale. Else a scalar's upstream is 1, as in `loss.backward()`.
     loss_scale = 4096.0 if case.dtype == "float16" else 1.0
     upstream_blocks, sketch_blocks = [], []

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import cross_entropy, row_ops
+from rooftile.bench import cross_entropy, rl, row_ops
 from rooftile.bench.workload import Case, Function, Unavailable, Workload
 from rooftile.runtime import backends
 
-WORKLOADS: dict[str, Workload] = cross_entropy.WORKLOADS | row_ops.WORKLOADS
+WORKLOADS: dict[str, Workload] = cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS
 
 
 def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Function]]:

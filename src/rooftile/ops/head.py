@@ -1,6 +1,6 @@
 """The chunk loop of every `linear_*` op: a linear layer whose logits exist for only a few tokens at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -61,6 +61,10 @@ def prepare(
     return input.reshape(input.shape[:-1].numel(), input.shape[-1]), linear_weight, linear_bias, settings
 
 
+def needed(*operands: Tensor | None) -> list[bool]:
+    return [torch.is_grad_enabled() and x is not None and x.requires_grad for x in operands]
+
+
 def allocate_gradients(input: Tensor, weight: Tensor, needs: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
     """Tensors like those that `Head.gradients` returns: empty where no gradient is needed."""
     shapes = input.shape, weight.shape, weight.shape[:1]
@@ -86,9 +90,30 @@ def chunk_size(tokens: int, row_bytes: int, limit: int | None, trains: bool, per
     return tiled if tiled <= most else even
 
 
+def whole_sequences(lengths: Sequence[int], chunk: int, most: int) -> list[list[slice]]:
+    """Groups of chunks that begin and end with a sequence.
+
+    A chunk grows past `chunk` tokens, up to `most`, so that there are no more of them than if they were cut anywhere.
+    Only a sequence longer than `most` makes a group of several.
+    """
+    groups, start, stop = [], 0, 0
+    for length, following in zip(lengths, [*lengths[1:], most], strict=False):
+        stop += length
+        if stop - start >= chunk or (stop > start and stop - start + following > most):
+            groups.append(_cut(start, stop, ceil_div(stop - start, ceil_div(stop - start, most))))
+            start = stop
+    return groups
+
+
+def _cut(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
 class Head:
-    """One pass over the kept tokens. For each of `chunks()`, the caller turns `logits()` into their gradient, in place,
-    and hands that to `accumulate()`. `needs` says which of the input, the weight and the bias get a gradient.
+    """A linear layer over the kept tokens. For each of `spans`, the caller turns `logits()` into their gradient, in
+    place, and hands that to `accumulate()`.
+
+    `kept` is (sequences, tokens), and `needs` says which of the input, the weight and the bias get a gradient.
     """
 
     def __init__(
@@ -101,92 +126,110 @@ class Head:
         settings: Settings,
         per_token: bool,
     ) -> None:
-        self._input, self._weight, self._bias = input, weight, bias
+        self.input, self.weight, self.bias, self.needs, self._settings = input, weight, bias, needs, settings
         # With `_index` only the kept tokens are visited. With `_mask` all are, and the ignored ones read as zeros.
         self._index: Tensor | None = None
-        self._mask: Tensor | None = kept
-        self.tokens = len(input)
+        self._mask: Tensor | None = kept.flatten()
+        #: The visited tokens of each sequence.
+        self.lengths: list[int] = [kept.shape[1]] * len(kept)
         if settings.skip_ignored and not is_capturing(input.device):
-            index = kept.nonzero()[:, 0]
-            self._index, self._mask, self.tokens = index if len(index) < len(input) else None, None, len(index)
+            self.lengths, self._mask = kept.sum(1).tolist(), None
+        self.tokens = sum(self.lengths)
+        if self.tokens < len(input):
+            self._index = kept.flatten().argsort(stable=True, descending=True)[: self.tokens]
 
         cut = len(weight) // _CLASS_ALIGN * _CLASS_ALIGN
         self._classes = [slice(cut, None), slice(cut)] if 0 < cut < len(weight) else [slice(None)]
         self._row_stride = round_up(len(weight), _ROW_ALIGN)
-        row_bytes = self._row_stride * input.itemsize
-        self._chunk = chunk_size(self.tokens, row_bytes, settings.max_workspace_bytes, any(needs[1:]), per_token)
+        self._row_bytes = self._row_stride * input.itemsize
+        self._chunk = chunk_size(self.tokens, self._row_bytes, settings.max_workspace_bytes, any(needs[1:]), per_token)
+        #: Each chunk's place among the visited tokens.
+        self.spans = _cut(0, self.tokens, self._chunk)
+        self._accumulated = False
 
-        wide = library.compute_dtype(input.dtype)
-        narrow = self.tokens <= _NARROW_CHUNKS * self._chunk and not settings.accumulate_wide
-        allocate = torch.empty if self.tokens == len(input) > 0 else torch.zeros
-        self._d_input = allocate(input.shape, dtype=input.dtype, device=input.device) if needs[0] else None
-        allocate = torch.empty if self.tokens else torch.zeros
-        dtype = weight.dtype if narrow else wide
-        self._d_weight = allocate(weight.shape, dtype=dtype, device=weight.device) if needs[1] else None
-        self._d_bias = weight.new_zeros(len(weight), dtype=wide) if needs[2] else None
+    def group_by_sequence(self) -> list[list[slice]]:
+        """Cut the chunks anew, before any is visited. See `whole_sequences`."""
+        most = max(1, (self._settings.max_workspace_bytes or _TRAINED_BYTES) // self._row_bytes)
+        groups = whole_sequences(self.lengths, self._chunk, most)
+        self.spans = [span for group in groups for span in group]
+        return groups
+
+    def place(self, span: slice) -> slice | Tensor:
+        """Where some visited tokens are among all tokens."""
+        return span if self._index is None else self._index[span]
 
     def gather(self, values: Tensor) -> Tensor:
         """Per-token values for the visited tokens. A scalar stands for all of them."""
         return values if self._index is None or values.dim() == 0 else values[self._index]
 
     def scatter(self, values: Tensor, fill: int) -> Tensor:
-        """The visited tokens' values back among all tokens."""
+        """A copy of the visited tokens' values, back among all tokens."""
         if self._index is None:
-            return values
-        return values.new_full((len(self._input), *values.shape[1:]), fill).index_copy_(0, self._index, values)
+            return values.clone()
+        return values.new_full((len(self.input), *values.shape[1:]), fill).index_copy_(0, self._index, values)
 
-    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's place among the visited tokens, and its hidden states."""
-        for start in range(0, self.tokens, self._chunk):
-            span = slice(start, start + self._chunk)
-            hidden = self._input[span] if self._index is None else self._input.index_select(0, self._index[span])
-            # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
-            yield span, hidden if self._mask is None else hidden.where(self._mask[span, None], 0).contiguous()
+    def hidden(self, span: slice) -> Tensor:
+        hidden = self.input[span] if self._index is None else self.input.index_select(0, self._index[span])
+        # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
+        return hidden if self._mask is None else hidden.where(self._mask[span, None], 0).contiguous()
 
     def workspace(self, hidden: Tensor) -> Tensor:
         """Unfilled room for a chunk's logits."""
-        return self._buffer[: len(hidden), : len(self._weight)]
+        return self._buffer[: len(hidden), : len(self.weight)]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.workspace(hidden)
         for part in self._classes:
-            if self._bias is None:
-                torch.mm(hidden, self._weight[part].T, out=logits[:, part])
+            if self.bias is None:
+                torch.mm(hidden, self.weight[part].T, out=logits[:, part])
             else:
-                torch.addmm(self._bias[part], hidden, self._weight[part].T, out=logits[:, part])
+                torch.addmm(self.bias[part], hidden, self.weight[part].T, out=logits[:, part])
         return logits
 
     def accumulate(self, span: slice, hidden: Tensor, grad: Tensor, factors: Tensor | None = None) -> None:
         """Add a chunk's share of the gradients. The logits' gradient is `grad`, with its rows scaled by `factors`."""
-        if self._d_input is not None:
-            d_hidden = self._d_input[span] if self._index is None else hidden.new_empty(hidden.shape)
+        d_input, d_weight, d_bias = self._sums
+        if d_input is not None:
+            d_hidden = d_input[span] if self._index is None else hidden.new_empty(hidden.shape)
             product = d_hidden if factors is None else factors.new_empty(hidden.shape)
             for number, part in enumerate(self._classes):
-                _matmul(grad[:, part], self._weight[part], product, add=number > 0)
+                _matmul(grad[:, part], self.weight[part], product, add=number > 0)
             if factors is not None:
                 torch.mul(product, factors[:, None], out=d_hidden)
             del product
             if self._index is not None:
-                self._d_input.index_copy_(0, self._index[span], d_hidden)
-        if self._d_weight is not None:
+                d_input.index_copy_(0, self._index[span], d_hidden)
+        if d_weight is not None:
             if factors is not None:
                 hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
             for part in self._classes:
-                _matmul(grad[:, part].T, hidden, self._d_weight[part], add=span.start > 0)
-        if self._d_bias is not None:
+                _matmul(grad[:, part].T, hidden, d_weight[part], add=self._accumulated)
+        if d_bias is not None:
             assert factors is None
-            self._d_bias += grad.sum(0, dtype=self._d_bias.dtype)
+            d_bias += grad.sum(0, dtype=d_bias.dtype)
+        self._accumulated = True
 
     def gradients(self) -> tuple[Tensor, Tensor, Tensor]:
         """The input's, the weight's and the bias's, in their dtype. The caller must hold no view of the workspace."""
         self.__dict__.pop("_buffer", None)
-        sums = self._d_input, self._d_weight, self._d_bias
-        d_input, d_weight, d_bias = (self._input.new_empty(0) if s is None else s.to(self._input.dtype) for s in sums)
+        d_input, d_weight, d_bias = (
+            self.input.new_empty(0) if s is None else s.to(self.input.dtype) for s in self._sums
+        )
         return d_input, d_weight, d_bias
 
     @cached_property
     def _buffer(self) -> Tensor:
-        return self._input.new_empty((self._chunk, self._row_stride))
+        return self.input.new_empty((max(span.stop - span.start for span in self.spans), self._row_stride))
+
+    @cached_property
+    def _sums(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        input, weight, wide = self.input, self.weight, library.compute_dtype(self.input.dtype)
+        narrow = len(self.spans) <= _NARROW_CHUNKS and not self._settings.accumulate_wide
+        allocate = input.new_empty if self.tokens == len(input) > 0 else input.new_zeros
+        d_input = allocate(input.shape) if self.needs[0] else None
+        allocate = weight.new_empty if self.tokens else weight.new_zeros
+        d_weight = allocate(weight.shape, dtype=weight.dtype if narrow else wide) if self.needs[1] else None
+        return d_input, d_weight, weight.new_zeros(len(weight), dtype=wide) if self.needs[2] else None
 
 
 def _matmul(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:

@@ -116,6 +116,13 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def may_hold_state(*tensors: Tensor | None) -> bool:
+    """Whether forward may bypass its operator and leave Python objects for backward: nothing traces or offloads it."""
+    if not may_overwrite_saved() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(x is None or (type(x) in replay.TENSORS and not x.is_meta and not x.is_neg()) for x in tensors)
+
+
 def may_overwrite_saved() -> bool:
     """Whether version counters protect saved tensors here. Compiled graphs and saved-tensor hooks bypass them."""
     return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None

@@ -20,7 +20,7 @@ from rooftile.runtime.devices import profile_for
 _ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
 _VALUES = {type(None), bool, int, float, str, torch.dtype}
 _SEQUENCES = {list, tuple, torch.Size}
-_TENSORS = {Tensor, torch.nn.Parameter}
+TENSORS = {Tensor, torch.nn.Parameter}
 _MAX_TAPES = 4096
 
 # None stands for a call that cannot be replayed.
@@ -46,7 +46,7 @@ def call(function: Callable[..., Any], operator: Callable[..., Any], args: Seque
             key.append(arg)
         elif kind in _SEQUENCES:
             key.append(tuple(arg))
-        elif kind in _TENSORS and torch._C._has_storage(arg) and not arg.is_neg():
+        elif kind in TENSORS and torch._C._has_storage(arg) and not arg.is_neg():
             tensors.append(arg)
             # Kernels are compiled for their pointers' alignment.
             key += arg.shape, arg.stride(), arg.dtype, arg.data_ptr() % 16

@@ -49,6 +49,11 @@ def scan(profile: Profile, rows: int, width: int) -> Plan:
     return Plan(min(rows, profile.max_programs), *_fit(profile.scan, width))
 
 
+def sequences(profile: Profile, count: int) -> Plan:
+    """A program per sequence, for a kernel that holds many values for each token. Every length gets the same tile."""
+    return Plan(min(count, profile.max_programs), profile.scan.block // 4, profile.scan.warps)
+
+
 def stream(profile: Profile, rows: int, width: int) -> Plan:
     """A program per block of a row."""
     block, warps = _fit(profile.stream, width)

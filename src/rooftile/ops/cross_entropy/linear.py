@@ -1,18 +1,19 @@
 """`linear_cross_entropy`: the head and its loss together, a chunk of logits at a time."""
 
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rooftile.ops import head
+from rooftile.ops.cross_entropy.chunks import Pass, scale_formed
 from rooftile.ops.cross_entropy.objective import (
     CrossEntropyResult,
     Objective,
     Options,
     RowOutputs,
     Upstream,
-    check_labels,
     prepare,
 )
 from rooftile.runtime import backends, library
@@ -57,21 +58,28 @@ def linear_cross_entropy(
     hidden, linear_weight, linear_bias, settings = head.prepare(
         input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
     )
-    backend = backends.select(hidden)
     options = Options(ignore_index, label_smoothing, logit_scale, softcap)
-    sharded = process_group is not None or vocab_start is not None
+    extra, sharded = "predictions" if return_stats else "", process_group is not None or vocab_start is not None
     objective = prepare(
-        input, len(linear_weight), target, weight, options, reduction, z_loss, normalizer, return_stats, sharded
+        input, len(linear_weight), target, weight, options, reduction, z_loss, normalizer, extra, sharded
     )
-    needs = [
-        torch.is_grad_enabled() and t is not None and t.requires_grad for t in (hidden, linear_weight, linear_bias)
-    ]
-    outputs = _LinearCrossEntropy.apply(hidden, linear_weight, linear_bias, objective, settings, needs, backend)
-    return objective.result(target.shape, *outputs)
+    return objective.result(target.shape, *apply(hidden, linear_weight, linear_bias, objective, settings))
+
+
+def apply(
+    hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, objective: Objective, settings: head.Settings
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The loss, its z term and the objective's extra."""
+    needs, backend = head.needed(hidden, linear_weight, bias), backends.select(hidden)
+    loss, penalty, extra = _LinearCrossEntropy.apply(hidden, linear_weight, bias, objective, settings, needs, backend)
+    return loss, penalty, extra
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Forms the gradients in forward, while the logits are at hand, whenever backward need only scale them."""
+    """Forms the gradients in forward, while the logits are at hand, whenever backward need only scale them.
+
+    Else it holds the last chunk's logits for backward, which computes only the others again.
+    """
 
     @staticmethod
     def forward(
@@ -85,59 +93,68 @@ class _LinearCrossEntropy(torch.autograd.Function):
         backend: str,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         saved = hidden, linear_weight, bias, objective.labels, objective.weight
-        ctx.save_for_backward(*saved)
         ctx.objective, ctx.settings, ctx.needs, ctx.backend = objective, settings, needs, backend
         # The weight's gradient is a sum over tokens, which a per-token upstream cannot scale afterwards. In fp16 it
         # needs the loss scale too: with the divisor it underflows, and without it overflows.
-        early = any(needs) and not (any(needs[1:]) and (objective.reduction == "none" or hidden.dtype == torch.float16))
-        unit = None
-        if early:
+        late = any(needs[1:]) and (objective.reduction == "none" or hidden.dtype == torch.float16)
+        # In a compiled graph the entropy always gets an upstream.
+        late = late or (objective.extra == "entropy" and torch.compiler.is_compiling())
+        unit, formed, held = None, None, None
+        if any(needs) and not late:
             unit = hidden.new_ones((), dtype=library.compute_dtype(hidden.dtype))
             if hidden.dtype == torch.float16 and objective.divisors is not None:
                 # An upstream that cancels the divisor keeps the input's gradient from underflowing.
                 unit = (unit * objective.divisors[0]).nan_to_num(posinf=1)
-        rows, gradients = _run(ctx, saved, unit)
-        ctx.unit, ctx.formed = unit, gradients if early else None
-        return *objective.reduce(rows), rows.predictions
+            rows, formed = _run(ctx, saved, objective.upstream(unit))
+        elif any(needs) and library.may_hold_state(*saved):
+            kept = (objective.labels != objective.options.ignore_index)[None]
+            layer = head.Head(hidden, linear_weight, bias, kept, needs, settings, objective.reduction == "none")
+            held = Pass(layer, *saved[3:], objective.options, objective.extra, _plain(objective), backend)
+            held.forward(layer.spans)
+            rows = held.results()
+        else:
+            rows, _ = _run(ctx, saved, None)
+        ctx.unit, ctx.formed, ctx.held = unit, formed, held
+        return objective.outputs(ctx, rows, *saved)
 
     @staticmethod
     @library.first_order
-    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, *_: Tensor) -> library.Gradients:
-        gradients = _run(ctx, saved, grad)[1] if ctx.formed is None else _scale_formed(ctx, saved[3], grad)
+    def backward(
+        ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, _: Tensor | None, d_entropy: Tensor | None
+    ) -> library.Gradients:
+        objective, entropy = ctx.objective, saved[5]
+        if grad is None and d_entropy is None:
+            return (None,) * 7
+        formed, held = ctx.formed, ctx.held
+        if not torch.compiler.is_compiling():
+            # Both are used up, so a repeated backward starts anew.
+            ctx.formed = ctx.held = None
+        if formed is not None and (entropy is None or d_entropy is None):
+            factor = grad / ctx.unit
+            if factor.dim():
+                factor = factor.where(saved[3] != objective.options.ignore_index, 0)[:, None]
+            gradients = scale_formed(formed, ctx.needs, factor, ctx.backend)
+        elif held is not None:
+            held.backward(held.layer.spans, objective.upstream(grad, d_entropy, entropy).map(held.layer.gather))
+            gradients = held.layer.gradients()
+        else:
+            gradients = _run(ctx, saved[:5], objective.upstream(grad, d_entropy, entropy))[1]
         return *library.only_needed(gradients, ctx.needs), None, None, None, None
 
 
-def _run(ctx: Any, saved: tuple[Any, ...], grad: Tensor | None) -> tuple[RowOutputs, tuple[Tensor, ...]]:
-    """One pass over the tokens: the rows' results and, given the loss's gradient, the inputs' gradients."""
-    objective = ctx.objective
-    upstream = (None, None) if grad is None else objective.upstream(grad)
-    needs = [need and grad is not None for need in ctx.needs]
-    # Decided by the call and not by this pass, so that forward, backward and no_grad agree on the logits' rounding.
-    plain = not objective.z_loss and not objective.predict
+def _plain(objective: Objective) -> bool:
+    """Decided by the call and not by the pass, so that forward, backward and no_grad agree on the logits' rounding."""
+    return not objective.z_loss and not objective.extra
+
+
+def _run(ctx: Any, saved: tuple[Any, ...], upstream: Upstream | None) -> tuple[RowOutputs, tuple[Tensor, ...]]:
+    """One pass over the tokens: the rows' results and, given an upstream, the inputs' gradients."""
+    objective, needs = ctx.objective, [need and upstream is not None for need in ctx.needs]
     outputs = _head_pass(
-        *saved, *upstream, needs, objective.predict, plain, ctx.backend, *ctx.settings, *objective.options
-    )
+        *saved, *((None,) * 3 if upstream is None else upstream), needs, objective.extra, _plain(objective),
+        ctx.backend, *ctx.settings, *objective.options,
+    )  # fmt: skip
     return RowOutputs(*outputs[:3]), outputs[3:]
-
-
-def _scale_formed(ctx: Any, labels: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    gradients: tuple[Tensor, ...] = ctx.formed
-    factor = grad / ctx.unit
-    if factor.dim():
-        factor = factor.where(labels != ctx.objective.options.ignore_index, 0)[:, None]
-    if torch.compiler.is_compiling():
-        return tuple(
-            (g.to(factor.dtype) * factor).to(g.dtype) if need else g
-            for g, need in zip(gradients, ctx.needs, strict=True)
-        )
-    # They are scaled in place and handed over, so a repeated backward computes them anew.
-    ctx.formed = None
-    if factor.dim():
-        gradients[0].mul_(factor)
-    else:
-        for gradient in gradients:
-            backends.load(__package__, ctx.backend).scale(gradient, factor)
-    return gradients
 
 
 def _allocate(
@@ -148,13 +165,12 @@ def _allocate(
     weight: Tensor | None,
     d_loss: Tensor | None,
     d_square: Tensor | None,
+    d_entropy: Tensor | None,
     needs: list[bool],
-    predict: bool,
+    extra: str,
     *_: Any,
 ) -> tuple[Tensor, ...]:
-    return *RowOutputs.allocate(hidden, labels.shape[0], predict), *head.allocate_gradients(
-        hidden, linear_weight, needs
-    )
+    return *RowOutputs.allocate(hidden, labels.shape[0], extra), *head.allocate_gradients(hidden, linear_weight, needs)
 
 
 @library.register("linear_cross_entropy", _allocate)
@@ -166,8 +182,9 @@ def _head_pass(
     weight: Tensor | None,
     d_loss: Tensor | None,
     d_square: Tensor | None,
+    d_entropy: Tensor | None,
     needs: list[bool],
-    predict: bool,
+    extra: str,
     plain: bool,
     backend: str,
     max_workspace_bytes: int | None,
@@ -178,31 +195,14 @@ def _head_pass(
     logit_scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    kernels, options = backends.load(__package__, backend), Options(ignore_index, label_smoothing, logit_scale, softcap)
-    check_labels(labels, len(linear_weight), ignore_index, kernels.asserts(hidden.device))
     settings = head.Settings(max_workspace_bytes, accumulate_wide, skip_ignored)
-    per_token = d_loss is not None and d_loss.dim() > 0
-    layer = head.Head(hidden, linear_weight, bias, labels != ignore_index, needs, settings, per_token)
-    project = kernels.fused_head(hidden, linear_weight, options) if plain and bias is None else None
-    labels, rows = layer.gather(labels), RowOutputs.allocate(hidden, layer.tokens, predict)
-    upstream = [d if d is None else layer.gather(d) for d in (d_loss, d_square)]
-
-    def visit(span: slice, x: Tensor) -> None:
-        out = RowOutputs(*(t[span] for t in rows))
-        d = Upstream(*(t[span] if t is not None and t.dim() else t for t in upstream))  # type: ignore[arg-type]
-        if project is None:
-            logits = layer.logits(x)
-            kernels.forward(logits, labels[span], weight, options, out)
-            if any(needs):
-                kernels.backward(logits, labels[span], weight, options, out.stats, d, logits)
-                layer.accumulate(span, x, logits)
-        else:
-            grad = layer.workspace(x) if any(needs) else None
-            factors = project(x, linear_weight, labels[span], weight, options, out, d.loss, grad)
-            if grad is not None:
-                layer.accumulate(span, x, grad, factors)
-
-    for chunk in layer.chunks():
-        visit(*chunk)
-    predictions = layer.scatter(rows.predictions, -1) if predict else rows.predictions
-    return layer.scatter(rows.losses, 0), layer.scatter(rows.stats, 0), predictions, *layer.gradients()
+    per_token = d_loss is not None and (d_loss.dim() > 0 or d_entropy is not None)
+    layer = head.Head(hidden, linear_weight, bias, (labels != ignore_index)[None], needs, settings, per_token)
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    chunks = Pass(layer, labels, weight, options, extra, plain, backend)
+    upstream = None if d_loss is None else Upstream(d_loss, d_square, d_entropy).map(layer.gather)
+    for span in layer.spans:
+        chunks.forward([span])
+        if upstream is not None:
+            chunks.backward([span], upstream.map(itemgetter(span)))
+    return *chunks.results(), *layer.gradients()

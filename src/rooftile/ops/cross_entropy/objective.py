@@ -1,11 +1,12 @@
-"""What both cross entropies share above the kernels: their options, and the way from row losses to the result.
+"""What cross entropy and the log-probabilities share above the kernels: options, and the way from rows to a result.
 
 A back end gives each row's loss and its statistics (m, log sum exp(z - m)) for some m near its largest logit. Their
 sum is the logsumexp L; kept apart, they stay exact for large logits. Ignored rows hold zeros.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from rooftile.runtime.library import compute_dtype, record
 
 # Kernels count columns in 32 bits.
 _MAX_CLASSES = 2**30
+#: The `ignore_index` of ops that take a mask instead.
+MASKED = -(2**62)
 
 
 @record
@@ -41,19 +44,19 @@ class Options(NamedTuple):
 
 
 class RowOutputs(NamedTuple):
-    """What a back end's forward fills. `predictions` is empty unless asked for."""
+    """What a back end's forward fills. `extra` is empty, or the predictions (int64), or the entropies."""
 
     losses: Tensor
     stats: Tensor
-    predictions: Tensor
+    extra: Tensor
 
     @staticmethod
-    def allocate(like: Tensor, rows: int, predict: bool) -> "RowOutputs":
+    def allocate(like: Tensor, rows: int, extra: str) -> "RowOutputs":
         dtype = compute_dtype(like.dtype)
         return RowOutputs(
             like.new_empty(rows, dtype=dtype),
             like.new_empty((rows, 2), dtype=dtype),
-            like.new_empty(rows if predict else 0, dtype=torch.int64),
+            like.new_empty(rows if extra else 0, dtype=torch.int64 if extra == "predictions" else dtype),
         )
 
 
@@ -61,7 +64,14 @@ class Upstream(NamedTuple):
     """The gradient with respect to each row's loss, and to its L squared. A scalar stands for every row."""
 
     loss: Tensor
-    square: Tensor | None
+    square: Tensor | None = None
+    #: (rows, 2): the gradient with respect to each row's entropy, and that entropy.
+    entropy: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Upstream":
+        """Select rows."""
+        square, entropy = (x if x is None or not x.dim() else function(x) for x in self[1:])
+        return Upstream(function(self.loss) if self.loss.dim() else self.loss, square, entropy)
 
 
 class Objective(NamedTuple):
@@ -74,7 +84,8 @@ class Objective(NamedTuple):
     z_loss: float
     # Those of the loss and of its z term. A zero divisor is held as inf, which makes the quotient zero.
     divisors: tuple[Tensor, Tensor] | None
-    predict: bool
+    # "", "predictions", "entropy", or "logged entropy", which gets no gradient.
+    extra: str
 
     def reduce(self, rows: RowOutputs) -> tuple[Tensor, Tensor | None]:
         """The loss, and the z term within it."""
@@ -84,16 +95,28 @@ class Objective(NamedTuple):
         penalty = self._reduce(rows.stats.sum(1).square() * self.z_loss, 1)
         return loss + penalty, penalty
 
-    def upstream(self, grad: Tensor) -> Upstream:
-        """Carry the loss's gradient back through `reduce`."""
+    def upstream(self, grad: Tensor | None, d_entropy: Tensor | None = None, entropy: Tensor | None = None) -> Upstream:
+        """Carry the gradients of a Function's outputs back through `reduce`."""
+        if d_entropy is not None and entropy is not None:
+            return Upstream(entropy.new_zeros(()) if grad is None else grad, None, torch.stack([d_entropy, entropy], 1))
+        assert grad is not None
         return Upstream(self._divide(grad, 0), self._divide(grad, 1) * self.z_loss if self.z_loss else None)
+
+    def outputs(self, ctx: Any, rows: RowOutputs, *saved: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor]:
+        """What a Function returns. It saves `saved`, and then the entropy if that is differentiable."""
+        ctx.save_for_backward(*saved, rows.extra if self.extra == "entropy" else None)
+        if self.extra != "entropy":
+            ctx.mark_non_differentiable(rows.extra)
+        elif not torch.compiler.is_compiling():
+            ctx.set_materialize_grads(False)
+        return *self.reduce(rows), rows.extra
 
     def result(
         self, shape: torch.Size, loss: Tensor, penalty: Tensor | None, predictions: Tensor
     ) -> Tensor | CrossEntropyResult:
         if self.reduction == "none":
             loss = loss.view(shape)
-        if not self.predict:
+        if not self.extra:
             return loss
         kept = self.labels != self.options.ignore_index
         correct = ((predictions == self.labels) & kept).sum(dtype=loss.dtype)
@@ -116,7 +139,7 @@ def prepare(
     reduction: str,
     z_loss: float,
     normalizer: float | Tensor | None,
-    return_stats: bool,
+    extra: str,
     sharded: bool,
 ) -> Objective:
     """Check the arguments that both cross entropies take, then count the divisors."""
@@ -135,19 +158,16 @@ def prepare(
         None if options.softcap is None else checks.number("softcap", options.softcap, 0, above=True),
     )
     z_loss = checks.number("z_loss", z_loss, 0)
-    if normalizer is not None:
-        _check_normalizer(normalizer, reduction, input.device)
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
 
     dtype = compute_dtype(input.dtype)
     labels = target.long().reshape(-1).contiguous()
     if weight is not None:
         weight = weight.detach().to(dtype).contiguous()
     divisors = None
-    if isinstance(normalizer, Tensor):
-        divisor = _zero_to_inf(normalizer.detach().reshape(()).to(dtype))
-        divisors = divisor, divisor
-    elif normalizer is not None:
-        divisor = _zero_to_inf(input.new_full((), normalizer, dtype=dtype))
+    if normalizer is not None:
+        divisor = as_divisor(normalizer, input)
         divisors = divisor, divisor
     elif reduction == "mean":
         kept = labels != options.ignore_index
@@ -155,7 +175,7 @@ def prepare(
         # Clamping keeps a bad label inside the table; the forward pass reports it.
         total = count if weight is None else _zero_to_inf(weight[labels.clamp(0, classes - 1)].where(kept, 0).sum())
         divisors = total, count
-    return Objective(labels, weight, options, reduction, z_loss, divisors, bool(return_stats))
+    return Objective(labels, weight, options, reduction, z_loss, divisors, extra)
 
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int, kernel_asserts: bool) -> None:
@@ -164,19 +184,21 @@ def check_labels(labels: Tensor, classes: int, ignore_index: int, kernel_asserts
         return
     valid = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
     message = f"target must be in [0, {classes}) or equal ignore_index ({ignore_index})"
+    if ignore_index == MASKED:
+        message = f"tokens must be in [0, {classes}) wherever the mask is set"
     if not labels.is_cpu:
         torch._assert_async(valid.all(), message)
     elif not valid.all():
         raise IndexError(f"{message}, got {labels[~valid][0].item()}")
 
 
-def _check_normalizer(normalizer: float | Tensor, reduction: str, device: torch.device) -> None:
-    if reduction != "mean":
-        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
-    if isinstance(normalizer, Tensor):
-        checks.single("normalizer", normalizer, checks.INTEGERS + checks.FLOATS, device=device)
-    else:
-        checks.number("normalizer", normalizer, 0)
+def as_divisor(normalizer: float | Tensor, like: Tensor) -> Tensor:
+    """A checked normalizer as a scalar on the device. Zero becomes inf, which makes the quotient zero."""
+    dtype = compute_dtype(like.dtype)
+    if not isinstance(normalizer, Tensor):
+        return _zero_to_inf(like.new_full((), checks.number("normalizer", normalizer, 0), dtype=dtype))
+    checks.single("normalizer", normalizer, checks.INTEGERS + checks.FLOATS, device=like.device)
+    return _zero_to_inf(normalizer.detach().reshape(()).to(dtype))
 
 
 def _zero_to_inf(divisor: Tensor) -> Tensor:

@@ -54,16 +54,19 @@ def cross_entropy(
         process_group, vocab_start: Reserved for a sharded vocabulary.
     """
     checks.tensor("input", input, min_dims=1)
-    if overwrite_input and not input.is_contiguous():
-        raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {input.stride()}")
-    backend = backends.select(input)
     options = Options(ignore_index, label_smoothing, logit_scale, softcap)
-    sharded = process_group is not None or vocab_start is not None
-    objective = prepare(
-        input, input.shape[-1], target, weight, options, reduction, z_loss, normalizer, return_stats, sharded
-    )
+    extra, sharded = "predictions" if return_stats else "", process_group is not None or vocab_start is not None
+    objective = prepare(input, input.shape[-1], target, weight, options, reduction, z_loss, normalizer, extra, sharded)
+    return objective.result(target.shape, *apply(input, objective, overwrite_input))
+
+
+def apply(logits: Tensor, objective: Objective, overwrite_input: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The loss, its z term and the objective's extra."""
+    if overwrite_input and not logits.is_contiguous():
+        raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {logits.stride()}")
     overwrite = overwrite_input and library.may_overwrite_saved()
-    return objective.result(target.shape, *_CrossEntropy.apply(input, objective, overwrite, backend))
+    loss, penalty, extra = _CrossEntropy.apply(logits, objective, overwrite, backends.select(logits))
+    return loss, penalty, extra
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -72,16 +75,19 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any, input: Tensor, objective: Objective, overwrite: bool, backend: str
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         labels, weight = objective.labels, objective.weight
-        rows = RowOutputs(*_forward(input, labels, weight, objective.predict, backend, *objective.options))
-        ctx.save_for_backward(input, labels, weight, rows.stats)
+        rows = RowOutputs(*_forward(input, labels, weight, objective.extra, backend, *objective.options))
         ctx.objective, ctx.overwrite, ctx.backend = objective, overwrite, backend
-        return *objective.reduce(rows), rows.predictions
+        return objective.outputs(ctx, rows, input, labels, weight, rows.stats)
 
     @staticmethod
     @library.first_order
-    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, *_: Tensor) -> library.Gradients:
-        input, labels, weight, stats = saved
-        options, upstream = ctx.objective.options, ctx.objective.upstream(grad)
+    def backward(
+        ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, _: Tensor | None, d_entropy: Tensor | None
+    ) -> library.Gradients:
+        input, labels, weight, stats, entropy = saved
+        if grad is None and d_entropy is None:
+            return None, None, None, None
+        options, upstream = ctx.objective.options, ctx.objective.upstream(grad, d_entropy, entropy)
         if not ctx.overwrite or torch.compiler.is_compiling():
             return _backward(input, labels, weight, stats, *upstream, ctx.backend, *options), None, None, None
         # Outside the registered op: autograd and the compilers both miss a write to a saved tensor made inside one.
@@ -91,8 +97,8 @@ class _CrossEntropy(torch.autograd.Function):
         return result, None, None, None
 
 
-def _allocate_rows(input: Tensor, labels: Tensor, weight: Tensor | None, predict: bool, *_: Any) -> RowOutputs:
-    return RowOutputs.allocate(input, labels.shape[0], predict)
+def _allocate_rows(input: Tensor, labels: Tensor, weight: Tensor | None, extra: str, *_: Any) -> RowOutputs:
+    return RowOutputs.allocate(input, labels.shape[0], extra)
 
 
 def _allocate_gradient(input: Tensor, *_: Any) -> Tensor:
@@ -104,7 +110,7 @@ def _forward(
     input: Tensor,
     labels: Tensor,
     weight: Tensor | None,
-    predict: bool,
+    extra: str,
     backend: str,
     ignore_index: int,
     label_smoothing: float,
@@ -113,7 +119,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     kernels = backends.load(__package__, backend)
     check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
-    rows = _allocate_rows(input, labels, weight, predict)
+    rows = _allocate_rows(input, labels, weight, extra)
     kernels.forward(input, labels, weight, Options(ignore_index, label_smoothing, logit_scale, softcap), rows)
     return rows
 
@@ -126,6 +132,7 @@ def _backward(
     stats: Tensor,
     d_loss: Tensor,
     d_square: Tensor | None,
+    d_entropy: Tensor | None,
     backend: str,
     ignore_index: int,
     label_smoothing: float,
@@ -134,6 +141,6 @@ def _backward(
 ) -> Tensor:
     options, grad = Options(ignore_index, label_smoothing, logit_scale, softcap), _allocate_gradient(input)
     backends.load(__package__, backend).backward(
-        input, labels, weight, options, stats, Upstream(d_loss, d_square), grad
+        input, labels, weight, options, stats, Upstream(d_loss, d_square, d_entropy), grad
     )
     return grad

@@ -8,6 +8,9 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
 from rooftile.runtime.tiling import temporary_size
 
+# Its exponential is 0, yet it is finite, so that their product is 0 too.
+_LOG_ZERO = -1e4
+
 
 def asserts(device: torch.device) -> bool:
     return False
@@ -23,12 +26,15 @@ def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Opti
         kept = labels[span] != options.ignore_index
         label = labels[span].where(kept, 0)
         z = x.to(out.stats.dtype) * options.logit_scale
-        if out.predictions.numel():
-            out.predictions[span] = z.argmax(1).where(kept, -1)
+        if out.extra.dtype == torch.int64:
+            out.extra[span] = z.argmax(1).where(kept, -1)
         if options.softcap is not None:
             z.div_(options.softcap).tanh_().mul_(options.softcap)
         peak = z.amax(1)
         log_total = z.sub_(peak[:, None]).exp().sum(1).log()
+        if out.extra.is_floating_point() and out.extra.numel():
+            log_p = (z - log_total[:, None]).clamp_min_(_LOG_ZERO)
+            out.extra[span] = log_p.exp().mul_(log_p).sum(1).neg_().where(kept, 0)
         loss = (1 - smoothing) * (log_total - z.gather(1, label[:, None])[:, 0])
         if weight is not None:
             loss *= weight[label]
@@ -62,7 +68,11 @@ def backward(
         if options.softcap is not None:
             slope = 1 - z.div_(options.softcap).tanh_().square()
             z.mul_(options.softcap)
-        grad = z.sub_(stats[span, :1]).sub_(stats[span, 1:]).exp_().mul_(d_lse[span, None])
+        log_p, factor = z.sub_(stats[span, :1]).sub_(stats[span, 1:]), d_lse[span, None]
+        if upstream.entropy is not None:
+            d_entropy, entropy = upstream.entropy[span].split(1, 1)
+            factor = log_p.clamp_min(_LOG_ZERO).add_(entropy).mul_(-options.logit_scale * d_entropy).add_(factor)
+        grad = log_p.exp_().mul_(factor)
         label = labels[span, None]
         grad.scatter_(1, label, grad.gather(1, label) - d_label[span, None])
         if smoothing:

@@ -20,10 +20,11 @@ def asserts(device: torch.device) -> bool:
 
 def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
     profile, rows, width = profile_for(logits.device), labels.shape[0], logits.shape[-1]
+    extra = wanted(out.extra)
     launch(
         _forward, tiling.scan(profile, rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        out.losses, out.stats, wanted(out.predictions),
+        out.losses, out.stats, *((None, extra) if out.extra.is_floating_point() else (extra, None)),
         ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
     )  # fmt: skip
 
@@ -42,7 +43,7 @@ def backward(
     launch(
         _backward, tiling.stream(profile_for(logits.device), rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        stats, *upstream, *map(layout.step, upstream), out, layout.rows_of(out).stride,
+        stats, *upstream, *map(layout.step, upstream[:2]), out, layout.rows_of(out).stride,
         IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
     )  # fmt: skip
 
@@ -74,18 +75,33 @@ def _capped(z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _finite(log: tl.tensor) -> tl.tensor:
+    """A logarithm that is safe to multiply by its own exponential."""
+    return tl.maximum(log, -1e4)
+
+
+@triton.jit
+def _moment(moment: tl.tensor, total: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """The sum of s * exp(s), given that and the sum of exp(s), once `shift` is added to every s."""
+    terms = total * _finite(shift)
+    if moment is not None:
+        terms += moment
+    return terms * tiles.exp(shift)
+
+
+@triton.jit
 def _scan(
     x: tl.tensor, col_stride: tl.tensor, weight: tl.tensor, head: tl.tensor, lanes: tl.tensor, length: tl.tensor,
     limit: tl.tensor, pivot: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, SMOOTH: tl.constexpr,
-    PREDICT: tl.constexpr,
+    PREDICT: tl.constexpr, ENTROPY: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Reduce the columns below `limit` that `lanes` covers as it steps through `length`. x points at class `head`.
 
-    Returns the softmax state, the weighted sum of pivot - z, the largest logit and its first class.
+    Returns the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
     """
     LANES: tl.constexpr = lanes.shape[0]
     peak, total = tiles.softmax_start(LANES, 128 // x.dtype.element_ty.primitive_bitwidth)
-    spread = tl.zeros([LANES], tl.float32)
+    moment, spread = total, tl.zeros([LANES], tl.float32)
     top = tl.full([LANES], tiles.NEG_INF, tl.float32)
     top_col = lanes
     for first in range(0, length, LANES):
@@ -97,26 +113,35 @@ def _scan(
             higher = mask & (z > top)
             top, top_col = tl.where(higher, z, top), tl.where(higher, cols, top_col)
         z = _capped(z, softcap)
-        peak, total = tiles.softmax_update(peak, total, tl.where(mask, z, tiles.NEG_INF))
+        higher, more = tiles.softmax_update(peak, total, tl.where(mask, z, tiles.NEG_INF))
+        if ENTROPY:
+            groups = tl.reshape(tl.where(mask, z, tiles.NEG_INF), [peak.shape[0], LANES // peak.shape[0]])
+            moment = _moment(moment, total, peak - higher) + tl.sum(_moment(None, 1.0, groups - higher[:, None]), 1)
+        peak, total = higher, more
         if SMOOTH:
             term = pivot - z
             if weight is not None:
                 term *= tl.load(weight + head + cols, mask=mask)
             spread += tl.where(mask, term, 0.0)
-    peak, total = tiles.softmax_finish(peak, total)
+    row_peak, row_total = tiles.softmax_finish(peak, total)
     highest = tl.max(top, 0)
-    return peak, total, tl.sum(spread, 0), highest, head + tl.min(tl.where(top == highest, top_col, limit), 0)
+    best = head + tl.min(tl.where(top == highest, top_col, limit), 0)
+    return row_peak, row_total, tl.sum(_moment(moment, total, peak - row_peak), 0), tl.sum(spread, 0), highest, best
 
 
-@triton.jit(do_not_specialize=["rows", "ignore_index"], do_not_specialize_on_alignment=["labels", "losses", "stats"])
+@triton.jit(
+    do_not_specialize=["rows", "ignore_index"],
+    do_not_specialize_on_alignment=["labels", "losses", "stats", "entropies"],
+)
 def _forward(
     logits: tl.tensor, starts: tl.tensor, stride: tl.tensor, col_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
     labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
     logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor, stats: tl.tensor, predictions: tl.tensor,
-    ADJACENT: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+    entropies: tl.tensor, ADJACENT: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     SMOOTH: tl.constexpr = smoothing is not None
     PREDICT: tl.constexpr = predictions is not None
+    ENTROPY: tl.constexpr = entropies is not None
     for row in range(tiles.program(), rows, tl.num_programs(0)):
         label = tl.load(labels + row)
         kept = label != ignore_index
@@ -124,7 +149,7 @@ def _forward(
         tl.device_assert(valid | ~kept, "target must be in [0, classes) or equal ignore_index")
         # A bad label must not give a finite loss, even with asserts off.
         loss = tl.where(kept, float("nan"), 0.0)
-        peak, log_total, best = loss, loss, tl.full([], -1, tl.int32)
+        peak, log_total, entropy, best = loss, loss, loss, tl.full([], -1, tl.int32)
         if kept & valid:
             start = tiles.row_start(starts, stride, row)
             chosen = _capped(_scaled(tl.load(logits + start + label * col_stride).to(tl.float32), logit_scale), softcap)
@@ -135,20 +160,22 @@ def _forward(
                 head, length, edges = tiles.split_row(start, width)
             if ADJACENT:
                 body = tiles.aligned(start + head)
-            peak, total, spread, top, best = _scan(
+            peak, total, moment, spread, top, best = _scan(
                 logits + body, col_stride, weight, head, tl.arange(0, BLOCK), length, length,
-                pivot, logit_scale, softcap, SMOOTH, PREDICT,
+                pivot, logit_scale, softcap, SMOOTH, PREDICT, ENTROPY,
             )  # fmt: skip
             if RAGGED:
-                edge_peak, edge_total, edge_spread, edge_top, edge_best = _scan(
-                    logits + start, 1, weight, 0, edges, 1, width, pivot, logit_scale, softcap, SMOOTH, PREDICT
+                edge_peak, edge_total, edge_moment, edge_spread, edge_top, edge_best = _scan(
+                    logits + start, 1, weight, 0, edges, 1, width, pivot, logit_scale, softcap, SMOOTH, PREDICT, ENTROPY
                 )
-                peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
+                higher, more = tiles.softmax_join(peak, total, edge_peak, edge_total)
+                moment = _moment(moment, total, peak - higher) + _moment(edge_moment, edge_total, edge_peak - higher)
+                peak, total = higher, more
                 spread += edge_spread
                 best = tl.where((edge_top > top) | ((edge_top == top) & (edge_best < best)), edge_best, best)
 
             log_total = tl.log(total)
-            loss = peak - chosen + log_total
+            loss, entropy = peak - chosen + log_total, log_total - moment / total
             if weight is not None:
                 loss *= tl.load(weight + label)
             if SMOOTH:
@@ -161,17 +188,22 @@ def _forward(
         tl.store(stats + 2 * row + 1, log_total)
         if PREDICT:
             tl.store(predictions + row, best)
+        if ENTROPY:
+            tl.store(entropies + row, entropy)
 
 
 @triton.jit
 def _write_gradient(
     x: tl.tensor, col_stride: tl.tensor, out: tl.tensor, weight: tl.tensor, head: tl.tensor, cols: tl.tensor,
     limit: tl.tensor, kept: tl.tensor, label: tl.tensor, peak: tl.tensor, log_total: tl.tensor, d_lse: tl.tensor,
-    d_label: tl.tensor, d_each: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor,
+    d_label: tl.tensor, d_each: tl.tensor, d_entropy: tl.tensor, entropy: tl.tensor, logit_scale: tl.tensor,
+    softcap: tl.tensor,
 ) -> None:  # fmt: skip
     """The gradient of the columns below `limit`. x and out point at class `head`."""
     mask = cols < limit
     z = _capped(_scaled(tiles.load_columns(x, cols, col_stride, mask & kept), logit_scale), softcap)
+    if d_entropy is not None:
+        d_lse -= d_entropy * (_finite(z - peak) - log_total + entropy)
     grad = d_lse * tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)
     grad = tl.where(cols == label - head, grad - d_label, grad)
     if d_each is not None:
@@ -187,13 +219,13 @@ def _write_gradient(
 
 @triton.jit(
     do_not_specialize=["rows", "ignore_index", "d_loss_stride", "d_square_stride"],
-    do_not_specialize_on_alignment=["labels", "stats", "d_losses", "d_squares"],
+    do_not_specialize_on_alignment=["labels", "stats", "d_losses", "d_squares", "d_entropies"],
 )
 def _backward(
     logits: tl.tensor, starts: tl.tensor, stride: tl.tensor, col_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
     labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
     logit_scale: tl.tensor, softcap: tl.tensor, stats: tl.tensor, d_losses: tl.tensor, d_squares: tl.tensor,
-    d_loss_stride: tl.tensor, d_square_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
+    d_entropies: tl.tensor, d_loss_stride: tl.tensor, d_square_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
     IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(width, BLOCK)
@@ -220,6 +252,10 @@ def _backward(
                 d_lse = d_label + d_loss * smoothing * tl.load(mean_weight)
         if d_squares is not None:
             d_lse += _scaled(tl.load(d_squares + row * d_square_stride), logit_scale) * 2 * (peak + log_total)
+        d_entropy, entropy = None, None
+        if d_entropies is not None:
+            d_entropy = _scaled(tl.load(d_entropies + 2 * row), logit_scale)
+            entropy = tl.load(d_entropies + 2 * row + 1)
 
         start, out_start = tiles.row_start(starts, stride, row), row * out_stride
         head, length = 0, width
@@ -231,13 +267,13 @@ def _backward(
         _write_gradient(
             logits + body, col_stride, out + tiles.aligned(out_start + head), weight, head,
             block * BLOCK + tl.arange(0, BLOCK), length,
-            kept, label, peak, log_total, d_lse, d_label, d_each, logit_scale, softcap,
+            kept, label, peak, log_total, d_lse, d_label, d_each, d_entropy, entropy, logit_scale, softcap,
         )  # fmt: skip
         if RAGGED:
             if block == blocks - 1:
                 _write_gradient(
                     logits + start, col_stride, out + out_start, weight, 0, edges, width,
-                    kept, label, peak, log_total, d_lse, d_label, d_each, logit_scale, softcap,
+                    kept, label, peak, log_total, d_lse, d_label, d_each, d_entropy, entropy, logit_scale, softcap,
                 )  # fmt: skip
 
 

@@ -47,10 +47,9 @@ def _project(
     weight: Tensor | None,
     options: Options,
     out: RowOutputs,
-    d_loss: Tensor | None,
     grad: Tensor | None,
 ) -> Tensor:
-    """Fill `out` and, given an upstream, `grad`. Returns the row factors that make `grad` the logits' gradient."""
+    """Fill `out`, and `grad` if given. Returns the row factors that make `grad` each row's loss's gradient."""
     device, (rows, depth), classes = hidden.device, hidden.shape, len(linear_weight)
     profile = profile_for(device)
     tile = profile.matmul
@@ -84,7 +83,7 @@ def _project(
             _settle, tiling.scan(profile, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS), device,
             labels, weight, chosen, reference, totals, peaks, pending, attempt, rows, classes, parts,
             options.ignore_index, options.logit_scale, cap, out.losses, out.stats, factors,
-            d_loss, layout.step(d_loss), grad, layout.step(grad), ROWS=_SETTLE_ROWS, asserts=profile.asserts,
+            grad, layout.step(grad), ROWS=_SETTLE_ROWS, asserts=profile.asserts,
         )  # fmt: skip
     return factors
 
@@ -159,15 +158,12 @@ def _exp_matmul(
             grad.store([i * ROWS, j * COLS], _times_slope(e, z, cap).to(tl.bfloat16))
 
 
-@triton.jit(
-    do_not_specialize=["rows", "attempt", "labels", "reference", "peaks", "losses", "stats", "factors", "d_losses"]
-)
+@triton.jit(do_not_specialize=["rows", "attempt", "labels", "reference", "peaks", "losses", "stats", "factors"])
 def _settle(
     labels: tl.tensor, weight: tl.tensor, chosen: tl.tensor, reference: tl.tensor, totals: tl.tensor, peaks: tl.tensor,
     pending: tl.tensor, attempt: tl.tensor, rows: tl.tensor, classes: tl.tensor, parts: tl.tensor,
     ignore_index: tl.tensor, logit_scale: tl.tensor, cap: tl.tensor, losses: tl.tensor, stats: tl.tensor,
-    factors: tl.tensor, d_losses: tl.tensor, d_loss_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    factors: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Add up the tiles' sums, write each row's results and its label's gradient, and ask to redo rows that overflow."""
     PARTS: tl.constexpr = BLOCK // ROWS
@@ -201,8 +197,7 @@ def _settle(
             tl.store(grad + row * grad_stride + label, rounded, mask=valid)
             # The label's entry is the largest, so the factor undoes its rounding.
             exact = tl.where(entry < -1e-30, entry / rounded.to(tl.float32), 1.0)
-            d_loss = tl.load(d_losses + row * d_loss_stride, mask=inside)
-            tl.store(factors + row, tl.where(kept, d_loss * w * logit_scale * exact / total, 0.0), mask=inside)
+            tl.store(factors + row, tl.where(kept, w * logit_scale * exact / total, 0.0), mask=inside)
 
         redo = valid & (top > _HEADROOM) & (attempt == 0)
         # Other threads may still be reading the reference.

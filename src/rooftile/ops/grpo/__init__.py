@@ -1,0 +1,1 @@
+"""The GRPO family of policy-gradient losses."""

@@ -1,0 +1,120 @@
+"""`token_logprobs` and its fused head. They are per-token cross entropy, negated, and run its kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import head
+from rooftile.ops.cross_entropy import linear, op
+from rooftile.ops.cross_entropy.objective import Objective, Options, prepare
+from rooftile.ops.logprobs.result import LogprobsResult
+from rooftile.runtime import backends, checks
+
+backends.declare("token_logprobs", "linear_token_logprobs")
+
+
+def token_logprobs(
+    logits: Tensor,
+    tokens: Tensor,
+    *,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    overwrite_input: bool = False,
+    process_group: Any = None,
+    vocab_start: int | None = None,
+) -> LogprobsResult:
+    """Each token's log-probability under its logits, in fp32.
+
+    Args:
+        logits: (..., length, classes), or (..., length + 1, classes) with the last position unused.
+        tokens: (..., length), of any integer dtype.
+        temperature: Divides the logits, after `logit_scale` and `softcap`.
+        return_entropy: Also gives each position's entropy.
+
+    The other arguments are `cross_entropy`'s.
+    """
+    check_tokens("logits", logits, tokens)
+    options = transforms(ignore_index, logit_scale, softcap, temperature)
+    sharded = process_group is not None or vocab_start is not None
+    return from_logits(logits, tokens, options, "entropy" if return_entropy else "", overwrite_input, sharded)
+
+
+def linear_token_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    tokens: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    max_workspace_bytes: int | None = None,
+    accum_dtype: torch.dtype | None = None,
+    skip_ignored: bool = True,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    process_group: Any = None,
+    vocab_start: int | None = None,
+) -> LogprobsResult:
+    """`token_logprobs(input @ linear_weight.T + linear_bias, tokens)`, without holding all the logits.
+
+    The head's arguments are `linear_cross_entropy`'s.
+    """
+    input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
+    hidden, linear_weight, linear_bias, settings = head.prepare(
+        input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
+    )
+    options = transforms(ignore_index, logit_scale, softcap, temperature)
+    sharded = process_group is not None or vocab_start is not None
+    objective = per_token(input, len(linear_weight), tokens, options, "entropy" if return_entropy else "", sharded)
+    return result(objective, tokens.shape, *linear.apply(hidden, linear_weight, linear_bias, objective, settings))
+
+
+def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
+    """Returns whether x has an unused last position."""
+    checks.tensor(name, x, min_dims=1)
+    checks.tensor("tokens", tokens, checks.INTEGERS, device=x.device)
+    if x.shape[:-1] == tokens.shape:
+        return False
+    if tokens.dim() and x.shape[:-1] == (*tokens.shape[:-1], tokens.shape[-1] + 1):
+        return True
+    raise ValueError(f"tokens must have shape {tuple(x.shape[:-1])} or one position fewer, got {tuple(tokens.shape)}")
+
+
+def transforms(ignore_index: int, logit_scale: float, softcap: float | None, temperature: float) -> Options:
+    """Dividing capped logits is the same as dividing both their scale and their cap."""
+    temperature = checks.number("temperature", temperature, 0, above=True)
+    cap = None if softcap is None else checks.number("softcap", softcap, 0, above=True) / temperature
+    scale = checks.number("logit_scale", logit_scale) / temperature
+    return Options(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
+
+
+def per_token(x: Tensor, classes: int, tokens: Tensor, options: Options, extra: str, sharded: bool) -> Objective:
+    return prepare(x, classes, tokens, None, options, "none", 0.0, None, extra, sharded)
+
+
+def from_logits(
+    logits: Tensor, tokens: Tensor, options: Options, extra: str, overwrite_input: bool, sharded: bool
+) -> LogprobsResult:
+    """For checked arguments. An unused position is ignored and not sliced off, so its gradient needs no copy."""
+    unused = logits.shape[:-1] != tokens.shape
+    labels = torch.cat([tokens.long(), _ignored(tokens, options.ignore_index)], -1) if unused else tokens
+    objective = per_token(logits, logits.shape[-1], labels, options, extra, sharded)
+    return result(objective, labels.shape, *op.apply(logits, objective, overwrite_input), unused)
+
+
+def result(
+    objective: Objective, shape: torch.Size, losses: Tensor, _: object, entropy: Tensor, unused: bool = False
+) -> LogprobsResult:
+    def shaped(x: Tensor) -> Tensor:
+        return x.view(shape)[..., :-1] if unused else x.view(shape)
+
+    return LogprobsResult(0 - shaped(losses), shaped(entropy).contiguous() if objective.extra else None)
+
+
+def _ignored(tokens: Tensor, ignore_index: int) -> Tensor:
+    return tokens.new_full((*tokens.shape[:-1], 1), ignore_index, dtype=torch.int64)
