@@ -85,7 +85,8 @@ def test_the_grid(backend, loss_type, level):
     now = (inputs["input"] @ inputs["linear_weight"].T / 0.9).log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
     # For either sign of advantage, ratios fall below, within and above the clip's range, and above delta.
     shift = tensor([[0.9, 0.05, -0.4], [0.8, 0.3, 0.1], [-0.6, 0.05, 3], [1, 1, 1], [0.3, 0, 0]])
-    batch = {"tokens": tokens, "mask": mask, "advantages": tensor([2.7, -0.5, -0.2, 1, 1.9])}
+    # The negative advantages are small, so that the loss does not cancel.
+    batch = {"tokens": tokens, "mask": mask, "advantages": tensor([2.7, -0.1, -0.05, 1, 1.9])}
     batch |= {"old_logprobs": now - shift, "ref_logprobs": now + randn(5, 3, scale=0.5)}
     on_policy = {name: x for name, x in batch.items() if name != "old_logprobs"}
     grid = [(batch, *point) for point in itertools.product([True, False], [None, 1.4], [None, "token", "sequence"])]

@@ -73,7 +73,7 @@ def _field(name: str, function: Function, **options: Any) -> Function:
 
 def _with_objective(logprobs: Function, case: Case) -> Function:
     def loss(advantages: Tensor, mask: Tensor, old_logprobs: Tensor, ref_logprobs: Tensor, **inputs: Tensor) -> Tensor:
-        options = _options(case) | {"old_logprobs": old_logprobs, "ref_logprobs": ref_logprobs}
+        options: dict[str, Any] = _options(case) | {"old_logprobs": old_logprobs, "ref_logprobs": ref_logprobs}
         return reference.objective(LogprobsResult(logprobs(**inputs), None), advantages, mask, **options).loss
 
     return loss
