@@ -103,6 +103,8 @@ def _trl(case: Case) -> Function:
 
 
 def _liger_logprobs(case: Case) -> Function:
+    # On Hopper it runs CuTe DSL kernels.
+    require("cutlass")
     function = liger("fused_linear_scaled_cross_entropy", "LigerFusedLinearScaledCrossEntropyFunction", "triton")
     return lambda input, linear_weight, tokens: (
         -function(input.flatten(0, -2), linear_weight, tokens.flatten()).view(tokens.shape)

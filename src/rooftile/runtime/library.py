@@ -31,6 +31,21 @@ def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[...,
     return decorate
 
 
+def replayable(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`register`, for a function whose eager calls may be replayed."""
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        operator = register(name, allocate)(function)
+
+        def call(*args: Any) -> T:
+            outputs: T = operator(*args) if torch.compiler.is_compiling() else replay.call(function, operator, args)
+            return outputs
+
+        return call
+
+    return decorate
+
+
 def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Make an allocator `_name(backend, *args)` an operator, which has the back end's `name(*args, *outputs)` fill
     what it allocates.
@@ -45,13 +60,7 @@ def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]
             getattr(backends.load(package, backend), name)(*args, *outputs if isinstance(outputs, tuple) else [outputs])
             return outputs
 
-        operator = register(name, allocate)(run)
-
-        def call(*args: Any) -> T:
-            outputs: T = operator(*args) if torch.compiler.is_compiling() else replay.call(run, operator, args)
-            return outputs
-
-        return call
+        return replayable(name, allocate)(run)
 
     return decorate
 

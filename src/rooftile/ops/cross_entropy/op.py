@@ -105,7 +105,7 @@ def _allocate_gradient(input: Tensor, *_: Any) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@library.register("cross_entropy", _allocate_rows)
+@library.replayable("cross_entropy", _allocate_rows)
 def _forward(
     input: Tensor,
     labels: Tensor,
@@ -124,7 +124,7 @@ def _forward(
     return rows
 
 
-@library.register("cross_entropy_backward", _allocate_gradient)
+@library.replayable("cross_entropy_backward", _allocate_gradient)
 def _backward(
     input: Tensor,
     labels: Tensor,
