@@ -11,9 +11,9 @@ DEVICE = default_device()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Profile fields under which a few hundred columns are many tiles wide.
 SMALL_TILES = {
-    **dict.fromkeys(["scan", "stream", "elementwise", "packing", "twice", "strips"], Tile(256, 2)),
+    **dict.fromkeys(["scan", "stream", "elementwise", "packing", "cast", "twice", "strips"], Tile(256, 2)),
     **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
-    **dict.fromkeys(["norm_backward", "columns", "unaligned"], RowTile(256, 2, widest=256, per_core=2)),
+    **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),
 }
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 

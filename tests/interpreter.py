@@ -5,6 +5,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+
 
 def mend():
     convert, dot, patch_tensor = (
@@ -14,11 +16,14 @@ def mend():
     )
 
     def convert_rounding(data, source, result, rounding):
-        """Its own cast to bf16 truncates."""
+        """Its own cast to bf16 truncates, and some of those to FP8 are wrong."""
         if (source, result) == (tl.float32, tl.bfloat16):
             return torch.from_numpy(np.array(data)).bfloat16().view(torch.uint16).numpy()
         if (source, result) == (tl.bfloat16, tl.float32):
             return data.astype(np.uint32) << 16
+        if source == tl.float32 and result in FP8:
+            limit = torch.finfo(FP8[result]).max
+            return torch.from_numpy(np.array(data)).clamp(-limit, limit).to(FP8[result]).view(torch.uint8).numpy()
         return convert(data, source, result, rounding)
 
     def dot_widening(self, a, b, *rest):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
+import torch.nn.functional as F
 from harness import labels, randn
 
 import rooftile
@@ -85,6 +87,29 @@ def completions(source, rows, classes, dtype):
     }
 
 
+def sequences(rows, width, dtype):
+    """Heads are at most 256 wide, so a greater width makes them longer."""
+    batch, length = math.prod(rows[:-1]), (rows[-1] if rows else 1) * (2 + width // 1000)
+    return {name: randn(batch, length, 2, 2 + width % 50, dtype=dtype).transpose(1, 2) for name in "qkv"}
+
+
+def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="truncate", causal=False):
+    """PyTorch's own attention, under a mask that is written out query by query."""
+    length = q.shape[2]
+    seen = torch.zeros(length, length, dtype=torch.bool)
+    for i in range(length):
+        group = range(i % dilation, length, dilation)
+        first = i // dilation - (kernel_size - 1 if causal else kernel_size // 2)
+        if border == "shift" and not causal:
+            first = min(max(first, 0), len(group) - kernel_size)
+        seen[i, list(group[max(first, 0) : first + kernel_size])] = True
+    if not q.numel():
+        return q + k + v
+    # Some of its kernels need aligned operands.
+    dense = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*dense, seen.to(q.device), scale=scale)
+
+
 def spec(name, module, inputs, **options):
     return Spec(partial(getattr(rooftile, name), **options), partial(getattr(module, name), **options), inputs)
 
@@ -113,6 +138,9 @@ SPECS = {
     "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),
     "geglu": spec("geglu", glu, named("gate", "up")),
     "rope": spec("rope", rope, heads),
+    "neighborhood_attention": Spec(
+        partial(rooftile.neighborhood_attention, kernel_size=5), partial(masked_attention, kernel_size=5), sequences
+    ),
     "tvd": spec("tvd", tvd, distributions),
     "tvd-none": spec("tvd", tvd, labelled_distributions, reduction="none"),
 }

@@ -18,6 +18,8 @@ SHAPES = {
     **dict.fromkeys(["linear_cross_entropy", "linear_token_logprobs"], (6, 16, 40)),
     "grpo_loss": (3, 2, 40),
     "linear_grpo_loss": (3, 2, 16, 40),
+    "fp8_linear": (32, 48, 32),
+    "neighborhood_attention": (2, 1, 9, 8, 3),
     "rope": (3, 2, 1, 5, 16),
 }
 
@@ -44,7 +46,16 @@ def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypa
     case = Case(op, SHAPES.get(op, (6, 40)), variant, "float32")
     row = measure.measure(case, provider, DEVICE, CEILINGS, 0.001)
     assert (row.status, row.reason) == ("ok", "")
-    assert row.error < 1e-5
+    assert row.error < (WORKLOADS[op].tolerance or 1e-5)
+
+
+def test_an_op_with_no_gradient(tmp_path, capsys):
+    row = measure.measure(Case("amax", (6, 40), "plain", "float32"), "torch-eager", DEVICE, CEILINGS, 0.001)
+    assert (row.forward.floor_ms, row.forward_backward) == (pytest.approx(960e-6), None)
+    results.save(results.Run("today", None, "a card", "generic", {}, *CEILINGS, [row]), tmp_path / "run.json")
+    assert main(["bench", "--show", str(tmp_path / "run.json")]) == 0
+    assert "torch-eager" in capsys.readouterr().out
+    assert (tmp_path / "run-amax.png").exists()
 
 
 def test_floors():

@@ -1,6 +1,11 @@
 import runpy
 from pathlib import Path
 
+import pytest
+from harness import DEVICE
+
+from rooftile.runtime.devices import fp8_formats
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -8,3 +13,11 @@ def test_grpo_raises_the_reward():
     rewards = [reward for reward, _ in runpy.run_path(str(EXAMPLES / "grpo.py"))["train"](80)]
     assert rewards[0] < 0.15
     assert min(rewards[-5:]) > 0.5
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
+def test_fp8_follows_bf16():
+    curve = list(runpy.run_path(str(EXAMPLES / "fp8.py"))["compare"](400))
+    assert all(0 < abs(fp8 / plain - 1) < 0.03 for _, plain, fp8 in curve), curve
+    assert curve[-1][2] < curve[0][2] / 2

@@ -121,6 +121,8 @@ def test_plans_keep_to_the_profile(profile, rows, width):
     plans += [tiling.whole_rows(profile, tile, rows, width, 4) for tile in (profile.softmax, profile.norm_backward)]
     plans += [tiling.resident(profile, width), tiling.tiled(profile, profile.elementwise, rows, width)]
     plans += [tiling.strips(profile, rows, width, across, 4)[0] for across in (3, 5000)]
+    plans += [plan(profile, rows, width) for plan in (tiling.whole_tensor, tiling.transposing)]
+    plans += [tiling.band(profile, which, rows, width, reach, 256) for which in range(3) for reach in (6, 128)]
     for plan in plans:
         assert 1 <= plan.programs <= profile.max_programs
         assert plan.warps <= profile.max_warps

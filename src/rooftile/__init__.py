@@ -1,9 +1,12 @@
 """Fused GPU kernels for training language models in PyTorch."""
 
 from rooftile import nn
+from rooftile.ops.attention.op import neighborhood_attention
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.fp8.linear import fp8_linear
+from rooftile.ops.fp8.op import Fp8Tensor, amax, quantize_fp8
 from rooftile.ops.glu.op import geglu, swiglu
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.op import grpo_loss
@@ -21,21 +24,26 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyResult",
+    "Fp8Tensor",
     "GRPOResult",
     "LogprobsResult",
     "add_rms_norm",
+    "amax",
     "backend_for",
     "cross_entropy",
     "dyt",
+    "fp8_linear",
     "geglu",
     "grpo_loss",
     "linear_cross_entropy",
     "linear_grpo_loss",
     "linear_token_logprobs",
     "log_softmax",
+    "neighborhood_attention",
     "nn",
     "override_torch",
     "poly_norm",
+    "quantize_fp8",
     "rms_norm",
     "rope",
     "set_backend",

@@ -1,6 +1,6 @@
 """Thin modules over the functions."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.glu.op import swiglu
 from rooftile.ops.grpo.op import grpo_loss
 from rooftile.ops.grpo.policy import GRPOResult
@@ -124,6 +125,22 @@ class SwiGLUMLP(torch.nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         output: Tensor = self.down_proj(swiglu(self.gate_proj(input), self.up_proj(input)))
         return output
+
+
+class Fp8Linear(torch.nn.Linear):
+    """`torch.nn.Linear`, with its arguments and state dict, through `fp8_linear`."""
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear) -> Self:
+        """A layer that shares the other's parameters, so that ties and optimizers hold."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
+        layer = cls(linear.in_features, linear.out_features, device="meta")
+        layer.weight, layer.bias = linear.weight, linear.bias
+        return layer.train(linear.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fp8_linear(input, self.weight, self.bias)
 
 
 class _Loss(torch.nn.Module):

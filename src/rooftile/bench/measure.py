@@ -38,10 +38,10 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
         problem = _problem(case, device)
         floors = WORKLOADS[case.op].floors(case, problem.inputs, ceilings)
         timings, worst = [], 0.0
-        for backward, floor in zip((False, True), floors, strict=True):
+        for backward, floor in zip((False, True), floors, strict=False):
             trial = _Trial(function, problem, backward)
             error = trial.error()
-            if not error <= _TOLERANCE[case.dtype]:
+            if not error <= (WORKLOADS[case.op].tolerance or _TOLERANCE[case.dtype]):
                 return Measurement(case, provider, "wrong", f"relative error {error:.2g}")
             worst = max(worst, error)
             ms, host_ms = timing.median_ms(trial.step, device, seconds, trial.refresh)
@@ -107,15 +107,17 @@ def _problem(case: Case, device: torch.device) -> _Problem:
     shared = {name: _widen(inputs[name]) for name in workload.shared}
     rows = next(iter(inputs.values()))
     step = max(1, _BLOCK // max(rows[0].numel(), rows[0].shape[:-1].numel() * case.shape[-1]))
+    step = len(rows) if workload.whole else step
     # fp16 needs a loss scale. Else a scalar's upstream is 1, as in `loss.backward()`.
     loss_scale = 4096.0 if case.dtype == "float16" else 1.0
     upstream_blocks, sketch_blocks = [], []
     for start in range(0, len(rows), step):
         block = {name: _widen(x[start : start + step]) for name, x in inputs.items() if name not in shared}
         outputs = tree_leaves(reference(**block, **shared))
-        upstream = [torch.randn_like(y) if y.dim() else torch.full_like(y, loss_scale) for y in outputs]
+        upstream = [torch.randn_like(y.double()) if y.dim() else torch.full_like(y, loss_scale) for y in outputs]
         upstream = [g.to(case.torch_dtype) for g in upstream]
-        torch.autograd.backward(outputs, [g.double() for g in upstream])
+        if outputs[0].requires_grad:
+            torch.autograd.backward(outputs, [g.double() for g in upstream])
         results = dict(enumerate(outputs)) | {name: x.grad for name, x in block.items() if x.grad is not None}
         upstream_blocks.append(upstream)
         sketch_blocks.append({key: _sketch(t) for key, t in results.items()})

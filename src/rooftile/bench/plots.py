@@ -15,13 +15,10 @@ def plot(runs: list[Run], stem: Path) -> list[Path]:
     """Write `stem-OP.png` for each op that has a timing."""
     ops: dict[str, list[tuple[str, _Bars, _Bars]]] = {}
     for case, rows in by_case(runs).items():
-        timed = [
-            (name, row.forward, row.forward_backward) for name, row in rows if row.forward and row.forward_backward
-        ]
-        if timed:
-            ops.setdefault(case.op, []).append(
-                (case.title, [(t[0], t[1]) for t in timed], [(t[0], t[2]) for t in timed])
-            )
+        forward = [(name, row.forward) for name, row in rows if row.forward]
+        both = [(name, row.forward_backward) for name, row in rows if row.forward_backward]
+        if forward:
+            ops.setdefault(case.op, []).append((case.title, forward, both))
     paths = []
     for op, cases in ops.items():
         heights = [0.9 + 0.22 * len(forward) for _, forward, _ in cases]
@@ -30,11 +27,13 @@ def plot(runs: list[Run], stem: Path) -> list[Path]:
         panels = figure.subfigures(len(cases), 1, squeeze=False, height_ratios=heights)[:, 0]
         for panel, (title, forward, both) in zip(panels, cases, strict=True):
             panel.suptitle(title, fontweight="bold", fontsize=10)
-            left, middle, right = panel.subplots(1, 3, sharey=True)
-            _bars(left, "forward + backward, ms", both, "ms")
-            _bars(middle, "forward + backward, peak MiB", both, "peak_mib")
-            _bars(right, "forward, ms", forward, "ms")
-            left.invert_yaxis()
+            whole = "forward + backward" if both else "forward"
+            columns = [(f"{whole}, ms", both or forward, "ms"), (f"{whole}, peak MiB", both or forward, "peak_mib")]
+            columns += [("forward, ms", forward, "ms")] if both else []
+            row_of_axes = panel.subplots(1, len(columns), sharey=True)
+            for axes, column in zip(row_of_axes, columns, strict=True):
+                _bars(axes, *column)
+            row_of_axes[0].invert_yaxis()
         paths.append(stem.with_name(f"{stem.name}-{op}.png"))
         figure.savefig(paths[-1], dpi=100)
     return paths

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import cross_entropy, rl, row_ops
+from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops
 from rooftile.bench.workload import Case, Function, Unavailable, Workload
 from rooftile.runtime import backends
 
-WORKLOADS: dict[str, Workload] = cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS
+WORKLOADS: dict[str, Workload] = (
+    cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS
+)
 
 
 def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Function]]:

@@ -49,8 +49,8 @@ class Workload:
     cpu_shape: tuple[int, ...]
     #: Random inputs, of which those that train require gradients.
     inputs: Callable[[Case, torch.device], Inputs]
-    #: The least seconds for forward alone, and for forward and backward.
-    floors: Callable[[Case, Inputs, Ceilings], tuple[float, float]]
+    #: The least seconds for forward alone, and, if the op has a gradient, for forward and backward.
+    floors: Callable[[Case, Inputs, Ceilings], tuple[float, ...]]
     #: The oracle. It is given a few rows at a time, and a scalar result is summed over them.
     reference: Callable[[Case, Inputs], Function]
     ours: Callable[[Case], Function]
@@ -59,6 +59,10 @@ class Workload:
     peers: Mapping[str, Callable[[Case], Function]]
     #: Inputs that are not cut into rows for the reference.
     shared: Sequence[str] = ()
+    #: Whether the reference needs all the rows at once.
+    whole: bool = False
+    #: The relative error above which a result is wrong, where it is not the dtype's.
+    tolerance: float | None = None
     #: Further ways to call our op, by a suffix for the provider's name.
     modes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 

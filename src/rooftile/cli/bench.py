@@ -150,7 +150,7 @@ def _print(runs: list[results.Run]) -> None:
         for name, row in rows:
             if timings := [t for t in (row.forward, row.forward_backward) if t]:
                 cells = [cell for t in timings for cell in (f"{t.ms:.3f}", f"{t.ratio:.2f}", f"{t.peak_mib:.0f}")]
-                cells.append(f"{timings[-1].host_ms:.2f}")
+                cells += [""] * (6 - len(cells)) + [f"{timings[-1].host_ms:.2f}"]
                 table.add_row(name, *cells, style="bold" if name.startswith("rooftile") else None)
         console.print(f"\n{case.title}", style="bold")
         if table.rows:

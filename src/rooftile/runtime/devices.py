@@ -40,6 +40,19 @@ class MatmulTile(NamedTuple):
     max_depth: int
 
 
+class BandTile(NamedTuple):
+    """An attention kernel's tile: the positions that a program owns, and those that it meets at once."""
+
+    rows: int
+    cols: int
+    warps: int
+    stages: int
+
+
+#: Pairs of e4m3 and e5m2.
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     name: str
@@ -65,12 +78,23 @@ class Profile:
     twice: Tile = Tile(2048, 4)
     strips: Tile = Tile(2048, 4)
     strip: int = 64
+    # The kernel that reduces a whole tensor, and those that cast one to 8 bits: in place, and with a transposed copy.
+    whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
+    cast: Tile = Tile(2048, 4)
+    transposing: RowTile = RowTile(2048, 4, widest=64)
+    # Attention's forward, queries' and keys' kernels, for windows up to `narrow_band` keys and for wider ones.
+    narrow_band: int = 17
+    narrow: tuple[BandTile, ...] = (BandTile(16, 32, 1, 1),) * 3
+    wide: tuple[BandTile, ...] = (BandTile(32, 32, 2, 1),) * 3
     # A core's room for rows fetched ahead of a loop (`tl.range` with stages). With 0, none are.
     prefetch_bytes: int = 0
     # A core's registers over the warp size, where a launch can cap their use (`maxnreg`).
     lane_registers: int = 0
     # Whether a compiled kernel can be launched again without Triton's dispatch, as `replay` does.
     replay: bool = False
+    # Its e4m3 and e5m2, if it has them.
+    fp8: tuple[torch.dtype, ...] = ()
+    atomics: bool = False
     # Whether a kernel can raise an asynchronous assert.
     asserts: bool = False
     # Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`).
@@ -93,26 +117,37 @@ _SM80 = Profile(
     unaligned=RowTile(1024, 2, widest=4096, per_core=8),
     twice=Tile(32768, 32),
     strips=Tile(16384, 16),
+    whole=RowTile(8192, 8, widest=8192, per_core=8),
+    cast=Tile(4096, 4),
+    transposing=RowTile(8192, 4, widest=128),
+    wide=(BandTile(64, 64, 4, 2),) * 3,
     # What the smallest of these cards has.
     prefetch_bytes=96 * 1024,
     lane_registers=2048,
     replay=True,
+    atomics=True,
     asserts=True,
     widening_matmul=True,
 )
+_SM89 = replace(_SM80, name="sm89", fp8=FP8[:2])
 _SM90 = replace(
-    _SM80,
+    _SM89,
     name="sm90",
     prefetch_bytes=200 * 1024,
     matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096),
 )
 
-PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM90)}
+PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM89, _SM90)}
 
 
 def profile_for(device: torch.device) -> Profile:
     """The device's own profile, or the one that ROOFTILE_PROFILE names."""
     return _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
+
+
+def fp8_formats(device: torch.device) -> tuple[torch.dtype, ...]:
+    """On the CPU, PyTorch emulates them all."""
+    return FP8 if device.type in ("cpu", "meta") and not os.environ.get("ROOFTILE_PROFILE") else profile_for(device).fp8
 
 
 def default_device() -> torch.device:
@@ -140,7 +175,9 @@ def _resolve(device: torch.device, forced: str | None) -> Profile:
     if device.type == "cuda" and torch.version.cuda is not None:
         properties = torch.cuda.get_device_properties(device)
         if properties.major >= 8:
-            profile = _SM90 if properties.major == 9 else _SM80
+            profile = (
+                _SM90 if properties.major == 9 else _SM80 if (properties.major, properties.minor) < (8, 9) else _SM89
+            )
         profile = replace(profile, cores=properties.multi_processor_count)
     if not forced:
         return profile

@@ -70,6 +70,14 @@ def allocate_if(needed: bool, like: Tensor, dtype: torch.dtype | None = None) ->
     return like.new_empty(like.shape if needed else 0, dtype=dtype)
 
 
+def allocate_heads(needed: bool, like: Tensor) -> Tensor:
+    """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
+    _, heads, length, channels = like.shape
+    if needed and like.stride(1) < like.stride(2):
+        return like.new_empty_strided(like.shape, (length * heads * channels, channels, heads * channels, 1))
+    return allocate_if(needed, like)
+
+
 def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
     return tuple([gradient if need else None for gradient, need in zip(gradients, needs, strict=True)])
 
@@ -117,12 +125,15 @@ def widen(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
 
 
-def autocast(x: Tensor) -> Tensor:
-    """A matmul's operand, in the dtype that autocast would give it."""
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """What autocast would make of a matmul's operand."""
     kind = x.device.type
-    if x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    enabled = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else x.dtype
+
+
+def autocast(x: Tensor) -> Tensor:
+    return x.to(autocast_dtype(x))
 
 
 def may_hold_state(*tensors: Tensor | None) -> bool:

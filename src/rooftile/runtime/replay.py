@@ -150,5 +150,7 @@ class Recorder(TorchDispatchMode):
 def _allocator(x: Tensor) -> Callable[[], Tensor]:
     if x.shape == (0,):
         # With no empty argument, this is `library.allocate_if`'s stand-in for None, which nothing looks at.
-        return lambda: x
+        with torch.inference_mode(False):
+            stand_in = x.new_empty(0)
+        return lambda: stand_in
     return partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device)

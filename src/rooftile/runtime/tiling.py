@@ -94,6 +94,29 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
     return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height, registers)
 
 
+def whole_tensor(profile: Profile, rows: int, width: int) -> Plan:
+    """A few programs for each core, which loop over all the tiles."""
+    plan = tiled(profile, Tile(*profile.whole[:2]), rows, width)
+    return plan._replace(programs=min(plan.programs, profile.whole.per_core * profile.cores))
+
+
+def transposing(profile: Profile, rows: int, width: int) -> Plan:
+    """A program per tile, which is long enough both ways for whole cache lines."""
+    block, height = profile.transposing.widest, profile.transposing.block // profile.transposing.widest
+    programs = min(ceil_div(rows, height) * ceil_div(width, block), profile.max_programs)
+    return Plan(programs, block, profile.transposing.warps, rows=height)
+
+
+def band(profile: Profile, which: int, lines: int, length: int, reach: int, head_bytes: int) -> Plan:
+    """For attention's kernel number `which`, over `lines` sequences, where a window's ends are `reach` apart."""
+    rows, cols, warps, stages = (profile.narrow if reach < profile.narrow_band else profile.wide)[which]
+    # The tiles are for heads of up to 128 bytes. Larger ones meet fewer positions at once, and then own fewer.
+    cols = max(_MIN_ROW, cols * 128 // max(128, head_bytes))
+    if head_bytes > 256:
+        rows, warps, stages = min(rows, 32 if head_bytes == 512 else 16), 4, 1
+    return Plan(min(lines * ceil_div(length, rows), profile.max_programs), cols, warps, stages, rows)
+
+
 def column_sums(profile: Profile, shapes: Sequence[Sequence[int]]) -> Plan:
     """A program per strip of columns of each matrix. A tall one gets narrow strips, which spread it over the cores."""
     size, warps = profile.scan

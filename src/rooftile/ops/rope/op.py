@@ -54,12 +54,4 @@ class _RoPE(torch.autograd.Function):
 def _rope(
     backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, needs: list[bool]
 ) -> tuple[Tensor, Tensor]:
-    return _allocate(q, needs[0]), _allocate(k, needs[1])
-
-
-def _allocate(x: Tensor, needed: bool) -> Tensor:
-    """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
-    _, heads, length, channels = x.shape
-    if needed and x.stride(1) < x.stride(2):
-        return x.new_empty_strided(x.shape, (length * heads * channels, channels, heads * channels, 1))
-    return library.allocate_if(needed, x)
+    return library.allocate_heads(needs[0], q), library.allocate_heads(needs[1], k)

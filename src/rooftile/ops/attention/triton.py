@@ -1,0 +1,266 @@
+"""The Triton back end: flash attention over a band.
+
+Under dilation, the positions congruent to g are a sequence of their own: a group. A program owns `ROWS` positions of
+one group, and steps through those within their reach, `BLOCK` at a time. Backward has one kernel that owns queries and
+one that owns keys, so nothing is added by atomics.
+"""
+
+import math
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rooftile.runtime import layout, tiling
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.launch import launch, wanted
+from rooftile.tiles import triton as tiles
+
+
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, before: int, after: int, shift: bool, dilation: int, scale: float, out: Tensor,
+    lse: Tensor,
+) -> None:  # fmt: skip
+    _run(_forward, 0, [q, k, v, out], [lse], before, after, shift, dilation, scale)
+
+
+def attention_backward(
+    q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, grad: Tensor, before: int, after: int, shift: bool,
+    dilation: int, scale: float, needs: list[bool], d_q: Tensor, d_k: Tensor, d_v: Tensor,
+) -> None:  # fmt: skip
+    options, sums = (before, after, shift, dilation, scale), [lse.contiguous(), lse.new_empty(lse.shape)]
+    q, k, v, grad = map(_adjacent, (q, k, v, grad))
+    if needs[0] or needs[1]:
+        _run(_query_gradient, 1, [q, k, v, output, grad, wanted(d_q)], sums, *options)
+    if needs[1] or needs[2]:
+        _run(_key_gradients, 2, [q, k, v, grad, wanted(d_k), wanted(d_v)], sums, *options)
+
+
+def _adjacent(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _run(
+    kernel: Any, which: int, tensors: list[Any], sums: list[Tensor], before: int, after: int, shift: bool,
+    dilation: int, scale: float,
+) -> None:  # fmt: skip
+    q = tensors[0]
+    if not q.numel():
+        return
+    batch, heads, length, channels = q.shape
+    tensors = [None if x is None else _adjacent(x) for x in tensors]
+    strides = [(0, 0, 0) if x is None else x.stride()[:3] for x in tensors]
+    dilation = min(dilation, length)
+    longest = tiling.ceil_div(length, dilation)
+    padded = max(16, tiling.next_power_of_2(channels))
+    plan = tiling.band(
+        profile_for(q.device), which, batch * heads * dilation, longest, before + after, padded * q.itemsize
+    )
+    launch(
+        kernel, plan, q.device, *(part for x, s in zip(tensors, strides, strict=True) for part in (x, *s)), *sums,
+        batch * heads, heads, length, dilation, tiling.ceil_div(longest, plan.rows), min(before, longest),
+        min(after, longest), before + after if shift else 0, scale,
+        CHANNELS=channels, PADDED=padded, VEC=layout.vector(channels, *(math.gcd(*s) for s in strides)),
+    )  # fmt: skip
+
+
+def _jit(*tensors: str) -> Any:
+    strides = [name + part for name in tensors for part in ("_batch", "_head", "_step")]
+    sizes = ["planes", "heads", "length", "dilation", "steps", "before", "after", "kept"]
+    return triton.jit(do_not_specialize=strides + sizes)
+
+
+@triton.jit
+def _task(
+    task: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The batch, head and group; the group's last number; and the first number that the program owns."""
+    line, step = task // steps, task % steps
+    plane, group = line // dilation, (line % dilation).to(tl.int32)
+    return plane // heads, plane % heads, group, (length - 1 - group) // dilation, step.to(tl.int32) * ROWS
+
+
+@triton.jit
+def _keys_of(
+    query: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first and last key that a query sees. At the ends they stay `kept` apart: 0, unless the window shifts."""
+    return tl.maximum(tl.minimum(query - before, last - kept), 0), tl.minimum(tl.maximum(query + after, kept), last)
+
+
+@triton.jit
+def _queries_of(
+    key: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first and last query that see a key."""
+    first = tl.where(key <= kept, 0, tl.maximum(key - after, 0))
+    return first, tl.where(key >= last - kept, last, tl.minimum(key + before, last))
+
+
+@triton.jit
+def _plane(
+    x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, batch: tl.tensor, head: tl.tensor, VEC: tl.constexpr
+) -> tl.tensor:
+    return x + batch * (x_batch // VEC * VEC) + head * (x_head // VEC * VEC)
+
+
+@triton.jit
+def _load(
+    plane: tl.tensor, step: tl.tensor, at: tl.tensor, CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr
+) -> tl.tensor:
+    """Positions past the end are given as the last one, so only padded channels need a mask."""
+    cols = tl.arange(0, PADDED)[None, :]
+    pointers = plane + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols
+    if CHANNELS == PADDED:
+        tile = tl.load(pointers)
+    else:
+        tile = tl.load(pointers, mask=cols < CHANNELS)
+        tile = tl.where(cols < CHANNELS, tile, tl.zeros_like(tile))
+    return tile
+
+
+@triton.jit
+def _store(
+    plane: tl.tensor, step: tl.tensor, at: tl.tensor, inside: tl.tensor, tile: tl.tensor, CHANNELS: tl.constexpr,
+    VEC: tl.constexpr,
+) -> None:  # fmt: skip
+    cols = tl.arange(0, tile.shape[1])[None, :]
+    tl.store(
+        plane + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols, tile, mask=inside[:, None] & (cols < CHANNELS)
+    )
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+@triton.jit
+def _scores(
+    own: tl.tensor, other: tl.tensor, numbers: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor
+) -> tl.tensor:
+    """In bits, and -inf where a number is outside its row's reach."""
+    seen = (numbers[None, :] >= low[:, None]) & (numbers[None, :] <= high[:, None])
+    return tl.where(seen, _dot(own, tl.trans(other)) * (scale * tiles.LOG2E), tiles.NEG_INF)
+
+
+@_jit("q", "k", "v", "out")
+def _forward(
+    q: tl.tensor, q_batch: tl.tensor, q_head: tl.tensor, q_step: tl.tensor,
+    k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
+    v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
+    out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
+    lse: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor, steps: tl.tensor,
+    before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
+        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+        own = first + tl.arange(0, ROWS)
+        at = group + dilation * tl.minimum(own, last)
+        low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
+        start, _ = _keys_of(first, last, before, after, kept)
+        _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
+        queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
+        k_plane, v_plane = _plane(k, k_batch, k_head, batch, head, VEC), _plane(v, v_batch, v_head, batch, head, VEC)
+        peak, total = tiles.softmax_start(ROWS, 1)
+        result = tl.zeros([ROWS, PADDED], tl.float32)
+        for number in range(start, stop + 1, BLOCK):
+            numbers = number + tl.arange(0, BLOCK)
+            there = group + dilation * tl.minimum(numbers, stop)
+            scores = _scores(queries, _load(k_plane, k_step, there, CHANNELS, PADDED, VEC), numbers, low, high, scale)
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            p, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+            result = _dot(p, _load(v_plane, v_step, there, CHANNELS, PADDED, VEC), result * shrink[:, None])
+            peak, total = higher, total * shrink + tl.sum(p, 1)
+        result *= (1 / total)[:, None]
+        _store(_plane(out, out_batch, out_head, batch, head, VEC), out_step, at, own <= last, result, CHANNELS, VEC)
+        tl.store(lse + (batch * heads + head) * length + at, peak + tl.log2(total), mask=own <= last)
+
+
+@_jit("q", "k", "v", "out", "grad", "d_q")
+def _query_gradient(
+    q: tl.tensor, q_batch: tl.tensor, q_head: tl.tensor, q_step: tl.tensor,
+    k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
+    v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
+    out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
+    grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
+    d_q: tl.tensor, d_q_batch: tl.tensor, d_q_head: tl.tensor, d_q_step: tl.tensor,
+    lse: tl.tensor, means: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
+    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream."""
+    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
+        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+        own = first + tl.arange(0, ROWS)
+        at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
+        g = _load(_plane(grad, grad_batch, grad_head, batch, head, VEC), grad_step, at, CHANNELS, PADDED, VEC)
+        output = _load(_plane(out, out_batch, out_head, batch, head, VEC), out_step, at, CHANNELS, PADDED, VEC)
+        mean = tl.sum(g.to(tl.float32) * output.to(tl.float32), 1)
+        if d_q is not None:
+            low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
+            start, _ = _keys_of(first, last, before, after, kept)
+            _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
+            queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
+            k_plane, v_plane = (
+                _plane(k, k_batch, k_head, batch, head, VEC),
+                _plane(v, v_batch, v_head, batch, head, VEC),
+            )
+            log_total, result = tl.load(lse + line + at), tl.zeros([ROWS, PADDED], tl.float32)
+            for number in range(start, stop + 1, BLOCK):
+                numbers = number + tl.arange(0, BLOCK)
+                there = group + dilation * tl.minimum(numbers, stop)
+                keys = _load(k_plane, k_step, there, CHANNELS, PADDED, VEC)
+                p = tl.exp2(_scores(queries, keys, numbers, low, high, scale) - log_total[:, None])
+                d_p = _dot(g, tl.trans(_load(v_plane, v_step, there, CHANNELS, PADDED, VEC)))
+                result = _dot(p * (d_p - mean[:, None]), keys, result)
+            d_q_plane = _plane(d_q, d_q_batch, d_q_head, batch, head, VEC)
+            _store(d_q_plane, d_q_step, at, own <= last, result * scale, CHANNELS, VEC)
+        tl.store(means + line + at, mean, mask=own <= last)
+
+
+@_jit("q", "k", "v", "grad", "d_k", "d_v")
+def _key_gradients(
+    q: tl.tensor, q_batch: tl.tensor, q_head: tl.tensor, q_step: tl.tensor,
+    k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
+    v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
+    grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
+    d_k: tl.tensor, d_k_batch: tl.tensor, d_k_head: tl.tensor, d_k_step: tl.tensor,
+    d_v: tl.tensor, d_v_batch: tl.tensor, d_v_head: tl.tensor, d_v_step: tl.tensor,
+    lse: tl.tensor, means: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
+    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
+        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+        own = first + tl.arange(0, ROWS)
+        at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
+        low, high = _queries_of(own, last, before, after, kept)
+        start, _ = _queries_of(first, last, before, after, kept)
+        _, stop = _queries_of(first + ROWS - 1, last, before, after, kept)
+        keys = _load(_plane(k, k_batch, k_head, batch, head, VEC), k_step, at, CHANNELS, PADDED, VEC)
+        values = _load(_plane(v, v_batch, v_head, batch, head, VEC), v_step, at, CHANNELS, PADDED, VEC)
+        q_plane = _plane(q, q_batch, q_head, batch, head, VEC)
+        grad_plane = _plane(grad, grad_batch, grad_head, batch, head, VEC)
+        key_sum = tl.zeros([ROWS, PADDED], tl.float32)
+        value_sum = key_sum
+        for number in range(start, stop + 1, BLOCK):
+            numbers = number + tl.arange(0, BLOCK)
+            there = group + dilation * tl.minimum(numbers, stop)
+            queries = _load(q_plane, q_step, there, CHANNELS, PADDED, VEC)
+            g = _load(grad_plane, grad_step, there, CHANNELS, PADDED, VEC)
+            p = tl.exp2(_scores(keys, queries, numbers, low, high, scale) - tl.load(lse + line + there)[None, :])
+            if d_v is not None:
+                value_sum = _dot(p, g, value_sum)
+            if d_k is not None:
+                d_p = _dot(values, tl.trans(g))
+                key_sum = _dot(p * (d_p - tl.load(means + line + there)[None, :]), queries, key_sum)
+        if d_k is not None:
+            d_k_plane = _plane(d_k, d_k_batch, d_k_head, batch, head, VEC)
+            _store(d_k_plane, d_k_step, at, own <= last, key_sum * scale, CHANNELS, VEC)
+        if d_v is not None:
+            _store(
+                _plane(d_v, d_v_batch, d_v_head, batch, head, VEC), d_v_step, at, own <= last, value_sum, CHANNELS, VEC
+            )

@@ -1,0 +1,119 @@
+"""`amax` and `quantize_fp8`. Neither has a gradient."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import backends, checks, library
+from rooftile.runtime.devices import FP8, device_name, fp8_formats
+
+backends.declare("amax", "quantize_fp8")
+
+
+@library.record
+@dataclass(frozen=True)
+class Fp8Tensor:
+    """A tensor is `data * scale_inv`."""
+
+    data: Tensor
+    #: fp32 scalars. `amax` is that of the whole process group, and from before `amax_epsilon`.
+    scale_inv: Tensor
+    amax: Tensor
+    #: A dense (last dimension, all the others), or None unless asked for.
+    transposed: Tensor | None
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return (self.data.to(library.compute_dtype(dtype)) * self.scale_inv).to(dtype)
+
+
+def amax(input: Tensor, *, strategy: str | None = None) -> Tensor:
+    """The largest magnitude as an fp32 scalar: 0 for an empty tensor, and NaN if any element is.
+
+    Args:
+        strategy: "two_stage" or "atomic", which give the same bits. The default is ROOFTILE_AMAX, or else the first.
+    """
+    checks.tensor("input", input)
+    return _amax(backends.select(input), input.detach(), is_atomic(strategy))
+
+
+def quantize_fp8(
+    input: Tensor,
+    dtype: torch.dtype | None = None,
+    *,
+    amax_epsilon: float = 0.0,
+    power_of_two: bool = False,
+    transpose: bool = False,
+    process_group: Any = None,
+) -> Fp8Tensor:
+    """Scale a tensor so that its largest magnitude is the format's, and round it to nearest even.
+
+    Args:
+        dtype: An FP8 format. The default is the device's e4m3.
+        amax_epsilon: The scale comes from at least this magnitude.
+        power_of_two: Rounds the scale down to one.
+        transpose: Also writes the transposed copy, in the same pass.
+        process_group: Its ranks take the largest of their magnitudes, and so share a scale.
+    """
+    checks.tensor("input", input, min_dims=2 if transpose else 0)
+    checks.one_of("dtype", dtype, (None, *FP8))
+    options = dtype, False, checks.number("amax_epsilon", amax_epsilon, 0), bool(power_of_two)
+    backend, atomic, known = backends.select(input), is_atomic(None), None
+    if process_group is not None:
+        if not torch.compiler.is_compiling():
+            _format(input.device, dtype, False)
+        # As integers, magnitudes keep their order, and no collective can drop a NaN.
+        bits = _amax(backend, input.detach(), atomic).view(torch.int32).clone()
+        torch.distributed.all_reduce(bits, torch.distributed.ReduceOp.MAX, process_group)
+        known = bits.view(torch.float32)
+    data, transposed, scale_inv, largest = quantize(
+        backend, input.detach(), known, atomic, *options, [True, transpose], 1
+    )
+    return Fp8Tensor(data, scale_inv, largest, transposed if transpose else None)
+
+
+def is_atomic(strategy: str | None) -> bool:
+    name = "strategy"
+    if strategy is None:
+        name, strategy = "ROOFTILE_AMAX", os.environ.get("ROOFTILE_AMAX") or "two_stage"
+    checks.one_of(name, strategy, ("two_stage", "atomic"))
+    return strategy == "atomic"
+
+
+def _format(device: torch.device, dtype: torch.dtype | None, wide_range: bool) -> torch.dtype:
+    """`dtype`, or the device's e4m3, or with `wide_range` its e5m2."""
+    formats = fp8_formats(device)
+    dtype = dtype or (formats or FP8)[wide_range]
+    if dtype not in formats:
+        known = f"only {' and '.join(map(str, formats))}" if formats else "no FP8 format"
+        raise ValueError(f"dtype must be a format of this device, got {dtype}: {device_name(device)} has {known}")
+    return dtype
+
+
+@library.kernel(__package__)
+def _amax(backend: str, input: Tensor, atomic: bool) -> Tensor:
+    return input.new_empty((), dtype=torch.float32)
+
+
+@library.kernel(__package__)
+def quantize(
+    backend: str,
+    input: Tensor,
+    known_amax: Tensor | None,
+    atomic: bool,
+    dtype: torch.dtype | None,
+    wide_range: bool,
+    amax_epsilon: float,
+    power_of_two: bool,
+    needs: list[bool],
+    multiple: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The data and its transpose where needed, the inverse scale, and the amax. Zeros pad a matrix to `multiple`."""
+    dtype = _format(input.device, dtype, wide_range)
+    shape = [(size + multiple - 1) // multiple * multiple for size in input.shape]
+    data = input.new_empty(shape if needs[0] else 0, dtype=dtype)
+    transposed = input.new_empty((shape[-1], math.prod(shape[:-1])) if needs[1] else 0, dtype=dtype)
+    return data, transposed, input.new_empty((), dtype=torch.float32), input.new_empty((), dtype=torch.float32)

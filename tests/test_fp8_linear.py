@@ -1,0 +1,190 @@
+"""The oracle is fp64 matmuls of the quantized operands."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, DTYPES, LAYOUTS, differentiate, error, laid_out, leaves, poisoned, randn
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import rooftile
+from rooftile.ops.fp8 import reference
+from rooftile.runtime.devices import fp8_formats
+
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8"),
+]
+equal = partial(torch.testing.assert_close, rtol=0, atol=0)
+
+
+def layer(rows=(3, 7), inputs=40, outputs=24, dtype=torch.float32):
+    return {
+        "input": randn(*rows, inputs, dtype=dtype),
+        "weight": randn(outputs, inputs, dtype=dtype),
+        "bias": randn(outputs, dtype=dtype),
+    }
+
+
+def products(inputs, upstream, matmul):
+    """The output and the three gradients, from `matmul(a, b, bias, is_forward)`, which is a @ b.T + bias."""
+    e4m3, e5m2 = fp8_formats(DEVICE)[:2]
+    x, w, g = (t.reshape(-1, t.shape[-1]) for t in (inputs["input"], inputs["weight"], upstream))
+    return {
+        "output 0": matmul((x, e4m3), (w, e4m3), inputs.get("bias"), True).reshape(upstream.shape),
+        "d input": matmul((g, e5m2), (w.T, e4m3), None, False).reshape(inputs["input"].shape),
+        "d weight": matmul((g.T, e5m2), (x.T, e4m3), None, False),
+    }
+
+
+def in_fp64(a, b, bias, is_forward):
+    (a, a_scale), (b, b_scale) = reference.quantize_fp8(*a), reference.quantize_fp8(*b)
+    return F.linear(a.double() * a_scale, b.double() * b_scale, None if bias is None else bias.double())
+
+
+def in_pytorch(dtype, a, b, bias, is_forward):
+    if DEVICE.type == "cpu" or dtype == torch.float64:
+        return in_fp64(a, b, bias, is_forward).to(dtype)
+    rows, cols = len(a[0]), len(b[0])
+    (a, a_scale), (b, b_scale) = (
+        reference.quantize_fp8(F.pad(x, (0, -x.shape[1] % 16, 0, -len(x) % 16)).contiguous(), kind)
+        for x, kind in (a, b)
+    )
+    product = torch._scaled_mm(a, b.T, a_scale, b_scale, out_dtype=dtype, use_fast_accum=is_forward)[:rows, :cols]
+    return product if bias is None else product + bias.to(dtype)
+
+
+def check_linear(inputs, frozen=(), function=rooftile.fp8_linear):
+    """The matrix units keep narrow sums of FP8 products, so in every dtype the bound is twice PyTorch's own error."""
+    with poisoned():
+        ours, (upstream,) = differentiate(function, inputs, frozen=frozen)
+    exact, theirs = (products(inputs, upstream, f) for f in (in_fp64, partial(in_pytorch, upstream.dtype)))
+    exact["d bias"] = upstream.double().reshape(-1, upstream.shape[-1]).sum(0)
+    theirs["d bias"] = exact["d bias"].to(upstream.dtype)
+    assert ours.keys() == {"output 0"} | {f"d {name}" for name in inputs if name not in frozen}
+    for name, result in ours.items():
+        assert result.shape == exact[name].shape
+        assert error(result, exact[name]) <= max(1e-5, 2 * error(theirs[name], exact[name])), name
+    return ours
+
+
+@pytest.mark.odd_shapes
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [((2, 32), 48, 160), ((131,), 77, 35), ((), 16, 16)], ids=str)
+def test_matches_the_oracle(dtype, shape):
+    assert {x.dtype for x in check_linear(layer(*shape, dtype)).values()} == {dtype}
+
+
+@given(sizes=st.tuples(*[st.integers(4, 40)] * 3), layout=st.sampled_from(list(LAYOUTS)))
+def test_any_shape(sizes, layout):
+    check_linear(laid_out(layer((2, sizes[0]), *sizes[1:], torch.bfloat16), layout))
+
+
+def test_near_the_plain_layer():
+    inputs = layer((64,), 128, 64)
+    ours, upstream = differentiate(rooftile.fp8_linear, inputs)
+    plain, _ = differentiate(F.linear, inputs, upstream)
+    # Rounding to 3 and to 2 bits costs 2.7% and 5.3%.
+    assert 0.02 < error(ours["output 0"], plain["output 0"].double()) < 0.045
+    assert all(0.045 < error(ours[name], plain[name].double()) < 0.07 for name in ("d input", "d weight"))
+
+
+def test_any_inputs_frozen_and_no_bias():
+    for count in range(4):
+        for frozen in itertools.combinations(layer(), count):
+            check_linear(layer(), frozen)
+    check_linear({name: x for name, x in layer().items() if name != "bias"})
+
+
+@pytest.mark.parametrize("shape", [((0,), 16, 16), ((3,), 0, 5), ((3,), 5, 0)], ids=str)
+def test_empty(shape):
+    inputs = layer(*shape)
+    ours, upstream = differentiate(rooftile.fp8_linear, inputs)
+    torch.testing.assert_close(ours, differentiate(F.linear, inputs, upstream)[0])
+
+
+def test_upstream_of_a_sum_and_repeated_backward():
+    inputs = leaves(layer())
+    total = rooftile.fp8_linear(**inputs).sum()
+    first = torch.autograd.grad(total, list(inputs.values()), retain_graph=True)
+    equal(torch.autograd.grad(total, list(inputs.values())), first)
+    equal(
+        tuple(differentiate(rooftile.fp8_linear, inputs, [torch.ones(3, 7, 24, device=DEVICE)])[0].values())[1:], first
+    )
+
+
+def test_double_backward_raises():
+    inputs = leaves(layer())
+    with pytest.raises(RuntimeError, match=r"double backward .* unsupported"):
+        torch.autograd.grad(rooftile.fp8_linear(**inputs).sum(), inputs["input"], create_graph=True)
+
+
+def test_checkpointing():
+    inputs = layer()
+    expected, upstream = differentiate(rooftile.fp8_linear, inputs)
+    equal(differentiate(partial(checkpoint, rooftile.fp8_linear, use_reentrant=False), inputs, upstream)[0], expected)
+
+
+def test_autocast():
+    def under_autocast(**inputs):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return rooftile.fp8_linear(**inputs)
+
+    inputs = layer()
+    inputs["input"] = inputs["input"].bfloat16()
+    dtypes = [x.dtype for x in check_linear(inputs, function=under_autocast).values()]
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiles_once_for_all_lengths(compiler):
+    compiled = torch.compile(lambda **inputs: rooftile.fp8_linear(**inputs), fullgraph=True, backend=compiler)
+    for tokens in 19, 21, 32, 45:
+        with torch.compiler.set_stance("fail_on_recompile" if tokens > 32 else "default"):
+            check_linear(layer((tokens,), dtype=torch.bfloat16), function=compiled)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replay():
+    inputs, fresh = (layer(dtype=torch.bfloat16) for _ in range(2))
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        _, upstream = differentiate(rooftile.fp8_linear, inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed, _ = differentiate(rooftile.fp8_linear, inputs, upstream)
+    for name, x in inputs.items():
+        x.copy_(fresh[name] / 4)
+    graph.replay()
+    equal(replayed, differentiate(rooftile.fp8_linear, inputs, upstream)[0])
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_module(bias):
+    plain, x = torch.nn.Linear(40, 24, bias, DEVICE).eval(), randn(3, 40)
+    shared, loaded = rooftile.nn.Fp8Linear.from_linear(plain), rooftile.nn.Fp8Linear(40, 24, bias, DEVICE)
+    loaded.load_state_dict(plain.state_dict())
+    assert shared.weight is plain.weight and shared.bias is plain.bias and not shared.training
+    assert shared.state_dict().keys() == plain.state_dict().keys()
+    equal([shared(x), loaded(x)], [rooftile.fp8_linear(x, plain.weight, plain.bias)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"weight": randn(24, 41)}, ValueError, r"weight must have shape \(outputs, 40\), got \(24, 41\)"),
+        ({"weight": randn(24, 40).half()}, TypeError, "weight must have dtype torch.float32, got torch.float16"),
+        ({"bias": randn(40)}, ValueError, r"bias must have shape \(24,\)"),
+    ],
+)
+def test_bad_arguments(change, kind, message, launches):
+    with pytest.raises(kind, match=message):
+        rooftile.fp8_linear(**layer() | change)
+    assert not launches
