@@ -52,10 +52,10 @@ def test_any_window(length, reach, dilation, rule, layout):
 
 @pytest.mark.odd_shapes
 @pytest.mark.parametrize("channels", [3, 64, 72, 128, 200, 256])
-@pytest.mark.parametrize("kernel_size", [7, 41])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_head_sizes(channels, kernel_size, dtype):
-    check_attention(qkv(1, 1, 70, channels, dtype=dtype), kernel_size=kernel_size)
+def test_head_sizes(channels, dtype):
+    """The bound comes from fp32 rounded once, which is stricter than PyTorch's fused kernels."""
+    check(rooftile.neighborhood_attention, reference.neighborhood_attention, qkv(1, 2, 70, channels, dtype=dtype))
 
 
 @pytest.mark.gpu

@@ -66,7 +66,7 @@ def check_quantize(x, dtype=E4M3, transpose=False, function=rooftile.quantize_fp
 @pytest.mark.odd_shapes
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-@pytest.mark.parametrize("shape", [(2, 72, 272), (131, 77)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 72, 272), (136, 72), (128, 77), (131, 80)], ids=str)
 @pytest.mark.parametrize("transpose", [False, True])
 def test_matches_reference(dtype, format, shape, transpose):
     check_quantize((randn(*shape) * randn(*shape).exp() ** 2).to(dtype), format, transpose)
@@ -164,7 +164,7 @@ def test_known_values():
 
 @triton_only
 def test_the_strategy_is_obeyed(strategy, launches):
-    x = randn(20000)
+    x = randn(40000)
     rooftile.amax(x)
     assert len(launches) == {"two_stage": 2, "atomic": 1}[strategy]
     rooftile.amax(x, strategy=next(name for name in STRATEGIES if name != strategy))

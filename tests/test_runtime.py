@@ -122,7 +122,7 @@ def test_plans_keep_to_the_profile(profile, rows, width):
     plans += [tiling.resident(profile, width), tiling.tiled(profile, profile.elementwise, rows, width)]
     plans += [tiling.strips(profile, rows, width, across, 4)[0] for across in (3, 5000)]
     plans += [plan(profile, rows, width) for plan in (tiling.whole_tensor, tiling.transposing)]
-    plans += [tiling.band(profile, which, rows, width, reach, 256) for which in range(3) for reach in (6, 128)]
+    plans += [tiling.band(profile, rows, width, channels, 4) for channels in (16, 64, 256)]
     for plan in plans:
         assert 1 <= plan.programs <= profile.max_programs
         assert plan.warps <= profile.max_warps

@@ -82,10 +82,7 @@ class Profile:
     whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
     cast: Tile = Tile(2048, 4)
     transposing: RowTile = RowTile(2048, 4, widest=64)
-    # Attention's forward, queries' and keys' kernels, for windows up to `narrow_band` keys and for wider ones.
-    narrow_band: int = 17
-    narrow: tuple[BandTile, ...] = (BandTile(16, 32, 1, 1),) * 3
-    wide: tuple[BandTile, ...] = (BandTile(32, 32, 2, 1),) * 3
+    band: BandTile = BandTile(32, 32, 2, 1)
     # A core's room for rows fetched ahead of a loop (`tl.range` with stages). With 0, none are.
     prefetch_bytes: int = 0
     # A core's registers over the warp size, where a launch can cap their use (`maxnreg`).
@@ -117,10 +114,10 @@ _SM80 = Profile(
     unaligned=RowTile(1024, 2, widest=4096, per_core=8),
     twice=Tile(32768, 32),
     strips=Tile(16384, 16),
-    whole=RowTile(8192, 8, widest=8192, per_core=8),
+    whole=RowTile(16384, 16, widest=16384, per_core=4),
     cast=Tile(4096, 4),
     transposing=RowTile(8192, 4, widest=128),
-    wide=(BandTile(64, 64, 4, 2),) * 3,
+    band=BandTile(64, 32, 4, 3),
     # What the smallest of these cards has.
     prefetch_bytes=96 * 1024,
     lane_registers=2048,

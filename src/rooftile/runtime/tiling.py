@@ -107,13 +107,14 @@ def transposing(profile: Profile, rows: int, width: int) -> Plan:
     return Plan(programs, block, profile.transposing.warps, rows=height)
 
 
-def band(profile: Profile, which: int, lines: int, length: int, reach: int, head_bytes: int) -> Plan:
-    """For attention's kernel number `which`, over `lines` sequences, where a window's ends are `reach` apart."""
-    rows, cols, warps, stages = (profile.narrow if reach < profile.narrow_band else profile.wide)[which]
-    # The tiles are for heads of up to 128 bytes. Larger ones meet fewer positions at once, and then own fewer.
-    cols = max(_MIN_ROW, cols * 128 // max(128, head_bytes))
-    if head_bytes > 256:
-        rows, warps, stages = min(rows, 32 if head_bytes == 512 else 16), 4, 1
+def band(profile: Profile, lines: int, length: int, channels: int, itemsize: int) -> Plan:
+    """For attention over `lines` sequences. The profile's tile suits 16-bit heads of up to 128 channels."""
+    rows, cols, warps, stages = profile.band
+    # Without the matrix units, fp32 takes four times the registers.
+    excess = channels * (itemsize // 2) ** 2 // 128
+    if excess > 1:
+        rows, cols, stages = max(_MIN_ROW, rows // excess), _MIN_ROW, 1
+        warps = min(profile.max_warps, warps * (2 if excess > 4 else 1))
     return Plan(min(lines * ceil_div(length, rows), profile.max_programs), cols, warps, stages, rows)
 
 

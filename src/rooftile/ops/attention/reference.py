@@ -23,7 +23,7 @@ def neighborhood_attention(
     if not q.numel():
         return q + k + v
     # Position g + dilation * j is number j of group g. The indices below are (group, block, place in the block).
-    groups, longest = torch.sym_min(dilation, length), (length + dilation - 1) // dilation
+    groups, longest = min(dilation, length), (length + dilation - 1) // dilation
     blocks = (longest + _BLOCK - 1) // _BLOCK
     g = torch.arange(groups, device=device)[:, None, None]
     last = (length - 1 - g) // dilation
@@ -31,7 +31,7 @@ def neighborhood_attention(
     first = query - (kernel_size - 1 if causal else kernel_size // 2)
     if border == "shift" and not causal:
         first = first.clamp_min(0).minimum(last + 1 - kernel_size)
-    key = first[..., :1].clamp_min(0) + torch.arange(torch.sym_min(kernel_size, longest) + _BLOCK - 1, device=device)
+    key = first[..., :1].clamp_min(0) + torch.arange(min(kernel_size, longest) + _BLOCK - 1, device=device)
     offset = key[..., None, :] - first[..., None]
     seen = (offset >= 0) & (offset < kernel_size) & (key <= last)[..., None, :]
 

@@ -22,7 +22,7 @@ def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, before: int, after: int, shift: bool, dilation: int, scale: float, out: Tensor,
     lse: Tensor,
 ) -> None:  # fmt: skip
-    _run(_forward, 0, [q, k, v, out], [lse], before, after, shift, dilation, scale)
+    _run(_forward, [q, k, v, out], [lse], before, after, shift, dilation, scale)
 
 
 def attention_backward(
@@ -32,9 +32,9 @@ def attention_backward(
     options, sums = (before, after, shift, dilation, scale), [lse.contiguous(), lse.new_empty(lse.shape)]
     q, k, v, grad = map(_adjacent, (q, k, v, grad))
     if needs[0] or needs[1]:
-        _run(_query_gradient, 1, [q, k, v, output, grad, wanted(d_q)], sums, *options)
+        _run(_query_gradient, [q, k, v, output, grad, wanted(d_q)], sums, *options)
     if needs[1] or needs[2]:
-        _run(_key_gradients, 2, [q, k, v, grad, wanted(d_k), wanted(d_v)], sums, *options)
+        _run(_key_gradients, [q, k, v, grad, wanted(d_k), wanted(d_v)], sums, *options)
 
 
 def _adjacent(x: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def _adjacent(x: Tensor) -> Tensor:
 
 
 def _run(
-    kernel: Any, which: int, tensors: list[Any], sums: list[Tensor], before: int, after: int, shift: bool,
+    kernel: Any, tensors: list[Any], sums: list[Tensor], before: int, after: int, shift: bool,
     dilation: int, scale: float,
 ) -> None:  # fmt: skip
     q = tensors[0]
@@ -54,12 +54,12 @@ def _run(
     dilation = min(dilation, length)
     longest = tiling.ceil_div(length, dilation)
     padded = max(16, tiling.next_power_of_2(channels))
-    plan = tiling.band(
-        profile_for(q.device), which, batch * heads * dilation, longest, before + after, padded * q.itemsize
-    )
+    plan = tiling.band(profile_for(q.device), batch * heads * dilation, longest, padded, q.itemsize)
+    steps = tiling.ceil_div(longest, plan.rows)
+    tasks = batch * heads * dilation * steps
     launch(
         kernel, plan, q.device, *(part for x, s in zip(tensors, strides, strict=True) for part in (x, *s)), *sums,
-        batch * heads, heads, length, dilation, tiling.ceil_div(longest, plan.rows), min(before, longest),
+        tiling.ceil_div(tasks, plan.programs), tasks, heads, length, dilation, steps, min(before, longest),
         min(after, longest), before + after if shift else 0, scale,
         CHANNELS=channels, PADDED=padded, VEC=layout.vector(channels, *(math.gcd(*s) for s in strides)),
     )  # fmt: skip
@@ -67,18 +67,27 @@ def _run(
 
 def _jit(*tensors: str) -> Any:
     strides = [name + part for name in tensors for part in ("_batch", "_head", "_step")]
-    sizes = ["planes", "heads", "length", "dilation", "steps", "before", "after", "kept"]
+    sizes = ["tasks", "heads", "length", "dilation", "steps", "before", "after", "kept"]
     return triton.jit(do_not_specialize=strides + sizes)
 
 
 @triton.jit
 def _task(
-    task: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor, steps: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The batch, head and group; the group's last number; and the first number that the program owns."""
+    turn: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
+    steps: tl.tensor, ROWS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The batch, head and group; the group's last number; and the first number that the program owns.
+
+    Unless the grid is capped `turns` is 1, which compiles the loop away. A task is short, so that matters, and so do
+    these divisions: they have as few bits as `tasks`. A turn too many repeats the program's first task.
+    """
+    task = tl.program_id(0).to(tasks.dtype)
+    stride = tl.cast(turn, tl.int64) * tl.num_programs(0)
+    task += tl.where(stride < tasks - task, stride, 0).to(tasks.dtype)
     line, step = task // steps, task % steps
     plane, group = line // dilation, (line % dilation).to(tl.int32)
-    return plane // heads, plane % heads, group, (length - 1 - group) // dilation, step.to(tl.int32) * ROWS
+    batch, head = (plane // heads).to(tl.int64), (plane % heads).to(tl.int64)
+    return batch, head, group, (length - 1 - group) // dilation, step.to(tl.int32) * ROWS
 
 
 @triton.jit
@@ -151,12 +160,12 @@ def _forward(
     k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
     v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
-    lse: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor, steps: tl.tensor,
-    before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
+    lse: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
+    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
     PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
-        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+    for turn in range(0, turns):
+        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
         own = first + tl.arange(0, ROWS)
         at = group + dilation * tl.minimum(own, last)
         low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
@@ -187,38 +196,42 @@ def _query_gradient(
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_q: tl.tensor, d_q_batch: tl.tensor, d_q_head: tl.tensor, d_q_step: tl.tensor,
-    lse: tl.tensor, means: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
-    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
+    dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream."""
-    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
-        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+    """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream.
+
+    The output was rounded, so that is a little off. A row's `d_scores` should sum to 0, and their excess mends it.
+    """
+    for turn in range(0, turns):
+        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
         own = first + tl.arange(0, ROWS)
         at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
         g = _load(_plane(grad, grad_batch, grad_head, batch, head, VEC), grad_step, at, CHANNELS, PADDED, VEC)
         output = _load(_plane(out, out_batch, out_head, batch, head, VEC), out_step, at, CHANNELS, PADDED, VEC)
         mean = tl.sum(g.to(tl.float32) * output.to(tl.float32), 1)
+        low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
+        start, _ = _keys_of(first, last, before, after, kept)
+        _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
+        queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
+        k_plane, v_plane = _plane(k, k_batch, k_head, batch, head, VEC), _plane(v, v_batch, v_head, batch, head, VEC)
+        log_total, excess = tl.load(lse + line + at), tl.zeros([ROWS], tl.float32)
+        result = tl.zeros([ROWS, PADDED], tl.float32)
+        mean_key = result
+        for number in range(start, stop + 1, BLOCK):
+            numbers = number + tl.arange(0, BLOCK)
+            there = group + dilation * tl.minimum(numbers, stop)
+            keys = _load(k_plane, k_step, there, CHANNELS, PADDED, VEC)
+            p = tl.exp2(_scores(queries, keys, numbers, low, high, scale) - log_total[:, None])
+            d_p = _dot(g, tl.trans(_load(v_plane, v_step, there, CHANNELS, PADDED, VEC)))
+            d_scores = p * (d_p - mean[:, None])
+            result, mean_key = _dot(d_scores, keys, result), _dot(p, keys, mean_key)
+            excess += tl.sum(d_scores, 1)
         if d_q is not None:
-            low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
-            start, _ = _keys_of(first, last, before, after, kept)
-            _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
-            queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
-            k_plane, v_plane = (
-                _plane(k, k_batch, k_head, batch, head, VEC),
-                _plane(v, v_batch, v_head, batch, head, VEC),
-            )
-            log_total, result = tl.load(lse + line + at), tl.zeros([ROWS, PADDED], tl.float32)
-            for number in range(start, stop + 1, BLOCK):
-                numbers = number + tl.arange(0, BLOCK)
-                there = group + dilation * tl.minimum(numbers, stop)
-                keys = _load(k_plane, k_step, there, CHANNELS, PADDED, VEC)
-                p = tl.exp2(_scores(queries, keys, numbers, low, high, scale) - log_total[:, None])
-                d_p = _dot(g, tl.trans(_load(v_plane, v_step, there, CHANNELS, PADDED, VEC)))
-                result = _dot(p * (d_p - mean[:, None]), keys, result)
-            d_q_plane = _plane(d_q, d_q_batch, d_q_head, batch, head, VEC)
-            _store(d_q_plane, d_q_step, at, own <= last, result * scale, CHANNELS, VEC)
-        tl.store(means + line + at, mean, mask=own <= last)
+            result = (result - excess[:, None] * mean_key) * scale
+            _store(_plane(d_q, d_q_batch, d_q_head, batch, head, VEC), d_q_step, at, own <= last, result, CHANNELS, VEC)
+        tl.store(means + line + at, mean + excess, mask=own <= last)
 
 
 @_jit("q", "k", "v", "grad", "d_k", "d_v")
@@ -229,12 +242,12 @@ def _key_gradients(
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_k: tl.tensor, d_k_batch: tl.tensor, d_k_head: tl.tensor, d_k_step: tl.tensor,
     d_v: tl.tensor, d_v_batch: tl.tensor, d_v_head: tl.tensor, d_v_step: tl.tensor,
-    lse: tl.tensor, means: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
-    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
+    dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    for task in range(tiles.program(), planes.to(tl.int64) * dilation * steps, tl.num_programs(0)):
-        batch, head, group, last, first = _task(tl.cast(task, tl.int64), heads, length, dilation, steps, ROWS)
+    for turn in range(0, turns):
+        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
         own = first + tl.arange(0, ROWS)
         at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
         low, high = _queries_of(own, last, before, after, kept)

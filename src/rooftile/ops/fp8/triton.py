@@ -18,7 +18,7 @@ _INF = tl.constexpr(float("inf"))
 
 
 def amax(input: Tensor, atomic: bool, out: Tensor) -> None:
-    partials = _first_stage(input, atomic, out, "evict_first")
+    partials = _first_stage(input, atomic, out)
     if partials is not out:
         _second_stage(partials, out, None, None)
 
@@ -28,8 +28,8 @@ def quantize(
     amax_epsilon: float, power_of_two: bool, needs: list[bool], multiple: int,
     data: Tensor, transposed: Tensor, scale_inv: Tensor, largest: Tensor,
 ) -> None:  # fmt: skip
-    profile, scale = profile_for(input.device), scale_inv.new_empty(())
-    partials = _first_stage(input, atomic, scale.new_empty(()), "") if known_amax is None else known_amax
+    profile, scale = profile_for(input.device), scale_inv.new_empty(2)
+    partials = _first_stage(input, atomic, scale.new_empty(())) if known_amax is None else known_amax
     _second_stage(partials, largest, scale, scale_inv, torch.finfo(data.dtype).max, amax_epsilon, power_of_two)
     if not input.numel():
         return
@@ -56,7 +56,7 @@ def _vector(size: int) -> int:
     return 16 if size % 16 == 0 else layout.vector(size)
 
 
-def _first_stage(input: Tensor, atomic: bool, slot: Tensor, eviction: str) -> Tensor:
+def _first_stage(input: Tensor, atomic: bool, slot: Tensor) -> Tensor:
     """Magnitudes of which the largest is the input's: one for each program, or by atomics only `slot`."""
     profile = profile_for(input.device)
     # The order plays no part, so a transposed tensor is as good as a dense one.
@@ -72,7 +72,7 @@ def _first_stage(input: Tensor, atomic: bool, slot: Tensor, eviction: str) -> Te
         operands, vec = layout.strided(piece)
         launch(
             _magnitudes, plan, x.device, *operands, *piece.shape, tiling.ceil_div(piece.shape[1], plan.block), partials,
-            number and plans[0].programs, ATOMIC=atomic, EVICTION=eviction, VEC=vec,
+            number and plans[0].programs, ATOMIC=atomic, VEC=vec,
         )  # fmt: skip
     return partials
 
@@ -89,8 +89,7 @@ def _second_stage(
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "blocks", "first"])
 def _magnitudes(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, partials: tl.tensor,
-    first: tl.tensor, ATOMIC: tl.constexpr, EVICTION: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    first: tl.tensor, ATOMIC: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     largest = tl.zeros([ROWS, BLOCK // 8], tl.int32)
     # Stepping a tile's place costs less than dividing for it.
@@ -98,8 +97,7 @@ def _magnitudes(
     down, across = tl.num_programs(0) // blocks, tl.num_programs(0) % blocks
     for _ in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
-        v = tl.load(x + row * (x_stride // VEC * VEC) + cols, mask=mask, eviction_policy=EVICTION)
-        bits = tl.where(mask, v.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0)
+        bits = tiles.load_tile(x, x_stride, row, cols, mask, VEC).to(tl.int32, bitcast=True) & 0x7FFFFFFF
         largest = tl.maximum(largest, tl.max(tl.reshape(bits, [ROWS, BLOCK // 8, 8]), 2))
         wraps = block + across >= blocks
         step, block = step + down + wraps, block + across - tl.where(wraps, blocks, 0)
@@ -129,7 +127,7 @@ def _finish(
         if POWER_OF_TWO:
             factor = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         factor = tl.where((a > 0) & (a < _INF), factor, 1.0)
-        tl.store(scale, factor)
+        tl.store(scale + tl.arange(0, 2), factor)
         tl.store(scale_inv, tl.div_rn(1.0, factor))
 
 
@@ -144,10 +142,12 @@ def _cast(
     for turn in range(tiles.program(), count, tl.num_programs(0)):
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
-        v = tiles.load_tile(x, x_stride, row, cols, mask, VEC) * tl.load(scale)
-        v = v.to((transposed if out is None else out).dtype.element_ty)
+        v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
         _, _, mask = tiles.place(step, block, out_rows, out_width, ROWS, BLOCK, OUT_VEC)
-        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, v)
+        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, v * tl.load(scale))
         if transposed is not None:
+            # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
+            # transposition, the assembler in Triton 3.6 gives the transposition garbage.
             row, cols, mask = tiles.place(block, step, out_width, out_rows, BLOCK, ROWS, TRANSPOSED_VEC)
-            tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, tl.trans(v))
+            flipped = tl.trans(v) * tl.load(scale + 1)
+            tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)
