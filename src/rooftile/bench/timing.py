@@ -1,5 +1,6 @@
 """Time, peak memory and the device's ceilings."""
 
+import gc
 import itertools
 import os
 import statistics
@@ -72,6 +73,8 @@ def median_ms(
 
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
     """The most bytes of tensors that `step` holds at once, beyond those that existed before it."""
+    # Garbage that happened to go during the step would hide as much of its memory.
+    gc.collect()
     if device.type == "cpu":
         # Else the profiler logs each start and stop.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
