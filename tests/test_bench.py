@@ -20,6 +20,7 @@ SHAPES = {
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
     "neighborhood_attention": (2, 1, 9, 8, 3),
+    "training_step": (1, 4, 16, 1, 40),
     "rope": (3, 2, 1, 5, 16),
 }
 

@@ -1,13 +1,14 @@
 import re
+from functools import partial
 
 import pytest
 import torch
 import transformers
 
-from rooftile.bench import training
-from rooftile.cli import compare, main
+from rooftile.cli import main
 from rooftile.cli.arguments import UsageError
 from rooftile.cli.text import read_text
+from rooftile.integrations.transformers import head
 
 SMALL = ["compare", "--steps", "3", "--batch-size", "2", "--seq-len", "8"]
 WESTERN = "Café “déjà vu” — naïve señor, 5 €.\nGrüße aus Köln\n\nThe end"
@@ -25,25 +26,16 @@ def test_trains_through_the_kernels(triton, launches, capsys):
 
 @pytest.mark.parametrize("factor", [1.05, float("nan")])
 def test_fails_when_the_losses_part(monkeypatch, capsys, factor):
-    monkeypatch.setattr(compare, "fused_loss", lambda *args: training.fused_loss(*args) * factor)
+    loss = head.linear_cross_entropy
+    monkeypatch.setattr(head, "linear_cross_entropy", lambda *args, **options: loss(*args, **options) * factor)
     assert main(SMALL) == 1
     assert "THE LOSSES PART" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("Gemma2", {"final_logit_softcapping": 0.1, "head_dim": 8}),
-        ("Granite", {"logits_scaling": 0.1}),
-        ("Cohere", {"logit_scale": 9.0}),
-        ("Phi", {}),
-    ],
-)
-def test_heads_that_transform_their_logits(family, options):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = getattr(transformers, f"{family}Config")(vocab_size=50, num_hidden_layers=1, **sizes, **options)
-    model, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(50, (2, 9))
-    torch.testing.assert_close(training.fused_loss(model, tokens), training.plain_loss(model, tokens))
+def test_a_peer_adds_a_column(monkeypatch, capsys):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    assert main([*SMALL, "--peer", "compile"]) == 0
+    assert re.search(r"gap +compile(.|\n)*tokens/s( +[\d.x]+){4}", capsys.readouterr().out)
 
 
 def test_model_from_a_folder(tmp_path, capsys):

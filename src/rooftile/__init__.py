@@ -1,6 +1,8 @@
 """Fused GPU kernels for training language models in PyTorch."""
 
 from rooftile import nn
+from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
+from rooftile.integrations.trl import patch_trl, unpatch_trl
 from rooftile.ops.attention.op import neighborhood_attention
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.objective import CrossEntropyResult
@@ -27,6 +29,7 @@ __all__ = [
     "Fp8Tensor",
     "GRPOResult",
     "LogprobsResult",
+    "PatchReport",
     "add_rms_norm",
     "amax",
     "backend_for",
@@ -42,6 +45,8 @@ __all__ = [
     "neighborhood_attention",
     "nn",
     "override_torch",
+    "patch",
+    "patch_trl",
     "poly_norm",
     "quantize_fp8",
     "rms_norm",
@@ -51,5 +56,7 @@ __all__ = [
     "swiglu",
     "token_logprobs",
     "tvd",
+    "unpatch",
+    "unpatch_trl",
     "use_backend",
 ]

@@ -35,6 +35,9 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
         torch.accelerator.empty_cache()
     try:
         function = providers(case.op, device)[provider](case)
+        if own := WORKLOADS[case.op].measure:
+            measured: Measurement = own(case, provider, function, device, ceilings, seconds)
+            return measured
         problem = _problem(case, device)
         floors = WORKLOADS[case.op].floors(case, problem.inputs, ceilings)
         timings, worst = [], 0.0

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops
+from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops, step
 from rooftile.bench.workload import Case, Function, Unavailable, Workload
 from rooftile.runtime import backends
 
 WORKLOADS: dict[str, Workload] = (
-    cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS
+    cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS | step.WORKLOADS
 )
 
 
@@ -24,7 +24,7 @@ def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Funct
         if backend != "torch":
             found |= {f"rooftile-{backend}-{m}": partial(_ours, backend, o, device) for m, o in workload.modes.items()}
     found["torch-eager"] = workload.eager
-    found["torch-compile"] = _compiled
+    found["torch-compile"] = workload.compiled or _compiled
     return found | {name: partial(_peer, name, build, device) for name, build in workload.peers.items()}
 
 

@@ -1,17 +1,18 @@
-"""Train a Hugging Face causal LM for a few steps, with its own loss or through rooftile."""
+"""Train a Hugging Face causal LM for a few steps, and the ways to speed one up."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rooftile.bench.timing import peak_memory, synchronize
-from rooftile.ops.cross_entropy.linear import linear_cross_entropy
-
-Loss = Callable[[Any, Tensor], Any]
+from rooftile.bench.workload import Function, require
+from rooftile.integrations.transformers.patching import PatchReport, patch
 
 
 class Training(NamedTuple):
@@ -20,23 +21,51 @@ class Training(NamedTuple):
     peak_bytes: int
 
 
-def plain_loss(model: Any, tokens: Tensor) -> Any:
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+@contextmanager
+def unchanged(model: Any) -> Iterator[None]:
+    yield
 
 
-def fused_loss(model: Any, tokens: Tensor) -> Any:
-    """The backbone, then the fused head with whatever the model's config does to its logits."""
-    config, head = model.config.get_text_config(), model.get_output_embeddings()
-    hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    softcap = getattr(config, "final_logit_softcapping", None)
-    return linear_cross_entropy(
-        hidden[:, :-1], head.weight, tokens[:, 1:], linear_bias=head.bias, logit_scale=scale, softcap=softcap
-    )
+@contextmanager
+def patched(model: Any) -> Iterator[PatchReport]:
+    yield patch(model)
+
+
+@contextmanager
+def compiled(model: Any) -> Iterator[None]:
+    """Each layer and the loss. The layers then share one graph."""
+    torch.compiler.reset()
+    for module in model.modules():
+        if type(module).__name__ in (model._no_split_modules or ()):
+            module.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    yield
+
+
+def liger() -> Function:
+    apply = require("liger_kernel.transformers.monkey_patch")._apply_liger_kernel_to_instance
+
+    @contextmanager
+    def patched_by_liger(model: Any) -> Iterator[None]:
+        # It also replaces names in the model's Python module, where they would reach later runs.
+        scope = vars(sys.modules[type(model).__module__])
+        before = dict(scope)
+        try:
+            apply(model=model)
+            yield
+        finally:
+            scope.update(before)
+
+    return patched_by_liger
+
+
+def held_bytes(model: Any, optimizer: torch.optim.Optimizer) -> int:
+    held = [*model.parameters(), *model.buffers(), *(t for state in optimizer.state.values() for t in state.values())]
+    return sum(t.nbytes for t in held)
 
 
 def train(
-    model: Any, batches: Tensor, loss: Loss, learning_rate: float, dtype: torch.dtype, advance: Callable[[], object]
+    model: Any, batches: Tensor, learning_rate: float, dtype: torch.dtype, advance: Callable[[], object]
 ) -> Training:
     """An AdamW step on each of `batches` (steps, batch, length). A 16-bit `dtype` is applied by autocast."""
     device = batches.device
@@ -45,7 +74,7 @@ def train(
 
     def step(tokens: Tensor) -> float:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            value = loss(model, tokens)
+            value = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -60,6 +89,5 @@ def train(
         seconds.append(time.perf_counter() - start)
         advance()
     # Memory gets a step of its own, since tracking it on the CPU is slow.
-    held = [*model.parameters(), *model.buffers(), *(t for state in optimizer.state.values() for t in state.values())]
-    peak = sum(t.nbytes for t in held) + peak_memory(lambda: step(batches[0]), device)
+    peak = held_bytes(model, optimizer) + peak_memory(lambda: step(batches[0]), device)
     return Training(losses, batches[0].numel() / statistics.median(seconds), peak)

@@ -59,6 +59,10 @@ class Workload:
     peers: Mapping[str, Callable[[Case], Function]]
     #: Inputs that are not cut into rows for the reference.
     shared: Sequence[str] = ()
+    #: In place of compiling `eager`.
+    compiled: Callable[[Case], Function] | None = None
+    #: In place of `measure`'s own check and timing.
+    measure: Function | None = None
     #: Whether the reference needs all the rows at once.
     whole: bool = False
     #: The relative error above which a result is wrong, where it is not the dtype's.

@@ -1,7 +1,8 @@
-"""Train a causal LM twice from one seed, plain and through rooftile, and compare loss, speed and memory."""
+"""Train a causal LM twice from one seed, plain and under `rooftile.patch`, and compare loss, speed and memory."""
 
 import argparse
 import copy
+import gc
 import re
 from collections import Counter
 from functools import partial
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 import rooftile
-from rooftile.bench.training import Training, fused_loss, plain_loss, train
+from rooftile.bench import training
+from rooftile.bench.training import Training
+from rooftile.bench.workload import Unavailable
 from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
 from rooftile.cli.text import read_text
 from rooftile.runtime.devices import device_name
@@ -34,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=positive(float), help="default: 5e-4, or 2e-5 for --model")
     add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
     add("--tolerance", type=positive(float), help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
+    add("--peer", action="append", choices=("liger", "compile"), default=[], help="one more column; repeatable")
     add("--seed", type=int, default=0)
 
 
@@ -45,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
     device = checked_device()
     on_cpu = device.type == "cpu"
     dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
+    ways = {"plain": training.unchanged, "rooftile": training.patched} | {p: _peer(p, on_cpu) for p in args.peer}
     text, source = _text(args.text, args.encoding)
     torch.manual_seed(args.seed)
     model, tokens = _pretrained(args.model, text) if args.model else _new_llama(on_cpu, text)
@@ -58,18 +63,34 @@ def run(args: argparse.Namespace) -> int:
     backend = rooftile.backend_for("linear_cross_entropy", device)
     console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
     learning_rate = args.learning_rate or (2e-5 if args.model else 5e-4)
-    runs = []
+    runs = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
-        advance = partial(progress.advance, progress.add_task("Training", total=2 * len(batches)))
-        for loss in plain_loss, fused_loss:
-            torch.manual_seed(args.seed)
+        advance = partial(progress.advance, progress.add_task("Training", total=len(ways) * len(batches)))
+        for name, speed_up in ways.items():
             try:
-                runs.append(
-                    train(copy.deepcopy(model).to(device), batches, loss, learning_rate, getattr(torch, dtype), advance)
-                )
+                twin = copy.deepcopy(model).to(device)
+                with speed_up(twin) as report:
+                    if report:
+                        console.print(report)
+                    torch.manual_seed(args.seed)
+                    runs[name] = training.train(twin, batches, learning_rate, getattr(torch, dtype), advance)
+                del twin
+                # A patched model refers to itself.
+                gc.collect()
             except torch.OutOfMemoryError as error:
                 raise UsageError("out of GPU memory: lower --batch-size or --seq-len") from error
-    return _report(console, runs[0], runs[1], args.tolerance or _TOLERANCE[dtype])
+    return _report(console, runs, args.tolerance or _TOLERANCE[dtype])
+
+
+def _peer(name: str, on_cpu: bool) -> Any:
+    if name == "compile":
+        return training.compiled
+    if on_cpu:
+        raise UsageError("--peer liger needs a GPU")
+    try:
+        return training.liger()
+    except Unavailable as error:
+        raise UsageError("--peer liger needs Liger: pip install liger-kernel") from error
 
 
 def _text(path: Path | None, encoding: str | None) -> tuple[str, str]:
@@ -101,8 +122,6 @@ def _pretrained(name: str, text: str) -> tuple[Any, list[int]]:
         tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load --model {name}: {str(error).strip().splitlines()[0]}") from error
-    if not isinstance(model.get_output_embeddings(), torch.nn.Linear) or model.base_model is model:
-        raise UsageError(f"--model {name} is not a backbone followed by a linear head")
     return model, tokens
 
 
@@ -119,21 +138,27 @@ def _batches(args: argparse.Namespace, model: Any, tokens: list[int], on_cpu: bo
     return torch.tensor(tokens)[starts + torch.arange(length)]
 
 
-def _report(console: Any, plain: Training, fused: Training, tolerance: float) -> int:
+def _report(console: Any, runs: dict[str, Training], tolerance: float) -> int:
     from rich.table import Column, Table
 
+    plain, fused, *peers = runs.values()
     losses = torch.tensor([plain.losses, fused.losses], dtype=torch.float64)
     gaps = (losses[0] - losses[1]).abs()
     relative = (gaps / losses[0].abs().clamp_min(1)).max().item()
-    table = Table(*(Column(name, justify="right") for name in ("step", "plain", "rooftile", "gap")), "", box=None)
+    table = Table(
+        *(Column(name, justify="right") for name in ("step", "plain", "rooftile", "gap", *list(runs)[2:])), "", box=None
+    )
     bars = (30 * losses[1] / losses[1].max()).nan_to_num().round().int()
     for step in torch.linspace(0, len(gaps) - 1, min(len(gaps), 20)).round().int().tolist():
-        cells = f"{plain.losses[step]:.5f}", f"{fused.losses[step]:.5f}", f"{gaps[step]:.1e}", "#" * int(bars[step])
-        table.add_row(str(step + 1), *cells)
+        cells = f"{plain.losses[step]:.5f}", f"{fused.losses[step]:.5f}", f"{gaps[step]:.1e}"
+        table.add_row(str(step + 1), *cells, *(f"{run.losses[step]:.5f}" for run in peers), "#" * int(bars[step]))
     table.add_row()
-    speedup, share = fused.tokens_per_s / plain.tokens_per_s, fused.peak_bytes / plain.peak_bytes
-    table.add_row("tokens/s", f"{plain.tokens_per_s:.0f}", f"{fused.tokens_per_s:.0f}", f"{speedup:.2f}x")
-    table.add_row("peak MiB", f"{plain.peak_bytes / 2**20:.0f}", f"{fused.peak_bytes / 2**20:.0f}", f"{share:.2f}x")
+    for title, values in (
+        ("tokens/s", [run.tokens_per_s for run in runs.values()]),
+        ("peak MiB", [run.peak_bytes / 2**20 for run in runs.values()]),
+    ):
+        figures = [f"{value:.0f}" for value in values]
+        table.add_row(title, *figures[:2], f"{values[1] / values[0]:.2f}x", *figures[2:])
     console.print(table)
     # A NaN compares false, and so counts as parting.
     match = relative <= tolerance

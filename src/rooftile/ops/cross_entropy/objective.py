@@ -44,11 +44,18 @@ class Options(NamedTuple):
 
 
 class RowOutputs(NamedTuple):
-    """What a back end's forward fills. `extra` is empty, or the predictions (int64), or the entropies."""
+    """What a back end's forward fills. `extra` is empty, predictions (int64), entropies, or a column of each."""
 
     losses: Tensor
     stats: Tensor
     extra: Tensor
+
+    def extras(self) -> tuple[Tensor | None, Tensor | None]:
+        """The predictions and the entropies, where they are wanted."""
+        if self.extra.dim() == 2:
+            return self.extra[:, 1], self.extra[:, 0]
+        extra = self.extra if self.extra.numel() else None
+        return (None, extra) if self.extra.is_floating_point() else (extra, None)
 
     @staticmethod
     def allocate(like: Tensor, rows: int, extra: str) -> "RowOutputs":
@@ -56,7 +63,10 @@ class RowOutputs(NamedTuple):
         return RowOutputs(
             like.new_empty(rows, dtype=dtype),
             like.new_empty((rows, 2), dtype=dtype),
-            like.new_empty(rows if extra else 0, dtype=torch.int64 if extra == "predictions" else dtype),
+            like.new_empty(
+                (rows, 2) if " and " in extra else rows if extra else 0,
+                dtype=torch.int64 if extra == "predictions" else dtype,
+            ),
         )
 
 
@@ -84,7 +94,7 @@ class Objective(NamedTuple):
     z_loss: float
     # Those of the loss and of its z term. A zero divisor is held as inf, which makes the quotient zero.
     divisors: tuple[Tensor, Tensor] | None
-    # "", "predictions", "entropy", or "logged entropy", which gets no gradient.
+    # "", "predictions", "entropy", or without a gradient, "logged entropy" or "entropy and predictions".
     extra: str
 
     def reduce(self, rows: RowOutputs) -> tuple[Tensor, Tensor | None]:

@@ -21,20 +21,20 @@ def fused_head(input: Tensor, linear_weight: Tensor, options: Options) -> None:
 
 
 def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
-    smoothing = options.label_smoothing
+    smoothing, (predictions, entropies) = options.label_smoothing, out.extras()
     for span, x in _blocks(logits):
         kept = labels[span] != options.ignore_index
         label = labels[span].where(kept, 0)
         z = x.to(out.stats.dtype) * options.logit_scale
-        if out.extra.dtype == torch.int64:
-            out.extra[span] = z.argmax(1).where(kept, -1)
+        if predictions is not None:
+            predictions[span] = z.argmax(1).where(kept, -1)
         if options.softcap is not None:
             z.div_(options.softcap).tanh_().mul_(options.softcap)
         peak = z.amax(1)
         log_total = z.sub_(peak[:, None]).exp().sum(1).log()
-        if out.extra.is_floating_point() and out.extra.numel():
+        if entropies is not None:
             log_p = (z - log_total[:, None]).clamp_min_(_LOG_ZERO)
-            out.extra[span] = log_p.exp().mul_(log_p).sum(1).neg_().where(kept, 0)
+            entropies[span] = log_p.exp().mul_(log_p).sum(1).neg_().where(kept, 0)
         loss = (1 - smoothing) * (log_total - z.gather(1, label[:, None])[:, 0])
         if weight is not None:
             loss *= weight[label]

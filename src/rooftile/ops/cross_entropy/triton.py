@@ -9,7 +9,7 @@ from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
 from rooftile.ops.cross_entropy.triton_head import fused_head as fused_head
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch, wanted
+from rooftile.runtime.launch import launch
 from rooftile.tiles import triton as tiles
 
 
@@ -20,11 +20,10 @@ def asserts(device: torch.device) -> bool:
 
 def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
     profile, rows, width = profile_for(logits.device), labels.shape[0], logits.shape[-1]
-    extra = wanted(out.extra)
     launch(
         _forward, tiling.scan(profile, rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        out.losses, out.stats, *((None, extra) if out.extra.is_floating_point() else (extra, None)),
+        out.losses, out.stats, *out.extras(),
         ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
     )  # fmt: skip
 
@@ -187,9 +186,9 @@ def _forward(
         tl.store(stats + 2 * row, peak)
         tl.store(stats + 2 * row + 1, log_total)
         if PREDICT:
-            tl.store(predictions + row, best)
+            tl.store(predictions + row * (1 + ENTROPY), best)
         if ENTROPY:
-            tl.store(entropies + row, entropy)
+            tl.store(entropies + row * (1 + PREDICT), entropy)
 
 
 @triton.jit

@@ -1,0 +1,172 @@
+"""The fused head. While a model computes a loss, its head returns a stand-in for the logits. That records the scale and
+the cap which the model's own code applies, and the model's `loss_function` then runs `linear_cross_entropy`.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_map_only
+
+from rooftile.integrations.transformers.forwards import Unsuited, install, installed, is_wrapped
+from rooftile.ops.cross_entropy.linear import linear_cross_entropy
+from rooftile.ops.cross_entropy.op import cross_entropy
+
+
+def has_head(module: Any) -> bool:
+    return hasattr(type(module), "loss_function") and module.get_output_embeddings() is not None
+
+
+def patch_head(model: Any, skip_eval_logits: bool) -> str:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    names = list(inspect.signature(type(model).forward).parameters)[1:]
+    if "labels" not in names or "loss_function" not in inspect.unwrap(type(model).forward).__code__.co_names:
+        raise Unsuited("it does not compute its loss through `loss_function`")
+    if model.loss_function is not ForCausalLMLoss:
+        raise Unsuited("its loss is not the causal language model's")
+    model.loss_function = causal_lm_loss
+    install(model, model_forward, vars(model).get("forward"), names.index("labels"), skip_eval_logits)
+    if _claim(model.get_output_embeddings()) is None:
+        return "cross_entropy, on logits that it keeps: its head is not a plain Linear"
+    return "linear_cross_entropy"
+
+
+def model_forward(
+    model: Any, previous: Any, labels_at: int, skip_eval_logits: bool, *args: Any, skip_logits: bool | None = None,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
+    if skip_logits is None:
+        skip_logits = model.training or skip_eval_logits
+    # Looked up on each call, since adapters and resizing replace it.
+    switch = _claim(model.get_output_embeddings()) if skip_logits and labels is not None else None
+    if switch is not None:
+        switch.on = True
+    try:
+        output = type(model).forward(model, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+    finally:
+        if switch is not None:
+            switch.on = False
+    if switch is None:
+        return output
+    if isinstance(output, tuple):
+        return tuple([x.leftover() if isinstance(x, Logits) else x for x in output])
+    return type(output)(**{name: x.leftover() if isinstance(x, Logits) else x for name, x in output.items()})
+
+
+class _Switch:
+    def __init__(self) -> None:
+        self.on = False
+
+
+def _claim(head: Any) -> _Switch | None:
+    """The switch of a head that only multiplies by its weight and adds its bias, which is patched if need be."""
+    if type(head) is not torch.nn.Linear or head._forward_hooks or head._forward_pre_hooks or head._backward_hooks:
+        return None
+    if type(head.weight) is not torch.nn.Parameter:
+        return None
+    if not torch.compiler.is_compiling():
+        if "forward" not in vars(head):
+            head.rooftile_switch = _Switch()  # type: ignore[assignment]
+            install(head, head_forward)
+        if installed(head) is not head_forward or is_wrapped(head):
+            return None
+    return getattr(head, "rooftile_switch", None)
+
+
+def head_forward(head: Any, input: Tensor) -> Any:
+    return Logits(input, head, 1.0, None) if head.rooftile_switch.on else F.linear(input, head.weight, head.bias)
+
+
+class Logits:
+    """`inner * head(hidden)`, or with `outer`, that times its tanh. Any use but scaling and tanh computes them."""
+
+    def __init__(self, hidden: Tensor, head: Module, inner: float, outer: float | None) -> None:
+        self.hidden, self.head, self.inner, self.outer = hidden, head, inner, outer
+        self.value: Tensor | None = None
+        self.fused = False
+
+    def compute(self) -> Tensor:
+        if self.value is None:
+            warnings.warn("rooftile: this model uses its logits beyond its loss, so they are computed", stacklevel=1)
+            head: Any = self.head
+            z = F.linear(self.hidden, head.weight, head.bias)
+            z = z if self.inner == 1 else z * self.inner
+            self.value = z if self.outer is None else z.tanh() * self.outer
+        return self.value
+
+    def leftover(self) -> Tensor | None:
+        """What the model returns in their place."""
+        return self.value if self.fused else self.compute()
+
+    def __mul__(self, factor: Any) -> Any:
+        if self.value is not None or not isinstance(factor, (int, float)) or factor <= 0:
+            return self.compute() * factor
+        if self.outer is None:
+            return Logits(self.hidden, self.head, self.inner * factor, None)
+        return Logits(self.hidden, self.head, self.inner, self.outer * factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor) if isinstance(divisor, (int, float)) and divisor else self.compute() / divisor
+
+    def tanh(self) -> Any:
+        if self.value is not None or self.outer is not None:
+            return self.compute().tanh()
+        return Logits(self.hidden, self.head, self.inner, 1.0)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        args, kwargs = tree_map_only(Logits, Logits.compute, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.compute(), name)
+
+
+def _computing(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.compute(), name)(*args)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+for _name in ("getitem", "setitem", "add", "radd", "sub", "rsub", "rtruediv", "pow", "neg", "matmul", "len"):
+    setattr(Logits, f"__{_name}__", _computing(f"__{_name}__"))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Logits, f"__{_name}__", _computing(f"__{_name}__"))
+
+
+def causal_lm_loss(
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Any = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    **_: Any,
+) -> Any:
+    """Stands in for transformers' loss, and so has its arguments."""
+    if isinstance(logits, Logits) and logits.value is not None:
+        logits = logits.value
+    source = logits.hidden if isinstance(logits, Logits) else logits
+    target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
+    target = target.to(source.device).reshape(source.shape[:-1])
+    count = num_items_in_batch.to(source.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+    if not isinstance(logits, Logits):
+        return cross_entropy(logits, target, ignore_index=ignore_index, normalizer=count)
+    head: Any = logits.head
+    logits.fused = True
+    return linear_cross_entropy(
+        source, head.weight, target, linear_bias=head.bias, ignore_index=ignore_index, normalizer=count,
+        logit_scale=logits.inner * (logits.outer or 1.0), softcap=logits.outer,
+    )  # fmt: skip
