@@ -86,21 +86,27 @@ def _transformer_engine(case: Case) -> Function:
     return lambda input, target: function(input.flatten(0, -2)[None], target.view(1, -1), 0.0, mean)
 
 
-def _head(case: Case, device: torch.device) -> Inputs:
-    tokens, hidden, classes = case.shape
+def head_operands(case: Case, device: torch.device) -> Inputs:
+    *rows, hidden, classes = case.shape
     weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=SPREAD / hidden**0.5)
     return {
-        "input": torch.randn(tokens, hidden, dtype=case.torch_dtype, device=device, requires_grad=True),
+        "input": torch.randn(*rows, hidden, dtype=case.torch_dtype, device=device, requires_grad=True),
         "linear_weight": weight.requires_grad_(case.variant != "frozen"),
-        "target": _labels(case, (tokens,), device),
     }
 
 
-def _head_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """A matmul over the kept tokens for the logits and one for each gradient. Each moves the weight once."""
-    weight = inputs["linear_weight"]
-    matmul = max(2 * _kept(inputs) * weight.numel() / ceilings.flops_per_s, weight.nbytes / ceilings.bytes_per_s)
+def head_floors(tokens: int, weight: Tensor, ceilings: Ceilings) -> tuple[float, float]:
+    """A matmul over the tokens for the logits and one for each gradient. Each moves the weight once."""
+    matmul = max(2 * tokens * weight.numel() / ceilings.flops_per_s, weight.nbytes / ceilings.bytes_per_s)
     return matmul, (2 + weight.requires_grad) * matmul
+
+
+def _head(case: Case, device: torch.device) -> Inputs:
+    return head_operands(case, device) | {"target": _labels(case, case.shape[:1], device)}
+
+
+def _head_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
+    return head_floors(_kept(inputs), inputs["linear_weight"], ceilings)
 
 
 def _liger_head(language: str, tuned: bool, case: Case) -> Function:

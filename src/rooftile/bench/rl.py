@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.bench.cross_entropy import SPREAD, trl_logprobs
+from rooftile.bench.cross_entropy import SPREAD, head_floors, head_operands, trl_logprobs
 from rooftile.bench.timing import Ceilings
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger, require
 from rooftile.ops.grpo import reference
@@ -21,13 +21,7 @@ _BETA, _EPSILON = 0.04, 0.2
 
 
 def _head(case: Case, device: torch.device) -> Inputs:
-    *rows, hidden, classes = case.shape
-    weight = torch.empty(classes, hidden, dtype=case.torch_dtype, device=device).normal_(std=SPREAD / hidden**0.5)
-    return {
-        "input": torch.randn(*rows, hidden, dtype=case.torch_dtype, device=device, requires_grad=True),
-        "linear_weight": weight.requires_grad_(case.variant != "frozen"),
-        "tokens": torch.randint(classes, rows, device=device),
-    }
+    return head_operands(case, device) | {"tokens": torch.randint(case.shape[-1], case.shape[:-2], device=device)}
 
 
 def _logits(unused: int, case: Case, device: torch.device) -> Inputs:
@@ -89,10 +83,7 @@ def _logits_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[floa
 
 
 def _head_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    weight = inputs["linear_weight"]
-    work = 2 * inputs["tokens"].numel() * weight.numel()
-    matmul = max(work / ceilings.flops_per_s, weight.nbytes / ceilings.bytes_per_s)
-    return matmul, (2 + weight.requires_grad) * matmul
+    return head_floors(inputs["tokens"].numel(), inputs["linear_weight"], ceilings)
 
 
 def _trl(case: Case) -> Function:

@@ -159,8 +159,8 @@ class Head:
         return span if self._index is None else self._index[span]
 
     def gather(self, values: Tensor) -> Tensor:
-        """Per-token values for the visited tokens. A scalar stands for all of them."""
-        return values if self._index is None or values.dim() == 0 else values[self._index]
+        """Per-token values for the visited tokens."""
+        return values if self._index is None else values[self._index]
 
     def scatter(self, values: Tensor, fill: int) -> Tensor:
         """A copy of the visited tokens' values, back among all tokens."""

@@ -78,7 +78,7 @@ class Profile:
     twice: Tile = Tile(2048, 4)
     strips: Tile = Tile(2048, 4)
     strip: int = 64
-    # The kernel that reduces a whole tensor, and those that cast one to 8 bits: in place, and with a transposed copy.
+    # The kernel that reduces a whole tensor, and those that cast one to 8 bits, without and with a transposed copy.
     whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
     cast: Tile = Tile(2048, 4)
     transposing: RowTile = RowTile(2048, 4, widest=64)

@@ -86,7 +86,7 @@ def _forward(
         if partials is not None:
             tl.store(partials + tile, tl.sum(tl.sum(tl.abs(gap), 1), 0) * 0.5)
         if signs is not None:
-            # Scaled until any gap but 0 is above 2, a float's top two bits are its code. Comparing costs twice as much.
+            # Scaled until any gap but 0 is above 2, a float's top two bits are its code. Comparisons are slower.
             codes = (gap * 2.0**127 * 2.0**127).to(tl.int32, bitcast=True) >> 30 & 3
             codes = tl.reshape(codes, [ROWS, BLOCK // _PACK, _PACK]) << 2 * tl.arange(0, _PACK)[None, None, :]
             at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)
