@@ -7,19 +7,19 @@ from harness import DEVICE, error
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True}
 # Each family's options, and the parts that it gets.
 FAMILIES = {
-    "Llama": ({}, "head norm mlp rope"),
-    "Mistral": ({}, "head norm mlp rope"),
-    "Qwen2": ({"tie_word_embeddings": True}, "head norm mlp rope"),
-    "Qwen3": ({}, "head norm mlp rope"),
-    "Qwen3Moe": (EXPERTS | {"moe_intermediate_size": 16, "mlp_only_layers": [0]}, "head norm mlp rope"),
-    "Mixtral": (EXPERTS, "head norm rope"),
-    "Gemma2": ({"final_logit_softcapping": 0.7}, "head norm mlp rope"),
-    "Gemma3Text": ({"layer_types": ["sliding_attention", "full_attention"]}, "head norm mlp rope"),
-    "Phi3": ({}, "head norm mlp rope"),
-    "Granite": ({"logits_scaling": 0.3}, "head norm mlp rope"),
+    "Llama": ({}, "head norm residual mlp rope"),
+    "Mistral": ({}, "head norm residual mlp rope"),
+    "Qwen2": ({"tie_word_embeddings": True}, "head norm residual mlp rope"),
+    "Qwen3": ({}, "head norm residual mlp rope"),
+    "Qwen3Moe": (EXPERTS | {"moe_intermediate_size": 16, "mlp_only_layers": [0]}, "head norm residual mlp rope"),
+    "Mixtral": (EXPERTS, "head norm residual rope"),
+    "Gemma2": ({"final_logit_softcapping": 0.7}, "head norm residual mlp rope"),
+    "Gemma3Text": ({"layer_types": ["sliding_attention", "full_attention"]}, "head norm residual mlp rope"),
+    "Phi3": ({}, "head norm residual mlp rope"),
+    "Granite": ({"logits_scaling": 0.3}, "head norm residual mlp rope"),
     "Cohere": ({"logit_scale": 2.5}, "head mlp"),
     "Olmo2": ({}, "head norm mlp rope"),
-    "GptOss": (EXPERTS, "head norm"),
+    "GptOss": (EXPERTS, "head norm residual"),
 }
 CLASSES = 50
 

@@ -19,11 +19,12 @@ from rooftile.integrations.transformers import head, layers, rotary
 OPS = {
     "head": (head, ["linear_cross_entropy"]),
     "loss": (head, ["cross_entropy"]),
-    "norm": (layers, ["rms_norm"]),
+    "norm": (layers, ["rms_norm", "rms_norm_and_input", "add_rms_norm"]),
+    "residual": (layers, ["add_rms_norm"]),
     "mlp": (layers, ["swiglu", "geglu"]),
     "rope": (rotary, ["rope"]),
 }
-EVERYTHING = {"head": 1, "norm": 5, "mlp": 2, "rope": 2}
+EVERYTHING = {"head": 1, "norm": 5, "residual": 2, "mlp": 2, "rope": 2}
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def test_unpatch_under_anothers_wrapper(calls):
 
 def test_parts_can_be_left_out(calls):
     same(results(patched(tiny(), head=False, rope=False)), results(tiny()))
-    assert set(calls) == {"norm", "mlp"}
+    assert set(calls) == {"norm", "residual", "mlp"}
 
 
 def test_evaluation_and_generation(calls):
@@ -134,17 +135,17 @@ def test_checkpointing(reentrant, calls):
     model = patched(tiny())
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     same(results(model), results(tiny()))
-    assert calls["rope"] == 4
+    assert calls["rope"] == calls["residual"] == 4
 
 
-@pytest.mark.parametrize("autocast", [True, False])
-def test_bf16(autocast, triton):
+@pytest.mark.parametrize(("autocast", "recompute"), [(True, True), (True, False), (False, True)])
+def test_bf16(autocast, recompute, triton):
     def run(model):
         if not autocast:
             return results(model.bfloat16())
         return results(model, torch.autocast(DEVICE.type, torch.bfloat16)(model))
 
-    exact, theirs, ours = results(tiny()), run(tiny()), run(patched(tiny()))
+    exact, theirs, ours = results(tiny()), run(tiny()), run(patched(tiny(), recompute_activation=recompute))
     for name in exact.keys() - {"loss"}:
         assert error(ours[name], exact[name].double()) <= 2 * error(theirs[name], exact[name].double()), name
     assert error(ours["loss"], exact["loss"].double()) < 2**-8
@@ -152,7 +153,7 @@ def test_bf16(autocast, triton):
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
 def test_compiles_whole(family, triton):
-    model, names = patched(tiny(family)), set()
+    model, names = patched(tiny(family), recompute_activation=family == "Gemma2"), set()
 
     def backend(graph, inputs):
         names.update(str(node.target) for part in graph.modules() for node in part.graph.nodes)
@@ -181,7 +182,23 @@ def test_lora(patch_first, options, loss, calls):
 
     model = adapted(patched(tiny())) if patch_first else patched(adapted(tiny()))
     same(results(model), results(adapted(tiny())))
-    assert calls == {"norm": 5, "mlp": 2, "rope": 2, loss: 1}
+    assert calls == Counter(
+        {"norm": 5, "residual": 2 * ("modules_to_save" not in options), "mlp": 2, "rope": 2, loss: 1}
+    )
+
+
+@pytest.mark.parametrize(("family", "options"), [("Llama", {"mlp_bias": True}), ("Gemma2", {}), ("Phi3", {})])
+def test_recomputing_the_activation(family, options, triton):
+    def run(**switches):
+        model, saved = patched(tiny(family, **options), **switches), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: saved.append(x.numel() == 2 * 7 * 48) or x, lambda x: x
+        ):
+            return results(model), sum(saved)
+
+    (found, fewer), (_, more) = run(recompute_activation=True), run(recompute_activation=False)
+    same(found, results(tiny(family, **options)))
+    assert (fewer, more) == (4, 6)
 
 
 def test_a_resized_head(calls):
@@ -200,6 +217,40 @@ def test_a_hook_on_the_head(calls):
         each.lm_head.register_forward_hook(lambda module, inputs, output: output * 3)
     same(results(model), results(plain))
     assert "head" not in calls
+
+
+def test_hooks_see_tensors_and_never_the_residuals_stand_in(triton, calls):
+    plain, model = tiny(), patched(tiny())
+    for each in plain, model:
+        each.model.layers[0].post_attention_layernorm.register_forward_pre_hook(lambda _, x: x[0].clone().mul_(2))
+    same(results(model), results(plain))
+    assert calls["residual"] == 1
+    found, expected = (each(**batch(), output_hidden_states=True).hidden_states for each in (model, plain))
+    torch.testing.assert_close(found, expected)
+
+
+def _adds_in_place(self, h, **_):
+    h += self.mlp(self.input_layernorm(h))
+    return h + self.self_attn(self.post_attention_layernorm(h))
+
+
+def _changes_a_branch_after_adding_it(self, h, **_):
+    branch = self.mlp(self.input_layernorm(h))
+    h = h + branch
+    branch.mul_(2)
+    return h + self.self_attn(self.post_attention_layernorm(h))
+
+
+def _has_an_untried_path(self, h, encoded=None, **_):
+    h = h + self.mlp(self.input_layernorm(h))
+    return h if encoded is None else h + self.self_attn(h, encoded)
+
+
+@pytest.mark.parametrize("forward", [_adds_in_place, _changes_a_branch_after_adding_it, _has_an_untried_path])
+def test_residuals_of_other_forms_are_skipped(forward, monkeypatch):
+    model = tiny()
+    monkeypatch.setattr(type(model.model.layers[0]), "forward", forward)
+    assert [entry.part for entry in rooftile.patch(model).skipped] == ["residual"] * 2
 
 
 @pytest.mark.parametrize(
@@ -227,7 +278,7 @@ def test_layers_of_other_formulas_are_skipped(monkeypatch):
     monkeypatch.setattr(type(model.model.rotary_emb), "forward", lambda self, x, at: (torch.rand(1, 5, 16),) * 2)
     report = rooftile.patch(model)
     assert [entry.part for entry in report.patched] == ["head"]
-    assert "skipped mlp   2 x LlamaMLP: its results differ" in str(report)
+    assert "skipped mlp       2 x LlamaMLP: its results differ" in str(report)
     assert "two equal halves" in str(report)
     original = norm.forward
     monkeypatch.setattr(norm, "forward", lambda self, x: original(self, x - x.mean(-1, keepdim=True)))
@@ -276,4 +327,4 @@ def test_real_weights_on_real_text(calls):
         expected = model(tokens, labels=tokens).loss
         assert expected < 4
         assert error(patched(model)(tokens, labels=tokens).loss, expected.double()) < 1e-5
-    assert calls == {"head": 1, "norm": 61, "mlp": 30, "rope": 30}
+    assert calls == {"head": 1, "norm": 61, "residual": 30, "mlp": 30, "rope": 30}

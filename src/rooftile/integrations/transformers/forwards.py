@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -36,6 +37,22 @@ def is_wrapped(module: Module) -> bool:
     return _MARK in vars(module) and vars(module).get("forward") is not vars(module)[_MARK][0]
 
 
+def has_hooks(module: Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether its class and hooks leave it to multiply by its weight and add its bias."""
+    return type(module) is torch.nn.Linear and not has_hooks(module) and type(module.weight) is torch.nn.Parameter
+
+
+def runs_only(module: Module, function: Callable[..., Any]) -> bool:
+    """Whether a call of the module reaches `function` with nothing around it."""
+    return installed(module) is function and not is_wrapped(module) and not has_hooks(module)
+
+
 def uninstall(module: Module) -> None:
     """Another's wrapper holds on to our forward, so that one stays, and only passes its calls on."""
     wrapped, (forward, previous) = is_wrapped(module), vars(module).pop(_MARK)
@@ -55,7 +72,25 @@ def require_own_forward(module: Module, arguments: int | None = None) -> None:
         raise Unsuited("its forward takes further arguments")
 
 
-def run_copy(module: Module, *args: Any, **replaced: Tensor | Module) -> Any:
+def under_decorators(function: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a decorated function, in which the decorators call `change(the innermost)`."""
+    inner, cells = getattr(function, "__wrapped__", None), function.__closure__ or ()
+    if inner is None:
+        return change(function)
+    # A decorator's wrapper finds the function in its closure.
+    if not any(cell.cell_contents is inner for cell in cells):
+        raise Unsuited("a decorator hides its forward")
+    cells = tuple(CellType(under_decorators(inner, change)) if c.cell_contents is inner else c for c in cells)
+    return rebuilt(function, function.__globals__, cells)
+
+
+def rebuilt(function: Any, scope: dict[str, Any], cells: tuple[CellType, ...] | None) -> Any:
+    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def run_copy(module: Module, *args: Any, forward: Any = None, **replaced: Tensor | Module) -> Any:
     """The module's own forward in training mode, on a shallow copy with some parameters or children replaced."""
     twin = copy.copy(module)
     vars(twin).update(training=True, _parameters=dict(module._parameters), _modules=dict(module._modules))
@@ -64,7 +99,7 @@ def run_copy(module: Module, *args: Any, **replaced: Tensor | Module) -> Any:
         vars(twin)["_modules" if isinstance(value, Module) else "_parameters"][name] = value
     try:
         with torch.random.fork_rng([]), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return type(module).forward(twin, *args)
+            return (forward or type(module).forward)(twin, *args)
     except Exception as error:
         raise Unsuited(f"its forward does not run on a small CPU input ({type(error).__name__})") from error
 

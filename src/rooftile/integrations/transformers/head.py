@@ -4,16 +4,15 @@ the cap which the model's own code applies, and the model's `loss_function` then
 
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
 
-from rooftile.integrations.transformers.forwards import Unsuited, install, installed, is_wrapped
+from rooftile.integrations.transformers.deferred import Deferred, computed
+from rooftile.integrations.transformers.forwards import Unsuited, install, is_plain_linear, runs_only
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 
@@ -67,15 +66,13 @@ class _Switch:
 
 def _claim(head: Any) -> _Switch | None:
     """The switch of a head that only multiplies by its weight and adds its bias, which is patched if need be."""
-    if type(head) is not torch.nn.Linear or head._forward_hooks or head._forward_pre_hooks or head._backward_hooks:
-        return None
-    if type(head.weight) is not torch.nn.Parameter:
+    if not is_plain_linear(head):
         return None
     if not torch.compiler.is_compiling():
         if "forward" not in vars(head):
-            head.rooftile_switch = _Switch()  # type: ignore[assignment]
+            head.rooftile_switch = _Switch()
             install(head, head_forward)
-        if installed(head) is not head_forward or is_wrapped(head):
+        if not runs_only(head, head_forward):
             return None
     return getattr(head, "rooftile_switch", None)
 
@@ -84,7 +81,7 @@ def head_forward(head: Any, input: Tensor) -> Any:
     return Logits(input, head, 1.0, None) if head.rooftile_switch.on else F.linear(input, head.weight, head.bias)
 
 
-class Logits:
+class Logits(Deferred):
     """`inner * head(hidden)`, or with `outer`, that times its tanh. Any use but scaling and tanh computes them."""
 
     def __init__(self, hidden: Tensor, head: Module, inner: float, outer: float | None) -> None:
@@ -126,24 +123,8 @@ class Logits:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and len(args) == 1 and not kwargs:
             return args[0].tanh()
-        args, kwargs = tree_map_only(Logits, Logits.compute, (args, kwargs or {}))
+        args, kwargs = computed((args, kwargs or {}))
         return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.compute(), name)
-
-
-def _computing(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.compute(), name)(*args)
-
-
-# Python looks operators up on the class, past `__getattr__`.
-for _name in ("getitem", "setitem", "add", "radd", "sub", "rsub", "rtruediv", "pow", "neg", "matmul", "len"):
-    setattr(Logits, f"__{_name}__", _computing(f"__{_name}__"))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(Logits, f"__{_name}__", _computing(f"__{_name}__"))
 
 
 def causal_lm_loss(

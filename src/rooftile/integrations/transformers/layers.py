@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from rooftile.integrations.transformers import forwards
+from rooftile.integrations.transformers.deferred import Deferred, computed
 from rooftile.integrations.transformers.forwards import Unsuited, agrees, install, require_own_forward, run_copy, sample
 from rooftile.ops.glu import reference as glu_reference
-from rooftile.ops.glu.op import geglu, swiglu
+from rooftile.ops.glu.op import geglu, glu_linear, swiglu
 from rooftile.ops.norm import reference
-from rooftile.ops.norm.op import rms_norm
+from rooftile.ops.norm.op import add_rms_norm, rms_norm, rms_norm_and_input
 
 # A row of each size: eps shows in the small ones, and a clamp in the large ones.
 _SIZES = 1e-4, 1e-2, 1.0, 30.0, 1e3
@@ -40,18 +42,43 @@ def patch_norm(module: Module) -> str:
     raise Unsuited("its results differ from every form of rms_norm")
 
 
-def norm_forward(module: Any, eps_name: str, offset: float, casting: str, *args: Tensor, **kwargs: Tensor) -> Any:
-    if not module.training:
-        return type(module).forward(module, *args, **kwargs)
+def norm_forward(module: Any, eps_name: str, offset: float, casting: str, *args: Any, **kwargs: Any) -> Any:
     (x,) = *args, *kwargs.values()
-    return rms_norm(x, module.weight, getattr(module, eps_name), offset=offset, casting=casting)
+    if not module.training:
+        return type(module).forward(module, x.compute() if isinstance(x, Stream) else x)
+    norm = Stream.normalize if isinstance(x, Stream) else rms_norm
+    return norm(x, module.weight, getattr(module, eps_name), offset=offset, casting=casting)
+
+
+class Stream(Deferred):
+    """A layer's residual stream: `base + branch`, or `base` once that is added."""
+
+    def __init__(self, base: Tensor, branch: Tensor | None = None) -> None:
+        self.base, self.branch = base, branch
+
+    def compute(self) -> Tensor:
+        if self.branch is not None:
+            self.base, self.branch = self.base + self.branch, None
+        return self.base
+
+    def normalize(self, *args: Any, **options: Any) -> Tensor:
+        """Later uses go through the norm's second output, so that its backward kernel adds their gradient."""
+        base, branch = self.base, self.branch
+        if branch is None or branch.shape != base.shape or torch.result_type(base, branch) != base.dtype:
+            normed, self.base = rms_norm_and_input(self.compute(), *args, **options)
+        else:
+            (normed, self.base), self.branch = add_rms_norm(base, branch, *args, **options), None
+        return normed
+
+    def __add__(self, other: Any) -> Any:
+        return Stream(self.compute(), other) if type(other) is Tensor else self.compute() + computed(other)
 
 
 def is_mlp(module: Module) -> bool:
     return hasattr(module, "down_proj") or type(module).__name__.endswith("MLP")
 
 
-def patch_mlp(module: Module) -> str:
+def patch_mlp(module: Module, recompute: bool) -> str:
     packed = "gate_up_proj" in module._modules
     names = ["gate_up_proj", "down_proj"] if packed else ["gate_proj", "up_proj", "down_proj"]
     if not all(name in module._modules for name in names):
@@ -64,12 +91,12 @@ def patch_mlp(module: Module) -> str:
     found = run_copy(module, x, **{name: _Projection(w) for name, w in zip(names, weights, strict=True)})
     for name in "swiglu", "geglu":
         if agrees(found, getattr(glu_reference, name)(*(x @ gate_up.T).chunk(2, -1)) @ down.T):
-            install(module, mlp_forward, name, packed)
+            install(module, mlp_forward, name, packed, recompute)
             return name
     raise Unsuited("its results differ from swiglu's and geglu's")
 
 
-def mlp_forward(module: Any, activation: str, packed: bool, *args: Tensor, **kwargs: Tensor) -> Any:
+def mlp_forward(module: Any, activation: str, packed: bool, recompute: bool, *args: Tensor, **kwargs: Tensor) -> Any:
     """The projections are called as modules, so that adapters and hooks on them stay at work."""
     if not module.training:
         return type(module).forward(module, *args, **kwargs)
@@ -77,7 +104,10 @@ def mlp_forward(module: Any, activation: str, packed: bool, *args: Tensor, **kwa
     gate, up = module.gate_up_proj(x).chunk(2, -1) if packed else (module.gate_proj(x), module.up_proj(x))
     if gate.dtype != up.dtype:
         gate, up = (y.to(torch.promote_types(gate.dtype, up.dtype)) for y in (gate, up))
-    return module.down_proj(swiglu(gate, up) if activation == "swiglu" else geglu(gate, up))
+    down = module.down_proj
+    if recompute and forwards.is_plain_linear(down) and "forward" not in vars(down):
+        return glu_linear(gate, up, down.weight, down.bias, "silu" if activation == "swiglu" else "gelu")
+    return down(swiglu(gate, up) if activation == "swiglu" else geglu(gate, up))
 
 
 class _Projection(Module):

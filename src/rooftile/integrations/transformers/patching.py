@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from rooftile.integrations.transformers import forwards, layers, rotary
+from rooftile.integrations.transformers import forwards, layers, residual, rotary
 from rooftile.integrations.transformers.head import causal_lm_loss, has_head, patch_head
 
 
 class Entry(NamedTuple):
-    #: "head", "norm", "mlp" or "rope".
+    #: "head", "norm", "residual", "mlp" or "rope".
     part: str
     #: The module's name in the model, and its class's.
     name: str
@@ -30,7 +30,7 @@ class PatchReport:
         lines = []
         for title, entries in ("patched", self.patched), ("skipped", self.skipped):
             for (part, kind, note), count in Counter((e.part, e.kind, e.note) for e in entries).items():
-                lines.append(f"{title} {part:4}  {count} x {kind}: {note}")
+                lines.append(f"{title} {part:8}  {count} x {kind}: {note}")
         return "\n".join(lines if self.patched else ["rooftile has nothing for this model", *lines])
 
     __repr__ = __str__
@@ -44,6 +44,7 @@ def patch(
     mlp: bool = True,
     rope: bool = True,
     skip_eval_logits: bool = False,
+    recompute_activation: bool = False,
 ) -> PatchReport:
     """Put the fused head, norms, MLP activations and RoPE into this one model, for when it trains.
 
@@ -52,12 +53,14 @@ def patch(
 
     Args:
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
+        recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
     unpatch(model)
     parts: dict[str, tuple[bool, Any, Any]] = {
         "head": (head, has_head, partial(patch_head, skip_eval_logits=bool(skip_eval_logits))),
         "norm": (norm, layers.is_norm, layers.patch_norm),
-        "mlp": (mlp, layers.is_mlp, layers.patch_mlp),
+        "residual": (norm, residual.is_layer, residual.patch_layer),
+        "mlp": (mlp, layers.is_mlp, partial(layers.patch_mlp, recompute=bool(recompute_activation))),
         "rope": (rope, rotary.is_attention, partial(rotary.patch_attention, model)),
     }
     patched, skipped = [], []

@@ -2,12 +2,12 @@
 
 import inspect
 from functools import partial
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.forwards import Unsuited, agrees, install, require_own_forward, run_copy, sample
 from rooftile.ops.rope import reference
 from rooftile.ops.rope.op import rope
@@ -66,22 +66,13 @@ class _Rebound:
     """A class's forward, calling our RoPE. It pickles as the class."""
 
     def __init__(self, owner: type[Module]) -> None:
-        self._owner, self.forward = owner, _rebind(owner.forward)
+        self._owner, self.forward = owner, forwards.under_decorators(owner.forward, _rebind)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Rebound, (self._owner,)
 
 
 def _rebind(function: Any) -> Any:
-    scope, cells = function.__globals__, function.__closure__ or ()
-    if inner := getattr(function, "__wrapped__", None):
-        # A decorator's wrapper finds the function in its closure.
-        if not any(cell.cell_contents is inner for cell in cells):
-            raise Unsuited("a decorator hides its forward")
-        cells = tuple(CellType(_rebind(inner)) if cell.cell_contents is inner else cell for cell in cells)
-    else:
-        # Given a module's name, torch.compile would look globals up there.
-        scope = {name: x for name, x in scope.items() if name != "__name__"} | {_NAME: partial(_rotate, scope[_NAME])}
-    rebound = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    rebound.__kwdefaults__ = function.__kwdefaults__
-    return rebound
+    # Given a module's name, torch.compile would look globals up there.
+    scope = {name: x for name, x in function.__globals__.items() if name != "__name__"}
+    return forwards.rebuilt(function, scope | {_NAME: partial(_rotate, scope[_NAME])}, function.__closure__)

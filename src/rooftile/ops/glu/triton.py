@@ -22,9 +22,9 @@ def glu_forward(gate: Tensor, up: Tensor, activation: str, inner: float, outer: 
 
 def glu_backward(
     gate: Tensor, up: Tensor, grad: Tensor, activation: str, inner: float, outer: float, needs: list[bool],
-    d_gate: Tensor, d_up: Tensor,
+    d_gate: Tensor, d_up: Tensor, out: Tensor,
 ) -> None:  # fmt: skip
-    _run(gate, up, grad, activation, inner, outer, None, wanted(d_gate), wanted(d_up))
+    _run(gate, up, grad, activation, inner, outer, wanted(out), wanted(d_gate), wanted(d_up))
 
 
 def _run(
@@ -66,10 +66,9 @@ def _glu(
         else:
             k, k_slope = x, 1.0
         sigmoid = 1 / (1 + tiles.exp(-k))
-        if grad is None:
-            tiles.store_tile(out, width, row, cols, mask, VEC, x * sigmoid * u * outer)
-        else:
+        if grad is not None:
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC) * outer
             slope = sigmoid + x * sigmoid * (1 - sigmoid) * k_slope
             tiles.store_tile(d_gate, width, row, cols, mask, VEC, g * u * slope * inner)
             tiles.store_tile(d_up, width, row, cols, mask, VEC, g * (x * sigmoid))
+        tiles.store_tile(out, width, row, cols, mask, VEC, x * sigmoid * u * outer)

@@ -52,6 +52,17 @@ def add_rms_norm(
     return output, summed if input.requires_grad or residual.requires_grad else summed.detach()
 
 
+def rms_norm_and_input(
+    input: Tensor, weight: Tensor | None, eps: float, *, offset: float, casting: str
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
+    options, backend = _check_rms(input, weight, eps, offset, casting), backends.select(input, weight)
+    if backend == "torch" or not input.requires_grad:
+        return rms_norm(input, weight, eps, offset=offset, casting=casting), input
+    output, alias = _RMSNormAndInput.apply(input, None, weight, options, backend)
+    return output, alias
+
+
 def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Dynamic tanh, `weight * tanh(alpha * input) + bias`, in the input's dtype. `alpha` has one element."""
     checks.tensor("input", input, min_dims=1)
@@ -124,6 +135,13 @@ class _RMSNorm(torch.autograd.Function):
             ctx.backend, *saved, grad, d_sum, *ctx.options, *ctx.dtypes, written
         )
         return *library.only_needed((d_input, d_input if shared else d_residual, d_weight), needs), None, None
+
+
+class _RMSNormAndInput(_RMSNorm):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        return _RMSNorm.forward(ctx, input, *args), input
 
 
 class _DyT(torch.autograd.Function):

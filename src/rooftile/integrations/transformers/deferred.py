@@ -1,0 +1,39 @@
+"""Stand-ins for tensors that a fused op may never need to have."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Deferred:
+    """Any use that a subclass does not take over computes the tensor, and goes on with that."""
+
+    def compute(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = computed((args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.compute(), name)
+
+
+def computed(tree: Any) -> Any:
+    return tree_map_only(Deferred, lambda x: x.compute(), tree)
+
+
+def _computing(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.compute(), name)(*args)
+
+
+# Python looks operators up on the class, past `__getattr__`.
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "neg", "matmul"):
+    setattr(Deferred, f"__{_name}__", _computing(f"__{_name}__"))
+for _name in ("getitem", "setitem", "len", "lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Deferred, f"__{_name}__", _computing(f"__{_name}__"))
