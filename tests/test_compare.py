@@ -24,6 +24,11 @@ def test_trains_through_the_kernels(triton, launches, capsys):
     assert launches
 
 
+@pytest.mark.gpu
+def test_a_long_bf16_run_follows_the_plain_curve():
+    assert main(["compare", "--steps", "300", "--batch-size", "4", "--seq-len", "512"]) == 0
+
+
 @pytest.mark.parametrize("factor", [1.05, float("nan")])
 def test_fails_when_the_losses_part(monkeypatch, capsys, factor):
     loss = head.linear_cross_entropy

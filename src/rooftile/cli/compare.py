@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=positive(int), help="default: 20, or 5 for --model on a CPU")
     add("--batch-size", type=positive(int), help="default: 8, or 1 for --model on a CPU")
     add("--seq-len", type=positive(int), help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
-    add("--learning-rate", type=positive(float), help="default: 5e-4, or 2e-5 for --model")
+    add("--learning-rate", type=positive(float), help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model")
     add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
     add("--tolerance", type=positive(float), help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
     add("--peer", action="append", choices=("liger", "compile"), default=[], help="one more column; repeatable")
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     )
     backend = rooftile.backend_for("linear_cross_entropy", device)
     console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
-    learning_rate = args.learning_rate or (2e-5 if args.model else 5e-4)
+    learning_rate = args.learning_rate or (2e-5 if args.model else 5e-4 if on_cpu else 1e-4)
     runs = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
         advance = partial(progress.advance, progress.add_task("Training", total=len(ways) * len(batches)))
