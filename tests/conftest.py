@@ -11,10 +11,15 @@ if not torch.accelerator.is_available():
 
     interpreter.mend()
 
-from harness import DEVICE
+from harness import DEVICE, KERNELS
 
 import rooftile
-from rooftile.runtime import devices, replay
+from rooftile.runtime import cutile, devices, replay
+
+if KERNELS == "cutile" and DEVICE.type == "cpu":
+    import tile_interpreter
+
+    tile_interpreter.install(pytest.MonkeyPatch())
 
 settings.register_profile(
     "seeded",
@@ -43,15 +48,15 @@ def _seeded():
     replay.tapes.clear()
 
 
-@pytest.fixture(params=["triton", "torch"])
+@pytest.fixture(params=[KERNELS, "torch"])
 def backend(request):
     with rooftile.use_backend(request.param):
         yield request.param
 
 
 @pytest.fixture
-def triton():
-    with rooftile.use_backend("triton"):
+def kernels():
+    with rooftile.use_backend(KERNELS):
         yield
 
 
@@ -70,18 +75,21 @@ def profile(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The name, grid and arguments of each Triton launch. None is replayed, which would hide it."""
+    """The name, grid and arguments of each launch. None is replayed, which would hide it."""
     from triton.runtime import KernelInterface
 
-    seen, bind = [], KernelInterface.__getitem__
+    seen, bind, launcher = [], KernelInterface.__getitem__, cutile.Kernel.launcher
 
-    def spy(kernel, grid):
+    def spy(kernel, grid, start):
         def run(*args, **kwargs):
             seen.append((kernel.fn.__name__, grid, args))
-            return bind(kernel, grid)(*args, **kwargs)
+            return start(*args, **kwargs)
 
         return run
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", spy)
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: spy(kernel, grid, bind(kernel, grid)))
+    monkeypatch.setattr(
+        cutile.Kernel, "launcher", lambda k, plan, *rest: spy(k, (plan.programs,), launcher(k, plan, *rest))
+    )
     monkeypatch.setattr(replay, "call", lambda function, operator, args: operator(*args))
     return seen

@@ -1,5 +1,6 @@
 """Compares an op with its reference."""
 
+import os
 from contextlib import contextmanager
 
 import torch
@@ -8,6 +9,8 @@ from torch.utils import _pytree as pytree
 from rooftile.runtime.devices import RowTile, Tile, default_device
 
 DEVICE = default_device()
+# The language that the suite's kernels are in.
+KERNELS = "cutile" if os.environ.get("ROOFTILE_BACKEND") == "cutile" else "triton"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Profile fields under which a few hundred columns are many tiles wide.
 SMALL_TILES = {

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, check, close, differentiate, error, laid_out, randn, widened
+from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, check, close, differentiate, error, laid_out, randn, widened
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from specs import masked_attention
@@ -110,7 +110,7 @@ def test_autocast():
     assert error(found["output 0"], reference.neighborhood_attention(**widened(inputs))) < 2**-6
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 def test_saves_only_its_operands_and_a_number_for_each_row():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
@@ -119,7 +119,7 @@ def test_saves_only_its_operands_and_a_number_for_each_row():
 
 
 def test_memory_is_linear(backend):
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
     steps = [partial(differentiate, rooftile.neighborhood_attention, qkv(1, 1, length, 16)) for length in (1024, 8192)]
     steps[0]()

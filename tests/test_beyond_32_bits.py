@@ -8,7 +8,7 @@ from harness import DEVICE, differentiate, error, randn
 
 import rooftile
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("triton"), pytest.mark.xdist_group("memory")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels"), pytest.mark.xdist_group("memory")]
 
 CASES = {
     "softmax": (rooftile.softmax, (524289, 4096), ["input"], {}),

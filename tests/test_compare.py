@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from harness import KERNELS
 
 from rooftile.cli import main
 from rooftile.cli.arguments import UsageError
@@ -17,10 +18,10 @@ JAPANESE = "これは日本語の文章です。古い文字コードで保存�
 POLISH = "Zażółć gęślą jaźń. Był sobie król, który miał trzy córki i mieszkał w pięknym zamku.\nKsiążę przyszedł późno."
 
 
-def test_trains_through_the_kernels(triton, launches, capsys):
+def test_trains_through_the_kernels(kernels, launches, capsys):
     assert main(SMALL) == 0
     output = capsys.readouterr().out
-    assert re.search(r"triton back end(.|\n)*tokens/s(.|\n)*peak MiB(.|\n)*The losses match", output)
+    assert re.search(rf"{KERNELS} back end(.|\n)*tokens/s(.|\n)*peak MiB(.|\n)*The losses match", output)
     assert launches
 
 

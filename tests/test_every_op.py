@@ -6,7 +6,20 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, differentiate, error, laid_out, leaves, randn, widened
+from harness import (
+    DEVICE,
+    DTYPES,
+    KERNELS,
+    LAYOUTS,
+    SMALL_TILES,
+    check,
+    differentiate,
+    error,
+    laid_out,
+    leaves,
+    randn,
+    widened,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from specs import SPECS
@@ -17,7 +30,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import rooftile
 
 pytestmark = pytest.mark.usefixtures("backend")
-triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
@@ -67,7 +80,7 @@ def test_no_rows(op, rows):
     check(op.function, op.reference, op.inputs(rows, 320, torch.bfloat16))
 
 
-@triton_only
+@kernels_only
 @pytest.mark.odd_shapes
 def test_capped_grid(op, profile, launches):
     profile("sm90", max_programs=2, **SMALL_TILES)
@@ -76,7 +89,7 @@ def test_capped_grid(op, profile, launches):
     assert launches
 
 
-@triton_only
+@kernels_only
 @pytest.mark.parametrize("width", [64, 333])
 def test_later_calls_with_other_tensors(op, width, profile):
     """Such calls are replayed. Each layout comes twice, and after others of the same shape."""
@@ -129,7 +142,7 @@ def test_repeated_backward(op):
     torch.testing.assert_close(second, tuple(2 * g for g in kept), rtol=1e-4, atol=1e-6)
 
 
-@triton_only
+@kernels_only
 def test_double_backward_raises(op):
     inputs = leaves(op.inputs((9,), 320, torch.float32))
     x = next(iter(inputs.values()))
@@ -182,7 +195,7 @@ def test_checkpointing(op, kind):
     equal(*gradients)
 
 
-@triton_only
+@kernels_only
 def test_fullgraph_inductor(op):
     compiled = torch.compile(lambda **inputs: op.function(**inputs), fullgraph=True)
     check(compiled, op.reference, op.inputs((3, 5), 320, torch.bfloat16))
@@ -196,7 +209,7 @@ def test_compiles_once_for_all_lengths(op):
             check(compiled, op.reference, op.inputs((2, length), 320, torch.float32))
 
 
-@triton_only
+@kernels_only
 def test_opcheck(op):
     calls = []
 
@@ -247,11 +260,16 @@ def no_waiting(op):
 
 
 @pytest.mark.gpu
-@triton_only
+@kernels_only
 def test_few_kernel_variants_for_many_lengths(op, monkeypatch):
     from triton import knobs
 
     compiled = []
+    if KERNELS == "cutile":
+        from cuda.tile import kernel
+
+        build = kernel._compile
+        monkeypatch.setattr(kernel, "_compile", lambda k, *args: compiled.append(k._pyfunc.__name__) or build(k, *args))
     monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["fn"].name))
     for length in range(1, 101):
         differentiate(op.function, op.inputs((length,), 320, torch.bfloat16))

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, close, poisoned, randn, tensor
+from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, SMALL_TILES, close, poisoned, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
@@ -20,7 +20,7 @@ pytestmark = [
 ]
 E4M3, E5M2 = FORMATS = (fp8_formats(DEVICE) or (None, None))[:2]
 STRATEGIES = ["two_stage", "atomic"]
-triton_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
 
@@ -113,7 +113,7 @@ def test_many_tiles(strategy, layout, programs, profile):
     check_quantize(x, transpose=programs == 3)
 
 
-@triton_only
+@kernels_only
 def test_every_element_is_seen(strategy, profile):
     profile("sm90", max_programs=4, **SMALL_TILES)
     x = torch.zeros(3, 608, device=DEVICE)[:, :600]
@@ -162,7 +162,7 @@ def test_known_values():
     close(rooftile.quantize_fp8(tensor([0.1]), E5M2, amax_epsilon=3, power_of_two=True).scale_inv, 2**-14, rel=0)
 
 
-@triton_only
+@kernels_only
 def test_the_strategy_is_obeyed(strategy, launches):
     x = randn(40000)
     rooftile.amax(x)
@@ -222,7 +222,7 @@ def test_streams_share_no_workspace(strategy):
 
 
 @pytest.mark.gpu
-@triton_only
+@kernels_only
 @pytest.mark.xdist_group("memory")
 @pytest.mark.parametrize("transpose", [False, True])
 def test_beyond_32_bits(strategy, transpose):
@@ -247,7 +247,7 @@ def _rank(rank, store, backend):
     torch.distributed.destroy_process_group()
 
 
-@triton_only
+@kernels_only
 def test_a_process_group_shares_its_amax(backend, tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / "store", backend), nprocs=2)
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, LAYOUTS, differentiate, error, laid_out, leaves, poisoned, randn
+from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, differentiate, error, laid_out, leaves, poisoned, randn
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
@@ -140,7 +140,7 @@ def test_autocast():
     assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compiles_once_for_all_lengths(compiler):
     compiled = torch.compile(lambda **inputs: rooftile.fp8_linear(**inputs), fullgraph=True, backend=compiler)

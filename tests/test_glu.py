@@ -7,7 +7,7 @@ import rooftile
 from rooftile.ops.glu import reference
 from rooftile.runtime.devices import Tile
 
-pytestmark = pytest.mark.usefixtures("triton")
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.fixture(params=["swiglu", "geglu"])

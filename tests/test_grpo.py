@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import specs
 import torch
-from harness import DEVICE, DTYPES, SMALL_TILES, check, close, differentiate, error, matmul_work, randn, tensor
+from harness import DEVICE, DTYPES, KERNELS, SMALL_TILES, check, close, differentiate, error, matmul_work, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -112,7 +112,7 @@ def test_matmul_work(lengths, level, frozen, rows):
 
 
 def test_a_long_sequence_in_bounded_memory(backend):
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
     inputs = specs.sampled(partial(specs.head, hidden=8), (1, 4096), 16384, torch.float32) | {"advantages": randn(1)}
     inputs["tokens"].clamp_(min=0)
@@ -120,7 +120,7 @@ def test_a_long_sequence_in_bounded_memory(backend):
     step = partial(differentiate, function, inputs)
     step()
     # All the logits would take 256 MiB. The PyTorch back end adds temporaries of the workspace's size.
-    assert peak_memory(step, DEVICE) < (6 if backend == "triton" else 18) * 2**20
+    assert peak_memory(step, DEVICE) < (6 if backend != "torch" else 18) * 2**20
 
 
 def test_an_unused_last_position(name):
@@ -153,7 +153,7 @@ def test_all_masked(name, loss_type):
 
 
 def test_small_grid_axis(backend):
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
     close(uniform((1, 65536, 8), loss_type="grpo").loss, -1)
 
@@ -188,7 +188,7 @@ def test_a_ratio_that_overflows_is_clipped():
     close(results["d logits"], 0)
 
 
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 def test_a_tiny_kl_keeps_its_digits():
     now = uniform((1, 1, 4)).logprobs
     close(uniform((1, 1, 4), ref_logprobs=now + 2**-10, beta=1).kl, math.expm1(2**-10) - 2**-10)

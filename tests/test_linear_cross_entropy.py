@@ -8,7 +8,7 @@ import pytest
 import specs
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, check, close, differentiate, error, matmul_work, randn, tensor
+from harness import DEVICE, DTYPES, KERNELS, check, close, differentiate, error, matmul_work, randn, tensor
 
 import rooftile
 from rooftile.bench.timing import peak_memory
@@ -76,13 +76,13 @@ def test_matmul_work(frozen, options, dtype, matmuls):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_workspace_is_bounded(backend, reduction):
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
     inputs = specs.head((4096,), 16384, torch.float32, hidden=8)
     step = partial(differentiate, partial(fused, max_workspace_bytes=4 * MIB, reduction=reduction), inputs)
     step()
     # All the logits would take 256 MiB. The PyTorch back end adds temporaries of the workspace's size.
-    assert peak_memory(step, DEVICE) < (6 if backend == "triton" else 18) * MIB
+    assert peak_memory(step, DEVICE) < (6 if backend != "torch" else 18) * MIB
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_chunk_size(tokens, limit, trains, per_token, expected):
 
 
 def test_16_bit_accumulation(backend):
-    if backend == "triton" and DEVICE.type == "cpu":
+    if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
     inputs = {
         "input": torch.ones(1024, 1, dtype=torch.bfloat16, device=DEVICE),
@@ -191,7 +191,7 @@ def test_upstream_is_not_rounded_to_16_bits():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 @pytest.mark.parametrize("z_loss", [0, 1e-4])
 @pytest.mark.xdist_group("memory")
 def test_workspace_beyond_32_bits(z_loss):

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, SMALL_TILES, check, close, differentiate, error, randn, tensor
+from harness import DEVICE, KERNELS, SMALL_TILES, check, close, differentiate, error, randn, tensor
 from specs import SPECS, named
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -104,7 +104,7 @@ def test_reference_is_pytorchs():
 
 def test_dyt_is_exact_where_tanh_saturates():
     x = tensor([[-9.0, -5, -0.1, 0, 5, 9, 60]], grad=True)
-    with rooftile.use_backend("triton"):
+    with rooftile.use_backend(KERNELS):
         rooftile.dyt(x, tensor([1.0]), torch.ones_like(x[0]).detach()).sum().backward()
     close(x.grad, x.detach().double().cosh() ** -2, abs=1e-37)
 

@@ -49,7 +49,7 @@ def patched(model, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("error:rooftile")
-def test_loss_and_gradients(family, triton, calls):
+def test_loss_and_gradients(family, kernels, calls):
     model = tiny(family)
     expected, keys = results(model), list(model.state_dict())
     report = rooftile.patch(model)
@@ -139,7 +139,7 @@ def test_checkpointing(reentrant, calls):
 
 
 @pytest.mark.parametrize(("autocast", "recompute"), [(True, True), (True, False), (False, True)])
-def test_bf16(autocast, recompute, triton):
+def test_bf16(autocast, recompute, kernels):
     def run(model):
         if not autocast:
             return results(model.bfloat16())
@@ -152,7 +152,7 @@ def test_bf16(autocast, recompute, triton):
 
 
 @pytest.mark.parametrize("family", ["Llama", "Gemma2"])
-def test_compiles_whole(family, triton):
+def test_compiles_whole(family, kernels):
     model, names = patched(tiny(family), recompute_activation=family == "Gemma2"), set()
 
     def backend(graph, inputs):
@@ -188,7 +188,7 @@ def test_lora(patch_first, options, loss, calls):
 
 
 @pytest.mark.parametrize(("family", "options"), [("Llama", {"mlp_bias": True}), ("Gemma2", {}), ("Phi3", {})])
-def test_recomputing_the_activation(family, options, triton):
+def test_recomputing_the_activation(family, options, kernels):
     def run(**switches):
         model, saved = patched(tiny(family, **options), **switches), []
         with torch.autograd.graph.saved_tensors_hooks(
@@ -219,7 +219,7 @@ def test_a_hook_on_the_head(calls):
     assert "head" not in calls
 
 
-def test_hooks_see_tensors_and_never_the_residuals_stand_in(triton, calls):
+def test_hooks_see_tensors_and_never_the_residuals_stand_in(kernels, calls):
     plain, model = tiny(), patched(tiny())
     for each in plain, model:
         each.model.layers[0].post_attention_layernorm.register_forward_pre_hook(lambda _, x: x[0].clone().mul_(2))

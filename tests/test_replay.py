@@ -11,7 +11,7 @@ from rooftile.runtime import backends, replay
 
 
 @pytest.fixture(autouse=True)
-def _replaying(triton, profile):
+def _replaying(kernels, profile):
     profile("sm90")
 
 

@@ -6,7 +6,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import rooftile
 from rooftile.ops.rope import reference
 
-pytestmark = pytest.mark.usefixtures("triton")
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 def inputs(q_heads=5, k_heads=2, channels=64, rotated=64, tables=2, dtype=torch.float32):

@@ -51,11 +51,11 @@ def test_compiled_code_follows_the_choice(launches):
         assert len(launches) == count
 
 
-def test_a_kernels_exception_is_not_hidden(triton, monkeypatch):
+def test_a_kernels_exception_is_not_hidden(kernels, monkeypatch):
     def broken(*args, **kwargs):
         raise OSError("no compiler")
 
-    monkeypatch.setattr("rooftile.ops.cross_entropy.triton.launch", broken)
+    monkeypatch.setattr("rooftile.ops.cross_entropy.launches.launch", broken)
     with pytest.raises(OSError, match="no compiler"):
         run_loss()
 
@@ -73,14 +73,10 @@ def test_unknown_op():
         rooftile.backend_for("conv", "cpu")
 
 
-@pytest.mark.parametrize(
-    ("name", "missing", "fix"),
-    [("triton", "_HAS_TRITON", "pip install triton"), ("cutile", "_HAS_CUTILE", "cuda-tile")],
-)
-def test_a_missing_back_end_names_its_install(monkeypatch, name, missing, fix):
-    monkeypatch.setattr(backends, missing, False)
-    with pytest.raises(RuntimeError, match=fix):
-        rooftile.set_backend(name)
+def test_a_missing_triton_names_its_install(monkeypatch):
+    monkeypatch.setattr(backends, "_HAS_TRITON", False)
+    with pytest.raises(RuntimeError, match="pip install triton"):
+        rooftile.set_backend("triton")
 
 
 def test_triton_needs_a_gpu_or_the_interpreter(monkeypatch):

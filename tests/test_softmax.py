@@ -8,7 +8,7 @@ from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, close, differen
 import rooftile
 from rooftile.runtime.devices import profile_for
 
-pytestmark = pytest.mark.usefixtures("triton")
+pytestmark = pytest.mark.usefixtures("kernels")
 
 
 @pytest.fixture(params=["softmax", "log_softmax"])
@@ -38,7 +38,7 @@ PATHS = {
 def path(request, profile, monkeypatch):
     # The profile as written, and not with this device's cores.
     small = profile("sm90", **SMALL_TILES)
-    monkeypatch.setattr("rooftile.ops.softmax.triton.profile_for", lambda device: small)
+    monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda device: small)
     return PATHS[request.param]
 
 

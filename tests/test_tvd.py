@@ -84,3 +84,10 @@ def test_saves_two_bits_an_element():
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         rooftile.tvd(**{"p": randn(2, 4), "q": randn(2, 4)} | change)
+
+
+def test_a_nan_spoils_the_loss_and_has_no_sign():
+    inputs = {"p": tensor([[float("nan"), 0.5]]), "q": tensor([[0.5, 0.25]])}
+    results, _ = differentiate(partial(rooftile.tvd, reduction="sum"), inputs, [tensor(1.0)])
+    assert results["output 0"].isnan()
+    close(results["d p"], [[0, 0.5]])

@@ -19,7 +19,7 @@ def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Funct
     """By name, what builds each provider's function for a case. Building raises `Unavailable` with the reason."""
     workload = WORKLOADS[op]
     found: dict[str, Callable[[Case], Function]] = {}
-    for backend in "triton", "torch":
+    for backend in "triton", "cutile", "torch":
         found[f"rooftile-{backend}"] = partial(_ours, backend, {}, device)
         if backend != "torch":
             found |= {f"rooftile-{backend}-{m}": partial(_ours, backend, o, device) for m, o in workload.modes.items()}
@@ -33,7 +33,7 @@ def _ours(backend: str, options: dict[str, Any], device: torch.device, case: Cas
         backends.set_backend(backend)
     except RuntimeError as error:
         raise Unavailable(str(error).split(":")[0]) from error
-    chosen, reason = backends.explain(device.type, case.torch_dtype)
+    chosen, reason = backends.explain(case.op if case.op in backends.OPS else "rms_norm", device, case.torch_dtype)
     if chosen != backend:
         raise Unavailable(reason)
     return partial(WORKLOADS[case.op].ours(case), **options)

@@ -35,7 +35,7 @@ def checked_device() -> torch.device:
     """The device to run on, once the ROOFTILE_* variables are known to work there."""
     device = devices.default_device()
     try:
-        backends.explain(device.type, torch.float32)
+        backends.backend_for("softmax", device)
         devices.profile_for(device)
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from error

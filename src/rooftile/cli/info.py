@@ -20,8 +20,7 @@ def run(args: argparse.Namespace) -> int:
     profile = devices.profile_for(device)
     _section("Device", {"name": devices.device_name(device), "torch device": str(device), "profile": profile.name})
     _section(
-        "Back ends",
-        dict.fromkeys(sorted(backends.OPS), "{} ({})".format(*backends.explain(device.type, torch.float32))),
+        "Back ends", {op: "{} ({})".format(*backends.explain(op, device, torch.float32)) for op in sorted(backends.OPS)}
     )
     return 0
 

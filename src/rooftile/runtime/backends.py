@@ -5,25 +5,28 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from rooftile.runtime import checks
+from rooftile.runtime import checks, cutile
 
 BACKENDS = ("auto", "triton", "cutile", "torch")
-OPS: list[str] = []
+#: Each op, and whether it has cuTile kernels.
+OPS: dict[str, bool] = {}
+#: A family's `triton` or `cutile` module. The two hold kernels of the same names and parameters.
+Kernels = ModuleType
 
 _TRITON_DEVICES = ("cuda", "npu", "xpu")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
-_HAS_CUTILE = importlib.util.find_spec("cuda") is not None and importlib.util.find_spec("cuda.tile") is not None
 _chosen: str | None = None
 
 
-def declare(*op_names: str) -> None:
+def declare(*op_names: str, cutile: bool = True) -> None:
     """Make ops known to `backend_for` and `rooftile info`."""
-    OPS.extend(op_names)
+    OPS.update(dict.fromkeys(op_names, cutile))
 
 
 def set_backend(name: str | None) -> None:
@@ -48,20 +51,20 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_for(op_name: str, device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
     """The name of the back end that runs this op on such tensors."""
-    checks.one_of("op_name", op_name, OPS)
-    return explain(torch.device(device).type, dtype)[0]
+    checks.one_of("op_name", op_name, list(OPS))
+    return explain(op_name, torch.device(device), dtype)[0]
 
 
-def select(input: torch.Tensor, *others: torch.Tensor | None) -> str:
+def select(op_name: str, input: torch.Tensor, *others: torch.Tensor | None) -> str:
     """The name of the back end for a call on these tensors."""
     dtype = input.dtype
     for other in others:
         if other is not None and other.dtype == torch.float64:
             dtype = other.dtype
-    return explain(input.device.type, dtype)[0]
+    return explain(op_name, input.device, dtype)[0]
 
 
-def explain(device_type: str, dtype: torch.dtype) -> tuple[str, str]:
+def explain(op_name: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """A back end's name, and the reason for it."""
     name = _chosen
     if name is None:
@@ -71,36 +74,48 @@ def explain(device_type: str, dtype: torch.dtype) -> tuple[str, str]:
         return "torch", "chosen by name"
     if dtype == torch.float64:
         return "torch", "the kernels compute in fp32, and the input is fp64"
-    if device_type not in _TRITON_DEVICES:
-        if name == "triton" and device_type == "cpu" and _interpreting():
-            return "triton", "chosen by name, and run by Triton's interpreter"
-        return "torch", f"no kernels run on {device_type} tensors"
+    interpreted = name != "auto" and device.type == "cpu" and _interpreting(name)
+    if device.type not in _TRITON_DEVICES and not interpreted:
+        return "torch", f"no kernels run on {device.type} tensors"
     if not _HAS_TRITON:
         return "torch", "Triton is not installed"
-    if name == "cutile":
+    if name == "auto":
+        return "triton", "the default on an accelerator"
+    if name == "cutile" and not OPS[op_name]:
         return "triton", "cutile was chosen, but this op has no cuTile kernel"
-    return "triton", "chosen by name" if name == "triton" else "the default on an accelerator"
+    return name, "chosen by name" + ", and interpreted" * interpreted
 
 
 @cache
-def load(package: str | None, backend: str) -> ModuleType:
-    """An op's kernels. They are imported on first use, so that rooftile itself needs only PyTorch."""
-    return importlib.import_module(f"{package}.{backend}")
+def load(package: str | None, backend: str) -> Any:
+    """An op's back end. It is imported on first use, so that rooftile itself needs only PyTorch."""
+    module = importlib.import_module(f"{package}.{backend}")
+    return module if backend == "torch" else _Launches(importlib.import_module(f"{package}.launches"), module)
 
 
-def _interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+class _Launches:
+    """The functions of a family's `launches`, given one language's kernels."""
+
+    def __init__(self, functions: ModuleType, kernels: Kernels) -> None:
+        self._functions, self._kernels = functions, kernels
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(getattr(self._functions, name), self._kernels)
+
+
+def _interpreting(name: str) -> bool:
+    return name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _require(source: str, name: str) -> None:
     checks.one_of(source, name, BACKENDS)
     if name in ("auto", "torch"):
         return
-    if name == "cutile" and not _HAS_CUTILE:
-        raise RuntimeError("the cutile back end needs cuTile: pip install 'cuda-tile[tileiras]'")
+    if name == "cutile" and (obstacle := cutile.obstacle()):
+        raise RuntimeError(f"the cutile back end needs {obstacle}")
     if not _HAS_TRITON:
         raise RuntimeError(f"the {name} back end needs Triton, which exists for Linux only: pip install triton")
-    if not (name == "triton" and _interpreting()) and not torch.accelerator.is_available():
+    if not _interpreting(name) and not torch.accelerator.is_available():
         raise RuntimeError(
             f"the {name} back end needs a GPU, and PyTorch sees none: install a GPU build (pip install torch), "
             "or choose triton with TRITON_INTERPRET=1 to run its kernels slowly on the CPU"

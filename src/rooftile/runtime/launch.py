@@ -1,4 +1,4 @@
-"""The one place where a Triton kernel is launched."""
+"""The one place where a kernel is launched."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rooftile.runtime import replay
+from rooftile.runtime import cutile, replay
 from rooftile.runtime.tiling import Plan
 
 
@@ -17,20 +17,36 @@ def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: b
     constants["BLOCK"] = plan.block
     if plan.rows:
         constants["ROWS"] = plan.rows
-    options = {"num_warps": plan.warps, "num_stages": plan.stages}
+    values = [*args, *(constants[name] for name in kernel.arg_names[len(args) :])]
+    recorder = replay.thread.recorder
+    # Both languages launch on the current device, whichever holds the tensors.
+    with torch.accelerator.device_index(device.index), recorder.launching() if recorder else nullcontext():
+        if isinstance(kernel, cutile.Kernel):
+            again, compiled = kernel.launcher(plan, device, values), None
+            again(*values)
+        else:
+            values = [_triton_dtype(x) if type(x) is torch.dtype else x for x in values]
+            again = kernel[(plan.programs,)]
+            # The interpreter compiles nothing.
+            compiled = again(*values, **_triton_options(plan, asserts))
+    if recorder:
+        recorder.add(_launcher(compiled, plan.programs, device) if compiled else again, values, bool(compiled))
+
+
+def _triton_options(plan: Plan, asserts: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_warps": plan.warps, "num_stages": plan.stages}
     if plan.registers:
         options["maxnreg"] = plan.registers
     if asserts:
         # Debug mode would also check every integer operation for overflow.
         options.update(debug=True, sanitize_overflow=False)
-    recorder = replay.thread.recorder
-    # Triton launches on the current device, whichever holds the tensors.
-    with torch.accelerator.device_index(device.index), recorder.launching() if recorder else nullcontext():
-        compiled = kernel[(plan.programs,)](*args, **constants, **options)
-    if recorder:
-        # The interpreter compiles nothing.
-        launcher = _launcher(compiled, plan.programs, device) if compiled else kernel[(plan.programs,)]
-        recorder.add(launcher, [*args, *(constants[name] for name in kernel.arg_names[len(args) :])], not compiled)
+    return options
+
+
+def _triton_dtype(dtype: torch.dtype) -> Any:
+    import triton.language as tl
+
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def _launcher(compiled: Any, programs: int, device: torch.device) -> Callable[..., None]:

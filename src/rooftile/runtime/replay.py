@@ -78,12 +78,12 @@ class Tape:
         # A launcher, its arguments, and which of those are which tensor.
         self.launches: list[tuple[Callable[..., Any], list[Any], list[tuple[int, int]]]] = []
         self.outputs: int | list[int] = []
-        self.interpreted = False
+        self.by_address = True
 
     def play(self, tensors: list[Tensor], device: torch.device) -> Tensor | tuple[Tensor, ...]:
         tensors += [allocate() for allocate in self.allocations]
-        # Given an address, a launcher need not ask the driver about it. The interpreter needs tensors.
-        operands = tensors if self.interpreted else [x.data_ptr() for x in tensors]
+        # Given an address, a launcher need not ask the driver about it. cuTile and the interpreter need tensors.
+        operands = [x.data_ptr() for x in tensors] if self.by_address else tensors
         with torch.accelerator.device_index(device.index):
             for launcher, template, places in self.launches:
                 args = template.copy()
@@ -123,19 +123,19 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def launching(self) -> Iterator[None]:
-        """Triton's interpreter has PyTorch ops of its own, which are not the call's."""
+        """A launch may have PyTorch ops of its own, which are not the call's."""
         self._launching = True
         yield
         self._launching = False
 
-    def add(self, launcher: Callable[..., Any], args: Sequence[Any], interpreted: bool) -> None:
+    def add(self, launcher: Callable[..., Any], args: Sequence[Any], by_address: bool) -> None:
         numbers = {(x.data_ptr(), x.dtype): number for number, x in enumerate(self._tensors)}
         places = [(i, numbers.get((x.data_ptr(), x.dtype), -1)) for i, x in enumerate(args) if isinstance(x, Tensor)]
         if any(number < 0 for _, number in places) or any(hasattr(x, "block_shape") for x in args):
             # An unknown tensor, or a tensor descriptor, which holds an address.
             self._tape = None
         elif self._tape is not None:
-            self._tape.interpreted = interpreted
+            self._tape.by_address &= by_address
             self._tape.launches.append((launcher, [None if isinstance(x, Tensor) else x for x in args], places))
 
     def finish(self, outputs: Tensor | tuple[Tensor, ...]) -> Tape | None:

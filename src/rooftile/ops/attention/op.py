@@ -52,7 +52,7 @@ def neighborhood_attention(
         needed = f"kernel_size * dilation = {kernel_size * dilation}"
         raise ValueError(f"border='shift' needs a length of at least {needed}, got {q.shape[2]}")
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else checks.number("scale", scale)
-    backend = backends.select(q)
+    backend = backends.select("neighborhood_attention", q)
     if backend == "torch":
         return reference.neighborhood_attention(
             q, k, v, kernel_size, dilation, scale=scale, border=border, causal=causal

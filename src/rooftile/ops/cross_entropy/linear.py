@@ -70,7 +70,7 @@ def apply(
     hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, objective: Objective, settings: head.Settings
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The loss, its z term and the objective's extra."""
-    needs, backend = head.needed(hidden, linear_weight, bias), backends.select(hidden)
+    needs, backend = head.needed(hidden, linear_weight, bias), backends.select("linear_cross_entropy", hidden)
     loss, penalty, extra = _LinearCrossEntropy.apply(hidden, linear_weight, bias, objective, settings, needs, backend)
     return loss, penalty, extra
 

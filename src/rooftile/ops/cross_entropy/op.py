@@ -65,7 +65,7 @@ def apply(logits: Tensor, objective: Objective, overwrite_input: bool) -> tuple[
     if overwrite_input and not logits.is_contiguous():
         raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {logits.stride()}")
     overwrite = overwrite_input and library.may_overwrite_saved()
-    loss, penalty, extra = _CrossEntropy.apply(logits, objective, overwrite, backends.select(logits))
+    loss, penalty, extra = _CrossEntropy.apply(logits, objective, overwrite, backends.select("cross_entropy", logits))
     return loss, penalty, extra
 
 

@@ -10,7 +10,7 @@ from rooftile.ops import head
 from rooftile.ops.fp8.op import is_atomic, quantize
 from rooftile.runtime import backends, checks, library
 
-backends.declare("fp8_linear")
+backends.declare("fp8_linear", cutile=False)
 
 # `torch._scaled_mm` takes only multiples of this, but for the rows of its first operand.
 _MULTIPLE = 16
@@ -32,7 +32,7 @@ def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         if x is not None and library.autocast_dtype(x) != dtype:
             checks.tensor(name, x, (dtype,))
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    how = backends.select(input), is_atomic(None)
+    how = backends.select("fp8_linear", input), is_atomic(None)
     output: Tensor = _Linear.apply(rows, weight, bias, dtype, head.needed(input, weight, bias), how)
     return output.view(*input.shape[:-1], weight.shape[0])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rooftile.runtime import backends, checks, library
 from rooftile.runtime.devices import FP8, device_name, fp8_formats
 
-backends.declare("amax", "quantize_fp8")
+backends.declare("amax", "quantize_fp8", cutile=False)
 
 
 @library.record
@@ -37,7 +37,7 @@ def amax(input: Tensor, *, strategy: str | None = None) -> Tensor:
         strategy: "two_stage" or "atomic", which give the same bits. The default is ROOFTILE_AMAX, or else the first.
     """
     checks.tensor("input", input)
-    return _amax(backends.select(input), input.detach(), is_atomic(strategy))
+    return _amax(backends.select("amax", input), input.detach(), is_atomic(strategy))
 
 
 def quantize_fp8(
@@ -61,7 +61,7 @@ def quantize_fp8(
     checks.tensor("input", input, min_dims=2 if transpose else 0)
     checks.one_of("dtype", dtype, (None, *FP8))
     options = dtype, False, checks.number("amax_epsilon", amax_epsilon, 0), bool(power_of_two)
-    backend, atomic, known = backends.select(input), is_atomic(None), None
+    backend, atomic, known = backends.select("quantize_fp8", input), is_atomic(None), None
     if process_group is not None:
         if not torch.compiler.is_compiling():
             _format(input.device, dtype, False)

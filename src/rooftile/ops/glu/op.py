@@ -14,7 +14,7 @@ backends.declare("swiglu", "geglu")
 
 def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
     """`down_multiplier * silu(gate_multiplier * gate) * up`. The halves of a packed projection are read in place."""
-    backend = _check(gate, up)
+    backend = _check("swiglu", gate, up)
     multipliers = checks.number("gate_multiplier", gate_multiplier), checks.number("down_multiplier", down_multiplier)
     if backend == "torch":
         return reference.swiglu(gate, up, gate_multiplier=gate_multiplier, down_multiplier=down_multiplier)
@@ -24,7 +24,7 @@ def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multi
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`. The halves of a packed projection are read in place."""
-    backend = _check(gate, up)
+    backend = _check("geglu", gate, up)
     if backend == "torch":
         return reference.geglu(gate, up)
     output: Tensor = _GLU.apply(gate, up, ("gelu", 1.0, 1.0), backend)
@@ -33,7 +33,7 @@ def geglu(gate: Tensor, up: Tensor) -> Tensor:
 
 def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """A linear layer on `swiglu` ("silu") or `geglu` ("gelu"), whose input is not saved but recomputed."""
-    backend = _check(gate, up)
+    backend = _check("swiglu" if activation == "silu" else "geglu", gate, up)
     if backend == "torch" or not weight.requires_grad or library.autocast_dtype(weight) != gate.dtype:
         return F.linear(swiglu(gate, up) if activation == "silu" else geglu(gate, up), weight, bias)
     bias = None if bias is None else library.autocast(bias)
@@ -41,10 +41,10 @@ def glu_linear(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor | None, ac
     return output
 
 
-def _check(gate: Tensor, up: Tensor) -> str:
+def _check(op_name: str, gate: Tensor, up: Tensor) -> str:
     checks.tensor("gate", gate)
     checks.tensor("up", up, (gate.dtype,), shape=gate.shape, device=gate.device)
-    return backends.select(gate)
+    return backends.select(op_name, gate)
 
 
 class _GLU(torch.autograd.Function):

@@ -1,53 +1,13 @@
-"""The Triton back end. Both activations are x * sigmoid(k(x)), so one kernel serves them, in both directions."""
-
-from typing import Any
+"""The Triton kernel. Both activations are x * sigmoid(k(x))."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from rooftile.runtime import layout, tiling
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch, wanted
 from rooftile.tiles import triton as tiles
 
 # GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
 _LINEAR = tl.constexpr(1.5957691216057308)
 _CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
-
-
-def glu_forward(gate: Tensor, up: Tensor, activation: str, inner: float, outer: float, out: Tensor) -> None:
-    _run(gate, up, None, activation, inner, outer, out, None, None)
-
-
-def glu_backward(
-    gate: Tensor, up: Tensor, grad: Tensor, activation: str, inner: float, outer: float, needs: list[bool],
-    d_gate: Tensor, d_up: Tensor, out: Tensor,
-) -> None:  # fmt: skip
-    _run(gate, up, grad, activation, inner, outer, wanted(out), wanted(d_gate), wanted(d_up))
-
-
-def _run(
-    gate: Tensor, up: Tensor, grad: Tensor | None, activation: str, inner: float, outer: float, *outputs: Tensor | None
-) -> None:
-    tensors = gate, up, grad, *outputs
-    if not (gate.is_contiguous() and up.is_contiguous()):
-        return _launch(activation, inner, outer, *tensors)
-    # As one row, any width gets wide loads and full tiles.
-    flat = [None if x is None else x.reshape(-1) for x in tensors]
-    for part in layout.flat_parts(gate.numel()):
-        _launch(activation, inner, outer, *(None if x is None else x[part] for x in flat))
-
-
-def _launch(activation: str, inner: float, outer: float, *tensors: Any) -> None:
-    gate, up, grad, *outputs = tensors
-    profile, rows, width = profile_for(gate.device), gate.shape[:-1].numel(), gate.shape[-1]
-    operands, vec = layout.strided(gate, up, grad)
-    plan = tiling.tiled(profile, profile.elementwise, rows, width)
-    launch(
-        _glu, plan, gate.device, *operands, rows, width, tiling.ceil_div(width, plan.block), inner, outer, *outputs,
-        ACTIVATION=activation, VEC=vec,
-    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "blocks"])

@@ -73,7 +73,7 @@ def linear_grpo_loss(
     )  # fmt: skip
     extra, sharded = "logged entropy" if return_entropy else "", process_group is not None or vocab_start is not None
     objective = per_token(input, len(linear_weight), policy.labels, options, extra, sharded)
-    operands, backend = (hidden, linear_weight, linear_bias), backends.select(hidden)
+    operands, backend = (hidden, linear_weight, linear_bias), backends.select("linear_grpo_loss", hidden)
     needs = head.needed(*operands)
     # A frozen head is as cheap with per-token outputs, and in fp16 a weight's gradient must wait for the loss scale.
     if not any(needs[1:]) or hidden.dtype == torch.float16:

@@ -77,5 +77,5 @@ def grpo_loss(
     )  # fmt: skip
     extra, sharded = "logged entropy" if return_entropy else "", process_group is not None or vocab_start is not None
     found = from_logits(logits, policy.labels, options, extra, overwrite_input, sharded)
-    loss, per_token, means = Loss.apply(found.logprobs, policy, backends.select(logits))
+    loss, per_token, means = Loss.apply(found.logprobs, policy, backends.select("grpo_loss", logits))
     return policy.result(loss, per_token, means, found.logprobs, found.entropy)

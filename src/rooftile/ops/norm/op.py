@@ -23,7 +23,7 @@ def rms_norm(
             dtype. "gemma" (or "none") rounds once, to the input's dtype.
     """
     options = _check_rms(input, weight, eps, offset, casting)
-    backend = backends.select(input, weight)
+    backend = backends.select("rms_norm", input, weight)
     if backend == "torch":
         return reference.rms_norm(input, weight, eps, offset=offset, casting=casting)
     output: Tensor = _RMSNorm.apply(input, None, weight, options, backend)
@@ -45,7 +45,7 @@ def add_rms_norm(
     """
     options = _check_rms(input, weight, eps, offset, casting)
     checks.tensor("residual", residual, shape=input.shape, device=input.device)
-    backend = backends.select(input, residual, weight)
+    backend = backends.select("add_rms_norm", input, residual, weight)
     if backend == "torch":
         return reference.add_rms_norm(input, residual, weight, eps, offset=offset, casting=casting)
     output, summed = _RMSNorm.apply(input, residual, weight, options, backend)
@@ -56,7 +56,7 @@ def rms_norm_and_input(
     input: Tensor, weight: Tensor | None, eps: float, *, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
-    options, backend = _check_rms(input, weight, eps, offset, casting), backends.select(input, weight)
+    options, backend = _check_rms(input, weight, eps, offset, casting), backends.select("rms_norm", input, weight)
     if backend == "torch" or not input.requires_grad:
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
     output, alias = _RMSNormAndInput.apply(input, None, weight, options, backend)
@@ -70,7 +70,7 @@ def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None
     checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
     if bias is not None:
         checks.tensor("bias", bias, shape=input.shape[-1:], device=input.device)
-    backend = backends.select(input, alpha, weight, bias)
+    backend = backends.select("dyt", input, alpha, weight, bias)
     output: Tensor = (
         reference.dyt(input, alpha, weight, bias)
         if backend == "torch"
@@ -89,7 +89,7 @@ def poly_norm(input: Tensor, weight: Tensor, bias: Tensor | None = None, eps: fl
     if bias is not None:
         checks.single("bias", bias, device=input.device)
     eps = checks.number("eps", eps, 0)
-    backend = backends.select(input, weight, bias)
+    backend = backends.select("poly_norm", input, weight, bias)
     if backend == "torch":
         return reference.poly_norm(input, weight, bias, eps)
     output: Tensor = _PolyNorm.apply(input, weight, bias, eps, backend)

@@ -1,63 +1,57 @@
-"""The Triton back end: each norm's two kernels. `triton_rows` runs them."""
+"""The Triton kernels."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from rooftile.ops.norm.triton_rows import Pass, leave_columns, load_vector, row_sum, two_row_sums
-from rooftile.runtime.launch import wanted
 from rooftile.tiles import triton as tiles
 
-_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32, None: tl.float32}
+
+@triton.jit
+def _row_sum(
+    values: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
+    blocks: tl.tensor, PHASE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Each whole row's sum of `values`, the kernel's sum number `which`. In the "reduce" phase, only this block's."""
+    slot = which * rows.to(tl.int64) + row
+    if PHASE == "apply":
+        total = tl.where(row < rows, tl.load(sums + slot, mask=row < rows), 0.0)
+    else:
+        total = tl.sum(values, 1)[:, None]
+        if PHASE == "reduce":
+            tl.store(sums + slot * blocks + block, total, mask=row < rows)
+    return total
 
 
-def rms_norm_forward(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, offset: float,
-    rounding: torch.dtype | None, out: Tensor, summed: Tensor,
-) -> None:  # fmt: skip
-    args = _dense(weight), eps, offset, out, wanted(summed)
-    Pass(input, residual).run(_rms_forward, 1, *args, ROUNDING=_DTYPES[rounding])
+@triton.jit
+def _two_row_sums(
+    a: tl.tensor, b: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
+    blocks: tl.tensor, PHASE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Numbers `which` and the next. Joined, they make the warps wait for each other once."""
+    if PHASE == "whole":
+        first, second = tl.split(tl.sum(tl.join(a, b), 1))
+        first, second = first[:, None], second[:, None]
+    else:
+        first = _row_sum(a, sums, which, row, rows, block, blocks, PHASE)
+        second = _row_sum(b, sums, which + 1, row, rows, block, blocks, PHASE)
+    return first, second
 
 
-def rms_norm_backward(
-    x: Tensor, weight: Tensor | None, grad: Tensor, d_sum: Tensor | None, eps: float, offset: float,
-    rounding: torch.dtype | None, input_dtype: torch.dtype, residual_dtype: torch.dtype, needs: list[bool],
-    d_input: Tensor, d_residual: Tensor, d_weight: Tensor,
-) -> None:  # fmt: skip
-    rows = Pass(x, grad, d_sum, backward=True)
-    args = _dense(weight), eps, offset, wanted(d_input), wanted(d_residual), rows.per_column(d_weight)
-    rows.run(_rms_backward, 2, *args, ROUNDING=_DTYPES[rounding])
+@triton.jit
+def _load_vector(
+    vector: tl.tensor, block: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, VEC: tl.constexpr,
+    FILL: tl.constexpr = 0.0,
+) -> tl.tensor:  # fmt: skip
+    """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
+    row, cols, mask = tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC)
+    return tiles.load_tile(vector, 0, row, cols, mask, VEC, FILL)
 
 
-def dyt_forward(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    Pass(input, whole=False).run(_dyt_forward, 0, alpha, _dense(weight), _dense(bias), out)
-
-
-def dyt_backward(
-    input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, needs: list[bool],
-    d_input: Tensor, d_alpha: Tensor, d_weight: Tensor, d_bias: Tensor,
-) -> None:  # fmt: skip
-    rows = Pass(input, grad, backward=True, whole=False)
-    partials = rows.per_program(d_alpha), rows.per_column(d_weight), rows.per_column(d_bias)
-    rows.run(_dyt_backward, 0, alpha, _dense(weight), wanted(d_input), *partials)
-
-
-def poly_norm_forward(input: Tensor, weight: Tensor, bias: Tensor | None, eps: float, out: Tensor) -> None:
-    Pass(input).run(_poly_forward, 3, _dense(weight), bias, eps, out)
-
-
-def poly_norm_backward(
-    input: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, eps: float, needs: list[bool],
-    d_input: Tensor, d_weight: Tensor, d_bias: Tensor,
-) -> None:  # fmt: skip
-    rows = Pass(input, grad, backward=True)
-    args = _dense(weight), eps, wanted(d_input), rows.per_program(d_weight), rows.per_program(d_bias)
-    rows.run(_poly_backward, 6, *args)
-
-
-def _dense(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
+@triton.jit
+def _leave_columns(partials: tl.tensor, group: tl.tensor, block: tl.tensor, width: tl.tensor, tile: tl.tensor) -> None:
+    if partials is not None:
+        cols = block * tile.shape[1] + tl.arange(0, tile.shape[1])
+        tl.store(partials + group * width + cols, tl.sum(tile, 0), mask=cols < width)
 
 
 @triton.jit
@@ -80,12 +74,12 @@ def _rms_forward(
         if residual is not None:
             v += tiles.load_tile(residual, residual_stride, row, cols, mask, VEC)
             v = v.to(summed.dtype.element_ty).to(tl.float32)
-        squares = row_sum(v * v, sums, 0, row, rows, block, blocks, PHASE)
+        squares = _row_sum(v * v, sums, 0, row, rows, block, blocks, PHASE)
         if PHASE != "reduce":
             tiles.store_tile(summed, width, row, cols, mask, VEC, v)
             v *= _inverse_rms(squares, width, eps, row < rows)
             if weight is not None:
-                v = v.to(ROUNDING).to(tl.float32) * (load_vector(weight, block, width, 1, BLOCK, VEC) + offset)
+                v = v.to(ROUNDING).to(tl.float32) * (_load_vector(weight, block, width, 1, BLOCK, VEC) + offset)
             tiles.store_tile(out, width, row, cols, mask, VEC, v)
 
 
@@ -99,13 +93,13 @@ def _rms_backward(
 ) -> None:  # fmt: skip
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
-        w = 1.0 if weight is None else load_vector(weight, block, width, ROWS, BLOCK, VEC) + offset
+        w = 1.0 if weight is None else _load_vector(weight, block, width, ROWS, BLOCK, VEC) + offset
         weight_sum = tl.zeros([ROWS, BLOCK], tl.float32)
         for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
             row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
             v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
-            squares, along = two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE)
+            squares, along = _two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE)
             if PHASE != "reduce":
                 r = _inverse_rms(squares, width, eps, row < rows)
                 normed = v * r
@@ -116,7 +110,7 @@ def _rms_backward(
                 tiles.store_tile(d_input, width, row, cols, mask, VEC, d)
                 tiles.store_tile(d_residual, width, row, cols, mask, VEC, d)
         if PHASE != "reduce":
-            leave_columns(d_weight, group, block, width, weight_sum)
+            _leave_columns(d_weight, group, block, width, weight_sum)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -127,9 +121,9 @@ def _dyt_forward(
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         y = tiles.tanh(tiles.load_tile(x, x_stride, row, cols, mask, VEC, None) * tl.load(alpha).to(tl.float32))
-        y *= load_vector(weight, tile % blocks, width, 1, BLOCK, VEC, None)
+        y *= _load_vector(weight, tile % blocks, width, 1, BLOCK, VEC, None)
         if bias is not None:
-            y += load_vector(bias, tile % blocks, width, 1, BLOCK, VEC, None)
+            y += _load_vector(bias, tile % blocks, width, 1, BLOCK, VEC, None)
         tiles.store_tile(out, width, row, cols, mask, VEC, y)
 
 
@@ -143,7 +137,7 @@ def _dyt_backward(
     a = tl.load(alpha).to(tl.float32)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
-        w = load_vector(weight, block, width, ROWS, BLOCK, VEC)
+        w = _load_vector(weight, block, width, ROWS, BLOCK, VEC)
         alpha_sum = tl.zeros([ROWS, BLOCK], tl.float32)
         weight_sum, bias_sum = alpha_sum, alpha_sum
         for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
@@ -158,8 +152,8 @@ def _dyt_backward(
             tiles.store_tile(d_input, width, row, cols, mask, VEC, d * a)
         if d_alpha is not None:
             tl.store(d_alpha + task, tl.sum(alpha_sum))
-        leave_columns(d_weight, group, block, width, weight_sum)
-        leave_columns(d_bias, group, block, width, bias_sum)
+        _leave_columns(d_weight, group, block, width, weight_sum)
+        _leave_columns(d_bias, group, block, width, bias_sum)
 
 
 @triton.jit
@@ -169,9 +163,9 @@ def _inverse_rms_of_powers(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """Of v cubed, v squared and v."""
     square, cube = v * v, v * v * v
-    r3 = _inverse_rms(row_sum(cube * cube, sums, 0, row, rows, block, blocks, PHASE), width, eps, row < rows)
-    r2 = _inverse_rms(row_sum(square * square, sums, 1, row, rows, block, blocks, PHASE), width, eps, row < rows)
-    return r3, r2, _inverse_rms(row_sum(square, sums, 2, row, rows, block, blocks, PHASE), width, eps, row < rows)
+    r3 = _inverse_rms(_row_sum(cube * cube, sums, 0, row, rows, block, blocks, PHASE), width, eps, row < rows)
+    r2 = _inverse_rms(_row_sum(square * square, sums, 1, row, rows, block, blocks, PHASE), width, eps, row < rows)
+    return r3, r2, _inverse_rms(_row_sum(square, sums, 2, row, rows, block, blocks, PHASE), width, eps, row < rows)
 
 
 @triton.jit
@@ -213,9 +207,9 @@ def _poly_backward(
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
             r3, r2, r1 = _inverse_rms_of_powers(v, width, eps, sums, row, rows, block, blocks, PHASE)
             # Each row's share of the three weights' gradients.
-            s3 = r3 * row_sum(g * (v * v * v), sums, 3, row, rows, block, blocks, PHASE)
-            s2 = r2 * row_sum(g * (v * v), sums, 4, row, rows, block, blocks, PHASE)
-            s1 = r1 * row_sum(g * v, sums, 5, row, rows, block, blocks, PHASE)
+            s3 = r3 * _row_sum(g * (v * v * v), sums, 3, row, rows, block, blocks, PHASE)
+            s2 = r2 * _row_sum(g * (v * v), sums, 4, row, rows, block, blocks, PHASE)
+            s1 = r1 * _row_sum(g * v, sums, 5, row, rows, block, blocks, PHASE)
             if PHASE != "reduce":
                 d = (3 * w3 * r3) * (v * v) * (g - (v * v * v) * (r3 * s3 / width))
                 d += (2 * w2 * r2) * v * (g - (v * v) * (r2 * s2 / width))
@@ -230,3 +224,33 @@ def _poly_backward(
                 tl.store(d_weight + 3 * task + 2, tl.where(block == 0, tl.sum(sum1), 0.0))
             if d_bias is not None:
                 tl.store(d_bias + task, tl.sum(bias_sum))
+
+
+@triton.jit
+def _sum_columns(
+    partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, first: tl.tensor, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """This program's share of one gradient, from strip `first`. Returns its first strip of the next gradient."""
+    if partials is not None:
+        strips = tl.cdiv(tl.cast(width, tl.int64), BLOCK)
+        for block in range(first, strips, tl.num_programs(0)):
+            total = tl.zeros([ROWS, BLOCK], tl.float32)
+            for step in range(0, tl.cdiv(count, ROWS)):
+                row, cols, mask = tiles.place(step, block, count, width, ROWS, BLOCK, 1)
+                total += tiles.load_tile(partials, width, row, cols, mask, 1)
+            _leave_columns(out, 0, block, width, total)
+        first = (first + tl.num_programs(0) - strips % tl.num_programs(0)) % tl.num_programs(0)
+    return first
+
+
+@triton.jit(do_not_specialize=["a_count", "b_count", "c_count"])
+def _sum_partials(
+    a: tl.tensor, a_out: tl.tensor, a_count: tl.tensor, a_width: tl.tensor,
+    b: tl.tensor, b_out: tl.tensor, b_count: tl.tensor, b_width: tl.tensor,
+    c: tl.tensor, c_out: tl.tensor, c_count: tl.tensor, c_width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Up to three parameters' gradients, side by side."""
+    first = _sum_columns(a, a_out, a_count, a_width, tiles.program(), ROWS, BLOCK)
+    first = _sum_columns(b, b_out, b_count, b_width, first, ROWS, BLOCK)
+    _sum_columns(c, c_out, c_count, c_width, first, ROWS, BLOCK)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.ops.rope import reference
 from rooftile.runtime import backends, checks, library
 
-backends.declare("rope")
+backends.declare("rope", cutile=False)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,7 +29,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     checks.tensor("sin", sin, shape=cos.shape, device=q.device)
     if cos.shape[2] % 2 or cos.shape[2] > channels:
         raise ValueError(f"cos must have an even last size of at most q's {channels}, got {cos.shape[2]}")
-    backend = backends.select(q, k, cos, sin)
+    backend = backends.select("rope", q, k, cos, sin)
     if backend == "torch":
         return reference.rope(q, k, cos, sin)
     new_q, new_k = _RoPE.apply(q, k, cos.detach(), sin.detach(), backend)

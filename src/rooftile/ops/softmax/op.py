@@ -33,7 +33,7 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
         dtype = library.compute_dtype(input.dtype) if widen else input.dtype
     elif dtype != torch.float32 or input.dtype not in (torch.bfloat16, torch.float16):
         input = input.to(dtype)
-    backend = backends.select(input)
+    backend = backends.select("log_softmax" if log else "softmax", input)
     if backend == "torch":
         return (reference.log_softmax if log else reference.softmax)(input, dim, dtype)
     output: Tensor = _Softmax.apply(input, dim % dims, dtype, log, backend)

@@ -68,4 +68,4 @@ def _backward(original: Any, log: bool, keys: Any, grad: Tensor, output: Tensor,
 
 def _backend(x: Tensor, dim: int) -> str:
     """Scalars and bad arguments stay with PyTorch, and so do its error messages."""
-    return backends.select(x) if x.dtype in checks.FLOATS and -x.dim() <= dim < x.dim() else "torch"
+    return backends.select("softmax", x) if x.dtype in checks.FLOATS and -x.dim() <= dim < x.dim() else "torch"

@@ -28,7 +28,7 @@ def tvd(
         checks.tensor("labels", labels, checks.INTEGERS, shape=p.shape[:-1], device=p.device)
     checks.one_of("reduction", reduction, ("batchmean", "sum", "mean", "none"))
     checks.integer("ignore_index", ignore_index)
-    backend = backends.select(p, q)
+    backend = backends.select("tvd", p, q)
     kept = None if labels is None else (labels.long() != ignore_index).reshape(-1)
     save = torch.is_grad_enabled() and (p.requires_grad or q.requires_grad)
     loss: Tensor = _TVD.apply(p, q, kept, reduction == "none", save, backend)

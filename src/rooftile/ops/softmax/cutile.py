@@ -1,0 +1,165 @@
+"""The cuTile kernels."""
+
+import cuda.tile as ct
+from cuda.tile import Array, Tile
+
+from rooftile.runtime.cutile import Kernel
+from rooftile.runtime.tiling import MAX_PARTS
+from rooftile.tiles import cutile as tiles
+
+
+def _term(y: Tile, g: Tile, LOG: bool) -> Tile:
+    """What backward sums over a line."""
+    return g if LOG else g * y
+
+
+def _result(x: Tile, g: Tile, peak: Tile, total: Tile, LOG: bool) -> Tile:
+    if g is None:
+        return x - peak - ct.log(total) if LOG else tiles.exp(x - peak) * tiles.inverse(total)
+    return g - tiles.exp(x) * total if LOG else x * (g - total)
+
+
+def _operands(x: Array, at: Tile, grad: Array, grad_at: Tile, mask: Tile) -> tuple[Tile, Tile]:
+    """Masked lanes add nothing to a line's statistics."""
+    if grad is None:
+        return tiles.load(x, at, mask, tiles.NEG_INF), None
+    return tiles.load(x, at, mask), tiles.load(grad, grad_at, mask)
+
+
+@Kernel
+def _rows(
+    x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, LOG: bool, VEC: int,
+    ROWS: int, BLOCK: int,
+) -> None:  # fmt: skip
+    """Rows that fit a tile, read once."""
+
+    def work(step: Tile) -> None:
+        place = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
+        v, g = _operands(x, place.at(x_stride), grad, place.at(grad_stride), place.mask)
+        peak = ct.max(v, 1, keepdims=True)
+        terms = tiles.exp(v - peak) if g is None else _term(v, g, LOG)
+        place.store(out, width, _result(v, g, peak, ct.sum(terms, 1, keepdims=True), LOG))
+
+    tiles.for_each(ct.cdiv(rows, ROWS), work)
+
+
+def _reduce(
+    x: Array, at: Tile, grad: Array, grad_at: Tile, lanes: Tile, length: Tile, limit: Tile, LOG: bool
+) -> tuple[Tile, Tile]:
+    """The statistics of the columns below `limit` that `lanes` covers as it steps through `length`."""
+    peak, total = tiles.softmax_start((tiles.groups(x, lanes).shape[0], 1))
+    for block in range(ct.cdiv(length, lanes.shape[0])):
+        cols = block * lanes.shape[0] + lanes
+        v, g = _operands(x, at + cols, grad, grad_at + cols, cols < limit)
+        if g is None:
+            peak, total = tiles.softmax_update(peak, total, tiles.groups(x, v), 1)
+        else:
+            total += ct.sum(tiles.groups(x, _term(v, g, LOG)), 1, keepdims=True)
+    return _finish(peak, total, grad, None)
+
+
+def _finish(peak: Tile, total: Tile, grad: Array, axis: int | None) -> tuple[Tile, Tile]:
+    return tiles.softmax_finish(peak, total, axis) if grad is None else (ct.max(peak, axis), ct.sum(total, axis))
+
+
+def _combine(partials: Array, at: Tile, part: Tile, parts: int, LINES: int) -> tuple[Tile, Tile]:
+    """Each part leaves the peaks of `LINES` lines, and then their totals."""
+    peak = tiles.load(partials, at + 2 * part * LINES, part < parts, tiles.LOWEST)
+    return tiles.softmax_finish(peak, tiles.load(partials, at + (2 * part + 1) * LINES, part < parts), 0)
+
+
+@Kernel
+def _long_rows(
+    x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, partials: Array,
+    parts: int, span: int, LOG: bool, PHASE: str, IN_STEP: bool, RAGGED: bool, BLOCK: int,
+) -> None:  # fmt: skip
+    """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
+
+    def work(task: Tile) -> None:
+        row, part = (task, 0) if PHASE == "whole" else tiles.divide(task, parts)
+        head, length = 0, width
+        if RAGGED:
+            head, length, edges = tiles.split_row(row * width, width)
+            # The first part takes the edges.
+            edge_limit = ct.where(part == 0, width, 0)
+        count, first = tiles.aligned(tiles.short(ct.minimum(length - part * span, span))), head + part * span
+        at, grad_at, out_at = row * x_stride + first, row * grad_stride + first, tiles.aligned(row * width + first)
+        if IN_STEP:
+            at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
+
+        if PHASE == "apply":
+            peak, total = _combine(partials, 2 * row * parts, tiles.lanes(MAX_PARTS), parts, 1)
+        else:
+            peak, total = _reduce(x, at, grad, grad_at, tiles.lanes(BLOCK), count, count, LOG)
+            if RAGGED:
+                edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, edge_limit, LOG)
+                peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
+        if PHASE == "reduce":
+            tiles.store(partials, 2 * task, peak)
+            tiles.store(partials, 2 * task + 1, total)
+        else:
+            blocks = ct.cdiv(count, BLOCK)
+            for block in range(blocks):
+                cols = (blocks - 1 - block) * BLOCK + tiles.lanes(BLOCK)
+                v, g = _operands(x, at + cols, grad, grad_at + cols, cols < count)
+                tiles.store(out, out_at + cols, _result(v, g, peak, total, LOG), cols < count)
+            if RAGGED:
+                v, g = _operands(x, row * x_stride + edges, grad, row * grad_stride + edges, edges < edge_limit)
+                tiles.store(out, row * width + edges, _result(v, g, peak, total, LOG), edges < edge_limit)
+
+    tiles.for_each(rows * parts, work)
+
+
+@Kernel
+def _strips(
+    x: Array, x_outer: int, x_stride: int, x_inner: int, grad: Array, grad_outer: int, grad_stride: int,
+    grad_inner: int, out: Array, outer: int, width: int, inner: int, partials: Array, parts: int, span: int, LOG: bool,
+    PHASE: str, VEC: int, SLABS: int, ROWS: int, BLOCK: int,
+) -> None:  # fmt: skip
+    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
+    strips = ct.cdiv(inner, BLOCK)
+    tasks = outer * strips * parts
+
+    def work(turn: Tile) -> None:
+        # The cache still holds what the first phase read last.
+        task = tasks - 1 - turn if PHASE == "apply" else turn
+        stack, strip, part = task // strips // parts, task % strips, task // strips % parts
+        first, stop = part * span // ROWS, ct.cdiv(ct.minimum((part + 1) * span, width), ROWS)
+        slots = 2 * parts * (stack * strips + strip) * BLOCK + tiles.lanes(BLOCK)
+
+        def operands(place: tiles.Place) -> tuple[Tile, Tile]:
+            def at(stacks: int, down: int, across: int) -> Tile:
+                cols = place.cols if VEC > 1 else place.cols * across
+                return tiles.aligned(stack * stacks, VEC) + place.row * tiles.aligned(down, VEC) + cols
+
+            return _operands(
+                x, at(x_outer, x_stride, x_inner), grad, at(grad_outer, grad_stride, grad_inner), place.mask
+            )
+
+        if PHASE == "apply":
+            peak, total = tiles.softmax_start((BLOCK,))
+            for group in range(0, tiles.short(parts), ROWS // SLABS):
+                some = group + tiles.lanes(ROWS // SLABS)[:, None]
+                more_peak, more_total = _combine(partials, slots[None, :], some, parts, BLOCK)
+                peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
+        else:
+            slabs = SLABS, ROWS // SLABS, BLOCK
+            peaks, totals = tiles.softmax_start((1, ROWS // SLABS, BLOCK))
+            for step in range(first, stop):
+                v, g = operands(tiles.place(step, strip, width, inner, ROWS, BLOCK, VEC))
+                if g is None:
+                    peaks, totals = tiles.softmax_update(peaks, totals, ct.reshape(v, slabs), 0)
+                else:
+                    totals += ct.sum(ct.reshape(_term(v, g, LOG), slabs), 0, keepdims=True)
+            peak, total = _finish(ct.reshape(peaks, slabs[1:]), ct.reshape(totals, slabs[1:]), grad, 0)
+        if PHASE == "reduce":
+            tiles.store(partials, slots + 2 * part * BLOCK, peak)
+            tiles.store(partials, slots + (2 * part + 1) * BLOCK, total)
+        else:
+            for step in range(first, stop):
+                place = tiles.place(first + stop - 1 - step, strip, width, inner, ROWS, BLOCK, VEC)
+                v, g = operands(place)
+                at = tiles.aligned(stack * width * inner, VEC) + place.at(inner)
+                tiles.store(out, at, _result(v, g, peak[None, :], total[None, :], LOG), place.mask)
+
+    tiles.for_each(tasks, work)

@@ -1,0 +1,63 @@
+"""Both directions reduce a line and then map it, so each kernel serves both: `grad` is None in forward, and in backward
+`x` is the saved output.
+
+A line that is too long for one program is cut into parts. Its kernel then runs twice: a "reduce" phase leaves each
+part's statistics, and an "apply" phase combines them.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import layout, tiling
+from rooftile.runtime.backends import Kernels
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.launch import launch
+
+
+def softmax_forward(kernels: Kernels, input: Tensor, dim: int, dtype: torch.dtype, log: bool, out: Tensor) -> None:
+    _run(kernels, input, None, dim, log, out)
+
+
+def softmax_backward(
+    kernels: Kernels, output: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, log: bool, out: Tensor
+) -> None:
+    _run(kernels, output, grad, dim, log, out)
+
+
+def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, out: Tensor) -> None:
+    if not x.numel():
+        return
+    profile, shape = profile_for(x.device), x.shape or (1,)
+    outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+    lines = (outer, width) if inner == 1 else (outer, width, inner)
+    x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)
+    element_bytes = x.itemsize + (0 if grad is None else grad.itemsize)
+    if inner > 1:
+        plan, span = tiling.strips(profile, outer, width, inner, element_bytes)
+        strides, grad_strides = x.stride(), (0, 0, 0) if grad is None else grad.stride()
+        adjacent = strides[2] == 1 and (grad is None or grad_strides[2] == 1)
+        kernel, args = kernels._strips, [x, *strides, grad, *grad_strides, out, outer, width, inner]
+        constants: dict[str, Any] = {
+            "SLABS": min(plan.rows, max(1, plan.rows * plan.block // (256 * plan.warps))),
+            "VEC": layout.vector(inner, *strides[:2], *grad_strides[:2]) if adjacent else 1,
+        }
+        size = outer * tiling.round_up(inner, plan.block)
+    else:
+        operands, vec = layout.strided(x, grad)
+        # Rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
+        tile = profile.softmax if vec == 8 else profile.unaligned._replace(per_core=0)
+        if width <= tile.widest:
+            plan = tiling.whole_rows(profile, tile, outer, width)
+            launch(kernels._rows, plan, x.device, *operands, out, outer, width, LOG=log, VEC=vec)
+            return
+        plan, span = tiling.long_rows(profile, outer, width, element_bytes)
+        kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer
+        in_step = all(layout.in_step(t, out.view(lines)) for t in operands[::2] if isinstance(t, Tensor))
+        constants = {"IN_STEP": in_step, "RAGGED": width % layout.ALIGN != 0}
+    parts = tiling.ceil_div(width, span)
+    partials = x.new_empty((size, parts, 2), dtype=torch.float32) if parts > 1 else None
+    for phase in ("reduce", "apply") if parts > 1 else ("whole",):
+        launch(kernel, plan, x.device, *args, partials, parts, span, LOG=log, PHASE=phase, **constants)
