@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("shape")
     parser.add_argument("candidates", nargs="*", help="FIELD=VALUE, several joined by semicolons")
     parser.add_argument("--variant", default="plain")
+    parser.add_argument("--backend", default="triton", choices=["triton", "cutile"])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--seconds", type=float, default=0.02)
     args = parser.parse_intermixed_args()
@@ -38,11 +39,12 @@ def main() -> None:
     case = Case(args.op, tuple(map(int, args.shape.split("x"))), args.variant, args.dtype)
     device = devices.default_device()
     own, ceilings = devices.profile_for(device), timing.measure_ceilings(device, torch.bfloat16, args.seconds)
+    own = replace(own, cutile={}, **own.cutile) if args.backend == "cutile" else own
     print(f"{case.title}: time / floor for forward, and with backward")
     for number, candidate in enumerate(["", *args.candidates]):
         devices.PROFILES[str(number)] = changed(own, candidate)
         os.environ["ROOFTILE_PROFILE"] = str(number)
-        row = measure.measure(case, "rooftile-triton", device, ceilings, args.seconds)
+        row = measure.measure(case, f"rooftile-{args.backend}", device, ceilings, args.seconds)
         ratios = " ".join(f"{t.ratio:.2f}" for t in (row.forward, row.forward_backward) if t)
         print(f"{ratios or f'{row.status}: {row.reason}'}  {candidate or own.name}", flush=True)
 

@@ -14,6 +14,7 @@ KERNELS = "cutile" if os.environ.get("ROOFTILE_BACKEND") == "cutile" else "trito
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Profile fields under which a few hundred columns are many tiles wide.
 SMALL_TILES = {
+    "cutile": {},
     **dict.fromkeys(["scan", "stream", "elementwise", "packing", "cast", "twice", "strips"], Tile(256, 2)),
     **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
     **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),

@@ -17,7 +17,7 @@ from rooftile.runtime import cutile, launch
 ct = pytest.importorskip("cuda.tile")
 tile_interpreter = pytest.importorskip("tile_interpreter")
 
-WITHOUT = {"rope", "amax", "quantize_fp8", "fp8_linear"}
+WITHOUT = {"rope", "neighborhood_attention", "amax", "quantize_fp8", "fp8_linear"}
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ PATHS = {
 def path(request, profile, monkeypatch):
     # The profile as written, and not with this device's cores.
     small = profile("sm90", **SMALL_TILES)
-    monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda device: small)
+    monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda *_: small)
     return PATHS[request.param]
 
 

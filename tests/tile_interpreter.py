@@ -25,7 +25,7 @@ class Array:
     def get_raw_memory(self):
         return self
 
-    def load_offset(self, at, mask, padding_value, latency=None):
+    def load_offset(self, at, mask, padding_value):
         at, mask = self._checked(at, mask)
         return torch.full(at.shape, padding_value, dtype=self._memory.dtype).masked_scatter(
             mask, self._memory[at[mask]]
@@ -58,7 +58,7 @@ def _assert(condition, message):
     assert condition, message
 
 
-LANGUAGE = {name: getattr(torch, name) for name in ("abs", "log", "log2", "reshape", "rsqrt")} | {
+LANGUAGE = {name: getattr(torch, name) for name in ("abs", "log", "reshape", "rsqrt")} | {
     "arange": lambda size, dtype: torch.arange(size, dtype=DTYPES[dtype]),
     "assert_": _assert,
     "assume_divisible_by": _divisible,
@@ -70,10 +70,8 @@ LANGUAGE = {name: getattr(torch, name) for name in ("abs", "log", "log2", "resha
     "maximum": lambda a, b: torch.fmax(as_tensor(a), as_tensor(b)),
     "min": _reduction(torch.amin, torch.inf),
     "minimum": lambda a, b: torch.fmin(as_tensor(a), as_tensor(b)),
-    "mma": lambda a, b, total: total + a.float() @ b.float(),
     "static_iter": iter,
     "sum": _reduction(torch.sum),
-    "transpose": torch.t,
     "truediv": lambda a, b, **rounding: a / b,
     "where": lambda condition, a, b: torch.where(as_tensor(condition), a, b),
     "zeros": lambda shape, dtype: torch.zeros(shape, dtype=DTYPES[dtype]),
@@ -94,5 +92,7 @@ def _run(kernel, programs, *args):
 
 def install(monkeypatch):
     monkeypatch.setattr(cutile, "obstacle", lambda: "")
-    monkeypatch.setattr(backends, "_interpreting", lambda name: True)
+    monkeypatch.setattr(
+        backends, "_interpreting", lambda name, others=backends._interpreting: name == "cutile" or others(name)
+    )
     monkeypatch.setattr(cutile.Kernel, "launcher", lambda kernel, plan, *_: partial(_run, kernel, plan.programs))

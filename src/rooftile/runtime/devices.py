@@ -1,9 +1,10 @@
 """Device profiles. Whatever differs between devices is a field here, never a branch in a kernel or a launcher."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +27,8 @@ class RowTile(NamedTuple):
     widest: int
     # If set, only this many `block`s are at work on a core, and the programs loop over the rows.
     per_core: int = 0
+    # Otherwise, a cap on each thread's registers.
+    registers: int = 0
 
 
 class MatmulTile(NamedTuple):
@@ -78,6 +81,8 @@ class Profile:
     twice: Tile = Tile(2048, 4)
     strips: Tile = Tile(2048, 4)
     strip: int = 64
+    # A row that is read twice gets a block of one element for this many of its bytes. Fewer keep fewer rows in L2.
+    twice_bytes: int = 8
     # The kernel that reduces a whole tensor, and those that cast one to 8 bits, without and with a transposed copy.
     whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
     cast: Tile = Tile(2048, 4)
@@ -98,6 +103,8 @@ class Profile:
     widening_matmul: bool = False
     # Set where a matmul written with tensor descriptors (TMA) keeps up with the vendor's.
     matmul: MatmulTile | None = None
+    # The fields that differ for cuTile's kernels.
+    cutile: dict[str, Any] = field(default_factory=dict)
 
 
 _GENERIC = Profile("generic", max_programs=65535)
@@ -125,6 +132,14 @@ _SM80 = Profile(
     atomics=True,
     asserts=True,
     widening_matmul=True,
+    # cuTile spends more on a program's addresses and is freer with registers. It has no eviction hints.
+    cutile={
+        "elementwise": Tile(2048, 4),
+        "packing": Tile(4096, 4),
+        "norm": RowTile(4096, 4, widest=32768, registers=80),
+        "norm_backward": RowTile(4096, 8, widest=16384, per_core=2),
+        "twice_bytes": 4,
+    },
 )
 _SM89 = replace(_SM80, name="sm89", fp8=FP8[:2])
 _SM90 = replace(
@@ -137,9 +152,10 @@ _SM90 = replace(
 PROFILES = {profile.name: profile for profile in (_GENERIC, _SM80, _SM89, _SM90)}
 
 
-def profile_for(device: torch.device) -> Profile:
-    """The device's own profile, or the one that ROOFTILE_PROFILE names."""
-    return _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
+def profile_for(device: torch.device, kernels: ModuleType | None = None) -> Profile:
+    """The device's own profile, or the one that ROOFTILE_PROFILE names, as tuned for these kernels' language."""
+    profile = _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
+    return replace(profile, **profile.cutile) if kernels and kernels.__name__.endswith("cutile") else profile
 
 
 def fp8_formats(device: torch.device) -> tuple[torch.dtype, ...]:

@@ -82,6 +82,8 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
     warps = min(profile.max_warps, tile.warps * scale)
     blocks, steps, stages, registers = ceil_div(width, block), ceil_div(rows, height), 1, 0
+    if warps == tile.warps * scale:
+        registers = tile.registers
     if tile.per_core and blocks:
         per_core = max(1, tile.per_core // scale)
         steps = min(steps, max(1, per_core * profile.cores // blocks))
@@ -131,7 +133,7 @@ def long_rows(profile: Profile, rows: int, width: int, element_bytes: int) -> tu
 
     The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2.
     """
-    block = min(profile.twice.block, max(2 * _MIN_BLOCK, next_power_of_2(width * element_bytes) // 8))
+    block = min(profile.twice.block, max(2 * _MIN_BLOCK, next_power_of_2(width * element_bytes) // profile.twice_bytes))
     warps = min(profile.twice.warps, block // (2 * _MIN_BLOCK)) or 1
     plan, span = _split(profile, Tile(block, warps), rows, width, 1)
     # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.ops.attention import reference
 from rooftile.runtime import backends, checks, library
 
-backends.declare("neighborhood_attention")
+backends.declare("neighborhood_attention", cutile=False)
 
 _MAX_CHANNELS = 256
 # Kernels count positions, and windows around them, in 32 bits.

@@ -25,7 +25,7 @@ def fused_head(kernels: Kernels, input: Tensor, linear_weight: Tensor, options: 
 def forward(
     kernels: Kernels, logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs
 ) -> None:
-    profile, rows, width = profile_for(logits.device), labels.shape[0], logits.shape[-1]
+    profile, rows, width = profile_for(logits.device, kernels), labels.shape[0], logits.shape[-1]
     launch(
         kernels._forward, tiling.scan(profile, rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
@@ -47,7 +47,7 @@ def backward(
     """Fill `out`, which may be the logits themselves."""
     rows, width = labels.shape[0], logits.shape[-1]
     launch(
-        kernels._backward, tiling.stream(profile_for(logits.device), rows, width), logits.device,
+        kernels._backward, tiling.stream(profile_for(logits.device, kernels), rows, width), logits.device,
         logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
         stats, *upstream, *map(layout.step, upstream[:2]), out, layout.rows_of(out).stride,
         IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
@@ -56,7 +56,7 @@ def backward(
 
 def scale(kernels: Kernels, x: Tensor, factor: Tensor) -> None:
     """Multiply a contiguous tensor in place by a scalar on the device. A factor of 1 costs no pass."""
-    launch(kernels._scale, tiling.resident(profile_for(x.device), x.numel()), x.device, x, factor, x.numel())
+    launch(kernels._scale, tiling.resident(profile_for(x.device, kernels), x.numel()), x.device, x, factor, x.numel())
 
 
 def _scalars(weight: Tensor | None, options: Options) -> tuple[object, ...]:

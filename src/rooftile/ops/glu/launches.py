@@ -44,7 +44,7 @@ def _run(
 
 def _launch(kernels: Kernels, activation: str, inner: float, outer: float, *tensors: Any) -> None:
     gate, up, grad, *outputs = tensors
-    profile, rows, width = profile_for(gate.device), gate.shape[:-1].numel(), gate.shape[-1]
+    profile, rows, width = profile_for(gate.device, kernels), gate.shape[:-1].numel(), gate.shape[-1]
     operands, vec = layout.strided(gate, up, grad)
     plan = tiling.tiled(profile, profile.elementwise, rows, width)
     launch(

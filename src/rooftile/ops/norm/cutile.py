@@ -27,7 +27,7 @@ def _row_sum(values: Tile, sums: Array, which: int, row: Tile, rows: int, block:
 
 
 def _vector(vector: Array, block: Tile, width: int, ROWS: int, BLOCK: int, VEC: int) -> Tile:
-    """A parameter, loaded `ROWS` times over. One short row would force its layout on the tiles."""
+    """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
     return tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC).load(vector, ct.astype(0, ct.int64))
 
 
@@ -78,7 +78,7 @@ def _rms_forward(
             at.store(summed, width, v)
             v *= _inverse_rms(squares, width, eps, at.row < rows)
             if weight is not None:
-                v = tiles.rounded(v, ROUNDING) * (_vector(weight, block, width, ROWS, BLOCK, VEC) + offset)
+                v = tiles.rounded(v, ROUNDING) * (_vector(weight, block, width, 1, BLOCK, VEC) + offset)
             at.store(out, width, v)
 
     tiles.for_each(ct.cdiv(rows, ROWS) * blocks, work)
@@ -95,6 +95,7 @@ def _rms_backward(
         w = 1.0 if weight is None else _vector(weight, block, width, ROWS, BLOCK, VEC) + offset
 
         def visit(weight_sum: Tile, at: tiles.Place, v: Tile, g: Tile) -> Tile:
+            later = None if d_sum is None else tiles.read(d_sum, at.at(d_sum_stride), at.mask)
             squares = _row_sum(v * v, sums, 0, at.row, rows, block, blocks, PHASE)
             along = _row_sum(g * w * v, sums, 1, at.row, rows, block, blocks, PHASE)
             if PHASE != "reduce":
@@ -103,7 +104,7 @@ def _rms_backward(
                 weight_sum += g * tiles.rounded(normed, ROUNDING)
                 d = r * (g * w - normed * (along * r * tiles.inverse(tiles.wide(width))))
                 if d_sum is not None:
-                    d += at.load(d_sum, d_sum_stride)
+                    d += tiles.wide(later)
                 at.store(d_input, width, d)
                 at.store(d_residual, width, d)
             return weight_sum
@@ -127,9 +128,9 @@ def _dyt_forward(
         step, block = tiles.divide(tile, blocks)
         at = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
         y = tiles.tanh_and_slope(at.load(x, x_stride) * tiles.load(alpha, 0))[0]
-        y *= _vector(weight, block, width, ROWS, BLOCK, VEC)
+        y *= _vector(weight, block, width, 1, BLOCK, VEC)
         if bias is not None:
-            y += _vector(bias, block, width, ROWS, BLOCK, VEC)
+            y += _vector(bias, block, width, 1, BLOCK, VEC)
         at.store(out, width, y)
 
     tiles.for_each(ct.cdiv(rows, ROWS) * blocks, work)

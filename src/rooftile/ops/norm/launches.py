@@ -84,7 +84,7 @@ class _Pass:
     def __init__(
         self, kernels: Kernels, x: Tensor, *others: Tensor | None, backward: bool = False, whole: bool = True
     ) -> None:
-        self._kernels, self._x, self._profile = kernels, x, profile_for(x.device)
+        self._kernels, self._x, self._profile = kernels, x, profile_for(x.device, kernels)
         self._operands, self._vec = layout.strided(x, *others)
         self._rows, self._width = x.shape[:-1].numel(), x.shape[-1]
         tile = _tile(self._profile, backward, whole, self._vec > 1)

@@ -30,7 +30,7 @@ def softmax_backward(
 def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, out: Tensor) -> None:
     if not x.numel():
         return
-    profile, shape = profile_for(x.device), x.shape or (1,)
+    profile, shape = profile_for(x.device, kernels), x.shape or (1,)
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     lines = (outer, width) if inner == 1 else (outer, width, inner)
     x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)

@@ -21,7 +21,7 @@ def tvd_forward(
     loss: Tensor,
     signs: Tensor,
 ) -> None:
-    p, q, pieces = p.reshape(lines), q.reshape(lines), _pieces(p.device, *lines)
+    p, q, pieces = p.reshape(lines), q.reshape(lines), _pieces(kernels, p.device, *lines)
     sizes = [tiling.ceil_div(lines[0], plan.rows) * blocks for _, _, plan, blocks in pieces]
     partials = None if each else loss.new_empty(sum(sizes))
     for number, (cols, words, plan, blocks) in enumerate(pieces):
@@ -41,7 +41,7 @@ def tvd_backward(
 ) -> None:  # fmt: skip
     # A reduced loss's upstream is a scalar, and so in effect is that of `tvd(..., reduction="none").sum()`.
     each, rows = any(grad.stride()), lines[0]
-    for cols, words, plan, blocks in _pieces(grad.device, *lines):
+    for cols, words, plan, blocks in _pieces(kernels, grad.device, *lines):
         width = len(range(lines[1])[cols])
         operands, vec = layout.strided(grad.reshape(lines)[:, cols]) if each else ([grad, 0], layout.vector(width))
         launch(
@@ -50,9 +50,11 @@ def tvd_backward(
         )  # fmt: skip
 
 
-def _pieces(device: torch.device, rows: int, width: int) -> list[tuple[slice, slice, tiling.Plan, int]]:
+def _pieces(
+    kernels: Kernels, device: torch.device, rows: int, width: int
+) -> list[tuple[slice, slice, tiling.Plan, int]]:
     """For each launch: its columns, the words that hold their signs, its plan, and its blocks in a row."""
-    profile, pieces = profile_for(device), []
+    profile, pieces = profile_for(device, kernels), []
     for cols in layout.flat_parts(width) if rows == 1 else [slice(width)]:
         start, stop, _ = cols.indices(width)
         plan = tiling.tiled(profile, profile.packing, rows, stop - start)
