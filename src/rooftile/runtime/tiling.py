@@ -81,9 +81,8 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
     block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
     warps = min(profile.max_warps, tile.warps * scale)
-    blocks, steps, stages, registers = ceil_div(width, block), ceil_div(rows, height), 1, 0
-    if warps == tile.warps * scale:
-        registers = tile.registers
+    blocks, steps, stages = ceil_div(width, block), ceil_div(rows, height), 1
+    registers = min(tile.registers, profile.lane_registers // warps)
     if tile.per_core and blocks:
         per_core = max(1, tile.per_core // scale)
         steps = min(steps, max(1, per_core * profile.cores // blocks))
