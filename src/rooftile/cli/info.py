@@ -28,4 +28,4 @@ def run(args: argparse.Namespace) -> int:
 def _section(title: str, rows: dict[str, str]) -> None:
     print(title)
     for name, value in rows.items():
-        print(f"  {name:<22}{value}")
+        print(f"  {name:<23} {value}")
