@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SITE := -c 'import site; print(site.getsitepackages()[0])'
 
-.PHONY: run test lint sanitize
+.PHONY: run test lint sanitize check-ascend
 
 run: .venv/.compare
 	$(BIN)/rooftile compare $(ARGS)
@@ -19,6 +20,16 @@ lint: .venv/.dev
 sanitize: .venv/.dev
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
 		$(BIN)/python -m pytest -q -m odd_shapes
+
+# Huawei's Triton cannot share an environment with the usual one, so it gets its own, which borrows PyTorch.
+check-ascend: .venv/ascend/.installed
+	.venv/ascend/bin/python tests/ascend.py
+
+.venv/ascend/.installed: | .venv/.dev
+	$(BIN)/python -m venv .venv/ascend
+	.venv/ascend/bin/pip install triton-ascend==3.2.0 ascendnpu-ir==1.2.0 pybind11 'numpy==1.26.*' setuptools
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$(.venv/ascend/bin/python $(SITE))/dev.pth"
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

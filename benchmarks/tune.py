@@ -12,10 +12,10 @@ import torch
 
 from rooftile.bench import measure, timing
 from rooftile.bench.workload import Case
-from rooftile.runtime import devices
+from rooftile.runtime import devices, profiles
 
 
-def changed(profile: devices.Profile, candidate: str) -> devices.Profile:
+def changed(profile: profiles.Profile, candidate: str) -> profiles.Profile:
     for assignment in filter(None, candidate.split(";")):
         name, text = map(str.strip, assignment.split("="))
         value = ast.literal_eval(text)
@@ -42,7 +42,7 @@ def main() -> None:
     own = replace(own, cutile={}, **own.cutile) if args.backend == "cutile" else own
     print(f"{case.title}: time / floor for forward, and with backward")
     for number, candidate in enumerate(["", *args.candidates]):
-        devices.PROFILES[str(number)] = changed(own, candidate)
+        profiles.PROFILES[str(number)] = changed(own, candidate)
         os.environ["ROOFTILE_PROFILE"] = str(number)
         row = measure.measure(case, f"rooftile-{args.backend}", device, ceilings, args.seconds)
         ratios = " ".join(f"{t.ratio:.2f}" for t in (row.forward, row.forward_backward) if t)

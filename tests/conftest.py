@@ -14,7 +14,7 @@ if not torch.accelerator.is_available():
 from harness import DEVICE, KERNELS
 
 import rooftile
-from rooftile.runtime import cutile, devices, replay
+from rooftile.runtime import cutile, devices, profiles, replay
 
 if KERNELS == "cutile" and DEVICE.type == "cpu":
     import tile_interpreter
@@ -65,10 +65,10 @@ def profile(monkeypatch):
     """Call it to run the rest of a test under a named profile, with some fields changed."""
 
     def force(name, **changes):
-        monkeypatch.setitem(devices.PROFILES, "test", replace(devices.PROFILES[name], **changes))
+        monkeypatch.setitem(profiles.PROFILES, "test", replace(profiles.PROFILES[name], **changes))
         monkeypatch.setenv("ROOFTILE_PROFILE", "test")
         devices._resolve.cache_clear()
-        return devices.PROFILES["test"]
+        return profiles.PROFILES["test"]
 
     return force
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch.utils import _pytree as pytree
 
-from rooftile.runtime.devices import RowTile, Tile, default_device
+from rooftile.runtime.devices import default_device
+from rooftile.runtime.profiles import RowTile, Tile
 
 DEVICE = default_device()
 # The language that the suite's kernels are in.
@@ -15,6 +16,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Profile fields under which a few hundred columns are many tiles wide.
 SMALL_TILES = {
     "cutile": {},
+    "sequence": Tile(64, 2),
     **dict.fromkeys(["scan", "stream", "elementwise", "packing", "cast", "twice", "strips"], Tile(256, 2)),
     **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
     **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+FP8 |= {tl.float8e4b8: torch.float8_e4m3fnuz, tl.float8e5b16: torch.float8_e5m2fnuz}
 
 
 def mend():
@@ -30,6 +31,14 @@ def mend():
         """Its own dot multiplies the bit patterns of bf16."""
         return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
 
+    def load_unfilled(self, pointers, mask, other, *rest):
+        """Its own fills masked lanes with zeros, where a GPU leaves anything. All ones are NaN in each float type."""
+        if other is None:
+            kind = pointers.get_element_ty()
+            dtype = np.dtype(interpreter._get_np_dtype(kind))
+            other = interpreter.TensorHandle(np.full(pointers.data.shape, -1, f"i{dtype.itemsize}").view(dtype), kind)
+        return load(self, pointers, mask, other, *rest)
+
     def patch_tensor_index(tensor, scope):
         """Triton 3.6 calls int() on a 1-D array for a loop bound, which NumPy 2.4 refuses."""
         patch_tensor(tensor, scope)
@@ -44,6 +53,8 @@ def mend():
 
     call, patched = interpreter.InterpretedFunction.__call__, set()
     interpreter.InterpretedFunction.__call__ = call_device_function
+    load = interpreter.InterpreterBuilder.create_masked_load
+    interpreter.InterpreterBuilder.create_masked_load = load_unfilled
     interpreter._convert_float = convert_rounding
     interpreter.InterpreterBuilder.create_dot = dot_widening
     interpreter._patch_lang_tensor = patch_tensor_index

@@ -1,58 +1,120 @@
-"""Finds the launches that the ops make, with no device, so that their kernels can be compiled for any."""
+"""Finds the launches that the ops make, and compiles their Triton kernels, with no device.
+
+`python offline.py PROFILE` compiles every kernel for that profile's target, and prints their names.
+"""
 
 import importlib
-from contextlib import ExitStack
+import os
+import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from harness import differentiate
+from harness import DEVICE, differentiate, randn
 from specs import SPECS
+from triton.backends.compiler import GPUTarget
+from triton.runtime import KernelInterface, driver
 
 import rooftile
-from rooftile.runtime import backends, replay
+from rooftile.runtime import backends, cutile, devices, profiles, replay
 
-FAMILIES = [f"rooftile.ops.{path.parent.name}" for path in Path(rooftile.__file__).parent.glob("ops/*/launches.py")]
+TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
+TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
 
 
 class Launch(NamedTuple):
     kernel: Any
-    plan: Any
-    args: list
-    asserts: bool
+    programs: int
+    args: tuple
+    # Triton's keywords, or the plan of a cuTile launch.
+    options: Any
 
     @property
     def name(self):
         return f"{self.kernel.fn.__module__.split('.')[2]}.{self.kernel.fn.__name__}"
 
+    @property
+    def named(self):
+        return dict(zip(self.kernel.arg_names, self.args, strict=True))
 
-def launches_of(step, language):
+
+def launches_of(step, language, profile):
     """Nothing runs, so the results are whatever the allocator left."""
     seen = []
 
-    def note(kernel, plan, device, *args, asserts=False, **constants):
-        constants |= {"BLOCK": plan.block, "ROWS": plan.rows}
-        seen.append(Launch(kernel, plan, [*args, *map(constants.get, kernel.arg_names[len(args) :])], asserts))
+    def triton_launcher(kernel, grid):
+        return lambda *args, **options: seen.append(Launch(kernel, *grid, args, options))
 
-    with ExitStack() as stack:
-        for module in [f"{family}.launches" for family in FAMILIES] + ["rooftile.ops.cross_entropy.triton_head"]:
-            stack.enter_context(patch.object(importlib.import_module(module), "launch", note))
-        stack.enter_context(patch.object(replay, "call", lambda function, operator, args: function(*args)))
-        stack.enter_context(patch.multiple(backends, _chosen=language, _interpreting=lambda name: True))
+    def cutile_launcher(kernel, plan, *_):
+        return lambda *args: seen.append(Launch(kernel, plan.programs, args, plan))
+
+    with (
+        patch.object(KernelInterface, "__getitem__", triton_launcher),
+        patch.object(cutile.Kernel, "launcher", cutile_launcher),
+        patch.object(replay, "call", lambda function, operator, args: function(*args)),
+        patch.object(devices, "_resolve", lambda *_: profile),
+        patch.dict(os.environ, ROOFTILE_PROFILE=profile.name),
+        patch.multiple(backends, _chosen=language, _interpreting=lambda name: True),
+        # Neither the matmuls' results nor their speed on a CPU matter here.
+        patch("rooftile.ops.head._matmul", lambda a, b, out, add=False: out),
+        patch.object(
+            torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
+        ),
+    ):
         step()
     return seen
 
 
 def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
-    for op in SPECS.values():
-        differentiate(op.function, op.inputs(rows, width, dtype))
+    for name, op in SPECS.items():
+        # No head is as wide as a vocabulary.
+        differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
+    x = randn(*rows, width, dtype=dtype)
+    for strategy in "two_stage", "atomic":
+        rooftile.amax(x, strategy=strategy)
+    if devices.fp8_formats(DEVICE):
+        differentiate(rooftile.fp8_linear, {"input": x, "weight": randn(16, width, dtype=dtype)})
+
+
+def samples(language, profile):
+    """Each kernel in each direction and phase, on aligned rows and on ragged ones."""
+    found = {}
+    for width, dtype in (320, torch.bfloat16), (4099, torch.float32):
+        for one in launches_of(partial(every_op, width, dtype), language, profile):
+            if width == 320 or "attention" not in one.name:
+                found.setdefault((one.name, width, one.named.get("grad") is None, one.named.get("PHASE")), one)
+    return list(found.values())
 
 
 def kernels_of(language):
-    """The names of all kernels. Unlike device functions, they end with the block that `launch` passes."""
-    modules = [
-        importlib.import_module(f"{f}.{language}") for f in FAMILIES if importlib.util.find_spec(f"{f}.{language}")
-    ]
-    found = [x for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
-    return {Launch(x, None, [], False).name for x in found if x.arg_names[-1] == "BLOCK"}
+    """The names of all kernels. Unlike a device function, each is named by a launch."""
+    names = set()
+    for path in Path(rooftile.__file__).parent.glob(f"ops/*/{language}*.py"):
+        module = importlib.import_module(f"rooftile.ops.{path.parent.name}.{path.stem}")
+        launched = (path.parent / "launches.py").read_text().replace("kernels.", " ") + path.read_text()
+        kernels = [x for x in vars(module).values() if hasattr(x, "arg_names")]
+        names |= {Launch(x, 0, (), {}).name for x in kernels if f" {x.fn.__name__}," in launched}
+    return names
+
+
+class Driver:
+    """As much of one as Triton asks for when it only compiles."""
+
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def compiled(one):
+    """Triton checks the options too."""
+    return one.kernel.warmup(*one.args, grid=(one.programs,), **one.options)
+
+
+if __name__ == "__main__":
+    launches = samples("triton", profiles.PROFILES[sys.argv[1]])
+    driver.set_active(Driver(TARGETS[sys.argv[1]]))
+    for one in launches:
+        assert compiled(one).kernel.startswith(b"\x7fELF")
+        print(one.name)

@@ -110,12 +110,10 @@ def crash(*args):
     os._exit(1)
 
 
-def test_a_crash_fails_alone(monkeypatch):
-    with runner.Runner(torch.device("cpu"), torch.float32, 0.001) as worker:
-        with monkeypatch.context() as patch:
-            patch.setattr(runner, "measure", crash)
-            assert worker.measure(CASE, "torch-eager").reason == "its process crashed"
-        assert worker.measure(CASE, "torch-eager").status == "ok"
+def test_a_crash_fails_alone():
+    with runner.Runner(torch.device("cpu")) as worker:
+        assert worker.attempt(crash, CASE, "torch-eager").reason == "its process crashed"
+        assert worker.attempt(measure.measure, CASE, "torch-eager", timing.Ceilings(1, 1), 0.001).status == "ok"
 
 
 def test_command(tmp_path, capsys):

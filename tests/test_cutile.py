@@ -2,17 +2,18 @@
 
 import io
 import sys
-from functools import cache, partial
+from functools import cache
 
 import pytest
 import torch
 from harness import DEVICE, SMALL_TILES, check, differentiate, laid_out
-from offline import every_op, kernels_of, launches_of
+from offline import kernels_of, samples
 from specs import SPECS
 
 import rooftile
 from rooftile.cli import main
 from rooftile.runtime import cutile, launch
+from rooftile.runtime.profiles import PROFILES
 
 ct = pytest.importorskip("cuda.tile")
 tile_interpreter = pytest.importorskip("tile_interpreter")
@@ -70,13 +71,7 @@ def test_info_names_the_ops_that_run_triton(chosen, capsys):
 
 @cache
 def first_launches():
-    """Each kernel in each direction and phase, on aligned rows and on ragged ones."""
-    found = {}
-    for width, dtype in (320, torch.bfloat16), (4099, torch.float32):
-        for one in launches_of(partial(every_op, width, dtype), "cutile"):
-            named = dict(zip(one.kernel.arg_names, one.args, strict=True))
-            found.setdefault((one.name, width, named.get("grad") is None, named.get("PHASE")), one)
-    return list(found.values())
+    return samples("cutile", PROFILES["sm90"])
 
 
 def constraint(name, x):
@@ -100,18 +95,17 @@ def build(kernel, plan, args, target):
 
 @pytest.mark.parametrize("name", sorted(kernels_of("cutile")))
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])
-def test_compiles_with_no_gpu(name, target, profile):
-    profile("sm90")
+def test_compiles_with_no_gpu(name, target):
     own = [one for one in first_launches() if one.name == name]
     assert own
-    for kernel, plan, args, _ in own:
+    for kernel, _, args, plan in own:
         assert build(kernel, plan, args, target).startswith(b"\x7fELF")
 
 
 class TestOneClearError:
     @pytest.fixture(autouse=True)
     def _unchecked(self, monkeypatch):
-        monkeypatch.setattr(cutile, "obstacle", cutile._obstacle.__wrapped__)
+        monkeypatch.setattr(cutile, "obstacle", cutile.obstacle.__wrapped__)
 
     def refuses(self, message):
         with pytest.raises(RuntimeError, match=f"the cutile back end needs {message}"):

@@ -35,8 +35,11 @@ equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 @pytest.fixture(params=SPECS)
-def op(request):
-    return SPECS[request.param]
+def op(request, backend):
+    op = SPECS[request.param]
+    if backend != "torch" and rooftile.backend_for(op.function.func.__name__, DEVICE) == "torch":
+        pytest.skip("this profile declines the op")
+    return op
 
 
 def first_output(op, inputs):

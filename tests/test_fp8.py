@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import rooftile
 from rooftile.ops.fp8 import reference
-from rooftile.runtime.devices import RowTile, Tile, fp8_formats
+from rooftile.runtime.devices import fp8_formats
+from rooftile.runtime.profiles import RowTile, Tile
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),

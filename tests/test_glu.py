@@ -5,7 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import rooftile
 from rooftile.ops.glu import reference
-from rooftile.runtime.devices import Tile
+from rooftile.runtime.profiles import Tile
 
 pytestmark = pytest.mark.usefixtures("kernels")
 

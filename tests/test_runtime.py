@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rooftile
-from rooftile.runtime import backends, devices, layout, tiling
+from rooftile.runtime import backends, layout, profiles, tiling
 
 
 def run_loss():
@@ -109,7 +109,7 @@ def test_meta_tensors():
     assert rooftile.linear_cross_entropy(x, x[0], target).shape == ()
 
 
-@pytest.mark.parametrize("profile", devices.PROFILES.values(), ids=devices.PROFILES)
+@pytest.mark.parametrize("profile", profiles.PROFILES.values(), ids=profiles.PROFILES)
 @given(rows=st.integers(1, 2**33), width=st.integers(1, 2**30))
 def test_plans_keep_to_the_profile(profile, rows, width):
     plans = [plan(profile, rows, width) for plan in (tiling.scan, tiling.stream)]

@@ -8,7 +8,7 @@ from harness import DEVICE, check, close, differentiate, randn, tensor
 
 import rooftile
 from rooftile.ops.tvd import reference
-from rooftile.runtime.devices import Tile
+from rooftile.runtime.profiles import Tile
 
 pytestmark = pytest.mark.usefixtures("backend")
 REDUCTIONS = ["batchmean", "sum", "mean", "none"]

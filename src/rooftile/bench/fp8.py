@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Workload
+from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload
 from rooftile.ops.fp8 import reference
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import amax, quantize_fp8
+from rooftile.runtime.devices import default_device, fp8_formats
+from rooftile.runtime.profiles import FP8
 
 
 def _tensor(case: Case, device: torch.device) -> Inputs:
@@ -28,17 +30,23 @@ def _quantize_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[fl
     return ((2 * x.nbytes + x.numel() * (2 if case.variant == "transposed" else 1)) / ceilings.bytes_per_s,)
 
 
+def _on_fp8_devices(function: Function) -> Function:
+    if not fp8_formats(default_device()):
+        raise Unavailable("this device has no FP8")
+    return function
+
+
 def _quantize(case: Case) -> Function:
     def outputs(input: Tensor) -> Any:
-        result = quantize_fp8(input, torch.float8_e4m3fn, transpose=case.variant == "transposed")
+        result = quantize_fp8(input, transpose=case.variant == "transposed")
         return [x for x in (result.data, result.scale_inv, result.transposed) if x is not None]
 
-    return outputs
+    return _on_fp8_devices(outputs)
 
 
 def _plain_quantize(case: Case) -> Function:
     def outputs(input: Tensor) -> Any:
-        data, scale_inv = reference.quantize_fp8(input)
+        data, scale_inv = reference.quantize_fp8(input, (fp8_formats(default_device()) or FP8)[0])
         return (data, scale_inv, data.T.contiguous()) if case.variant == "transposed" else (data, scale_inv)
 
     return outputs
@@ -117,7 +125,7 @@ WORKLOADS = {
         reference=lambda case, inputs: _linear,
         # Against the unrounded layer, a gradient is 6% off.
         tolerance=0.1,
-        ours=lambda case: fp8_linear,
+        ours=lambda case: _on_fp8_devices(fp8_linear),
         eager=lambda case: lambda input, weight: _PlainLinear.apply(input, weight),
         shared=("weight",),
         peers={"torch-unquantized": lambda case: _linear},

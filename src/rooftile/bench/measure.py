@@ -53,9 +53,9 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
             del trial
         return Measurement(case, provider, "ok", "", worst, *timings)
     except (Unavailable, NotImplementedError) as error:
-        return Measurement(case, provider, "unavailable", _first_line(error))
+        return Measurement(case, provider, "unavailable", first_line(error))
     except Exception as error:
-        return Measurement(case, provider, "failed", f"{type(error).__name__}: {_first_line(error)}")
+        return Measurement(case, provider, "failed", f"{type(error).__name__}: {first_line(error)}")
 
 
 class _Trial:
@@ -144,5 +144,5 @@ def _sketch(x: Tensor, rows: int | None = None) -> Tensor:
     return torch.cat([block.double() @ probes for block in x.split(max(1, _BLOCK // x.shape[1]))])
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200]

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 import torch
 
 from rooftile.bench import timing
-from rooftile.bench.measure import measure
 from rooftile.bench.results import Measurement
 from rooftile.bench.workload import Case
 
@@ -19,31 +18,31 @@ T = TypeVar("T")
 
 
 class Runner:
-    def __init__(self, device: torch.device, dtype: torch.dtype, seconds: float) -> None:
-        self._device, self._dtype, self._seconds = device, dtype, seconds
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._pool: ProcessPoolExecutor | None = None
 
     def __enter__(self) -> Self:
-        self.ceilings = self._call(timing.measure_ceilings, self._device, self._dtype, self._seconds)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._retire()
 
-    def measure(self, case: Case, provider: str) -> Measurement:
+    def attempt(self, function: Callable[..., Measurement], case: Case, provider: str, *args: Any) -> Measurement:
+        """`function(case, provider, device, *args)`."""
         try:
-            result = self._call(measure, case, provider, self._device, self.ceilings, self._seconds)
+            result = self.call(function, case, provider, self._device, *args)
         except BrokenProcessPool:
             self._retire()
             return Measurement(case, provider, "failed", "its process crashed")
         if result.status == "failed":
             try:
-                self._call(timing.synchronize, self._device)
+                self.call(timing.synchronize, self._device)
             except RuntimeError:
                 self._retire()
         return result
 
-    def _call(self, function: Callable[..., T], *args: Any) -> T:
+    def call(self, function: Callable[..., T], *args: Any) -> T:
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_parent)
         return self._pool.submit(function, *args).result()

@@ -10,8 +10,10 @@ import torch
 
 import rooftile
 from rooftile.bench import results
+from rooftile.bench.measure import measure
 from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.runner import Runner
+from rooftile.bench.timing import measure_ceilings
 from rooftile.bench.workload import Case
 from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
 from rooftile.runtime import devices
@@ -68,16 +70,17 @@ def _measure(args: argparse.Namespace) -> tuple[results.Run, Path]:
 
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Measuring the ceilings", total=len(jobs))
-        with Runner(device, getattr(torch, dtype), args.seconds) as runner:
+        with Runner(device) as runner:
+            ceilings = runner.call(measure_ceilings, device, getattr(torch, dtype), args.seconds)
             machine = (
                 devices.device_name(device),
                 devices.profile_for(device).name,
                 results.versions(rooftile.__version__),
             )
-            measured = results.Run(now.isoformat(timespec="seconds"), args.tag, *machine, *runner.ceilings)
+            measured = results.Run(now.isoformat(timespec="seconds"), args.tag, *machine, *ceilings)
             for case, provider in jobs:
                 progress.update(task, description=f"{case.title}: {provider}")
-                measured.measurements.append(runner.measure(case, provider))
+                measured.measurements.append(runner.attempt(measure, case, provider, ceilings, args.seconds))
                 results.save(measured, path)
                 progress.advance(task)
     return measured, path

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from types import ModuleType
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from rooftile.runtime import checks, cutile
+from rooftile.runtime import checks, cutile, devices
 
 BACKENDS = ("auto", "triton", "cutile", "torch")
 #: Each op, and whether it has cuTile kernels.
@@ -22,6 +22,12 @@ Kernels = ModuleType
 _TRITON_DEVICES = ("cuda", "npu", "xpu")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _chosen: str | None = None
+
+
+def _constant(function: Callable[..., str]) -> Callable[..., str]:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def declare(*op_names: str, cutile: bool = True) -> None:
@@ -79,6 +85,8 @@ def explain(op_name: str, device: torch.device, dtype: torch.dtype) -> tuple[str
         return "torch", f"no kernels run on {device.type} tensors"
     if not _HAS_TRITON:
         return "torch", "Triton is not installed"
+    if declined := _declined(op_name, device):
+        return "torch", declined
     if name == "auto":
         return "triton", "the default on an accelerator"
     if name == "cutile" and not OPS[op_name]:
@@ -103,6 +111,18 @@ class _Launches:
         return partial(getattr(self._functions, name), self._kernels)
 
 
+@_constant
+def _declined(op_name: str, device: torch.device) -> str:
+    profile = devices.profile_for(device)
+    reason = profile.declines.get(op_name)
+    return f"the {profile.name} profile declines it: {reason}" if reason else ""
+
+
+@_constant
+def _cutile_obstacle() -> str:
+    return cutile.obstacle()
+
+
 def _interpreting(name: str) -> bool:
     return name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -111,7 +131,7 @@ def _require(source: str, name: str) -> None:
     checks.one_of(source, name, BACKENDS)
     if name in ("auto", "torch"):
         return
-    if name == "cutile" and (obstacle := cutile.obstacle()):
+    if name == "cutile" and (obstacle := _cutile_obstacle()):
         raise RuntimeError(f"the cutile back end needs {obstacle}")
     if not _HAS_TRITON:
         raise RuntimeError(f"the {name} back end needs Triton, which exists for Linux only: pip install triton")

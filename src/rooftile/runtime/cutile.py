@@ -62,17 +62,9 @@ def operand(x: Any) -> Any:
     return getattr(import_module("cuda.tile"), str(x).removeprefix("torch.")) if type(x) is torch.dtype else x
 
 
+@cache
 def obstacle() -> str:
     """What this machine lacks for cuTile and how to get it, or nothing."""
-    return _obstacle()
-
-
-# What `torch.compiler.assume_constant_result` sets, without the second that it takes to import the compiler.
-obstacle._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@cache
-def _obstacle() -> str:
     try:
         ct = import_module("cuda.tile")
     except ImportError:

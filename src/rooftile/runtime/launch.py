@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from rooftile.runtime import cutile, replay
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan
 
 
@@ -28,13 +30,15 @@ def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: b
             values = [_triton_dtype(x) if type(x) is torch.dtype else x for x in values]
             again = kernel[(plan.programs,)]
             # The interpreter compiles nothing.
-            compiled = again(*values, **_triton_options(plan, asserts))
+            compiled = again(*values, **_triton_options(plan, profile_for(device), asserts))
     if recorder:
         recorder.add(_launcher(compiled, plan.programs, device) if compiled else again, values, bool(compiled))
 
 
-def _triton_options(plan: Plan, asserts: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"num_warps": plan.warps, "num_stages": plan.stages}
+def _triton_options(plan: Plan, profile: Profile, asserts: bool) -> dict[str, Any]:
+    options = dict(profile.options)
+    if profile.warp_size:
+        options.update(num_warps=plan.warps, num_stages=plan.stages)
     if plan.registers:
         options["maxnreg"] = plan.registers
     if asserts:

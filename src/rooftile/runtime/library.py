@@ -1,13 +1,15 @@
 """How ops join PyTorch: registration, backward passes, result records and dtypes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from rooftile.runtime import backends, replay
+from rooftile.runtime.devices import profile_for
 
 T = TypeVar("T")
 Gradients = tuple[Tensor | None, ...]
@@ -57,12 +59,27 @@ def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]
         @functools.wraps(allocate)
         def run(backend: str, *args: Any) -> T:
             outputs = allocate(backend, *args)
-            getattr(backends.load(package, backend), name)(*args, *outputs if isinstance(outputs, tuple) else [outputs])
+            fill = getattr(backends.load(package, backend), name)
+            with widened(args, outputs if isinstance(outputs, tuple) else [outputs]) as operands:
+                fill(*operands)
             return outputs
 
         return replayable(name, allocate)(run)
 
     return decorate
+
+
+@contextmanager
+def widened(inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """The inputs and then the outputs, as kernels get them: fp32 in place of bf16, where the profile asks for that."""
+    if not profile_for(outputs[0].device).widen_bf16:
+        yield [*inputs, *outputs]
+        return
+    wide = [x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x for x in (*inputs, *outputs)]
+    yield wide
+    for output, result in zip(outputs, wide[len(inputs) :], strict=True):
+        if result is not output:
+            output.copy_(result)
 
 
 def allocate_if(needed: bool, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

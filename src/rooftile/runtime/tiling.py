@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from rooftile.runtime.devices import MatmulTile, Profile, RowTile, Tile
+from rooftile.runtime.profiles import MatmulTile, Profile, RowTile, Tile
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
 _MIN_BLOCK, _MIN_ROW = 256, 16
@@ -50,8 +50,8 @@ def scan(profile: Profile, rows: int, width: int) -> Plan:
 
 
 def sequences(profile: Profile, count: int) -> Plan:
-    """A program per sequence, for a kernel that holds many values for each token. Every length gets the same tile."""
-    return Plan(min(count, profile.max_programs), profile.scan.block // 4, profile.scan.warps)
+    """A program per sequence. Every length gets the same tile."""
+    return Plan(min(count, profile.max_programs), *profile.sequence)
 
 
 def stream(profile: Profile, rows: int, width: int) -> Plan:

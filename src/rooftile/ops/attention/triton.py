@@ -85,6 +85,8 @@ def _store(
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    if total is None:
+        total = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 

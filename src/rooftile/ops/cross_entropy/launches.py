@@ -10,6 +10,7 @@ from rooftile.runtime import layout, tiling
 from rooftile.runtime.backends import Kernels
 from rooftile.runtime.devices import profile_for
 from rooftile.runtime.launch import launch
+from rooftile.runtime.library import widened
 
 
 def asserts(kernels: Kernels, device: torch.device) -> bool:
@@ -26,12 +27,13 @@ def forward(
     kernels: Kernels, logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs
 ) -> None:
     profile, rows, width = profile_for(logits.device, kernels), labels.shape[0], logits.shape[-1]
-    launch(
-        kernels._forward, tiling.scan(profile, rows, width), logits.device,
-        logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        out.losses, out.stats, *out.extras(),
-        ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
-    )  # fmt: skip
+    with widened([logits], [out.losses]) as (logits, _):
+        launch(
+            kernels._forward, tiling.scan(profile, rows, width), logits.device,
+            logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
+            out.losses, out.stats, *out.extras(),
+            ADJACENT=logits.stride(-1) == 1, RAGGED=layout.is_ragged(logits), asserts=profile.asserts,
+        )  # fmt: skip
 
 
 def backward(
@@ -46,17 +48,21 @@ def backward(
 ) -> None:
     """Fill `out`, which may be the logits themselves."""
     rows, width = labels.shape[0], logits.shape[-1]
-    launch(
-        kernels._backward, tiling.stream(profile_for(logits.device, kernels), rows, width), logits.device,
-        logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
-        stats, *upstream, *map(layout.step, upstream[:2]), out, layout.rows_of(out).stride,
-        IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
-    )  # fmt: skip
+    with widened([logits], [out]) as (logits, out):
+        launch(
+            kernels._backward, tiling.stream(profile_for(logits.device, kernels), rows, width), logits.device,
+            logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
+            stats, *upstream, *map(layout.step, upstream[:2]), out, layout.rows_of(out).stride,
+            IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
+        )  # fmt: skip
 
 
 def scale(kernels: Kernels, x: Tensor, factor: Tensor) -> None:
     """Multiply a contiguous tensor in place by a scalar on the device. A factor of 1 costs no pass."""
-    launch(kernels._scale, tiling.resident(profile_for(x.device, kernels), x.numel()), x.device, x, factor, x.numel())
+    with widened([], [x]) as (x,):
+        launch(
+            kernels._scale, tiling.resident(profile_for(x.device, kernels), x.numel()), x.device, x, factor, x.numel()
+        )
 
 
 def _scalars(weight: Tensor | None, options: Options) -> tuple[object, ...]:

@@ -50,7 +50,7 @@ def _scan(
     peak, total = tiles.softmax_start(LANES, 128 // x.dtype.element_ty.primitive_bitwidth)
     moment, spread = total, tl.zeros([LANES], tl.float32)
     top = tl.full([LANES], tiles.NEG_INF, tl.float32)
-    top_col = lanes
+    top_col = tl.zeros([LANES], tl.int32)
     for first in range(0, length, LANES):
         cols = first + lanes
         mask = cols < limit

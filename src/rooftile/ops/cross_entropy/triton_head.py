@@ -11,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rooftile.ops.cross_entropy.objective import Options, RowOutputs
 from rooftile.runtime import layout, tiling
@@ -50,6 +49,9 @@ def _project(
     grad: Tensor | None,
 ) -> Tensor:
     """Fill `out`, and `grad` if given. Returns the row factors that make `grad` each row's loss's gradient."""
+    # Some vendors' Tritons have none.
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
     device, (rows, depth), classes = hidden.device, hidden.shape, len(linear_weight)
     profile = profile_for(device)
     tile = profile.matmul

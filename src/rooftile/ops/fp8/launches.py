@@ -38,8 +38,8 @@ def quantize(
         )
         launch(
             kernels._cast, plan, x.device, *operands, *x.shape, scale, wanted(out), wanted(transposed), rows, width,
-            tiling.ceil_div(width, plan.block), VEC=vec, OUT_VEC=_vector(width),
-            TRANSPOSED_VEC=needs[1] and _vector(rows),
+            tiling.ceil_div(width, plan.block), LIMIT=None if profile.saturates else torch.finfo(data.dtype).max,
+            VEC=vec, OUT_VEC=_vector(width), TRANSPOSED_VEC=needs[1] and _vector(rows),
         )  # fmt: skip
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from rooftile.runtime import backends, checks, library
-from rooftile.runtime.devices import FP8, device_name, fp8_formats
+from rooftile.runtime.devices import device_name, fp8_formats
+from rooftile.runtime.profiles import FP8
 
 backends.declare("amax", "quantize_fp8", cutile=False)
 

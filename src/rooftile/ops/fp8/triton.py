@@ -57,23 +57,31 @@ def _finish(
         tl.store(scale_inv, tl.div_rn(1.0, factor))
 
 
+@triton.jit
+def _bounded(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """For a cast that may not saturate by itself. It keeps a NaN."""
+    if LIMIT is not None:
+        x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+    return x
+
+
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "out_rows", "out_width", "blocks"])
 def _cast(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    transposed: tl.tensor, out_rows: tl.tensor, out_width: tl.tensor, blocks: tl.tensor, VEC: tl.constexpr,
-    OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    transposed: tl.tensor, out_rows: tl.tensor, out_width: tl.tensor, blocks: tl.tensor, LIMIT: tl.constexpr,
+    VEC: tl.constexpr, OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Triton's cast saturates. The tiles go backwards, so as to begin with what the first stage left in the cache."""
+    """The tiles go backwards, so as to begin with what the first stage left in the cache."""
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
         _, _, mask = tiles.place(step, block, out_rows, out_width, ROWS, BLOCK, OUT_VEC)
-        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, v * tl.load(scale))
+        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _bounded(v * tl.load(scale), LIMIT))
         if transposed is not None:
             # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
             # transposition, the assembler in Triton 3.6 gives the transposition garbage.
             row, cols, mask = tiles.place(block, step, out_width, out_rows, BLOCK, ROWS, TRANSPOSED_VEC)
-            flipped = tl.trans(v) * tl.load(scale + 1)
+            flipped = _bounded(tl.trans(v) * tl.load(scale + 1), LIMIT)
             tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)

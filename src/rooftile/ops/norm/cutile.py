@@ -88,7 +88,7 @@ def _rms_forward(
 def _rms_backward(
     x: Array, x_stride: int, grad: Array, grad_stride: int, d_sum: Array, d_sum_stride: int, rows: int, width: int,
     blocks: int, weight: Array, eps: float, offset: float, d_input: Array, d_residual: Array, d_weight: Array,
-    groups: int, sums: Array, ROUNDING: Any, STAGES: int, PHASE: str, VEC: int, ROWS: int, BLOCK: int,
+    groups: int, sums: Array, ROUNDING: Any, STAGES: int, WARPS: bool, PHASE: str, VEC: int, ROWS: int, BLOCK: int,
 ) -> None:  # fmt: skip
     def work(task: Tile) -> None:
         group, block = _split(task, blocks, PHASE)
@@ -139,8 +139,8 @@ def _dyt_forward(
 @Kernel
 def _dyt_backward(
     x: Array, x_stride: int, grad: Array, grad_stride: int, rows: int, width: int, blocks: int, alpha: Array,
-    weight: Array, d_input: Array, d_alpha: Array, d_weight: Array, d_bias: Array, groups: int, STAGES: int, VEC: int,
-    ROWS: int, BLOCK: int,
+    weight: Array, d_input: Array, d_alpha: Array, d_weight: Array, d_bias: Array, groups: int, STAGES: int,
+    WARPS: bool, VEC: int, ROWS: int, BLOCK: int,
 ) -> None:  # fmt: skip
     def work(task: Tile) -> None:
         (group, block), a = tiles.divide(task, blocks), tiles.load(alpha, 0)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import Profile, RowTile, profile_for
+from rooftile.runtime.devices import profile_for
 from rooftile.runtime.launch import launch, wanted
+from rooftile.runtime.profiles import Profile, RowTile
 
 
 def rms_norm_forward(
@@ -109,6 +110,8 @@ class _Pass:
         args = *self._operands, self._rows, self._width, self._blocks, *args
         if self._groups is not None:
             args, constants["STAGES"] = (*args, self._groups), plan.stages
+            # Two steps serve only to suit warps, and Ascend's compiler refuses one and has no room for the other.
+            constants["WARPS"] = self._profile.warp_size > 0
         if not row_sums:
             launch(kernel, plan, device, *args, VEC=self._vec, **constants)
         else:

@@ -25,10 +25,10 @@ def _row_sum(
 @triton.jit
 def _two_row_sums(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
-    blocks: tl.tensor, PHASE: tl.constexpr,
+    blocks: tl.tensor, PHASE: tl.constexpr, WARPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Numbers `which` and the next. Joined, they make the warps wait for each other once."""
-    if PHASE == "whole":
+    if PHASE == "whole" and WARPS:
         first, second = tl.split(tl.sum(tl.join(a, b), 1))
         first, second = first[:, None], second[:, None]
     else:
@@ -88,18 +88,18 @@ def _rms_backward(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, d_sum: tl.tensor,
     d_sum_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     offset: tl.tensor, d_input: tl.tensor, d_residual: tl.tensor, d_weight: tl.tensor, groups: tl.tensor,
-    sums: tl.tensor, ROUNDING: tl.constexpr, STAGES: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    sums: tl.tensor, ROUNDING: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, PHASE: tl.constexpr,
+    VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
-        w = 1.0 if weight is None else _load_vector(weight, block, width, ROWS, BLOCK, VEC) + offset
+        w = 1.0 if weight is None else _load_vector(weight, block, width, ROWS if WARPS else 1, BLOCK, VEC) + offset
         weight_sum = tl.zeros([ROWS, BLOCK], tl.float32)
         for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):
             row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
             v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC)
-            squares, along = _two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE)
+            squares, along = _two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE, WARPS)
             if PHASE != "reduce":
                 r = _inverse_rms(squares, width, eps, row < rows)
                 normed = v * r
@@ -131,13 +131,13 @@ def _dyt_forward(
 def _dyt_backward(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
     blocks: tl.tensor, alpha: tl.tensor, weight: tl.tensor, d_input: tl.tensor, d_alpha: tl.tensor, d_weight: tl.tensor,
-    d_bias: tl.tensor, groups: tl.tensor, STAGES: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    d_bias: tl.tensor, groups: tl.tensor, STAGES: tl.constexpr, WARPS: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     a = tl.load(alpha).to(tl.float32)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
-        w = _load_vector(weight, block, width, ROWS, BLOCK, VEC)
+        w = _load_vector(weight, block, width, ROWS if WARPS else 1, BLOCK, VEC)
         alpha_sum = tl.zeros([ROWS, BLOCK], tl.float32)
         weight_sum, bias_sum = alpha_sum, alpha_sum
         for step in tl.range(group, tiles.tile_count(rows, 1, ROWS), groups, num_stages=STAGES):

@@ -1,0 +1,50 @@
+"""Hold one small case to its fp64 reference. That runs on the CPU, since some devices have no fp64."""
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from rooftile.bench.measure import first_line
+from rooftile.bench.providers import WORKLOADS
+from rooftile.bench.results import Measurement
+from rooftile.bench.workload import Case, Function, Inputs, Unavailable
+from rooftile.runtime import backends
+
+OPS = [op for op in WORKLOADS if op in backends.OPS]
+_FP32 = 1e-5
+
+
+def check(case: Case, provider: str, device: torch.device) -> Measurement:
+    """fp32 must be near the reference. In 16 bits the bound is twice the error of PyTorch's own."""
+    workload = WORKLOADS[case.op]
+    try:
+        ours = workload.ours(case)
+        torch.manual_seed(0)
+        inputs = workload.inputs(case, torch.device("cpu"))
+        reference = workload.reference(case, inputs)
+        exact = _results(reference, {k: x.double() if x.is_floating_point() else x for k, x in inputs.items()}, case)
+        found = _results(ours, {name: x.to(device) for name, x in inputs.items()}, case)
+        bounds = [workload.tolerance or max(_FP32, 2 * e) for e in _errors(_results(reference, inputs, case), exact)]
+    except Unavailable as error:
+        return Measurement(case, provider, "unavailable", first_line(error))
+    except Exception as error:
+        return Measurement(case, provider, "failed", f"{type(error).__name__}: {first_line(error)}")
+    errors = _errors(found, exact)
+    for number, (gap, bound) in enumerate(zip(errors, bounds, strict=True)):
+        if not gap <= bound:
+            return Measurement(case, provider, "wrong", f"result {number} is off by {gap:.1e}, allowed {bound:.1e}")
+    return Measurement(case, provider, "ok", "", max(errors))
+
+
+def _results(function: Function, inputs: Inputs, case: Case) -> list[Tensor]:
+    """The outputs, and the gradients under a seeded upstream. Its mean keeps a scalar parameter's from cancelling."""
+    inputs = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
+    results, generator = tree_leaves(function(**inputs)), torch.Generator().manual_seed(0)
+    if sources := [x for x in inputs.values() if x.requires_grad]:
+        upstream = [(torch.randn(y.shape, generator=generator) + 0.5).to(case.torch_dtype).to(y) for y in results]
+        results += torch.autograd.grad(results, sources, upstream)
+    return [x.detach().cpu().double() for x in results]
+
+
+def _errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
+    return [float((a - b).norm() / b.norm().clamp_min(1e-300)) for a, b in zip(found, exact, strict=True)]

@@ -1,0 +1,52 @@
+"""Test every op on this device against its fp64 reference, and print a report."""
+
+import argparse
+import time
+from collections.abc import Iterator
+
+from rooftile.bench import accuracy
+from rooftile.bench.runner import Runner
+from rooftile.bench.workload import Case
+from rooftile.cli import info
+from rooftile.cli.arguments import UsageError, checked_device
+
+# Each op's shapes and variants: aligned for bf16, odd and many tiles wide for fp32, and any third for fp16.
+_ROWS = ((67, 1024), "plain"), ((5, 40003), "plain")
+_HEAD = ((67, 64, 1024), "plain"), ((37, 40, 9001), "plain")
+_SHAPES = {
+    "softmax": (*_ROWS, ((3, 301, 72), "dim-1")),
+    "linear_cross_entropy": _HEAD,
+    "linear_token_logprobs": _HEAD,
+    "grpo_loss": (((3, 9, 1024), "plain"), ((2, 3, 40003), "sequence")),
+    "linear_grpo_loss": (((3, 9, 64, 1024), "plain"), ((2, 7, 40, 9001), "sequence")),
+    "rope": (((2, 8, 2, 67, 64), "plain"), ((1, 3, 1, 37, 24), "plain")),
+    "quantize_fp8": (((67, 1024), "transposed"), _ROWS[1]),
+    "fp8_linear": (((64, 128, 96), "plain"), ((37, 40, 24), "plain")),
+    "neighborhood_attention": (((2, 2, 200, 64, 7), "plain"), ((1, 3, 77, 24, 33), "plain")),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ops", nargs="*", metavar="OP", help="only these (default: all)")
+
+
+def run(args: argparse.Namespace) -> int:
+    for op in set(args.ops).difference(accuracy.OPS):
+        raise UsageError(f"OP must be one of {', '.join(accuracy.OPS)}, got {op}")
+    info.run(args)
+    device, start, bad, count = checked_device(), time.perf_counter(), 0, 0
+    print("Largest relative error, forward and backward")
+    with Runner(device) as runner:
+        for case in _cases(args.ops or accuracy.OPS):
+            row = runner.attempt(accuracy.check, case, "rooftile")
+            print(f"  {row.status:<12}{case.title:<58}{row.reason or f'{row.error:.1e}'}", flush=True)
+            bad, count = bad + (row.status in ("wrong", "failed")), count + 1
+    print(f"{bad} of {count} cases went wrong, in {time.perf_counter() - start:.0f} s.", end=" ")
+    print("Please send this whole report to rooftile's issue tracker.")
+    return int(bad > 0)
+
+
+def _cases(ops: list[str]) -> Iterator[Case]:
+    for op in ops:
+        for number, (shape, variant) in enumerate(_SHAPES.get(op, _ROWS)):
+            yield Case(op, shape, variant, ("bfloat16", "float32", "float16")[number])
