@@ -12,6 +12,7 @@ if not torch.accelerator.is_available():
     interpreter.mend()
 
 from harness import DEVICE, KERNELS
+from ranks import Ranks
 
 import rooftile
 from rooftile.runtime import cutile, devices, profiles, replay
@@ -93,3 +94,16 @@ def launches(monkeypatch):
     )
     monkeypatch.setattr(replay, "call", lambda function, operator, args: operator(*args))
     return seen
+
+
+@pytest.fixture(scope="session")
+def _groups(tmp_path_factory):
+    groups = {size: Ranks(size, tmp_path_factory) for size in (2, 3)}
+    yield groups
+    for group in groups.values():
+        group.stop()
+
+
+@pytest.fixture(params=[2, 3])
+def ranks(request, _groups):
+    return _groups[request.param]

@@ -366,7 +366,8 @@ class TestOverwrite:
         ({"normalizer": 2, "reduction": "sum"}, ValueError, "normalizer needs reduction='mean'"),
         ({"normalizer": -2}, ValueError, "normalizer .* got -2"),
         ({"normalizer": tensor([1, 2])}, ValueError, "normalizer must have one element"),
-        ({"vocab_start": 0}, NotImplementedError, "sharded vocabulary"),
+        ({"vocab_start": 4}, ValueError, "vocab_start must be 0 without a process_group"),
+        ({"process_group": "tp"}, TypeError, "process_group must be a torch.distributed group"),
     ],
 )
 def test_bad_arguments(change, error, message, launches):

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed.vocabulary import Shard
 from rooftile.ops import head
 from rooftile.ops.cross_entropy import linear
 from rooftile.ops.logprobs.op import per_token, transforms
+from rooftile.runtime.checks import is_dtensor
 from rooftile.runtime.library import autocast_dtype
 
 _VERSION = "1.20."
@@ -41,13 +43,16 @@ class _Head:
     def apply(self, *args: Any) -> Any:
         hidden, weight, bias, tokens, temperature, _, softcap, logit_scale, outputs, *restrictions = args
         # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
-        sharded, mixed = hasattr(weight, "ds_id"), autocast_dtype(weight) != autocast_dtype(hidden)
+        sharded, mixed = (
+            hasattr(weight, "ds_id") or is_dtensor(weight),
+            autocast_dtype(weight) != autocast_dtype(hidden),
+        )
         if sharded or mixed or any(x is not None for x in restrictions) or not set(outputs) <= _OUTPUTS:
             return self.original.apply(*args)
         hidden, weight, bias, settings = head.prepare(hidden, weight, bias, None, None, False)
         extra = "entropy and predictions" if "is_top1" in outputs else "entropy" * ("entropy" in outputs)
         objective = per_token(
-            hidden, len(weight), tokens, transforms(-100, logit_scale, softcap, temperature), extra, False
+            hidden, len(weight), tokens, transforms(-100, logit_scale, softcap, temperature), extra, Shard()
         )
         losses, _, found = linear.apply(hidden, weight, bias, objective, settings)
         if "is_top1" not in outputs:

@@ -12,7 +12,8 @@ from rooftile.runtime.devices import is_capturing, profile_for
 from rooftile.runtime.tiling import ceil_div, round_up
 
 _MIB = 2**20
-_TRAINED_BYTES, _FROZEN_BYTES, _PER_TOKEN_BYTES = 2048 * _MIB, 600 * _MIB, 1280 * _MIB
+LARGEST_WORKSPACE = 2048 * _MIB
+_FROZEN_BYTES, _PER_TOKEN_BYTES = 600 * _MIB, 1280 * _MIB
 # Each chunk reads the whole weight, and reads and writes its gradient. Below this, that traffic outlasts the matmuls.
 _MIN_TOKENS = 1024
 # A 16-bit sum of this many chunks stays within twice the error of one matmul.
@@ -82,7 +83,7 @@ def chunk_size(tokens: int, row_bytes: int, limit: int | None, trains: bool, per
         most = _PER_TOKEN_BYTES // row_bytes
     else:
         share = round_up(ceil_div(tokens, _NARROW_CHUNKS), _TOKEN_TILE)
-        most = min(_TRAINED_BYTES // row_bytes, max(_MIN_TOKENS, share))
+        most = min(LARGEST_WORKSPACE // row_bytes, max(_MIN_TOKENS, share))
     if tokens <= max(1, most):
         return max(1, tokens)
     even = ceil_div(tokens, ceil_div(tokens, max(1, most)))
@@ -140,7 +141,7 @@ class Head:
 
         cut = len(weight) // _CLASS_ALIGN * _CLASS_ALIGN
         self._classes = [slice(cut, None), slice(cut)] if 0 < cut < len(weight) else [slice(None)]
-        self._row_stride = round_up(len(weight), _ROW_ALIGN)
+        self._row_stride = round_up(max(1, len(weight)), _ROW_ALIGN)
         self._row_bytes = self._row_stride * input.itemsize
         self._chunk = chunk_size(self.tokens, self._row_bytes, settings.max_workspace_bytes, any(needs[1:]), per_token)
         #: Each chunk's place among the visited tokens.
@@ -149,7 +150,7 @@ class Head:
 
     def group_by_sequence(self) -> list[list[slice]]:
         """Cut the chunks anew, before any is visited. See `whole_sequences`."""
-        most = max(1, (self._settings.max_workspace_bytes or _TRAINED_BYTES) // self._row_bytes)
+        most = max(1, (self._settings.max_workspace_bytes or LARGEST_WORKSPACE) // self._row_bytes)
         groups = whole_sequences(self.lengths, self._chunk, most)
         self.spans = [span for group in groups for span in group]
         return groups

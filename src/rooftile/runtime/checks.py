@@ -11,6 +11,11 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
+def is_dtensor(value: object) -> bool:
+    """With no import, which would take a second."""
+    return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
+
+
 def one_of(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
@@ -45,6 +50,8 @@ def tensor(
 ) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if type(value).__name__ == "DTensor":
+        raise TypeError(f"{name} must be a plain tensor here, got a DTensor: pass its local or full tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if shape is not None and value.shape != tuple(shape):

@@ -1,6 +1,5 @@
 """Giving one module instance a new `forward`, and trying its own on the CPU."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -30,6 +29,10 @@ def install(module: Module, function: Callable[..., Any], *args: Any) -> None:
 def installed(module: Module) -> Callable[..., Any] | None:
     """The function that `install` was given."""
     return vars(module)[_MARK][0].func if _MARK in vars(module) else None
+
+
+def is_ours(module: Module, forward: Any) -> bool:
+    return _MARK in vars(module) and forward is vars(module)[_MARK][0]
 
 
 def is_wrapped(module: Module) -> bool:
@@ -92,8 +95,9 @@ def rebuilt(function: Any, scope: dict[str, Any], cells: tuple[CellType, ...] | 
 
 def run_copy(module: Module, *args: Any, forward: Any = None, **replaced: Tensor | Module) -> Any:
     """The module's own forward in training mode, on a shallow copy with some parameters or children replaced."""
-    twin = copy.copy(module)
-    vars(twin).update(training=True, _parameters=dict(module._parameters), _modules=dict(module._modules))
+    # FSDP's classes cannot be copied in the usual way.
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), training=True, _parameters=dict(module._parameters), _modules=dict(module._modules))
     vars(twin).update(_buffers={name: x if x is None or x.is_meta else x.cpu() for name, x in module._buffers.items()})
     for name, value in replaced.items():
         vars(twin)["_modules" if isinstance(value, Module) else "_parameters"][name] = value

@@ -4,6 +4,7 @@ the cap which the model's own code applies, and the model's `loss_function` then
 
 import inspect
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from rooftile.integrations.transformers import sharding
 from rooftile.integrations.transformers.deferred import Deferred, computed
 from rooftile.integrations.transformers.forwards import Unsuited, install, is_plain_linear, runs_only
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.runtime.checks import is_dtensor
 
 
 def has_head(module: Any) -> bool:
@@ -31,7 +34,8 @@ def patch_head(model: Any, skip_eval_logits: bool) -> str:
         raise Unsuited("its loss is not the causal language model's")
     model.loss_function = causal_lm_loss
     install(model, model_forward, vars(model).get("forward"), names.index("labels"), skip_eval_logits)
-    if _claim(model.get_output_embeddings()) is None:
+    head = model.get_output_embeddings()
+    if _claim(head) is None and not sharding.is_sharded_linear(head):
         return "cross_entropy, on logits that it keeps: its head is not a plain Linear"
     return "linear_cross_entropy"
 
@@ -44,16 +48,19 @@ def model_forward(
     if skip_logits is None:
         skip_logits = model.training or skip_eval_logits
     # Looked up on each call, since adapters and resizing replace it.
-    switch = _claim(model.get_output_embeddings()) if skip_logits and labels is not None else None
+    head: Any = model.get_output_embeddings() if skip_logits and labels is not None else None
+    switch, forward = _claim(head), partial(type(model).forward, model) if previous is None else previous
     if switch is not None:
         switch.on = True
-    try:
-        output = type(model).forward(model, *args, **kwargs) if previous is None else previous(*args, **kwargs)
-    finally:
-        if switch is not None:
+        try:
+            output = forward(*args, **kwargs)
+        finally:
             switch.on = False
-    if switch is None:
-        return output
+    elif not torch.compiler.is_compiling() and sharding.is_sharded_linear(head):
+        with sharding.deferring(head, lambda hidden: Logits(hidden, head, 1.0, None)):
+            output = forward(*args, **kwargs)
+    else:
+        return forward(*args, **kwargs)
     if isinstance(output, tuple):
         return tuple([x.leftover() if isinstance(x, Logits) else x for x in output])
     return type(output)(**{name: x.leftover() if isinstance(x, Logits) else x for name, x in output.items()})
@@ -87,13 +94,13 @@ class Logits(Deferred):
     def __init__(self, hidden: Tensor, head: Module, inner: float, outer: float | None) -> None:
         self.hidden, self.head, self.inner, self.outer = hidden, head, inner, outer
         self.value: Tensor | None = None
-        self.fused = False
+        self.fused, self.sharded = False, not torch.compiler.is_compiling() and sharding.is_deferring(head)
 
     def compute(self) -> Tensor:
         if self.value is None:
             warnings.warn("rooftile: this model uses its logits beyond its loss, so they are computed", stacklevel=1)
             head: Any = self.head
-            z = F.linear(self.hidden, head.weight, head.bias)
+            z = sharding.call(head, self.hidden) if self.sharded else F.linear(self.hidden, head.weight, head.bias)
             z = z if self.inner == 1 else z * self.inner
             self.value = z if self.outer is None else z.tanh() * self.outer
         return self.value
@@ -139,15 +146,25 @@ def causal_lm_loss(
     """Stands in for transformers' loss, and so has its arguments."""
     if isinstance(logits, Logits) and logits.value is not None:
         logits = logits.value
-    source = logits.hidden if isinstance(logits, Logits) else logits
-    target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
-    target = target.to(source.device).reshape(source.shape[:-1])
-    count = num_items_in_batch.to(source.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
+    device = (logits.hidden if isinstance(logits, Logits) else logits).device
+    target = (F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels).to(device)
+    count = num_items_in_batch.to(device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
     if not isinstance(logits, Logits):
-        return cross_entropy(logits, target, ignore_index=ignore_index, normalizer=count)
+        value: Any = cross_entropy(
+            logits, target.reshape(logits.shape[:-1]), ignore_index=ignore_index, normalizer=count
+        )
+        return value.to_local() if is_dtensor(value) else value
+
+    def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        return linear_cross_entropy(
+            hidden, weight, target.reshape(hidden.shape[:-1]), linear_bias=bias, ignore_index=ignore_index,
+            normalizer=count, logit_scale=logits.inner * (logits.outer or 1.0), softcap=logits.outer,
+        )  # fmt: skip
+
     head: Any = logits.head
     logits.fused = True
-    return linear_cross_entropy(
-        source, head.weight, target, linear_bias=head.bias, ignore_index=ignore_index, normalizer=count,
-        logit_scale=logits.inner * (logits.outer or 1.0), softcap=logits.outer,
-    )  # fmt: skip
+    return (
+        sharding.loss_inside(head, logits.hidden, loss)
+        if logits.sharded
+        else loss(logits.hidden, head.weight, head.bias)
+    )

@@ -6,6 +6,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
+from rooftile.ops.cross_entropy import sharded
 from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream, check_labels
 from rooftile.ops.head import Head
 from rooftile.runtime import backends
@@ -25,20 +26,24 @@ class Pass:
         backend: str,
     ) -> None:
         self.layer, self._weight, self._options, self._extra = layer, weight, options, extra
-        self._kernels = backends.load(__package__, backend)
-        check_labels(labels, len(layer.weight), options.ignore_index, self._kernels.asserts(labels.device))
+        self._kernels = sharded.load(backend, options, len(layer.weight), extra)
+        if not options.group:
+            check_labels(labels, len(layer.weight), options.ignore_index, self._kernels.asserts(labels.device))
         fused = plain and layer.bias is None
         self._project = self._kernels.fused_head(layer.input, layer.weight, options) if fused else None
         self._labels = layer.gather(labels)
         #: For the visited tokens.
-        self.rows = RowOutputs.allocate(layer.input, layer.tokens, extra)
+        self.rows = RowOutputs.allocate(layer.input, layer.tokens, extra, options.group)
+        self._summaries: list[Tensor] = []
         # The chunk that the workspace holds, its hidden states, and its row factors if it was projected.
         self._held: tuple[slice, Tensor, Tensor | None] | None = None
 
     def forward(self, spans: Sequence[slice]) -> None:
-        """Fill `rows`. The last chunk stays in the workspace."""
+        """Fill `rows`. The last chunk stays in the workspace. A sharded vocabulary takes all spans at once."""
         for span in spans:
             self._load(span, first=True, keep=any(self.layer.needs) and span is spans[-1])
+        if self._options.group:
+            self._kernels.merge(self._summaries, self._labels, self._weight, self._options, self.rows)
 
     def backward(self, spans: Sequence[slice], upstream: Upstream) -> None:
         """Accumulate adjacent chunks that have had their `forward`. `upstream` is for their rows alone."""
@@ -61,7 +66,9 @@ class Pass:
             factors = self._project(hidden, layer.weight, labels, self._weight, self._options, out, grad)
         else:
             logits = layer.logits(hidden)
-            if first:
+            if first and self._options.group:
+                self._summaries.append(self._kernels.summarize(logits, labels, self._weight, self._options))
+            elif first:
                 self._kernels.forward(logits, labels, self._weight, self._options, out)
         self._held = (span, hidden, factors) if keep else None
 

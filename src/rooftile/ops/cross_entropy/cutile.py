@@ -115,7 +115,7 @@ def _backward(
     logits: Array, starts: Array, stride: int, col_stride: int, rows: int, width: int, labels: Array, weight: Array,
     mean_weight: Array, ignore_index: int, smoothing: float | None, logit_scale: float | None, softcap: float | None,
     stats: Array, d_losses: Array, d_squares: Array, d_entropies: Array, d_loss_stride: int, d_square_stride: int,
-    out: Array, out_stride: int, IN_STEP: bool, RAGGED: bool, BLOCK: int,
+    out: Array, out_stride: int, SHARDED: bool, IN_STEP: bool, RAGGED: bool, BLOCK: int,
 ) -> None:  # fmt: skip
     classes, blocks = tiles.short(width), ct.cdiv(width, BLOCK)
 
@@ -123,7 +123,8 @@ def _backward(
         row, block = tiles.divide(tile, blocks)
         given = tiles.read(labels, row)
         kept, label = given != ignore_index, tiles.short(ct.where((given >= 0) & (given < width), given, 0))
-        peak, log_total = tiles.load(stats, 2 * row), tiles.load(stats, 2 * row + 1)
+        own = (5 if SHARDED else 2) * row
+        peak, log_total = tiles.load(stats, own), tiles.load(stats, own + 1)
 
         # grad[j] = d_lse * softmax[j] - d_label * [j == label] - d_each * weight[j]
         d_loss = _scaled(tiles.load(d_losses, row * d_loss_stride), logit_scale)
@@ -132,6 +133,9 @@ def _backward(
         if smoothing is not None:
             d_label, d_each = d_label * (1 - smoothing), d_loss * smoothing / tiles.wide(width)
             d_lse = d_loss if weight is None else d_label + d_loss * smoothing * tiles.load(mean_weight, 0)
+        if SHARDED:
+            d_label, d_lse = d_loss * tiles.load(stats, own + 2), d_loss * tiles.load(stats, own + 3)
+            d_each = d_loss * tiles.load(stats, own + 4)
         if d_squares is not None:
             d_lse += _scaled(tiles.load(d_squares, row * d_square_stride), logit_scale) * 2 * (peak + log_total)
 

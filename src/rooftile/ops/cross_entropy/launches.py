@@ -53,7 +53,7 @@ def backward(
             kernels._backward, tiling.stream(profile_for(logits.device, kernels), rows, width), logits.device,
             logits, *layout.rows_of(logits), rows, width, labels, weight, *_scalars(weight, options),
             stats, *upstream, *map(layout.step, upstream[:2]), out, layout.rows_of(out).stride,
-            IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
+            SHARDED=bool(options.group), IN_STEP=layout.in_step(logits, out), RAGGED=layout.is_ragged(out),
         )  # fmt: skip
 
 

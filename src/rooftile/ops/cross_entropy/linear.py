@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.ops import head
 from rooftile.ops.cross_entropy.chunks import Pass, scale_formed
 from rooftile.ops.cross_entropy.objective import (
@@ -55,21 +56,22 @@ def linear_cross_entropy(
 
     The other arguments are `cross_entropy`'s.
     """
-    hidden, linear_weight, linear_bias, settings = head.prepare(
-        input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
-    )
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
-    extra, sharded = "predictions" if return_stats else "", process_group is not None or vocab_start is not None
-    objective = prepare(
-        input, len(linear_weight), target, weight, options, reduction, z_loss, normalizer, extra, sharded
-    )
-    return objective.result(target.shape, *apply(hidden, linear_weight, linear_bias, objective, settings))
+    input, local, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
+    hidden, local, bias, settings = head.prepare(input, local, bias, max_workspace_bytes, accum_dtype, skip_ignored)
+    target, normalizer = shard.locals(target=target, normalizer=normalizer)
+    weight = shard.per_class("weight", weight, linear_weight.shape[0])
+    options, extra = Options(ignore_index, label_smoothing, logit_scale, softcap), "predictions" if return_stats else ""
+    objective = prepare(input, len(local), target, weight, options, reduction, z_loss, normalizer, extra, shard)
+    return shard.results(objective.result(target.shape, *apply(hidden, local, bias, objective, settings)))
 
 
 def apply(
     hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, objective: Objective, settings: head.Settings
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The loss, its z term and the objective's extra."""
+    if objective.options.group and settings.max_workspace_bytes is None:
+        # All chunks but the last are computed twice, so they are as large as they ever get.
+        settings = settings._replace(max_workspace_bytes=head.LARGEST_WORKSPACE)
     needs, backend = head.needed(hidden, linear_weight, bias), backends.select("linear_cross_entropy", hidden)
     loss, penalty, extra = _LinearCrossEntropy.apply(hidden, linear_weight, bias, objective, settings, needs, backend)
     return loss, penalty, extra
@@ -144,7 +146,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 def _plain(objective: Objective) -> bool:
     """Decided by the call and not by the pass, so that forward, backward and no_grad agree on the logits' rounding."""
-    return not objective.z_loss and not objective.extra
+    return not objective.z_loss and not objective.extra and not objective.options.group
 
 
 def _run(ctx: Any, saved: tuple[Any, ...], upstream: Upstream | None) -> tuple[RowOutputs, tuple[Tensor, ...]]:
@@ -168,9 +170,10 @@ def _allocate(
     d_entropy: Tensor | None,
     needs: list[bool],
     extra: str,
-    *_: Any,
+    *rest: Any,
 ) -> tuple[Tensor, ...]:
-    return *RowOutputs.allocate(hidden, labels.shape[0], extra), *head.allocate_gradients(hidden, linear_weight, needs)
+    rows = RowOutputs.allocate(hidden, labels.shape[0], extra, Options(*rest[-len(Options._fields) :]).group)
+    return *rows, *head.allocate_gradients(hidden, linear_weight, needs)
 
 
 @library.register("linear_cross_entropy", _allocate)
@@ -194,15 +197,18 @@ def _head_pass(
     label_smoothing: float,
     logit_scale: float,
     softcap: float | None,
+    group: str,
+    vocab_start: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     settings = head.Settings(max_workspace_bytes, accumulate_wide, skip_ignored)
     per_token = d_loss is not None and (d_loss.dim() > 0 or d_entropy is not None)
     layer = head.Head(hidden, linear_weight, bias, (labels != ignore_index)[None], needs, settings, per_token)
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
     chunks = Pass(layer, labels, weight, options, extra, plain, backend)
     upstream = None if d_loss is None else Upstream(d_loss, d_square, d_entropy).map(layer.gather)
-    for span in layer.spans:
-        chunks.forward([span])
+    # Uneven shards are cut into different chunks, so the ranks meet only once, after the last.
+    for spans in [layer.spans] if group and layer.spans else [[span] for span in layer.spans]:
+        chunks.forward(spans)
         if upstream is not None:
-            chunks.backward([span], upstream.map(itemgetter(span)))
+            chunks.backward(spans, upstream.map(itemgetter(slice(spans[0].start, spans[-1].stop))))
     return *chunks.results(), *layer.gradients()

@@ -2,6 +2,7 @@
 
 A back end gives each row's loss and its statistics (m, log sum exp(z - m)) for some m near its largest logit. Their
 sum is the logsumexp L; kept apart, they stay exact for large logits. Ignored rows hold zeros.
+Over a sharded vocabulary, three factors for backward follow them: see `sharded`.
 """
 
 from collections.abc import Callable
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.runtime import checks
 from rooftile.runtime.library import compute_dtype, record
 
@@ -41,6 +44,9 @@ class Options(NamedTuple):
     label_smoothing: float
     logit_scale: float
     softcap: float | None
+    # Those of a `vocabulary.Shard`.
+    group: str = ""
+    vocab_start: int = 0
 
 
 class RowOutputs(NamedTuple):
@@ -58,11 +64,11 @@ class RowOutputs(NamedTuple):
         return (None, extra) if self.extra.is_floating_point() else (extra, None)
 
     @staticmethod
-    def allocate(like: Tensor, rows: int, extra: str) -> "RowOutputs":
+    def allocate(like: Tensor, rows: int, extra: str, group: str = "") -> "RowOutputs":
         dtype = compute_dtype(like.dtype)
         return RowOutputs(
             like.new_empty(rows, dtype=dtype),
-            like.new_empty((rows, 2), dtype=dtype),
+            like.new_empty((rows, 5 if group else 2), dtype=dtype),
             like.new_empty(
                 (rows, 2) if " and " in extra else rows if extra else 0,
                 dtype=torch.int64 if extra == "predictions" else dtype,
@@ -102,7 +108,7 @@ class Objective(NamedTuple):
         loss = self._reduce(rows.losses, 0)
         if not self.z_loss:
             return loss, None
-        penalty = self._reduce(rows.stats.sum(1).square() * self.z_loss, 1)
+        penalty = self._reduce(rows.stats[:, :2].sum(1).square() * self.z_loss, 1)
         return loss + penalty, penalty
 
     def upstream(self, grad: Tensor | None, d_entropy: Tensor | None = None, entropy: Tensor | None = None) -> Upstream:
@@ -150,12 +156,10 @@ def prepare(
     z_loss: float,
     normalizer: float | Tensor | None,
     extra: str,
-    sharded: bool,
+    shard: vocabulary.Shard,
 ) -> Objective:
     """Check the arguments that both cross entropies take, then count the divisors."""
-    if sharded:
-        raise NotImplementedError("process_group and vocab_start must be None: a sharded vocabulary is not supported")
-    if not 1 <= classes <= _MAX_CLASSES:
+    if not (0 if shard.group else 1) <= classes <= _MAX_CLASSES:
         raise ValueError(f"the logits must have 1 to {_MAX_CLASSES} classes, got {classes}")
     checks.tensor("target", target, checks.INTEGERS, shape=input.shape[:-1], device=input.device)
     if weight is not None:
@@ -166,6 +170,8 @@ def prepare(
         checks.number("label_smoothing", options.label_smoothing, 0, 1),
         checks.number("logit_scale", options.logit_scale),
         None if options.softcap is None else checks.number("softcap", options.softcap, 0, above=True),
+        shard.group,
+        shard.start,
     )
     z_loss = checks.number("z_loss", z_loss, 0)
     if normalizer is not None and reduction != "mean":
@@ -182,24 +188,36 @@ def prepare(
     elif reduction == "mean":
         kept = labels != options.ignore_index
         count = kept.sum().clamp_min(1)
-        # Clamping keeps a bad label inside the table; the forward pass reports it.
-        total = count if weight is None else _zero_to_inf(weight[labels.clamp(0, classes - 1)].where(kept, 0).sum())
-        divisors = total, count
+        divisors = count if weight is None else _zero_to_inf(_label_weights(weight, labels, kept, shard)), count
     return Objective(labels, weight, options, reduction, z_loss, divisors, extra)
 
 
+def _label_weights(weight: Tensor, labels: Tensor, kept: Tensor, shard: vocabulary.Shard) -> Tensor:
+    """Their sum. A label outside the table is another rank's, or else a bad one, which the forward pass reports."""
+    local = labels - shard.start
+    total = F.pad(weight, (0, 1))[local.where(kept & (local >= 0) & (local < len(weight)), len(weight))].sum()
+    return vocabulary.total(total, shard.group) if shard.group else total
+
+
+def require(valid: Tensor, error: type[Exception], message: str) -> None:
+    """Raise at once on the CPU, and else by an assert that waits for nothing."""
+    if not valid.is_cpu:
+        torch._assert_async(valid.all(), message)
+    elif not valid.all():
+        raise error(message)
+
+
 def check_labels(labels: Tensor, classes: int, ignore_index: int, kernel_asserts: bool) -> None:
-    """Raise at a label that names no class: at once on the CPU, and else by an assert that waits for nothing."""
+    """Raise at a label that names no class, unless the kernel will."""
     if kernel_asserts and not labels.is_cpu:
         return
     valid = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
     message = f"target must be in [0, {classes}) or equal ignore_index ({ignore_index})"
     if ignore_index == MASKED:
         message = f"tokens must be in [0, {classes}) wherever the mask is set"
-    if not labels.is_cpu:
-        torch._assert_async(valid.all(), message)
-    elif not valid.all():
-        raise IndexError(f"{message}, got {labels[~valid][0].item()}")
+    if labels.is_cpu and not valid.all():
+        message += f", got {labels[~valid][0].item()}"
+    require(valid, IndexError, message)
 
 
 def as_divisor(normalizer: float | Tensor, like: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
+from rooftile.ops.cross_entropy import sharded
 from rooftile.ops.cross_entropy.objective import (
     CrossEntropyResult,
     Objective,
@@ -51,13 +53,16 @@ def cross_entropy(
         normalizer: Replaces the mean's divisor, as Hugging Face's `num_items_in_batch` does.
         overwrite_input: Lets backward write the gradient over the logits, which must be contiguous.
         return_stats: Returns a `CrossEntropyResult` in place of the loss alone.
-        process_group, vocab_start: Reserved for a sharded vocabulary.
+        process_group: Its ranks each hold some of the classes, and of their weights. Labels count all of them.
+        vocab_start: This rank's first class. By default, its rank times its count of classes.
     """
-    checks.tensor("input", input, min_dims=1)
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
-    extra, sharded = "predictions" if return_stats else "", process_group is not None or vocab_start is not None
-    objective = prepare(input, input.shape[-1], target, weight, options, reduction, z_loss, normalizer, extra, sharded)
-    return objective.result(target.shape, *apply(input, objective, overwrite_input))
+    logits, shard = vocabulary.split("input", input, -1, process_group, vocab_start)
+    checks.tensor("input", logits, min_dims=1)
+    target, normalizer = shard.locals(target=target, normalizer=normalizer)
+    weight = shard.per_class("weight", weight, input.shape[-1])
+    options, extra = Options(ignore_index, label_smoothing, logit_scale, softcap), "predictions" if return_stats else ""
+    objective = prepare(logits, logits.shape[-1], target, weight, options, reduction, z_loss, normalizer, extra, shard)
+    return shard.results(objective.result(target.shape, *apply(logits, objective, overwrite_input)))
 
 
 def apply(logits: Tensor, objective: Objective, overwrite_input: bool) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -92,13 +97,17 @@ class _CrossEntropy(torch.autograd.Function):
             return _backward(input, labels, weight, stats, *upstream, ctx.backend, *options), None, None, None
         # Outside the registered op: autograd and the compilers both miss a write to a saved tensor made inside one.
         result = input.detach()
-        backends.load(__package__, ctx.backend).backward(input, labels, weight, options, stats, upstream, result)
+        sharded.load(ctx.backend, options, input.shape[-1]).backward(
+            input, labels, weight, options, stats, upstream, result
+        )
         torch.autograd.graph.increment_version(input)
         return result, None, None, None
 
 
-def _allocate_rows(input: Tensor, labels: Tensor, weight: Tensor | None, extra: str, *_: Any) -> RowOutputs:
-    return RowOutputs.allocate(input, labels.shape[0], extra)
+def _allocate_rows(
+    input: Tensor, labels: Tensor, weight: Tensor | None, extra: str, backend: str, *options: Any
+) -> RowOutputs:
+    return RowOutputs.allocate(input, labels.shape[0], extra, Options(*options).group)
 
 
 def _allocate_gradient(input: Tensor, *_: Any) -> Tensor:
@@ -116,11 +125,17 @@ def _forward(
     label_smoothing: float,
     logit_scale: float,
     softcap: float | None,
+    group: str,
+    vocab_start: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = backends.load(__package__, backend)
-    check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
-    rows = _allocate_rows(input, labels, weight, extra)
-    kernels.forward(input, labels, weight, Options(ignore_index, label_smoothing, logit_scale, softcap), rows)
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
+    kernels, rows = (
+        sharded.load(backend, options, input.shape[-1], extra),
+        _allocate_rows(input, labels, weight, extra, backend, *options),
+    )
+    if not group:
+        check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
+    kernels.forward(input, labels, weight, options, rows)
     return rows
 
 
@@ -138,9 +153,10 @@ def _backward(
     label_smoothing: float,
     logit_scale: float,
     softcap: float | None,
+    group: str,
+    vocab_start: int,
 ) -> Tensor:
-    options, grad = Options(ignore_index, label_smoothing, logit_scale, softcap), _allocate_gradient(input)
-    backends.load(__package__, backend).backward(
-        input, labels, weight, options, stats, Upstream(d_loss, d_square, d_entropy), grad
-    )
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
+    upstream, grad = Upstream(d_loss, d_square, d_entropy), _allocate_gradient(input)
+    sharded.load(backend, options, input.shape[-1]).backward(input, labels, weight, options, stats, upstream, grad)
     return grad

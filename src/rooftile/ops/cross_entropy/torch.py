@@ -30,7 +30,7 @@ def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Opti
             predictions[span] = z.argmax(1).where(kept, -1)
         if options.softcap is not None:
             z.div_(options.softcap).tanh_().mul_(options.softcap)
-        peak = z.amax(1)
+        peak = z.amax(1).clamp_min(torch.finfo(z.dtype).min)
         log_total = z.sub_(peak[:, None]).exp().sum(1).log()
         if entropies is not None:
             log_p = (z - log_total[:, None]).clamp_min_(_LOG_ZERO)
@@ -61,14 +61,17 @@ def backward(
     d_loss = upstream.loss.expand(labels.shape) * options.logit_scale
     d_label = d_loss * (1 - smoothing) * w[labels]
     d_lse = d_label + d_loss * smoothing * w.mean()
+    d_each = d_loss * (smoothing / classes)
+    if options.group:
+        d_label, d_lse, d_each = (d_loss[:, None] * stats[:, 2:]).unbind(1)
     if upstream.square is not None:
-        d_lse += upstream.square * stats.sum(1) * (2 * options.logit_scale)
+        d_lse += upstream.square * stats[:, :2].sum(1) * (2 * options.logit_scale)
     for span, x in _blocks(logits):
         z = x.to(stats.dtype) * options.logit_scale
         if options.softcap is not None:
             slope = 1 - z.div_(options.softcap).tanh_().square()
             z.mul_(options.softcap)
-        log_p, factor = z.sub_(stats[span, :1]).sub_(stats[span, 1:]), d_lse[span, None]
+        log_p, factor = z.sub_(stats[span, :1]).sub_(stats[span, 1:2]), d_lse[span, None]
         if upstream.entropy is not None:
             d_entropy, entropy = upstream.entropy[span].split(1, 1)
             factor = log_p.clamp_min(_LOG_ZERO).add_(entropy).mul_(-options.logit_scale * d_entropy).add_(factor)
@@ -76,7 +79,7 @@ def backward(
         label = labels[span, None]
         grad.scatter_(1, label, grad.gather(1, label) - d_label[span, None])
         if smoothing:
-            grad.addcmul_(d_loss[span, None], w, value=-smoothing / classes)
+            grad.addcmul_(d_each[span, None], w, value=-1)
         if options.softcap is not None:
             grad *= slope
         out.view(-1, classes)[span] = grad.masked_fill_(~kept[span, None], 0)

@@ -173,7 +173,7 @@ def _backward(
     labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
     logit_scale: tl.tensor, softcap: tl.tensor, stats: tl.tensor, d_losses: tl.tensor, d_squares: tl.tensor,
     d_entropies: tl.tensor, d_loss_stride: tl.tensor, d_square_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
-    IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+    SHARDED: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(width, BLOCK)
     for tile in range(tiles.program(), rows.to(tl.int64) * blocks, tl.num_programs(0)):
@@ -182,7 +182,8 @@ def _backward(
         label = tl.load(labels + row)
         kept = label != ignore_index
         label = tl.where((label >= 0) & (label < width), label, 0).to(tl.int32)
-        peak, log_total = tl.load(stats + 2 * row), tl.load(stats + 2 * row + 1)
+        own = stats + (5 if SHARDED else 2) * row
+        peak, log_total = tl.load(own), tl.load(own + 1)
 
         # grad[j] = d_lse * softmax[j] - d_label * [j == label] - d_each * weight[j]
         d_loss = _scaled(tl.load(d_losses + row * d_loss_stride), logit_scale)
@@ -197,6 +198,10 @@ def _backward(
                 d_lse = d_loss
             else:
                 d_lse = d_label + d_loss * smoothing * tl.load(mean_weight)
+        if SHARDED:
+            d_label, d_lse = d_loss * tl.load(own + 2), d_loss * tl.load(own + 3)
+            if smoothing is not None:
+                d_each = d_loss * tl.load(own + 4)
         if d_squares is not None:
             d_lse += _scaled(tl.load(d_squares + row * d_square_stride), logit_scale) * 2 * (peak + log_total)
         d_entropy, entropy = None, None

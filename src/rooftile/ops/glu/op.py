@@ -1,11 +1,13 @@
 """`swiglu` and `geglu`. They save their inputs, and backward recomputes the activation."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rooftile.distributed import dtensor
 from rooftile.ops.glu import reference
 from rooftile.runtime import backends, checks, layout, library
 
@@ -14,6 +16,9 @@ backends.declare("swiglu", "geglu")
 
 def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
     """`down_multiplier * silu(gate_multiplier * gate) * up`. The halves of a packed projection are read in place."""
+    if dtensor.among(gate, up):
+        function = partial(swiglu, gate_multiplier=gate_multiplier, down_multiplier=down_multiplier)
+        return dtensor.map_rows(function, {"gate": gate, "up": up}, {}, whole=None)
     backend = _check("swiglu", gate, up)
     multipliers = checks.number("gate_multiplier", gate_multiplier), checks.number("down_multiplier", down_multiplier)
     if backend == "torch":
@@ -24,6 +29,8 @@ def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multi
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
     """`gelu(gate, approximate="tanh") * up`. The halves of a packed projection are read in place."""
+    if dtensor.among(gate, up):
+        return dtensor.map_rows(geglu, {"gate": gate, "up": up}, {}, whole=None)
     backend = _check("geglu", gate, up)
     if backend == "torch":
         return reference.geglu(gate, up)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.ops import head
 from rooftile.ops.cross_entropy import linear
 from rooftile.ops.cross_entropy.chunks import Pass, scale_formed
@@ -58,6 +59,13 @@ def linear_grpo_loss(
 
     The head's arguments are `linear_cross_entropy`'s.
     """
+    input, linear_weight, linear_bias, shard = vocabulary.split_head(
+        input, linear_weight, linear_bias, process_group, vocab_start
+    )
+    tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, normalizer = shard.locals(
+        tokens=tokens, advantages=advantages, mask=mask, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs,
+        vllm_is_ratio=vllm_is_ratio, normalizer=normalizer,
+    )  # fmt: skip
     input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
     hidden, linear_weight, linear_bias, settings = head.prepare(
         input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
@@ -71,17 +79,18 @@ def linear_grpo_loss(
         hidden, tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, rule, max_completion_length,
         normalizer,
     )  # fmt: skip
-    extra, sharded = "logged entropy" if return_entropy else "", process_group is not None or vocab_start is not None
-    objective = per_token(input, len(linear_weight), policy.labels, options, extra, sharded)
+    extra = "logged entropy" if return_entropy else ""
+    objective = per_token(input, len(linear_weight), policy.labels, options, extra, shard)
     operands, backend = (hidden, linear_weight, linear_bias), backends.select("linear_grpo_loss", hidden)
     needs = head.needed(*operands)
     # A frozen head is as cheap with per-token outputs, and in fp16 a weight's gradient must wait for the loss scale.
-    if not any(needs[1:]) or hidden.dtype == torch.float16:
+    # Sharded, no token's log-probability is known before the last chunk.
+    if not any(needs[1:]) or hidden.dtype == torch.float16 or shard.group:
         found = result(objective, tokens.shape, *linear.apply(*operands, objective, settings))
         loss, terms, means = Loss.apply(found.logprobs, policy, backend)
-        return policy.result(loss, terms, means, found.logprobs, found.entropy)
+        return shard.results(policy.result(loss, terms, means, found.logprobs, found.entropy))
     loss, terms, means, logprobs, entropy = _LinearGRPO.apply(*operands, policy, objective, settings, needs, backend)
-    return policy.result(loss, terms, means, logprobs, entropy.view(tokens.shape) if extra else None)
+    return shard.results(policy.result(loss, terms, means, logprobs, entropy.view(tokens.shape) if extra else None))
 
 
 class _LinearGRPO(torch.autograd.Function):
@@ -100,7 +109,7 @@ class _LinearGRPO(torch.autograd.Function):
         saved = hidden, linear_weight, bias, objective.labels, policy.divisor, *policy.batch
         ctx.save_for_backward(*saved)
         ctx.needs, ctx.backend = needs, backend
-        ctx.options = needs, objective.extra, backend, *settings, *objective.options[2:], *policy.rule
+        ctx.options = needs, objective.extra, backend, *settings, *objective.options[2:4], *policy.rule
         logprobs, entropy, *formed = _head_pass(*saved, *ctx.options)
         ctx.formed = formed
         loss, terms, means, _ = policy.evaluate(logprobs, backend)

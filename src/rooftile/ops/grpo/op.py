@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.ops.cross_entropy.objective import MASKED
 from rooftile.ops.grpo.policy import GRPOResult, Loss, check_rule, prepare
 from rooftile.ops.logprobs.op import check_tokens, from_logits, transforms
@@ -65,6 +66,11 @@ def grpo_loss(
 
     The other arguments are the parameters of sapo and vespo, and `token_logprobs`'s.
     """
+    logits, shard = vocabulary.split("logits", logits, -1, process_group, vocab_start)
+    tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, normalizer = shard.locals(
+        tokens=tokens, advantages=advantages, mask=mask, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs,
+        vllm_is_ratio=vllm_is_ratio, normalizer=normalizer,
+    )  # fmt: skip
     check_tokens("logits", logits, tokens)
     options = transforms(MASKED, logit_scale, softcap, temperature)
     rule = check_rule(
@@ -75,7 +81,7 @@ def grpo_loss(
         logits, tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, rule, max_completion_length,
         normalizer,
     )  # fmt: skip
-    extra, sharded = "logged entropy" if return_entropy else "", process_group is not None or vocab_start is not None
-    found = from_logits(logits, policy.labels, options, extra, overwrite_input, sharded)
+    extra = "logged entropy" if return_entropy else ""
+    found = from_logits(logits, policy.labels, options, extra, overwrite_input, shard)
     loss, per_token, means = Loss.apply(found.logprobs, policy, backends.select("grpo_loss", logits))
-    return policy.result(loss, per_token, means, found.logprobs, found.entropy)
+    return shard.results(policy.result(loss, per_token, means, found.logprobs, found.entropy))

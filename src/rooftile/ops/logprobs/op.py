@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.ops import head
 from rooftile.ops.cross_entropy import linear, op
 from rooftile.ops.cross_entropy.objective import Objective, Options, prepare
@@ -37,10 +38,13 @@ def token_logprobs(
 
     The other arguments are `cross_entropy`'s.
     """
+    logits, shard = vocabulary.split("logits", logits, -1, process_group, vocab_start)
+    tokens = shard.local("tokens", tokens)
     check_tokens("logits", logits, tokens)
     options = transforms(ignore_index, logit_scale, softcap, temperature)
-    sharded = process_group is not None or vocab_start is not None
-    return from_logits(logits, tokens, options, "entropy" if return_entropy else "", overwrite_input, sharded)
+    return shard.results(
+        from_logits(logits, tokens, options, "entropy" if return_entropy else "", overwrite_input, shard)
+    )
 
 
 def linear_token_logprobs(
@@ -64,14 +68,18 @@ def linear_token_logprobs(
 
     The head's arguments are `linear_cross_entropy`'s.
     """
+    input, linear_weight, linear_bias, shard = vocabulary.split_head(
+        input, linear_weight, linear_bias, process_group, vocab_start
+    )
+    tokens = shard.local("tokens", tokens)
     input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
     hidden, linear_weight, linear_bias, settings = head.prepare(
         input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
     )
     options = transforms(ignore_index, logit_scale, softcap, temperature)
-    sharded = process_group is not None or vocab_start is not None
-    objective = per_token(input, len(linear_weight), tokens, options, "entropy" if return_entropy else "", sharded)
-    return result(objective, tokens.shape, *linear.apply(hidden, linear_weight, linear_bias, objective, settings))
+    objective = per_token(input, len(linear_weight), tokens, options, "entropy" if return_entropy else "", shard)
+    outputs = linear.apply(hidden, linear_weight, linear_bias, objective, settings)
+    return shard.results(result(objective, tokens.shape, *outputs))
 
 
 def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
@@ -93,17 +101,19 @@ def transforms(ignore_index: int, logit_scale: float, softcap: float | None, tem
     return Options(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
 
 
-def per_token(x: Tensor, classes: int, tokens: Tensor, options: Options, extra: str, sharded: bool) -> Objective:
-    return prepare(x, classes, tokens, None, options, "none", 0.0, None, extra, sharded)
+def per_token(
+    x: Tensor, classes: int, tokens: Tensor, options: Options, extra: str, shard: vocabulary.Shard
+) -> Objective:
+    return prepare(x, classes, tokens, None, options, "none", 0.0, None, extra, shard)
 
 
 def from_logits(
-    logits: Tensor, tokens: Tensor, options: Options, extra: str, overwrite_input: bool, sharded: bool
+    logits: Tensor, tokens: Tensor, options: Options, extra: str, overwrite_input: bool, shard: vocabulary.Shard
 ) -> LogprobsResult:
     """For checked arguments. An unused position is ignored and not sliced off, so its gradient needs no copy."""
     unused = logits.shape[:-1] != tokens.shape
     labels = torch.cat([tokens.long(), _ignored(tokens, options.ignore_index)], -1) if unused else tokens
-    objective = per_token(logits, logits.shape[-1], labels, options, extra, sharded)
+    objective = per_token(logits, logits.shape[-1], labels, options, extra, shard)
     return result(objective, labels.shape, *op.apply(logits, objective, overwrite_input), unused)
 
 

@@ -1,10 +1,12 @@
 """The norms. Backward reads each row anyway, so they save no statistics and recompute them there."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rooftile.distributed import dtensor
 from rooftile.ops.norm import reference
 from rooftile.runtime import backends, checks, library
 from rooftile.runtime.library import allocate_if
@@ -22,6 +24,10 @@ def rms_norm(
         casting: "llama" rounds the normalised value to the input's dtype before scaling it, and returns the promoted
             dtype. "gemma" (or "none") rounds once, to the input's dtype.
     """
+    if dtensor.among(input, weight):
+        return dtensor.map_rows(
+            partial(rms_norm, eps=eps, offset=offset, casting=casting), {"input": input}, {"weight": (weight, ())}
+        )
     options = _check_rms(input, weight, eps, offset, casting)
     backend = backends.select("rms_norm", input, weight)
     if backend == "torch":
@@ -43,6 +49,9 @@ def add_rms_norm(
 
     The sum has the promoted dtype, so an fp32 residual stays fp32. The norm's dtype follows `input`.
     """
+    if dtensor.among(input, residual, weight):
+        function = partial(add_rms_norm, eps=eps, offset=offset, casting=casting)
+        return dtensor.map_rows(function, {"input": input, "residual": residual}, {"weight": (weight, ())})
     options = _check_rms(input, weight, eps, offset, casting)
     checks.tensor("residual", residual, shape=input.shape, device=input.device)
     backend = backends.select("add_rms_norm", input, residual, weight)
@@ -56,6 +65,8 @@ def rms_norm_and_input(
     input: Tensor, weight: Tensor | None, eps: float, *, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
+    if dtensor.among(input, weight):
+        return rms_norm(input, weight, eps, offset=offset, casting=casting), input
     options, backend = _check_rms(input, weight, eps, offset, casting), backends.select("rms_norm", input, weight)
     if backend == "torch" or not input.requires_grad:
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
@@ -65,6 +76,10 @@ def rms_norm_and_input(
 
 def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Dynamic tanh, `weight * tanh(alpha * input) + bias`, in the input's dtype. `alpha` has one element."""
+    if dtensor.among(input, alpha, weight, bias):
+        return dtensor.map_rows(
+            dyt, {"input": input}, {"alpha": (alpha, ()), "weight": (weight, [-1]), "bias": (bias, [-1])}, whole=None
+        )
     checks.tensor("input", input, min_dims=1)
     checks.single("alpha", alpha, device=input.device)
     checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
@@ -84,6 +99,10 @@ def poly_norm(input: Tensor, weight: Tensor, bias: Tensor | None = None, eps: fl
 
     N is the RMS norm with no weight, and `bias` has one element.
     """
+    if dtensor.among(input, weight, bias):
+        return dtensor.map_rows(
+            partial(poly_norm, eps=eps), {"input": input}, {"weight": (weight, ()), "bias": (bias, ())}
+        )
     checks.tensor("input", input, min_dims=1)
     checks.tensor("weight", weight, shape=(3,), device=input.device)
     if bias is not None:

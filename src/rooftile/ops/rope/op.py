@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import dtensor
 from rooftile.ops.rope import reference
 from rooftile.runtime import backends, checks, library
 
@@ -19,6 +20,9 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
         cos, sin: (1 or batch, length, R), R even. Channels past R pass through. The tables' two halves are equal, so
             only the first is read. They get no gradient.
     """
+    if dtensor.among(q, k, cos, sin):
+        along = 0 if isinstance(cos, Tensor) and cos.shape[:1] != (1,) else None, 2, None
+        return dtensor.map_rows(rope, {"q": q, "k": k}, {"cos": (cos, along), "sin": (sin, along)}, free=1)
     for name, x, dims in ("q", q, 4), ("k", k, 4), ("cos", cos, 3):
         checks.tensor(name, x)
         if x.dim() != dims:

@@ -1,10 +1,12 @@
 """`softmax` and `log_softmax`. Each saves only its output."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from rooftile.distributed import dtensor
 from rooftile.ops.softmax import reference
 from rooftile.runtime import backends, checks, library
 
@@ -22,6 +24,10 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) 
 
 
 def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Tensor:
+    if dtensor.among(input):
+        return dtensor.map_rows(
+            partial(_softmax, dim=dim, dtype=dtype, log=log), {"input": input}, {}, whole=checks.integer("dim", dim)
+        )
     checks.one_of("dtype", dtype, (None, *checks.FLOATS))
     checks.tensor("input", input, checks.FLOATS if dtype is None else (*checks.FLOATS, *checks.INTEGERS, torch.bool))
     dims = max(1, input.dim())

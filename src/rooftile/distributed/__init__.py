@@ -1,0 +1,1 @@
+"""What the ops need of torch.distributed: DTensors as local tensors, and a vocabulary that is split over ranks."""

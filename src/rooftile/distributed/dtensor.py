@@ -1,0 +1,109 @@
+"""Runs a row op on each rank's part of DTensors. It makes no collective, and refuses what would need one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from torch import Tensor
+
+from rooftile.runtime.checks import is_dtensor
+
+T = TypeVar("T")
+#: A tensor beside the rows, and for each of its dimensions, the rows' dimension that it runs along, if any.
+Companion = tuple[Tensor | None, Sequence[int | None]]
+
+
+def among(*tensors: Tensor | None) -> bool:
+    for x in tensors:  # noqa: SIM110 (a generator would double the cost, on every call of an op)
+        if is_dtensor(x):
+            return True
+    return False
+
+
+def map_rows(
+    function: Callable[..., T],
+    rows: dict[str, Any],
+    companions: dict[str, Companion],
+    whole: int | None = -1,
+    free: int | None = None,
+) -> T:
+    """`function` of the local tensors. Each result is sharded like its counterpart in `rows`.
+
+    The op needs dimension `whole` in one piece. Only in dimension `free` may the rows' sizes differ.
+    """
+    name, first = next(iter(rows.items()))
+    if not is_dtensor(first):
+        raise TypeError(f"{name} must be a DTensor when another argument is one, got {type(first).__name__}")
+    dims = [sharded_dim(name, placement) for placement in first.placements]
+    cut = [dim for dim in dims if dim is not None]
+    if len(set(cut)) < len(cut) or (whole is not None and first.dim() and whole % first.dim() in cut):
+        needs = "sharded at most once on each dimension" + f", and not on dimension {whole}" * (whole is not None)
+        raise ValueError(f"{name} must be {needs}, got {first.placements}: redistribute it")
+    for other, x in rows.items():
+        if not is_dtensor(x) or (x.device_mesh, x.placements) != (first.device_mesh, first.placements):
+            got = getattr(x, "placements", "a plain tensor")
+            raise ValueError(
+                f"{other} must be a DTensor with {name}'s mesh and placements {first.placements}, got {got}"
+            )
+        if x.dim() != first.dim() or any(x.shape[dim] != first.shape[dim] for dim in cut if dim != free):
+            raise ValueError(f"{other} must match {name}'s shape {tuple(first.shape)}, got {tuple(x.shape)}")
+    local = {key: x.to_local() for key, x in rows.items()}
+    local |= {key: _beside(key, x, along, first, dims) for key, (x, along) in companions.items()}
+    results: Any = function(**local)
+    return cast(T, _like(results, first) if isinstance(results, Tensor) else tuple(map(_like, results, rows.values())))
+
+
+def sharded_dim(name: str, placement: Any) -> int | None:
+    """None where the tensor is replicated."""
+    if type(placement).__name__ not in ("Shard", "Replicate"):
+        raise ValueError(f"{name} must have only Shard and Replicate placements, got {placement!r}: redistribute it")
+    return placement.dim if placement.is_shard() else None
+
+
+def part(size: int, mesh: Any, mesh_dim: int) -> tuple[int, int]:
+    """The start and length of this rank's part, cut as `Shard` cuts."""
+    step = (size + mesh.size(mesh_dim) - 1) // mesh.size(mesh_dim)
+    start = min(size, step * mesh.get_local_rank(mesh_dim))
+    return start, min(step, size - start)
+
+
+def replicated(x: Tensor, mesh: Any) -> Any:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def _beside(name: str, x: Any, along: Sequence[int | None], first: Any, dims: list[int | None]) -> Any:
+    """A companion's local part. Where the rows are sharded and it is not, each rank has a share of its gradient."""
+    from torch.distributed.tensor import Partial
+
+    if not isinstance(x, Tensor):
+        return x
+    mesh, along = first.device_mesh, [None if dim is None else dim % first.dim() for dim in along]
+    x = x if is_dtensor(x) else replicated(x, mesh)
+    if x.device_mesh != mesh:
+        raise ValueError(f"{name} must be on the input's mesh {mesh}, got {x.device_mesh}")
+    gradient, cuts = [], []
+    for mesh_dim, (placement, dim) in enumerate(zip(x.placements, dims, strict=True)):
+        mine = along.index(dim) if dim is not None and dim in along and x.dim() == len(along) else None
+        if sharded_dim(name, placement) not in (None, mine):
+            raise ValueError(f"{name} must be replicated, or sharded along with the input, got {x.placements}")
+        if mine is not None and x.shape[mine] != first.shape[dim]:
+            raise ValueError(f"{name} must have size {first.shape[dim]} in dimension {mine}, got {tuple(x.shape)}")
+        gradient.append(Partial() if dim is not None and placement.is_replicate() else placement)
+        if mine is not None and placement.is_replicate():
+            cuts.append((mine, *part(x.shape[mine], mesh, mesh_dim)))
+    local = x.to_local(grad_placements=gradient)
+    for cut in cuts:
+        local = local.narrow(*cut)
+    return local
+
+
+def _like(local: Tensor, x: Any) -> Any:
+    """The whole has its dimensions in memory in the same order as the part."""
+    from torch.distributed.tensor import DTensor
+
+    strides, step = [0] * x.dim(), 1
+    inward = list(range(x.dim() - 1, -1, -1))
+    for dim in inward if local.is_contiguous() else sorted(inward, key=local.stride):
+        strides[dim], step = step, step * x.shape[dim]
+    return DTensor.from_local(local, x.device_mesh, x.placements, run_check=False, shape=x.shape, stride=tuple(strides))

@@ -1,0 +1,144 @@
+"""A vocabulary that is split over ranks: the losses' arguments for it, and their collectives.
+
+Groups travel by name, which an operator can take. The empty name stands for one rank.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from rooftile.distributed import dtensor
+from rooftile.runtime import checks, library
+
+T = TypeVar("T")
+
+
+class Shard(NamedTuple):
+    """Where this rank's classes begin. `mesh` and `mesh_dim` are those of DTensor arguments."""
+
+    group: str = ""
+    start: int = 0
+    mesh: Any = None
+    mesh_dim: int | None = None
+
+    def local(self, name: str, x: Any) -> Any:
+        """An argument that every rank holds whole."""
+        if self.mesh is None or not checks.is_dtensor(x):
+            return x
+        if x.device_mesh != self.mesh or not all(placement.is_replicate() for placement in x.placements):
+            raise ValueError(
+                f"{name} must be replicated over the vocabulary's mesh, got {x.placements}: redistribute it"
+            )
+        return x.to_local()
+
+    def locals(self, **tensors: Any) -> list[Any]:
+        return [self.local(name, x) for name, x in tensors.items()]
+
+    def per_class(self, name: str, x: Any, classes: int) -> Any:
+        """This rank's part of a vector over the classes. Beside DTensors it is given for all `classes`."""
+        if self.mesh is None or not hasattr(x, "shape"):
+            return x
+        if x.shape != (classes,):
+            raise ValueError(f"{name} must have shape ({classes},), got {tuple(x.shape)}")
+        if self.mesh_dim is None:
+            return self.local(name, x)
+        if checks.is_dtensor(x) and x.device_mesh == self.mesh and _split_over(name, x, 0) == self.mesh_dim:
+            return x.to_local()
+        if x.requires_grad and name != "weight":
+            raise ValueError(f"{name} must be sharded like linear_weight, since it needs a gradient")
+        return self.local(name, x).narrow(0, *dtensor.part(classes, self.mesh, self.mesh_dim))
+
+    def results(self, results: T) -> T:
+        """DTensors for DTensors."""
+        if self.mesh is None:
+            return results
+        wrapped: T = tree_map_only(Tensor, lambda x: dtensor.replicated(x, self.mesh), results)
+        return wrapped
+
+
+def split(name: str, x: Any, dim: int, process_group: Any, vocab_start: int | None) -> tuple[Tensor, Shard]:
+    """The local part of a tensor whose dimension `dim` is the classes."""
+    if checks.is_dtensor(x):
+        if process_group is not None or vocab_start is not None:
+            raise ValueError(f"process_group and vocab_start must be None when {name} is a DTensor, which has its own")
+        mesh, mesh_dim = x.device_mesh, _split_over(name, x, dim)
+        if mesh_dim is None:
+            return x.to_local(), Shard(mesh=mesh)
+        group = mesh.get_group(mesh_dim).group_name if mesh.size(mesh_dim) > 1 else ""
+        return x.to_local(), Shard(group, dtensor.part(x.shape[dim], mesh, mesh_dim)[0], mesh, mesh_dim)
+    if process_group is None and vocab_start is None:
+        return x, Shard()
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be a torch.distributed group, got {type(process_group).__name__}")
+    checks.tensor(name, x, min_dims=1)
+    if process_group is None or process_group.size() == 1:
+        if vocab_start:
+            raise ValueError(f"vocab_start must be 0 without a process_group of several ranks, got {vocab_start}")
+        return x, Shard()
+    start = (
+        process_group.rank() * x.shape[dim] if vocab_start is None else checks.integer("vocab_start", vocab_start, 0)
+    )
+    return x, Shard(process_group.group_name, start)
+
+
+def split_head(
+    input: Any, linear_weight: Any, linear_bias: Any, process_group: Any, vocab_start: int | None
+) -> tuple[Tensor, Tensor, Tensor | None, Shard]:
+    """A head's local operands. The input's gradient will be summed over the ranks."""
+    if checks.is_dtensor(linear_weight) != checks.is_dtensor(input):
+        raise TypeError(
+            "input and linear_weight must both be DTensors, or neither. Under FSDP, call this inside the forward of "
+            "the module that holds the weight, where it is whole"
+        )
+    weight, shard = split("linear_weight", linear_weight, 0, process_group, vocab_start)
+    if shard.mesh is not None:
+        input, linear_bias = (
+            shard.local("input", input),
+            shard.per_class("linear_bias", linear_bias, len(linear_weight)),
+        )
+    if shard.group and isinstance(input, Tensor) and input.requires_grad:
+        input = _Shared.apply(input, shard.group)
+    return input, weight, linear_bias, shard
+
+
+def _split_over(name: str, x: Any, dim: int) -> int | None:
+    """The mesh's dimension over which x's classes are split, if they are."""
+    dims = [dtensor.sharded_dim(name, placement) for placement in x.placements]
+    cut = [mesh_dim for mesh_dim, own in enumerate(dims) if own is not None]
+    if len(cut) > 1 or (cut and dims[cut[0]] != dim % x.dim()):
+        raise ValueError(f"{name} must be sharded on its classes alone, and once, got {x.placements}: redistribute it")
+    return cut[0] if cut else None
+
+
+def _named(group: Any) -> Any:
+    return dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined]
+
+
+def gather(x: Tensor, group: str) -> Tensor:
+    """Every rank's x, stacked."""
+    ranks = _named(group)
+    gathered = x.new_empty((ranks.size(), *x.shape))
+    dist.all_gather(list(gathered.unbind()), x, ranks)
+    return gathered
+
+
+@library.register("sum_over_ranks", lambda x, group: x.new_empty(x.shape))
+def total(x: Tensor, group: str) -> Tensor:
+    summed = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(summed, group=_named(group))
+    return summed
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        return total(grad, ctx.group), None

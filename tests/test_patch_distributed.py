@@ -1,0 +1,149 @@
+"""A patched model under DDP, FSDP2 and tensor parallelism, against the plain one on every rank's batch."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import DEVICE
+from models import CLASSES, batch, same, tiny
+from ranks import collectives
+from test_distributed import mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
+
+import rooftile
+
+# gloo cannot reduce-scatter on a GPU, and NCCL needs one for each rank.
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.skipif(DEVICE.type != "cpu", reason="needs gloo's CPU ops")]
+
+
+def own_batch(rank):
+    """The last rank's labels are all ignored."""
+    inputs = batch(6)
+    inputs["input_ids"] = (inputs["input_ids"] + rank) % CLASSES
+    return (
+        inputs
+        | {"num_items_in_batch": 9}
+        | ({"labels": inputs["labels"] * 0 - 100} if rank == dist.get_world_size() - 1 else {})
+    )
+
+
+def gradients(model):
+    return {
+        name: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for name, p in model.named_parameters()
+    }
+
+
+def data_parallel(how, tied, patch_first, family="Llama"):
+    plain, model = (tiny(family, tie_word_embeddings=tied) for _ in range(2))
+    losses = [plain(**own_batch(rank)).loss for rank in range(dist.get_world_size())]
+    (sum(losses) / len(losses)).backward()
+    if how == "root":
+        model.gradient_checkpointing_enable()
+    if patch_first:
+        rooftile.patch(model)
+    if how != "ddp":
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh())
+        if how == "grouped":
+            fully_shard([model.model.embed_tokens if tied else model.model.norm, model.lm_head], mesh=mesh())
+        if how == "own":
+            fully_shard(model.lm_head, mesh=mesh())
+        fully_shard(model, mesh=mesh())
+    call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+    if not patch_first:
+        report = rooftile.patch(call)
+        assert not report.skipped
+        assert report.patched[0].note == "linear_cross_entropy"
+    for _ in range(2):
+        model.zero_grad()
+        output = call(**own_batch(dist.get_rank()))
+        output.loss.backward()
+        assert output.logits is None
+        torch.testing.assert_close(output.loss, losses[dist.get_rank()])
+        same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(
+    ("how", "tied"), [("own", False), *((how, tied) for how in ("ddp", "root", "grouped") for tied in (True, False))]
+)
+def test_data_parallel(how, tied, patch_first, ranks):
+    ranks.run(data_parallel, how, tied, patch_first, **{"backend": "torch"} if ranks.size == 3 else {})
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_a_capped_head_as_its_own_unit(ranks):
+    ranks.run(data_parallel, "own", False, True, "Gemma2")
+
+
+def mixed_precision():
+    losses = []
+    for patch in rooftile.unpatch, rooftile.patch:
+        model = tiny()
+        for unit in *model.model.layers, model.lm_head, model:
+            fully_shard(unit, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+        patch(model)
+        loss = model(**batch()).loss
+        loss.backward()
+        losses.append({"loss": loss.detach()} | gradients(model))
+    same(*losses, 0.05)
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_mixed_precision(ranks):
+    ranks.run(mixed_precision)
+
+
+def tensor_parallel(style, patch_first):
+    plain, model = tiny("Gemma2", tie_word_embeddings=False), tiny("Gemma2", tie_word_embeddings=False)
+    expected = plain(**batch(6)).loss
+    expected.backward()
+    if patch_first:
+        rooftile.patch(model)
+    if style == "transformers":
+        from transformers.distributed import tensor_parallel
+
+        colwise = tensor_parallel.ColwiseParallel(output_layouts=Replicate())
+        colwise.shard_param(model.lm_head, "weight", mesh())
+        colwise.install_forward(model.lm_head, mesh())
+    else:
+        layout = {"output_layouts": Replicate()} if style == "gathering" else {"use_local_output": False}
+        parallelize_module(model.lm_head, mesh(), ColwiseParallel(**layout))
+    if style == "sequence":
+        parallelize_module(model.model.norm, mesh(), SequenceParallel())
+        model.model.norm.register_forward_pre_hook(
+            lambda _, x: DTensor.from_local(x[0], mesh(), [Replicate()]).redistribute(placements=[Shard(1)]),
+            prepend=True,
+        )
+    if not patch_first:
+        rooftile.patch(model)
+    with collectives() as seen:
+        output = model(**batch(6))
+        output.loss.backward()
+    assert output.logits is None
+    if style != "sequence":
+        assert seen == [("all_gather", 16 * (1 + 2 * 4)), ("all_reduce", 4 * 2 * 6 * 32)], seen
+    torch.testing.assert_close(output.loss, expected)
+    same(gradients(model), gradients(plain))
+    if style == "sharded":
+        torch.testing.assert_close(model(**batch(6), skip_logits=False).loss, expected)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("style", ["gathering", "sharded", "sequence", "transformers"])
+def test_tensor_parallel(style, patch_first, ranks):
+    ranks.run(tensor_parallel, style, patch_first)
+
+
+def test_the_example_trains():
+    example = Path(__file__).parents[1] / "examples" / "fsdp.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run = subprocess.run([*launcher, "--nproc-per-node=2", example, "--steps=12"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step")]
+    assert losses[-1] < 0.7 * losses[0]
