@@ -103,7 +103,7 @@ def main():
     failed, names = faults(found), {one.name for one, _ in found.values()}
     for one, fault in failed:
         print(one.name, {name: x for name, x in one.named.items() if name.isupper()}, fault)
-    missing = {name for name in kernels_of("triton") - names - UNUSED if not name.startswith("attention")}
+    missing = kernels_of("triton") - names - UNUSED
     print(f"{len(found) - len(failed)} of {len(found)} variants of {len(names)} kernels lowered.", *missing)
     return bool(failed or missing) or not any("overflow" in fault for _, fault in caught)
 

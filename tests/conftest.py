@@ -74,6 +74,15 @@ def profile(monkeypatch):
     return force
 
 
+@pytest.fixture(params=["two_stage", "atomic"])
+def strategy(request, monkeypatch, profile):
+    """Of `amax`. The CPU's own profile has no atomics."""
+    monkeypatch.setenv("ROOFTILE_AMAX", request.param)
+    if DEVICE.type == "cpu":
+        profile("sm90")
+    return request.param
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The name, grid and arguments of each launch. None is replayed, which would hide it."""

@@ -2,7 +2,9 @@
 
 import os
 from contextlib import contextmanager
+from functools import partial
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -22,6 +24,8 @@ SMALL_TILES = {
     **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),
 }
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
+equal = partial(torch.testing.assert_close, rtol=0, atol=0)
+kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 
 
 def randn(*shape, dtype=torch.float32, scale=1.0):

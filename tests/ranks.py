@@ -74,8 +74,6 @@ def collectives():
     seen = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
         yield seen
-    for event in sorted(trace.events(), key=lambda event: event.time_range.start):
-        if event.name.startswith("gloo:"):
-            seen.append(
-                (event.name.removeprefix("gloo:"), math.prod(event.input_shapes[0]) * BYTES[event.input_dtypes[0]])
-            )
+    for event in sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name().startswith("gloo:"):
+            seen.append((event.name().removeprefix("gloo:"), math.prod(event.shapes()[0]) * BYTES[event.dtypes()[0]]))

@@ -2,7 +2,19 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, check, close, differentiate, error, laid_out, randn, widened
+from harness import (
+    DEVICE,
+    DTYPES,
+    LAYOUTS,
+    check,
+    close,
+    differentiate,
+    error,
+    kernels_only,
+    laid_out,
+    randn,
+    widened,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from specs import masked_attention
@@ -16,9 +28,11 @@ RULES = {"truncate": {}, "shift": {"border": "shift"}, "causal": {"causal": True
 
 
 @pytest.fixture(autouse=True)
-def _hoppers_tiles(profile):
+def _hoppers_tiles(profile, backend):
     if DEVICE.type == "cpu":
         profile("sm90")
+    if backend != "torch" and rooftile.backend_for("neighborhood_attention", DEVICE) == "torch":
+        pytest.skip("this profile declines the op")
 
 
 def qkv(*shape, dtype=torch.float32):
@@ -110,7 +124,7 @@ def test_autocast():
     assert error(found["output 0"], reference.neighborhood_attention(**widened(inputs))) < 2**-6
 
 
-@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
+@kernels_only
 def test_saves_only_its_operands_and_a_number_for_each_row():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):

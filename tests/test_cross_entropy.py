@@ -9,7 +9,7 @@ import pytest
 import specs
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, KERNELS, LAYOUTS, check, close, differentiate, labels, randn, tensor
+from harness import DEVICE, LAYOUTS, check, close, differentiate, kernels_only, labels, randn, tensor
 
 import rooftile
 from rooftile.ops.cross_entropy import reference
@@ -284,7 +284,7 @@ def test_offsets_beyond_32_bits(shape):
     close(whole["d input"][-1:], alone["d input"], rel=2**-7)
 
 
-@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
+@kernels_only
 @pytest.mark.parametrize("layout", ["dense", "sliced", "reversed"])
 def test_one_kernel_each_way_and_no_copy(launches, layout):
     x = LAYOUTS[layout](randn(2, 3, 3, 333, dtype=torch.bfloat16)).requires_grad_()

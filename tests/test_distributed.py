@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness import DEVICE, check, close, differentiate, error, leaves, poisoned, randn, tensor, widened
 from ranks import collectives
 from specs import SPECS
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
@@ -22,7 +22,8 @@ EVERYTHING = {"label_smoothing": 0.2, "softcap": 4.0, "logit_scale": 1.5, "z_los
 
 @cache
 def mesh():
-    return init_device_mesh(DEVICE.type, (dist.get_world_size(),))
+    """`init_device_mesh` would bring in NCCL, which refuses ranks that share a GPU."""
+    return DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
 
 
 def spread(x, placement):
@@ -174,7 +175,7 @@ def one_rank_makes_no_collective():
     with collectives() as seen:
         found, _ = differentiate(partial(op.function, process_group=own), inputs, upstream)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert not seen
+    assert not seen, seen
 
 
 def test_one_rank_makes_no_collective(ranks):
@@ -199,6 +200,22 @@ def test_compiled(name, ranks):
     ranks.run(compiled, name)
 
 
+def a_dtensor_is_not_overwritten():
+    """The op that made these logits has saved them, and would not notice a write to their local tensor."""
+    inputs = specs.logits((4,), 101, torch.float32)
+    x, target = leaves(inputs).values()
+    SPECS["cross_entropy"].reference(x.exp(), target).backward()
+    source = spread(x, Shard(1))
+    rooftile.cross_entropy(source.exp(), target, overwrite_input=True).backward()
+    logprobs = rooftile.token_logprobs(source.exp(), target, overwrite_input=True).logprobs
+    (logprobs.sum() / -int((target >= 0).sum())).backward()
+    assert error(source.grad.to_local(), spread(2 * x.grad, Shard(1)).to_local().double()) < 1e-5
+
+
+def test_a_dtensor_is_not_overwritten(ranks):
+    ranks.run(a_dtensor_is_not_overwritten)
+
+
 def row_ops(name, dim):
     op = SPECS[name]
     inputs = leaves(op.inputs((4, 2), 40, torch.float32))
@@ -206,11 +223,11 @@ def row_ops(name, dim):
         inputs["k"] = leaves({"k": randn(4, 6, 2, 40)})["k"]
     expected, upstream = differentiate(op.reference, widened(inputs))
     rank = next(iter(inputs.values())).dim()
-    spread_out = {k: spread(x, Shard(dim) if x.dim() == rank else Replicate()) for k, x in inputs.items()}
+    spread_out = {k: spread(x.contiguous(), Shard(dim) if x.dim() == rank else Replicate()) for k, x in inputs.items()}
     with poisoned(), collectives() as seen:
         outputs = tree_leaves(op.function(**spread_out))
         torch.autograd.backward(outputs, [spread(g.float(), Shard(dim)) for g in upstream])
-    assert not seen
+    assert not seen, seen
     found = {f"output {number}": y.detach() for number, y in enumerate(outputs)}
     for key, y in (found | {f"d {k}": x.grad for k, x in spread_out.items() if x.requires_grad}).items():
         assert y.placements == (Shard(dim) if y.dim() == rank else Partial(),), key
@@ -277,7 +294,7 @@ def refusals():
         for message, call in cases:
             with pytest.raises((TypeError, ValueError), match=message):
                 call()
-    assert not seen
+    assert not seen, seen
 
 
 def test_refusals(ranks):

@@ -14,7 +14,9 @@ from harness import (
     SMALL_TILES,
     check,
     differentiate,
+    equal,
     error,
+    kernels_only,
     laid_out,
     leaves,
     randn,
@@ -30,8 +32,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import rooftile
 
 pytestmark = pytest.mark.usefixtures("backend")
-kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
-equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 @pytest.fixture(params=SPECS)

@@ -1,11 +1,11 @@
-"""`amax` and `quantize_fp8` equal their references to the bit."""
+"""`quantize_fp8` equals its reference to the bit."""
 
 import math
 from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, SMALL_TILES, close, poisoned, randn, tensor
+from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, close, kernels_only, poisoned, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
@@ -20,17 +20,7 @@ pytestmark = [
     pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8"),
 ]
 E4M3, E5M2 = FORMATS = (fp8_formats(DEVICE) or (None, None))[:2]
-STRATEGIES = ["two_stage", "atomic"]
-kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
 equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.fixture(params=STRATEGIES)
-def strategy(request, monkeypatch, profile):
-    monkeypatch.setenv("ROOFTILE_AMAX", request.param)
-    if DEVICE.type == "cpu":
-        profile("sm90")
-    return request.param
 
 
 @pytest.fixture
@@ -100,7 +90,6 @@ def test_values_just_beside_a_tie(format):
 def test_any_shape_and_size(strategy, shape, layout, exponent, options):
     x = randn(*shape[:1], *(n % 7 + 1 for n in shape[1:]), scale=2.0**exponent)
     x = LAYOUTS[layout](x) if shape else x
-    equal(rooftile.amax(x), reference.amax(x))
     check_quantize(x, E5M2, len(shape) > 1 and exponent % 2 == 0, **options)
 
 
@@ -110,25 +99,7 @@ def test_any_shape_and_size(strategy, shape, layout, exponent, options):
 def test_many_tiles(strategy, layout, programs, profile):
     profile("sm90", max_programs=programs, **SMALL_TILES)
     x = LAYOUTS[layout](randn(2, 5, 520, dtype=torch.bfloat16))
-    equal(rooftile.amax(x), reference.amax(x))
     check_quantize(x, transpose=programs == 3)
-
-
-@kernels_only
-def test_every_element_is_seen(strategy, profile):
-    profile("sm90", max_programs=4, **SMALL_TILES)
-    x = torch.zeros(3, 608, device=DEVICE)[:, :600]
-    for row in range(3):
-        for col in 0, 256, 599:
-            x[row, col] = -2 - 600 * row - col
-            close(rooftile.amax(x), 2 + 600 * row + col, rel=0)
-
-
-@pytest.mark.parametrize("place", [0, 2**19, -1])
-def test_nan_is_not_lost(strategy, place, _large_tiles):
-    x = torch.ones(2**20 + 1, device=DEVICE)
-    x[place] = -math.nan
-    assert rooftile.amax(x, strategy=strategy).isnan()
 
 
 def test_a_long_odd_tensor(strategy, _large_tiles):
@@ -139,7 +110,6 @@ def test_a_long_odd_tensor(strategy, _large_tiles):
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0)], ids=str)
 def test_empty(strategy, shape):
-    assert rooftile.amax(randn(*shape)) == 0
     assert check_quantize(randn(*shape), transpose=len(shape) > 1).scale_inv == 1
 
 
@@ -163,15 +133,6 @@ def test_known_values():
     close(rooftile.quantize_fp8(tensor([0.1]), E5M2, amax_epsilon=3, power_of_two=True).scale_inv, 2**-14, rel=0)
 
 
-@kernels_only
-def test_the_strategy_is_obeyed(strategy, launches):
-    x = randn(40000)
-    rooftile.amax(x)
-    assert len(launches) == {"two_stage": 2, "atomic": 1}[strategy]
-    rooftile.amax(x, strategy=next(name for name in STRATEGIES if name != strategy))
-    assert len(launches) == 3
-
-
 def test_later_calls_with_other_tensors(strategy):
     for size in 8, 1, 3:
         check_quantize(randn(40, 520, scale=size), transpose=True)
@@ -183,8 +144,6 @@ def test_compiles(compiler):
     for rows in 3, 4, 5:
         with torch.compiler.set_stance("fail_on_recompile" if rows > 4 else "default"):
             check_quantize(randn(rows, 40), transpose=True, function=compiled)
-    x = randn(3, 40)
-    equal(torch.compile(rooftile.amax, fullgraph=True, backend=compiler)(x), reference.amax(x))
 
 
 @pytest.mark.gpu
@@ -207,19 +166,6 @@ def test_a_replayed_graph_keeps_nothing_and_nothing_waits(strategy):
         graph.replay()
         equal([t.float() for t in replayed], [t.float() for t in step()])
         equal(replayed[0], reference.amax(x))
-
-
-@pytest.mark.gpu
-def test_streams_share_no_workspace(strategy):
-    inputs, streams = [randn(2**24, scale=10**i) for i in range(4)], [torch.cuda.Stream() for _ in range(4)]
-    torch.cuda.synchronize()
-    found = []
-    for x, stream in list(zip(inputs, streams, strict=True)) * 10:
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(10**6)
-            found.append(rooftile.amax(x))
-    torch.cuda.synchronize()
-    equal(found, [reference.amax(x) for x in inputs] * 10)
 
 
 @pytest.mark.gpu
@@ -267,8 +213,6 @@ def test_a_format_that_the_device_lacks(profile, launches):
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (partial(rooftile.amax, tensor([1])), TypeError, "input must have dtype"),
-        (partial(rooftile.amax, randn(2), strategy="fast"), ValueError, "strategy must be one of 'two_stage'"),
         (partial(rooftile.quantize_fp8, randn(2), torch.int8), ValueError, "dtype must be one of"),
         (partial(rooftile.quantize_fp8, randn(2), transpose=True), ValueError, "at least 2 dimension"),
         (partial(rooftile.quantize_fp8, randn(2), amax_epsilon=-1), ValueError, "amax_epsilon must be"),
@@ -277,9 +221,3 @@ def test_a_format_that_the_device_lacks(profile, launches):
 def test_bad_arguments(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
-
-
-def test_an_unknown_default_strategy(monkeypatch):
-    monkeypatch.setenv("ROOFTILE_AMAX", "fast")
-    with pytest.raises(ValueError, match=r"ROOFTILE_AMAX must be one of .* got 'fast'"):
-        rooftile.amax(randn(2))

@@ -6,7 +6,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, differentiate, error, laid_out, leaves, poisoned, randn
+from harness import (
+    DEVICE,
+    DTYPES,
+    LAYOUTS,
+    differentiate,
+    equal,
+    error,
+    kernels_only,
+    laid_out,
+    leaves,
+    poisoned,
+    randn,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
@@ -19,7 +31,6 @@ pytestmark = [
     pytest.mark.usefixtures("backend"),
     pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8"),
 ]
-equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def layer(rows=(3, 7), inputs=40, outputs=24, dtype=torch.float32):
@@ -140,7 +151,7 @@ def test_autocast():
     assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
 
 
-@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
+@kernels_only
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 def test_compiles_once_for_all_lengths(compiler):
     compiled = torch.compile(lambda **inputs: rooftile.fp8_linear(**inputs), fullgraph=True, backend=compiler)

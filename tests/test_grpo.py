@@ -5,7 +5,19 @@ from functools import partial
 import pytest
 import specs
 import torch
-from harness import DEVICE, DTYPES, KERNELS, SMALL_TILES, check, close, differentiate, error, matmul_work, randn, tensor
+from harness import (
+    DEVICE,
+    DTYPES,
+    SMALL_TILES,
+    check,
+    close,
+    differentiate,
+    error,
+    kernels_only,
+    matmul_work,
+    randn,
+    tensor,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -188,7 +200,7 @@ def test_a_ratio_that_overflows_is_clipped():
     close(results["d logits"], 0)
 
 
-@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
+@kernels_only
 def test_a_tiny_kl_keeps_its_digits():
     now = uniform((1, 1, 4)).logprobs
     close(uniform((1, 1, 4), ref_logprobs=now + 2**-10, beta=1).kl, math.expm1(2**-10) - 2**-10)

@@ -8,7 +8,18 @@ import pytest
 import specs
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, DTYPES, KERNELS, check, close, differentiate, error, matmul_work, randn, tensor
+from harness import (
+    DEVICE,
+    DTYPES,
+    check,
+    close,
+    differentiate,
+    error,
+    kernels_only,
+    matmul_work,
+    randn,
+    tensor,
+)
 
 import rooftile
 from rooftile.bench.timing import peak_memory
@@ -191,7 +202,7 @@ def test_upstream_is_not_rounded_to_16_bits():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", [KERNELS], indirect=True)
+@kernels_only
 @pytest.mark.parametrize("z_loss", [0, 1e-4])
 @pytest.mark.xdist_group("memory")
 def test_workspace_beyond_32_bits(z_loss):

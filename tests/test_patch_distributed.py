@@ -140,6 +140,28 @@ def test_tensor_parallel(style, patch_first, ranks):
     ranks.run(tensor_parallel, style, patch_first)
 
 
+def compiled_whole(how):
+    plain, model = tiny(num_hidden_layers=1), tiny(num_hidden_layers=1)
+    expected = plain(**batch(6)).loss
+    expected.backward()
+    if how == "fsdp":
+        for unit in model.lm_head, model:
+            fully_shard(unit, mesh=mesh())
+    else:
+        parallelize_module(model.lm_head, mesh(), ColwiseParallel(use_local_output=False))
+    rooftile.patch(model)
+    loss = torch.compile(lambda **inputs: model(**inputs).loss, backend="aot_eager")(**batch(6))
+    loss.backward()
+    torch.testing.assert_close(loss, expected)
+    same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("how", ["fsdp", "colwise"])
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_compiled_whole(how, ranks):
+    ranks.run(compiled_whole, how, backend="torch")
+
+
 def test_the_example_trains():
     example = Path(__file__).parents[1] / "examples" / "fsdp.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from rooftile.runtime.checks import is_dtensor
@@ -46,10 +47,18 @@ def map_rows(
             )
         if x.dim() != first.dim() or any(x.shape[dim] != first.shape[dim] for dim in cut if dim != free):
             raise ValueError(f"{other} must match {name}'s shape {tuple(first.shape)}, got {tuple(x.shape)}")
-    local = {key: x.to_local() for key, x in rows.items()}
+    local = {key: to_local(x) for key, x in rows.items()}
     local |= {key: _beside(key, x, along, first, dims) for key, (x, along) in companions.items()}
     results: Any = function(**local)
-    return cast(T, _like(results, first) if isinstance(results, Tensor) else tuple(map(_like, results, rows.values())))
+    if isinstance(results, Tensor):
+        return cast(T, _whole(results, *_spec(first)))
+    return cast(T, tuple([_whole(y, *_spec(x)) for y, x in zip(results, rows.values(), strict=True)]))
+
+
+def to_local(x: Any) -> Tensor:
+    """PyTorch 2.11's own misjudges the strides of an uneven shard's gradient, and then gathers it."""
+    local: Tensor = x.to_local() if torch.compiler.is_compiling() else _Local.apply(x)
+    return local
 
 
 def sharded_dim(name: str, placement: Any) -> int | None:
@@ -98,12 +107,27 @@ def _beside(name: str, x: Any, along: Sequence[int | None], first: Any, dims: li
     return local
 
 
-def _like(local: Tensor, x: Any) -> Any:
+def _spec(x: Any) -> tuple[Any, ...]:
+    return x.device_mesh, x.placements, x.shape
+
+
+def _whole(local: Tensor, mesh: Any, placements: Any, shape: torch.Size) -> Any:
     """The whole has its dimensions in memory in the same order as the part."""
     from torch.distributed.tensor import DTensor
 
-    strides, step = [0] * x.dim(), 1
-    inward = list(range(x.dim() - 1, -1, -1))
+    strides, step = [0] * len(shape), 1
+    inward = list(range(len(shape) - 1, -1, -1))
     for dim in inward if local.is_contiguous() else sorted(inward, key=local.stride):
-        strides[dim], step = step, step * x.shape[dim]
-    return DTensor.from_local(local, x.device_mesh, x.placements, run_check=False, shape=x.shape, stride=tuple(strides))
+        strides[dim], step = step, step * shape[dim]
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=tuple(strides))
+
+
+class _Local(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Any) -> Any:
+        ctx.spec = _spec(x)
+        return x.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _whole(grad, *ctx.spec)

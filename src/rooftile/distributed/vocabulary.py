@@ -68,7 +68,7 @@ def split(name: str, x: Any, dim: int, process_group: Any, vocab_start: int | No
         if mesh_dim is None:
             return x.to_local(), Shard(mesh=mesh)
         group = mesh.get_group(mesh_dim).group_name if mesh.size(mesh_dim) > 1 else ""
-        return x.to_local(), Shard(group, dtensor.part(x.shape[dim], mesh, mesh_dim)[0], mesh, mesh_dim)
+        return dtensor.to_local(x), Shard(group, dtensor.part(x.shape[dim], mesh, mesh_dim)[0], mesh, mesh_dim)
     if process_group is None and vocab_start is None:
         return x, Shard()
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):

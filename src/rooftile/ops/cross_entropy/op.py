@@ -62,14 +62,17 @@ def cross_entropy(
     weight = shard.per_class("weight", weight, input.shape[-1])
     options, extra = Options(ignore_index, label_smoothing, logit_scale, softcap), "predictions" if return_stats else ""
     objective = prepare(logits, logits.shape[-1], target, weight, options, reduction, z_loss, normalizer, extra, shard)
-    return shard.results(objective.result(target.shape, *apply(logits, objective, overwrite_input)))
+    return shard.results(objective.result(target.shape, *apply(logits, objective, overwrite_input, shard)))
 
 
-def apply(logits: Tensor, objective: Objective, overwrite_input: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+def apply(
+    logits: Tensor, objective: Objective, overwrite_input: bool, shard: vocabulary.Shard
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """The loss, its z term and the objective's extra."""
     if overwrite_input and not logits.is_contiguous():
         raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {logits.stride()}")
-    overwrite = overwrite_input and library.may_overwrite_saved()
+    # A DTensor's version counter misses a write to its local tensor.
+    overwrite = overwrite_input and shard.mesh is None and library.may_overwrite_saved()
     loss, penalty, extra = _CrossEntropy.apply(logits, objective, overwrite, backends.select("cross_entropy", logits))
     return loss, penalty, extra
 

@@ -114,7 +114,7 @@ def from_logits(
     unused = logits.shape[:-1] != tokens.shape
     labels = torch.cat([tokens.long(), _ignored(tokens, options.ignore_index)], -1) if unused else tokens
     objective = per_token(logits, logits.shape[-1], labels, options, extra, shard)
-    return result(objective, labels.shape, *op.apply(logits, objective, overwrite_input), unused)
+    return result(objective, labels.shape, *op.apply(logits, objective, overwrite_input, shard), unused)
 
 
 def result(
