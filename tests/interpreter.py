@@ -31,13 +31,13 @@ def mend():
         """Its own dot multiplies the bit patterns of bf16."""
         return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
 
-    def load_unfilled(self, pointers, mask, other, *rest):
+    def load_unfilled(self, pointers, mask, other, *rest, **options):
         """Its own fills masked lanes with zeros, where a GPU leaves anything. All ones are NaN in each float type."""
         if other is None:
             kind = pointers.get_element_ty()
             dtype = np.dtype(interpreter._get_np_dtype(kind))
             other = interpreter.TensorHandle(np.full(pointers.data.shape, -1, f"i{dtype.itemsize}").view(dtype), kind)
-        return load(self, pointers, mask, other, *rest)
+        return load(self, pointers, mask, other, *rest, **options)
 
     def patch_tensor_index(tensor, scope):
         """Triton 3.6 calls int() on a 1-D array for a loop bound, which NumPy 2.4 refuses."""

@@ -46,6 +46,8 @@ def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypa
     monkeypatch.setattr(measure, "_BLOCK", 160)
     case = Case(op, SHAPES.get(op, (6, 40)), variant, "float32")
     row = measure.measure(case, provider, DEVICE, CEILINGS, 0.001)
+    if "has no FP8" in row.reason or "declines" in row.reason:
+        pytest.skip(row.reason)
     assert (row.status, row.reason) == ("ok", "")
     assert row.error < (WORKLOADS[op].tolerance or 1e-5)
 

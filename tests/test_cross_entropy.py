@@ -287,7 +287,7 @@ def test_offsets_beyond_32_bits(shape):
 @kernels_only
 @pytest.mark.parametrize("layout", ["dense", "sliced", "reversed"])
 def test_one_kernel_each_way_and_no_copy(launches, layout):
-    x = LAYOUTS[layout](randn(2, 3, 3, 333, dtype=torch.bfloat16)).requires_grad_()
+    x = LAYOUTS[layout](randn(2, 3, 3, 333, dtype=torch.float16)).requires_grad_()
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         value = rooftile.cross_entropy(x, labels((2, 3, 3), 333))

@@ -23,6 +23,7 @@ WITHOUT = {"rope", "neighborhood_attention", "amax", "quantize_fp8", "fp8_linear
 
 @pytest.fixture
 def chosen(monkeypatch):
+    monkeypatch.delenv("ROOFTILE_PROFILE", raising=False)
     if DEVICE.type == "cpu":
         tile_interpreter.install(monkeypatch)
     elif cutile.obstacle():

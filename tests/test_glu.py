@@ -18,7 +18,7 @@ def name(request):
 @pytest.mark.odd_shapes
 @pytest.mark.parametrize("width", [24, 2500, 2048])
 def test_packed_halves_are_read_in_place(name, width, launches):
-    packed = randn(2, 5, 2 * width, dtype=torch.bfloat16)
+    packed = randn(2, 5, 2 * width, dtype=torch.float16)
     ours, theirs = (lambda x, module=module: getattr(module, name)(*x.chunk(2, -1)) for module in (rooftile, reference))
     check(ours, theirs, {"x": packed})
     halves = [half.data_ptr() for half in packed.chunk(2, -1)]

@@ -8,6 +8,7 @@ from harness import DEVICE, DTYPES, SMALL_TILES, check, close, differentiate, ma
 
 import rooftile
 from rooftile.bench.timing import peak_memory
+from rooftile.distributed.vocabulary import Shard
 from rooftile.ops.logprobs import op, reference
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -64,9 +65,9 @@ def test_overwriting():
 def test_entropy_beside_predictions():
     inputs = sampled("token_logprobs", (9,), 333)
     objective = op.per_token(
-        inputs["logits"], 333, inputs["tokens"], op.transforms(-100, 1, None, 1), "entropy and predictions", False
+        inputs["logits"], 333, inputs["tokens"], op.transforms(-100, 1, None, 1), "entropy and predictions", Shard()
     )
-    entropy, predictions = op.op.apply(inputs["logits"], objective, False)[2].unbind(1)
+    entropy, predictions = op.op.apply(inputs["logits"], objective, False, Shard())[2].unbind(1)
     close(entropy, reference.token_logprobs(**inputs, return_entropy=True).entropy)
     close(predictions, inputs["logits"].argmax(1).where(inputs["tokens"] != -100, -1), rel=0)
 
