@@ -3,10 +3,11 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, close, differentiate, randn, tensor
+from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, close, differentiate, equal, poisoned, randn, tensor
 
 import rooftile
 from rooftile.runtime.devices import profile_for
+from rooftile.runtime.profiles import TeamTile
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -21,6 +22,10 @@ def check_softmax(name, x, **options):
     return check(partial(getattr(rooftile, name), **options), partial(getattr(torch, name), **options), {"input": x})
 
 
+def is_team(args):
+    return any(type(x) is str and x == "team" for x in args)
+
+
 # With 8 cores and small tiles: the kernel, and how often it runs in each direction.
 PATHS = {
     "short": ((37, 40), -1, "_rows", 1),
@@ -31,13 +36,19 @@ PATHS = {
     "shallow middle": ((2, 3, 96), 1, "_strips", 1),
     "middle": ((5, 41, 5, 9), 1, "_strips", 1),
     "split middle": ((401, 8), 0, "_strips", 2),
+    "team": ((9, 1024), -1, "_long_rows", 1),
+    "team odd": ((9, 777), -1, "_long_rows", 1),
+    "team middle": ((5, 37, 72), 1, "_strips", 1),
 }
 
 
 @pytest.fixture(params=PATHS)
 def path(request, profile, monkeypatch):
     # The profile as written, and not with this device's cores.
-    small = profile("sm90", **SMALL_TILES)
+    teams = {"row_team": TeamTile(256, 2, 1100), "strip_team": TeamTile(256, 2, 2500), "cores": 16}
+    # The interpreter runs one program at a time, so waiting is of no use there.
+    teams["patience"] = 1 if DEVICE.type == "cpu" else 1000
+    small = profile("sm90", **SMALL_TILES | (teams if "team" in request.param else {}))
     monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda *_: small)
     return PATHS[request.param]
 
@@ -46,12 +57,13 @@ def path(request, profile, monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "result"), [(torch.float32, None), (torch.bfloat16, None), (torch.half, torch.float32)]
 )
-def test_each_path(name, path, dtype, result, launches):
+def test_each_path(name, path, dtype, result, launches, request):
     shape, dim, kernel, phases = path
     x = randn(*shape, dtype=dtype, scale=3)
     check_softmax(name, x, dim=dim, dtype=result)
     assert [name for name, _, _ in launches] == [kernel] * 2 * phases
     assert launches[0][2][0].data_ptr() == x.data_ptr()
+    assert all((is_team(args)) == ("team" in request.node.name) for _, _, args in launches)
 
 
 @pytest.mark.odd_shapes
@@ -91,6 +103,21 @@ def test_wide_zeros(width):
 )
 def test_real_sizes(shape, dim, dtype):
     check_softmax("softmax", randn(*shape, dtype=dtype, scale=3), dim=dim)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(301, 131072), (301, 100003), (21, 4099, 520)], ids=str)
+def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile, launches):
+    profile("sm90")
+    function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
+    upstream = [randn(*shape, dtype=torch.bfloat16)]
+    expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
+    assert all(is_team(args) for _, _, args in launches)
+    for patience in 0, 2, 1000:
+        profile("sm90", patience=patience)
+        for _ in range(3):
+            with poisoned():
+                equal(differentiate(function, inputs, upstream)[0], expected)
 
 
 @pytest.mark.parametrize(

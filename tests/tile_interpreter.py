@@ -35,6 +35,11 @@ class Array:
         at, mask = self._checked(at, mask)
         self._memory[at[mask]] = value.expand(at.shape)[mask]
 
+    def atomic_add_offset(self, at, value, memory_order=None):
+        before = self._memory[at].clone()
+        self._memory[at] = before + value
+        return before
+
     def _checked(self, at, mask):
         at, mask = torch.broadcast_tensors(as_tensor(at).long(), as_tensor(True if mask is None else mask))
         assert (at[mask] >= 0).all()

@@ -14,7 +14,7 @@ from rooftile.runtime import checks
 from rooftile.runtime.profiles import FP8, PROFILES, Profile
 
 # What a device of one vendor cannot take from another's profile.
-_NATIVE = "options", "lane_registers", "matmul", "replay"
+_NATIVE = "options", "lane_registers", "matmul", "replay", "row_team", "strip_team"
 
 
 def profile_for(device: torch.device, kernels: ModuleType | None = None) -> Profile:

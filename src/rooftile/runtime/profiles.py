@@ -26,6 +26,17 @@ class RowTile(NamedTuple):
     registers: int = 0
 
 
+class TeamTile(NamedTuple):
+    """For programs that each read a part of a line twice, and wait for each other in between."""
+
+    block: int
+    warps: int
+    # What one of them reads, so that the parts in flight fit L2.
+    part_bytes: int
+    # A cap on each thread's registers, or 0.
+    registers: int = 0
+
+
 class MatmulTile(NamedTuple):
     rows: int
     cols: int
@@ -90,6 +101,11 @@ class Profile:
     strip: int = 64
     # A row that is read twice gets a block of one element for this many of its bytes. Fewer keep fewer rows in L2.
     twice_bytes: int = 8
+    # Where those are set, a longer row or strip gets a team.
+    row_team: TeamTile | None = None
+    strip_team: TeamTile | None = None
+    # How often a member asks after the others before it reduces their parts itself, so that it never hangs.
+    patience: int = 1000
     # The kernel that reduces a whole tensor, and those that cast one to 8 bits, without and with a transposed copy.
     whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
     cast: Tile = Tile(2048, 4)
@@ -157,11 +173,13 @@ _SM90 = replace(
     _SM89,
     name="sm90",
     prefetch_bytes=200 * 1024,
+    row_team=TeamTile(8192, 16, 65536),
+    strip_team=TeamTile(8192, 8, 65536),
     matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096),
 )
 
 # Its matrix units differ from Hopper's, so cuBLAS keeps every matmul.
-_SM100 = replace(_SM90, name="sm100", matmul=None)
+_SM100 = replace(_SM90, name="sm100", matmul=None, row_team=None, strip_team=None)
 
 # Four of these warps cover a block of 2048 with one 16-byte load a thread.
 _GFX942 = Profile(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from rooftile.runtime.profiles import MatmulTile, Profile, RowTile, Tile
+from rooftile.runtime.profiles import MatmulTile, Profile, RowTile, TeamTile, Tile
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
 _MIN_BLOCK, _MIN_ROW = 256, 16
@@ -127,34 +127,60 @@ def column_sums(profile: Profile, shapes: Sequence[Sequence[int]]) -> Plan:
     return Plan(min(strips, profile.max_programs), block, warps, rows=size // block)
 
 
-def long_rows(profile: Profile, rows: int, width: int, element_bytes: int) -> tuple[Plan, int]:
-    """For a kernel that reads each row twice. Also returns the length that one program takes.
+class Lines(NamedTuple):
+    """The plan of a kernel that reads each line twice."""
 
-    The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2.
-    """
+    plan: Plan
+    #: The length that one program takes.
+    span: int
+    #: Whether the programs that share a line wait for each other, within one launch.
+    team: bool = False
+
+
+def long_rows(profile: Profile, rows: int, width: int, element_bytes: int) -> Lines:
+    """The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2."""
+    if team := _team(profile, profile.row_team, rows, width, 1, element_bytes):
+        return team
     block = min(profile.twice.block, max(2 * _MIN_BLOCK, next_power_of_2(width * element_bytes) // profile.twice_bytes))
     warps = min(profile.twice.warps, block // (2 * _MIN_BLOCK)) or 1
     plan, span = _split(profile, Tile(block, warps), rows, width, 1)
     # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.
     if plan.block == plan.warps * 2 * _MIN_BLOCK and plan.warps >= 16 and width % 16 == 0:
         plan = plan._replace(registers=profile.lane_registers // 64)
-    return plan, span
+    return Lines(plan, span)
 
 
-def strips(profile: Profile, stacks: int, length: int, across: int, element_bytes: int) -> tuple[Plan, int]:
+def strips(profile: Profile, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
     """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
     # Short lines leave room for a wider strip.
     strip = min(next_power_of_2(across), max(profile.strip, min(_MIN_BLOCK, 4096 // next_power_of_2(length))))
     block = min(profile.strips.block, max(4 * _MIN_BLOCK, next_power_of_2(length * strip * element_bytes) // 16))
     tile = Tile(block, min(profile.strips.warps, max(1, block // (4 * _MIN_BLOCK))))
-    plan, span = _split(profile, tile, stacks * ceil_div(across, strip), length, strip)
-    return plan._replace(block=strip, rows=plan.block // strip), span
+    lines = stacks * ceil_div(across, strip)
+    plan, span, team = _team(profile, profile.strip_team, lines, length, strip, element_bytes) or Lines(
+        *_split(profile, tile, lines, length, strip)
+    )
+    return Lines(plan._replace(block=strip, rows=plan.block // strip), span, team)
 
 
 def matmul(profile: Profile, tile: MatmulTile, rows: int, cols: int) -> Plan:
     """A program per core, each working through output tiles. `block` is the step along the inner dimension."""
     tiles = ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
     return Plan(min(tiles, profile.cores, profile.max_programs), tile.depth, tile.warps, tile.stages)
+
+
+def _team(
+    profile: Profile, tile: TeamTile | None, lines: int, length: int, strip: int, element_bytes: int
+) -> Lines | None:
+    """For lines that would outgrow L2 with one on each core. A team must fit the device with room to spare."""
+    if tile is None:
+        return None
+    wanted = ceil_div(length * strip * element_bytes, tile.part_bytes)
+    span = round_up(ceil_div(length, wanted), max(1, tile.block // strip if strip > 1 else _MIN_BLOCK))
+    parts = ceil_div(length, span)
+    if not 1 < parts <= profile.cores // 2 or 2 * lines <= profile.cores or lines * parts > profile.max_programs:
+        return None
+    return Lines(Plan(lines * parts, tile.block, tile.warps, registers=tile.registers), span, True)
 
 
 def _split(profile: Profile, tile: Tile, lines: int, length: int, strip: int) -> tuple[Plan, int]:

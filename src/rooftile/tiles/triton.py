@@ -125,10 +125,10 @@ def softmax_start(LANES: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def softmax_update(peak: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    groups = tl.reshape(z, [peak.shape[0], z.shape[0] // peak.shape[0]])
-    higher = tl.maximum(peak, tl.max(groups, 1))
-    return higher, total * exp(peak - higher) + tl.sum(exp(groups - higher[:, None]), 1)
+def softmax_update(peak: tl.tensor, total: tl.tensor, z: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """z has the state's shape, and its groups along `AXIS`."""
+    higher = tl.maximum(peak, tl.max(z, AXIS))
+    return higher, total * exp(peak - higher) + tl.sum(exp(z - tl.expand_dims(higher, AXIS)), AXIS)
 
 
 @triton.jit

@@ -60,9 +60,9 @@ def _scan(
             higher = mask & (z > top)
             top, top_col = tl.where(higher, z, top), tl.where(higher, cols, top_col)
         z = _capped(z, softcap)
-        higher, more = tiles.softmax_update(peak, total, tl.where(mask, z, tiles.NEG_INF))
+        groups = tl.reshape(tl.where(mask, z, tiles.NEG_INF), [peak.shape[0], LANES // peak.shape[0]])
+        higher, more = tiles.softmax_update(peak, total, groups, 1)
         if ENTROPY:
-            groups = tl.reshape(tl.where(mask, z, tiles.NEG_INF), [peak.shape[0], LANES // peak.shape[0]])
             moment = _moment(moment, total, peak - higher) + tl.sum(_moment(None, 1.0, groups - higher[:, None]), 1)
         peak, total = higher, more
         if SMOOTH:

@@ -1,5 +1,7 @@
 """The cuTile kernels."""
 
+from collections.abc import Callable
+
 import cuda.tile as ct
 from cuda.tile import Array, Tile
 
@@ -68,44 +70,72 @@ def _combine(partials: Array, at: Tile, part: Tile, parts: int, LINES: int) -> t
     return tiles.softmax_finish(peak, tiles.load(partials, at + (2 * part + 1) * LINES, part < parts), 0)
 
 
+def _share(
+    reduce: Callable[[Tile], tuple[Tile, Tile]], partials: Array, at: Tile, part: Tile, parts: int, arrivals: Array,
+    team: Tile, patience: int, LINES: int,
+) -> None:  # fmt: skip
+    """Leave a part's statistics. In a team, then wait a while for the others', and failing that reduce them all."""
+    done, due = ct.full((), 0, ct.int64), ct.full((), 1, ct.int64)
+    while done < due:
+        peak, total = reduce(part)
+        tiles.store(partials, at + 2 * part * LINES, peak)
+        tiles.store(partials, at + (2 * part + 1) * LINES, total)
+        if arrivals is not None:
+            if done == 0:
+                counts, polls = arrivals.get_raw_memory(), 0
+                arrived = counts.atomic_add_offset(team, 1) + 1
+                while (arrived < parts) & (polls < patience):
+                    arrived, polls = counts.atomic_add_offset(team, 0, memory_order=ct.MemoryOrder.ACQUIRE), polls + 1
+                due = ct.where(arrived < parts, parts, due)
+        part, done = ct.where(part == 0, parts, part) - 1, done + 1
+
+
 @Kernel
 def _long_rows(
     x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, partials: Array,
-    parts: int, span: int, LOG: bool, PHASE: str, IN_STEP: bool, RAGGED: bool, BLOCK: int,
+    parts: int, span: int, arrivals: Array, patience: int, LOG: bool, PHASE: str, IN_STEP: bool, RAGGED: bool,
+    BLOCK: int,
 ) -> None:  # fmt: skip
     """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
 
     def work(task: Tile) -> None:
         row, part = (task, 0) if PHASE == "whole" else tiles.divide(task, parts)
-        head, length = 0, width
-        if RAGGED:
-            head, length, edges = tiles.split_row(row * width, width)
-            # The first part takes the edges.
-            edge_limit = ct.where(part == 0, width, 0)
-        count, first = tiles.aligned(tiles.short(ct.minimum(length - part * span, span))), head + part * span
-        at, grad_at, out_at = row * x_stride + first, row * grad_stride + first, tiles.aligned(row * width + first)
-        if IN_STEP:
-            at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
+        head, length, edges = tiles.split_row(row * width, width) if RAGGED else (0, width, None)
 
-        if PHASE == "apply":
-            peak, total = _combine(partials, 2 * row * parts, tiles.lanes(MAX_PARTS), parts, 1)
-        else:
+        def body(part: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+            count, first = tiles.aligned(tiles.short(ct.minimum(length - part * span, span))), head + part * span
+            at, grad_at = row * x_stride + first, row * grad_stride + first
+            if IN_STEP:
+                at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
+            return at, grad_at, tiles.aligned(row * width + first), count
+
+        def reduce(part: Tile) -> tuple[Tile, Tile]:
+            at, grad_at, _, count = body(part)
             peak, total = _reduce(x, at, grad, grad_at, tiles.lanes(BLOCK), count, count, LOG)
             if RAGGED:
-                edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, edge_limit, LOG)
+                # The first part takes the edges.
+                limit = ct.where(part == 0, width, 0)
+                edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, limit, LOG)
                 peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
-        if PHASE == "reduce":
-            tiles.store(partials, 2 * task, peak)
-            tiles.store(partials, 2 * task + 1, total)
-        else:
+            return peak, total
+
+        if PHASE == "whole":
+            peak, total = reduce(part)
+        elif PHASE != "apply":
+            _share(reduce, partials, 2 * row * parts, part, parts, arrivals, row, patience, 1)
+        if PHASE != "reduce":
+            if PHASE != "whole":
+                peak, total = _combine(partials, 2 * row * parts, tiles.lanes(MAX_PARTS), parts, 1)
+            at, grad_at, out_at, count = body(part)
             blocks = ct.cdiv(count, BLOCK)
             for block in range(blocks):
                 cols = (blocks - 1 - block) * BLOCK + tiles.lanes(BLOCK)
                 v, g = _operands(x, at + cols, grad, grad_at + cols, cols < count)
                 tiles.store(out, out_at + cols, _result(v, g, peak, total, LOG), cols < count)
             if RAGGED:
-                v, g = _operands(x, row * x_stride + edges, grad, row * grad_stride + edges, edges < edge_limit)
-                tiles.store(out, row * width + edges, _result(v, g, peak, total, LOG), edges < edge_limit)
+                mask = edges < ct.where(part == 0, width, 0)
+                v, g = _operands(x, row * x_stride + edges, grad, row * grad_stride + edges, mask)
+                tiles.store(out, row * width + edges, _result(v, g, peak, total, LOG), mask)
 
     tiles.for_each(rows * parts, work)
 
@@ -113,8 +143,8 @@ def _long_rows(
 @Kernel
 def _strips(
     x: Array, x_outer: int, x_stride: int, x_inner: int, grad: Array, grad_outer: int, grad_stride: int,
-    grad_inner: int, out: Array, outer: int, width: int, inner: int, partials: Array, parts: int, span: int, LOG: bool,
-    PHASE: str, VEC: int, SLABS: int, ROWS: int, BLOCK: int,
+    grad_inner: int, out: Array, outer: int, width: int, inner: int, partials: Array, parts: int, span: int,
+    arrivals: Array, patience: int, LOG: bool, PHASE: str, VEC: int, SLABS: int, ROWS: int, BLOCK: int,
 ) -> None:  # fmt: skip
     """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
     strips = ct.cdiv(inner, BLOCK)
@@ -124,7 +154,9 @@ def _strips(
         # The cache still holds what the first phase read last.
         task = tasks - 1 - turn if PHASE == "apply" else turn
         stack, strip, part = task // strips // parts, task % strips, task // strips % parts
-        first, stop = part * span // ROWS, ct.cdiv(ct.minimum((part + 1) * span, width), ROWS)
+        if PHASE == "team":
+            # Its members must start together.
+            strip, part = task // parts % strips, task % parts
         slots = 2 * parts * (stack * strips + strip) * BLOCK + tiles.lanes(BLOCK)
 
         def operands(place: tiles.Place) -> tuple[Tile, Tile]:
@@ -136,14 +168,11 @@ def _strips(
                 x, at(x_outer, x_stride, x_inner), grad, at(grad_outer, grad_stride, grad_inner), place.mask
             )
 
-        if PHASE == "apply":
-            peak, total = tiles.softmax_start((BLOCK,))
-            for group in range(0, tiles.short(parts), ROWS // SLABS):
-                some = group + tiles.lanes(ROWS // SLABS)[:, None]
-                more_peak, more_total = _combine(partials, slots[None, :], some, parts, BLOCK)
-                peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
-        else:
-            slabs = SLABS, ROWS // SLABS, BLOCK
+        def steps(part: Tile) -> tuple[Tile, Tile]:
+            return part * span // ROWS, ct.cdiv(ct.minimum((part + 1) * span, width), ROWS)
+
+        def reduce(part: Tile) -> tuple[Tile, Tile]:
+            slabs, (first, stop) = (SLABS, ROWS // SLABS, BLOCK), steps(part)
             peaks, totals = tiles.softmax_start((1, ROWS // SLABS, BLOCK))
             for step in range(first, stop):
                 v, g = operands(tiles.place(step, strip, width, inner, ROWS, BLOCK, VEC))
@@ -151,11 +180,21 @@ def _strips(
                     peaks, totals = tiles.softmax_update(peaks, totals, ct.reshape(v, slabs), 0)
                 else:
                     totals += ct.sum(ct.reshape(_term(v, g, LOG), slabs), 0, keepdims=True)
-            peak, total = _finish(ct.reshape(peaks, slabs[1:]), ct.reshape(totals, slabs[1:]), grad, 0)
-        if PHASE == "reduce":
-            tiles.store(partials, slots + 2 * part * BLOCK, peak)
-            tiles.store(partials, slots + (2 * part + 1) * BLOCK, total)
-        else:
+            return _finish(ct.reshape(peaks, slabs[1:]), ct.reshape(totals, slabs[1:]), grad, 0)
+
+        if PHASE == "whole":
+            peak, total = reduce(part)
+        elif PHASE != "apply":
+            _share(reduce, partials, slots, part, parts, arrivals, task // parts, patience, BLOCK)
+        if PHASE != "reduce":
+            if PHASE != "whole":
+                size = 8 if PHASE == "team" else ROWS // SLABS
+                peak, total = tiles.softmax_start((BLOCK,))
+                for group in range(0, tiles.short(parts), size):
+                    some = group + tiles.lanes(size)[:, None]
+                    more_peak, more_total = _combine(partials, slots[None, :], some, parts, BLOCK)
+                    peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
+            first, stop = steps(part)
             for step in range(first, stop):
                 place = tiles.place(first + stop - 1 - step, strip, width, inner, ROWS, BLOCK, VEC)
                 v, g = operands(place)

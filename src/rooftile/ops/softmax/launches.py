@@ -2,7 +2,9 @@
 `x` is the saved output.
 
 A line that is too long for one program is cut into parts. Its kernel then runs twice: a "reduce" phase leaves each
-part's statistics, and an "apply" phase combines them.
+part's statistics, and an "apply" phase combines them. Or a "team" does both in one launch, while the line is in L2: each
+program counts itself in and waits for the others. Nothing promises that they are running, so one that has waited too
+long reduces their parts itself, to the same bits.
 """
 
 import math
@@ -36,7 +38,7 @@ def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, 
     x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)
     element_bytes = x.itemsize + (0 if grad is None else grad.itemsize)
     if inner > 1:
-        plan, span = tiling.strips(profile, outer, width, inner, element_bytes)
+        plan, span, team = tiling.strips(profile, outer, width, inner, element_bytes)
         strides, grad_strides = x.stride(), (0, 0, 0) if grad is None else grad.stride()
         adjacent = strides[2] == 1 and (grad is None or grad_strides[2] == 1)
         kernel, args = kernels._strips, [x, *strides, grad, *grad_strides, out, outer, width, inner]
@@ -53,11 +55,13 @@ def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, 
             plan = tiling.whole_rows(profile, tile, outer, width)
             launch(kernels._rows, plan, x.device, *operands, out, outer, width, LOG=log, VEC=vec)
             return
-        plan, span = tiling.long_rows(profile, outer, width, element_bytes)
+        plan, span, team = tiling.long_rows(profile, outer, width, element_bytes)
         kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer
         in_step = all(layout.in_step(t, out.view(lines)) for t in operands[::2] if isinstance(t, Tensor))
         constants = {"IN_STEP": in_step, "RAGGED": width % layout.ALIGN != 0}
     parts = tiling.ceil_div(width, span)
     partials = x.new_empty((size, parts, 2), dtype=torch.float32) if parts > 1 else None
-    for phase in ("reduce", "apply") if parts > 1 else ("whole",):
-        launch(kernel, plan, x.device, *args, partials, parts, span, LOG=log, PHASE=phase, **constants)
+    arrivals = x.new_zeros(plan.programs // parts, dtype=torch.int32) if team else None
+    args += partials, parts, span, arrivals, profile.patience
+    for phase in ("team",) if team else ("reduce", "apply") if parts > 1 else ("whole",):
+        launch(kernel, plan, x.device, *args, LOG=log, PHASE=phase, **constants)

@@ -57,7 +57,8 @@ def _reduce(
         mask = cols < limit
         v = tl.load(x + at + cols, mask=mask, eviction_policy="evict_last").to(tl.float32)
         if grad is None:
-            peak, total = tiles.softmax_update(peak, total, tl.where(mask, v, tiles.NEG_INF))
+            groups = tl.reshape(tl.where(mask, v, tiles.NEG_INF), [LANES // GROUP, GROUP])
+            peak, total = tiles.softmax_update(peak, total, groups, 1)
         else:
             g = tl.load(grad + grad_at + cols, mask=mask, eviction_policy="evict_last").to(tl.float32)
             total += tl.sum(tl.reshape(tl.where(mask, _term(v, g, LOG), 0.0), [LANES // GROUP, GROUP]), 1)
@@ -80,101 +81,169 @@ def _apply(
 @triton.jit
 def _combine(partials: tl.tensor, part: tl.tensor, parts: tl.tensor, LINES: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Each part leaves the peaks of `LINES` lines, and then their totals."""
-    peak = tl.where(part < parts, tl.load(partials + 2 * part * LINES, mask=part < parts), tiles.LOWEST)
-    total = tl.where(part < parts, tl.load(partials + (2 * part + 1) * LINES, mask=part < parts), 0.0)
-    return tiles.softmax_finish(peak, total)
+    at, mask = partials + 2 * part * LINES, part < parts
+    peak, total = tl.load(at, mask=mask), tl.load(at + LINES, mask=mask)
+    return tiles.softmax_finish(tl.where(mask, peak, tiles.LOWEST), tl.where(mask, total, 0.0))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _meet(arrivals: tl.tensor, parts: tl.tensor, patience: tl.tensor) -> tl.tensor:
+    """Publish this program's statistics, and wait a while for its team's. Returns the parts that it must reduce."""
+    tl.debug_barrier()
+    arrived, polls = tl.atomic_add(arrivals, 1) + 1, 0
+    while (arrived < parts) & (polls < patience):
+        arrived, polls = tl.atomic_add(arrivals, 0, sem="acquire"), polls + 1
+    return tl.where(arrived < parts, parts, 1).to(tl.int32)
+
+
+@triton.jit
+def _body(
+    row: tl.tensor, part: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor, width: tl.tensor, span: tl.tensor,
+    IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Where a part's aligned columns start in x, the gradient and the result, and their count."""
+    head, length = 0, width
+    if RAGGED:
+        head, length, _ = tiles.split_row(row * width, width)
+    first = head + part * span
+    at, grad_at = row * x_stride + first, row * grad_stride + first
+    if IN_STEP:
+        at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
+    count = tiles.aligned(tl.minimum(length - part * span, span).to(tl.int32))
+    return at, grad_at, tiles.aligned(row * width + first), count
+
+
+@triton.jit
+def _reduce_part(
+    x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, row: tl.tensor, part: tl.tensor,
+    width: tl.tensor, span: tl.tensor, LOG: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The first part takes a ragged row's edges."""
+    at, grad_at, _, count = _body(row, part, x_stride, grad_stride, width, span, IN_STEP, RAGGED)
+    peak, total = _reduce(x, at, grad, grad_at, tl.arange(0, BLOCK), count, count, LOG)
+    if RAGGED:
+        edges, limit = tiles.split_row(row * width, width)[2], tl.where(part == 0, width, 0)
+        edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, limit, LOG)
+        peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
+    return peak, total
+
+
+@triton.jit(do_not_specialize=["rows", "patience"])
 def _long_rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, partials: tl.tensor, parts: tl.tensor, span: tl.tensor, LOG: tl.constexpr, PHASE: tl.constexpr,
-    IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+    width: tl.tensor, partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor,
+    LOG: tl.constexpr, PHASE: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
     for task in range(tiles.program(), rows.to(tl.int64) * parts, tl.num_programs(0)):
         row, part = tl.cast(task, tl.int64) // parts, tl.cast(task, tl.int64) % parts
-        head, length = 0, width
-        if RAGGED:
-            head, length, edges = tiles.split_row(row * width, width)
-            # The first part takes the edges.
-            edge_limit = tl.where(part == 0, width, 0)
-        count = tiles.aligned(tl.minimum(length - part * span, span).to(tl.int32))
-        first = head + part * span
-        at, grad_at, out_at = row * x_stride + first, row * grad_stride + first, tiles.aligned(row * width + first)
-        if IN_STEP:
-            at, grad_at = tiles.aligned(at), tiles.aligned(grad_at)
-
-        if PHASE == "apply":
-            peak, total = _combine(partials + 2 * row * parts, tl.arange(0, _MAX_PARTS), parts, 1)
-        else:
-            peak, total = _reduce(x, at, grad, grad_at, tl.arange(0, BLOCK), count, count, LOG)
-            if RAGGED:
-                edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, edge_limit, LOG)
-                peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
-        if PHASE == "reduce":
-            tl.store(partials + 2 * task, peak)
-            tl.store(partials + 2 * task + 1, total)
-        else:
+        if PHASE == "whole":
+            peak, total = _reduce_part(
+                x, x_stride, grad, grad_stride, row, part, width, span, LOG, IN_STEP, RAGGED, BLOCK
+            )
+        elif PHASE != "apply":
+            other, done, due = part, 0, 1
+            while done < due:
+                own_peak, own_total = _reduce_part(
+                    x, x_stride, grad, grad_stride, row, other, width, span, LOG, IN_STEP, RAGGED, BLOCK
+                )
+                tl.store(partials + 2 * (row * parts + other), own_peak)
+                tl.store(partials + 2 * (row * parts + other) + 1, own_total)
+                if PHASE == "team":
+                    if done == 0:
+                        due = _meet(arrivals + row, parts, patience)
+                    tl.debug_barrier()
+                other, done = tl.where(other == 0, parts, other) - 1, done + 1
+        if PHASE != "reduce":
+            if PHASE != "whole":
+                peak, total = _combine(partials + 2 * row * parts, tl.arange(0, _MAX_PARTS), parts, 1)
+            at, grad_at, out_at, count = _body(row, part, x_stride, grad_stride, width, span, IN_STEP, RAGGED)
             blocks = tl.cdiv(count, BLOCK)
             for block in range(0, blocks):
                 cols = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
                 _apply(x, at + cols, grad, grad_at + cols, out + out_at + cols, cols < count, peak, total, LOG)
             if RAGGED:
+                edges = tiles.split_row(row * width, width)[2]
                 _apply(
                     x, row * x_stride + edges, grad, row * grad_stride + edges, out + row * width + edges,
-                    edges < edge_limit, peak, total, LOG,
+                    edges < tl.where(part == 0, width, 0), peak, total, LOG,
                 )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["x_outer", "x_stride", "grad_outer", "grad_stride", "outer", "width", "inner"])
+@triton.jit
+def _reduce_strip(
+    x: tl.tensor, down: tl.tensor, across: tl.tensor, grad: tl.tensor, grad_start: tl.tensor, grad_down: tl.tensor,
+    grad_across: tl.tensor, strip: tl.tensor, part: tl.tensor, span: tl.tensor, width: tl.tensor, inner: tl.tensor,
+    LOG: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A thread makes one load in each of a tile's `SLABS`, at the same place, so threads meet only after the loop."""
+    peaks = tl.full([ROWS // SLABS, BLOCK], tiles.LOWEST, tl.float32)
+    totals = tl.zeros([ROWS // SLABS, BLOCK], tl.float32)
+    for step in range(part * span // ROWS, tl.cdiv(tl.minimum((part + 1) * span, width), ROWS)):
+        row, cols, mask = tiles.place(step, strip, width, inner, ROWS, BLOCK, VEC)
+        v = tl.load(x + row * down + cols * across, mask=mask, eviction_policy="evict_last").to(tl.float32)
+        if grad is None:
+            z = tl.reshape(tl.where(mask, v, tiles.NEG_INF), [SLABS, ROWS // SLABS, BLOCK])
+            peaks, totals = tiles.softmax_update(peaks, totals, z, 0)
+        else:
+            at = grad_start + row * grad_down + cols * grad_across
+            g = tl.load(grad + at, mask=mask, eviction_policy="evict_last").to(tl.float32)
+            totals += tl.sum(tl.reshape(tl.where(mask, _term(v, g, LOG), 0.0), [SLABS, ROWS // SLABS, BLOCK]), 0)
+    return tiles.softmax_finish(peaks, totals)
+
+
+@triton.jit(
+    do_not_specialize=["x_outer", "x_stride", "grad_outer", "grad_stride", "outer", "width", "inner", "patience"]
+)
 def _strips(
     x: tl.tensor, x_outer: tl.tensor, x_stride: tl.tensor, x_inner: tl.tensor, grad: tl.tensor, grad_outer: tl.tensor,
     grad_stride: tl.tensor, grad_inner: tl.tensor, out: tl.tensor, outer: tl.tensor, width: tl.tensor, inner: tl.tensor,
-    partials: tl.tensor, parts: tl.tensor, span: tl.tensor, LOG: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
-    SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor, LOG: tl.constexpr,
+    PHASE: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up.
-
-    A thread makes one load in each of a tile's `SLABS`, at the same place, so threads meet only after the loop.
-    """
+    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
     strips = tl.cdiv(tl.cast(inner, tl.int64), BLOCK)
     tasks = outer * strips * parts
     for turn in range(tiles.program(), tasks, tl.num_programs(0)):
         # The cache still holds what the first phase read last.
-        task = tasks - 1 - turn if PHASE == "apply" else turn
+        task = tasks - 1 - turn if PHASE == "apply" else tl.cast(turn, tl.int64)
         stack, strip, part = task // strips // parts, task % strips, task // strips % parts
-        first, stop = part * span // ROWS, tl.cdiv(tl.minimum((part + 1) * span, width), ROWS)
+        if PHASE == "team":
+            # Its members must start together.
+            strip, part = task // parts % strips, task % parts
         start, grad_start = stack * (x_outer // VEC * VEC), stack * (grad_outer // VEC * VEC)
         down, grad_down = x_stride // VEC * VEC, grad_stride // VEC * VEC
         slots = 2 * parts * (stack * strips + strip) * BLOCK + tl.arange(0, BLOCK)
 
-        if PHASE == "apply":
-            peak, total = tiles.softmax_start(BLOCK, 1)
-            for group in range(0, parts, ROWS // SLABS):
-                some = group + tl.arange(0, ROWS // SLABS)[:, None]
-                more_peak, more_total = _combine(partials + slots[None, :], some, parts, BLOCK)
-                peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
-        else:
-            peaks = tl.full([ROWS // SLABS, BLOCK], tiles.LOWEST, tl.float32)
-            totals = tl.zeros([ROWS // SLABS, BLOCK], tl.float32)
-            for step in range(first, stop):
-                row, cols, mask = tiles.place(step, strip, width, inner, ROWS, BLOCK, VEC)
-                v = tl.load(x + start + row * down + cols * x_inner, mask=mask, eviction_policy="evict_last")
-                if grad is None:
-                    z = tl.reshape(tl.where(mask, v.to(tl.float32), tiles.NEG_INF), [SLABS, ROWS // SLABS, BLOCK])
-                    higher = tl.maximum(peaks, tl.max(z, 0))
-                    peaks, totals = higher, totals * tiles.exp(peaks - higher) + tl.sum(tiles.exp(z - higher[None]), 0)
-                else:
-                    at = grad_start + row * grad_down + cols * grad_inner
-                    g = tl.load(grad + at, mask=mask, eviction_policy="evict_last")
-                    terms = tl.where(mask, _term(v.to(tl.float32), g.to(tl.float32), LOG), 0.0)
-                    totals += tl.sum(tl.reshape(terms, [SLABS, ROWS // SLABS, BLOCK]), 0)
-            peak, total = tiles.softmax_finish(peaks, totals)
-        if PHASE == "reduce":
-            tl.store(partials + slots + 2 * part * BLOCK, peak)
-            tl.store(partials + slots + (2 * part + 1) * BLOCK, total)
-        else:
+        if PHASE == "whole":
+            peak, total = _reduce_strip(
+                x + start, down, x_inner, grad, grad_start, grad_down, grad_inner, strip, part, span, width, inner, LOG,
+                VEC, SLABS, ROWS, BLOCK,
+            )  # fmt: skip
+        elif PHASE != "apply":
+            other, done, due = part, 0, 1
+            while done < due:
+                own_peak, own_total = _reduce_strip(
+                    x + start, down, x_inner, grad, grad_start, grad_down, grad_inner, strip, other, span, width, inner,
+                    LOG, VEC, SLABS, ROWS, BLOCK,
+                )  # fmt: skip
+                tl.store(partials + slots + 2 * other * BLOCK, own_peak)
+                tl.store(partials + slots + (2 * other + 1) * BLOCK, own_total)
+                if PHASE == "team":
+                    if done == 0:
+                        due = _meet(arrivals + task // parts, parts, patience)
+                    tl.debug_barrier()
+                other, done = tl.where(other == 0, parts, other) - 1, done + 1
+        if PHASE != "reduce":
+            if PHASE != "whole":
+                GROUP: tl.constexpr = 8 if PHASE == "team" else ROWS // SLABS
+                peak, total = tiles.softmax_start(BLOCK, 1)
+                for group in range(0, parts, GROUP):
+                    some = group + tl.arange(0, GROUP)[:, None]
+                    more_peak, more_total = _combine(partials + slots[None, :], some, parts, BLOCK)
+                    peak, total = tiles.softmax_join(peak, total, more_peak, more_total)
+            first, stop = part * span // ROWS, tl.cdiv(tl.minimum((part + 1) * span, width), ROWS)
             for step in range(first, stop):
                 row, cols, mask = tiles.place(first + stop - 1 - step, strip, width, inner, ROWS, BLOCK, VEC)
                 _apply(
