@@ -18,8 +18,10 @@ lint: .venv/.dev
 
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
 sanitize: .venv/.dev
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name 'regex=^_[a-z]' \
-		$(BIN)/python -m pytest -q -m odd_shapes
+	set -e; for backend in triton cutile; do for tool in memcheck racecheck; do \
+		ROOFTILE_BACKEND=$$backend PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name 'regex=^_[a-z]' $(BIN)/python tests/sanitize.py; \
+	done; done
 
 # Huawei's Triton cannot share an environment with the usual one, so it gets its own, which borrows PyTorch.
 check-ascend: .venv/ascend/.installed

@@ -18,8 +18,8 @@ import ascendnpuir
 import specs
 import torch
 import triton
-from harness import differentiate, randn
-from offline import Driver, compiled, every_op, kernels_of, launches_of
+from harness import differentiate
+from offline import Driver, compiled, every_op, kernels_of, launches_of, with_every_option
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
@@ -34,14 +34,6 @@ STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-com
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
 # The profile has neither FP8 nor tensor descriptors.
 UNUSED = {"fp8._cast", *(f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle"))}
-
-
-def with_every_option(width, dtype):
-    options = {"label_smoothing": 0.1, "softcap": 30.0, "logit_scale": 0.5, "z_loss": 1e-4, "return_stats": True}
-    differentiate(partial(rooftile.cross_entropy, weight=randn(width), **options), specs.logits((4,), width, dtype))
-    for loss_type in "dapo", "cispo", "vespo":
-        inputs = specs.completions(specs.logits, (2, 3), 128, dtype) | {"vllm_is_ratio": randn(2, 3)}
-        differentiate(partial(rooftile.grpo_loss, loss_type=loss_type, beta=0.1), inputs)
 
 
 def front_end(source, target, options):

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rooftile.runtime.devices import default_device
-from rooftile.runtime.profiles import RowTile, Tile
+from rooftile.runtime.profiles import RowTile, TeamTile, Tile
 
 DEVICE = default_device()
 # The language that the suite's kernels are in.
@@ -23,6 +23,9 @@ SMALL_TILES = {
     **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
     **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),
 }
+# With these, nine such lines are shared by teams. The interpreter runs one program at a time, so waiting is of no use.
+SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100), "strip_team": TeamTile(256, 2, 2500), "cores": 16}
+SMALL_TEAMS |= {"patience": 1} if DEVICE.type == "cpu" else {}
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
@@ -82,6 +85,22 @@ def differentiate(function, inputs, upstream=None, frozen=()):
     if sources:
         gradients = torch.autograd.grad([y for y, _ in pairs], list(sources.values()), [g for _, g in pairs])
         results |= {f"d {name}": g for name, g in zip(sources, gradients, strict=True)}
+    return results, upstream
+
+
+def captured_and_replayed(function, inputs, fresh):
+    """`differentiate` as a CUDA graph, replayed once `inputs` have been given the `fresh` values."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        _, upstream = differentiate(function, inputs)
+    torch.cuda.current_stream().wait_stream(side)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results, _ = differentiate(function, inputs, upstream)
+    for name, x in inputs.items():
+        x.copy_(fresh[name])
+    graph.replay()
     return results, upstream
 
 

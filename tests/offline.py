@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import specs
 import torch
 from harness import DEVICE, differentiate, randn
 from specs import SPECS
@@ -76,6 +77,14 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         rooftile.amax(x, strategy=strategy)
     if devices.fp8_formats(DEVICE):
         differentiate(rooftile.fp8_linear, {"input": x, "weight": randn(16, width, dtype=dtype)})
+
+
+def with_every_option(width, dtype):
+    options = {"label_smoothing": 0.1, "softcap": 30.0, "logit_scale": 0.5, "z_loss": 1e-4, "return_stats": True}
+    differentiate(partial(rooftile.cross_entropy, weight=randn(width), **options), specs.logits((4,), width, dtype))
+    for loss_type in "dapo", "cispo", "vespo":
+        inputs = specs.completions(specs.logits, (2, 3), 128, dtype) | {"vllm_is_ratio": randn(2, 3)}
+        differentiate(partial(rooftile.grpo_loss, loss_type=loss_type, beta=0.1), inputs)
 
 
 def samples(language, profile):

@@ -31,7 +31,6 @@ def test_any_shape_and_size(strategy, shape, layout, exponent):
     check_amax(LAYOUTS[layout](x) if shape and x.numel() else x)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", ["dense", "sliced"])
 def test_many_tiles(strategy, layout, dtype):

@@ -43,7 +43,6 @@ def check_attention(inputs, **options):
     return check(partial(rooftile.neighborhood_attention, **options), partial(masked_attention, **options), inputs)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize(("length", "kernel_size", "dilation"), [(75, 7, 1), (101, 5, 3), (200, 71, 1), (131, 33, 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -64,7 +63,6 @@ def test_any_window(length, reach, dilation, rule, layout):
     check_attention(inputs, kernel_size=2 * reach + 1, dilation=dilation, scale=-0.3, **RULES[rule])
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("channels", [3, 64, 72, 128, 200, 256])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_head_sizes(channels, dtype):

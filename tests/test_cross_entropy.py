@@ -61,7 +61,6 @@ OPTIONS = {
 @pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-@pytest.mark.odd_shapes
 def test_options(name, dtype, options):
     inputs = specs.SPECS[name].inputs((3, 7), 4099, dtype)
     if "weight" in options:
@@ -72,7 +71,6 @@ def test_options(name, dtype, options):
 
 
 @pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, 2047, 2048, 2049, 4095, 4096, 4097, 8209])
-@pytest.mark.odd_shapes
 def test_widths_around_each_block(classes):
     inputs = specs.logits((17,), classes, torch.float32)
     inputs["target"][:2] = tensor([0, classes - 1])
@@ -117,7 +115,6 @@ def test_stats_compile(loss):
     torch.testing.assert_close(vars(result), vars(loss(x, target, **options)))
 
 
-@pytest.mark.odd_shapes
 def test_ties_take_the_lowest_class():
     x = torch.zeros(6, 4099, device=DEVICE)
     for row, classes in enumerate([(), (4098, 1), (4098, 2000), (4098,), (4000, 20, 21)]):

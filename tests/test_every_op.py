@@ -12,6 +12,7 @@ from harness import (
     KERNELS,
     LAYOUTS,
     SMALL_TILES,
+    captured_and_replayed,
     check,
     differentiate,
     equal,
@@ -48,14 +49,12 @@ def first_output(op, inputs):
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("width", [320, 4099])
-@pytest.mark.odd_shapes
 def test_matches_reference(op, dtype, width):
     check(op.function, op.reference, op.inputs((3, 5), width, dtype))
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "dense"])
 @pytest.mark.parametrize("width", [320, 333])
-@pytest.mark.odd_shapes
 def test_any_strides(op, layout, width):
     check(op.function, op.reference, laid_out(op.inputs((2, 3, 3), width, torch.bfloat16), layout))
 
@@ -84,7 +83,6 @@ def test_no_rows(op, rows):
 
 
 @kernels_only
-@pytest.mark.odd_shapes
 def test_capped_grid(op, profile, launches):
     profile("sm90", max_programs=2, **SMALL_TILES)
     check(op.function, op.reference, op.inputs((3, 5), 777, torch.bfloat16))
@@ -232,17 +230,7 @@ def test_opcheck(op):
 @pytest.mark.gpu
 def test_cuda_graph_replay(op):
     inputs, fresh = (op.inputs((3, 5), 320, torch.bfloat16) for _ in range(2))
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        _, upstream = differentiate(op.function, inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed, _ = differentiate(op.function, inputs, upstream)
-    for name, x in inputs.items():
-        x.copy_(fresh[name])
-    graph.replay()
+    replayed, upstream = captured_and_replayed(op.function, inputs, fresh)
     equal(replayed, differentiate(partial(op.function, **no_waiting(op)), fresh, upstream)[0])
 
 

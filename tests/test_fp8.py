@@ -54,7 +54,6 @@ def check_quantize(x, dtype=E4M3, transpose=False, function=rooftile.quantize_fp
     return result
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 @pytest.mark.parametrize("shape", [(2, 72, 272), (136, 72), (128, 77), (131, 80)], ids=str)
@@ -93,7 +92,6 @@ def test_any_shape_and_size(strategy, shape, layout, exponent, options):
     check_quantize(x, E5M2, len(shape) > 1 and exponent % 2 == 0, **options)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("programs", [3, 2**16])
 def test_many_tiles(strategy, layout, programs, profile):

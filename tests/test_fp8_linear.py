@@ -10,6 +10,7 @@ from harness import (
     DEVICE,
     DTYPES,
     LAYOUTS,
+    captured_and_replayed,
     differentiate,
     equal,
     error,
@@ -83,7 +84,6 @@ def check_linear(inputs, frozen=(), function=rooftile.fp8_linear):
     return ours
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [((2, 32), 48, 160), ((131,), 77, 35), ((), 16, 16)], ids=str)
 def test_matches_the_oracle(dtype, shape):
@@ -163,17 +163,7 @@ def test_compiles_once_for_all_lengths(compiler):
 @pytest.mark.gpu
 def test_cuda_graph_replay():
     inputs, fresh = (layer(dtype=torch.bfloat16) for _ in range(2))
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        _, upstream = differentiate(rooftile.fp8_linear, inputs)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        replayed, _ = differentiate(rooftile.fp8_linear, inputs, upstream)
-    for name, x in inputs.items():
-        x.copy_(fresh[name] / 4)
-    graph.replay()
+    replayed, upstream = captured_and_replayed(rooftile.fp8_linear, inputs, {k: x / 4 for k, x in fresh.items()})
     equal(replayed, differentiate(rooftile.fp8_linear, inputs, upstream)[0])
 
 

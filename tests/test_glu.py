@@ -15,7 +15,6 @@ def name(request):
     return request.param
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("width", [24, 2500, 2048])
 def test_packed_halves_are_read_in_place(name, width, launches):
     packed = randn(2, 5, 2 * width, dtype=torch.float16)

@@ -62,7 +62,6 @@ def uniform(shape, **options):
     return rooftile.grpo_loss(torch.zeros(shape, device=DEVICE), tokens, tensor([1.0] * shape[0]), **options)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("level", ["token", "sequence"])
 def test_every_type_with_nan_in_the_padding(name, loss_type, level):
@@ -72,7 +71,6 @@ def test_every_type_with_nan_in_the_padding(name, loss_type, level):
     )
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("loss_type", ["grpo", "vespo"])
 def test_sequences_of_several_blocks(loss_type, profile):
     profile("sm90", **SMALL_TILES)

@@ -226,7 +226,6 @@ def test_reduce_overhead_mode():
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
-@pytest.mark.odd_shapes
 class TestExponentialInTheMatmul:
     @pytest.fixture(autouse=True)
     def _taken(self, profile, launches):

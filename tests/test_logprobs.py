@@ -29,7 +29,6 @@ def check_op(name, inputs, frozen=(), pick=lambda result: result, own=(), **opti
     return check(lambda **x: pick(ours(**x, **options)), lambda **x: pick(theirs(**x, **options)), inputs, frozen)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_transforms_with_nan_in_the_padding(name, dtype, profile):
     profile("sm90", **SMALL_TILES)

@@ -23,7 +23,6 @@ def check_norm(name, inputs, frozen=(), **options):
     )
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(("rows", "width"), [(700, 24), (50, 250), (50, 256), (9, 257), (3, 5000)])
 def test_programs_loop_over_rows_and_blocks(name, rows, width, profile):

@@ -19,7 +19,6 @@ def test_is_hugging_faces():
     check(rooftile.rope, apply_rotary_pos_emb, inputs())
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize(("q_heads", "k_heads"), [(1, 1), (70, 3), (2, 0)])
 @pytest.mark.parametrize(("channels", "rotated"), [(128, 128), (80, 32), (7, 2), (16, 0)])
 def test_heads_and_partial_rotation(q_heads, k_heads, channels, rotated):

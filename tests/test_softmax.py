@@ -3,11 +3,23 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, check, close, differentiate, equal, poisoned, randn, tensor
+from harness import (
+    DEVICE,
+    DTYPES,
+    LAYOUTS,
+    SMALL_TEAMS,
+    SMALL_TILES,
+    check,
+    close,
+    differentiate,
+    equal,
+    poisoned,
+    randn,
+    tensor,
+)
 
 import rooftile
 from rooftile.runtime.devices import profile_for
-from rooftile.runtime.profiles import TeamTile
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -45,15 +57,11 @@ PATHS = {
 @pytest.fixture(params=PATHS)
 def path(request, profile, monkeypatch):
     # The profile as written, and not with this device's cores.
-    teams = {"row_team": TeamTile(256, 2, 1100), "strip_team": TeamTile(256, 2, 2500), "cores": 16}
-    # The interpreter runs one program at a time, so waiting is of no use there.
-    teams["patience"] = 1 if DEVICE.type == "cpu" else 1000
-    small = profile("sm90", **SMALL_TILES | (teams if "team" in request.param else {}))
+    small = profile("sm90", **SMALL_TILES | (SMALL_TEAMS if "team" in request.param else {}))
     monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda *_: small)
     return PATHS[request.param]
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize(
     ("dtype", "result"), [(torch.float32, None), (torch.bfloat16, None), (torch.half, torch.float32)]
 )
@@ -66,7 +74,6 @@ def test_each_path(name, path, dtype, result, launches, request):
     assert all((is_team(args)) == ("team" in request.node.name) for _, _, args in launches)
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("layout", ["misaligned", "padded", "reversed"])
 def test_each_path_with_strides(path, layout):
     shape, dim, _, _ = path

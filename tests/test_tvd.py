@@ -14,7 +14,6 @@ pytestmark = pytest.mark.usefixtures("backend")
 REDUCTIONS = ["batchmean", "sum", "mean", "none"]
 
 
-@pytest.mark.odd_shapes
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("classes", [3, 4099])
 def test_ignored_rows_may_hold_anything(reduction, classes):

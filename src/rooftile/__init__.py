@@ -13,7 +13,8 @@ from rooftile.ops.glu.op import geglu, swiglu
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.op import grpo_loss
 from rooftile.ops.grpo.policy import GRPOResult
-from rooftile.ops.logprobs.op import linear_token_logprobs, token_logprobs
+from rooftile.ops.logprobs.linear import linear_token_logprobs
+from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.rope.op import rope

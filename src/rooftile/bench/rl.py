@@ -14,7 +14,8 @@ from rooftile.ops.grpo import reference
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.op import grpo_loss
 from rooftile.ops.logprobs import reference as logprobs_reference
-from rooftile.ops.logprobs.op import linear_token_logprobs, token_logprobs
+from rooftile.ops.logprobs.linear import linear_token_logprobs
+from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
 
 _BETA, _EPSILON = 0.04, 0.2

@@ -1,5 +1,6 @@
 """Runs measurements in a worker process, so that a peer that crashes or ruins the GPU context fails alone."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -45,12 +46,19 @@ class Runner:
     def call(self, function: Callable[..., T], *args: Any) -> T:
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _exit_with_parent)
-        return self._pool.submit(function, *args).result()
+        return self._pool.submit(_run, function, *args).result()
 
     def _retire(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
             self._pool = None
+
+
+def _run(function: Callable[..., T], *args: Any) -> T:
+    """Measuring collects garbage often. Frozen, the libraries' own objects are not searched each time."""
+    gc.collect()
+    gc.freeze()
+    return function(*args)
 
 
 def _exit_with_parent() -> None:

@@ -95,10 +95,8 @@ def split_head(
         )
     weight, shard = split("linear_weight", linear_weight, 0, process_group, vocab_start)
     if shard.mesh is not None:
-        input, linear_bias = (
-            shard.local("input", input),
-            shard.per_class("linear_bias", linear_bias, len(linear_weight)),
-        )
+        input = shard.local("input", input)
+        linear_bias = shard.per_class("linear_bias", linear_bias, len(linear_weight))
     if shard.group and isinstance(input, Tensor) and input.requires_grad:
         input = _Shared.apply(input, shard.group)
     return input, weight, linear_bias, shard

@@ -43,10 +43,8 @@ class _Head:
     def apply(self, *args: Any) -> Any:
         hidden, weight, bias, tokens, temperature, _, softcap, logit_scale, outputs, *restrictions = args
         # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
-        sharded, mixed = (
-            hasattr(weight, "ds_id") or is_dtensor(weight),
-            autocast_dtype(weight) != autocast_dtype(hidden),
-        )
+        sharded = hasattr(weight, "ds_id") or is_dtensor(weight)
+        mixed = autocast_dtype(weight) != autocast_dtype(hidden)
         if sharded or mixed or any(x is not None for x in restrictions) or not set(outputs) <= _OUTPUTS:
             return self.original.apply(*args)
         hidden, weight, bias, settings = head.prepare(hidden, weight, bias, None, None, False)

@@ -74,11 +74,8 @@ class _Attention(torch.autograd.Function):
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         needs = list(ctx.needs_input_grad[:3])
-        return (
-            *library.only_needed(_attention_backward(ctx.backend, *saved, grad, *ctx.options, needs), needs),
-            None,
-            None,
-        )
+        gradients = _attention_backward(ctx.backend, *saved, grad, *ctx.options, needs)
+        return *library.only_needed(gradients, needs), None, None
 
 
 @library.kernel(__package__)

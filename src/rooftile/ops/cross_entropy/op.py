@@ -132,10 +132,8 @@ def _forward(
     vocab_start: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
-    kernels, rows = (
-        sharded.load(backend, options, input.shape[-1], extra),
-        _allocate_rows(input, labels, weight, extra, backend, *options),
-    )
+    kernels = sharded.load(backend, options, input.shape[-1], extra)
+    rows = RowOutputs.allocate(input, labels.shape[0], extra, group)
     if not group:
         check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
     kernels.forward(input, labels, weight, options, rows)

@@ -143,10 +143,8 @@ def _head_pass(
     pos: float, neg: float, lambda_pos: float, lambda_neg: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The log-probabilities, the entropies and the loss's gradients."""
-    batch, settings = (
-        Batch(kept, advantages, old, ref, ratio),
-        head.Settings(max_workspace_bytes, accumulate_wide, skip_ignored),
-    )
+    batch = Batch(kept, advantages, old, ref, ratio)
+    settings = head.Settings(max_workspace_bytes, accumulate_wide, skip_ignored)
     rule = Rule(loss_type, sequence_level, correct_kl, beta, low, high, delta, pos, neg, lambda_pos, lambda_neg)
     layer = head.Head(hidden, linear_weight, bias, kept, needs, settings, per_token=False)
     groups = layer.group_by_sequence() if rule.couples_tokens() else [[span] for span in layer.spans]

@@ -86,11 +86,9 @@ def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None
     if bias is not None:
         checks.tensor("bias", bias, shape=input.shape[-1:], device=input.device)
     backend = backends.select("dyt", input, alpha, weight, bias)
-    output: Tensor = (
-        reference.dyt(input, alpha, weight, bias)
-        if backend == "torch"
-        else _DyT.apply(input, alpha, weight, bias, backend)
-    )
+    if backend == "torch":
+        return reference.dyt(input, alpha, weight, bias)
+    output: Tensor = _DyT.apply(input, alpha, weight, bias, backend)
     return output
 
 

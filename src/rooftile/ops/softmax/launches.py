@@ -2,9 +2,9 @@
 `x` is the saved output.
 
 A line that is too long for one program is cut into parts. Its kernel then runs twice: a "reduce" phase leaves each
-part's statistics, and an "apply" phase combines them. Or a "team" does both in one launch, while the line is in L2: each
-program counts itself in and waits for the others. Nothing promises that they are running, so one that has waited too
-long reduces their parts itself, to the same bits.
+part's statistics, and an "apply" phase combines them. Or a "team" does both in one launch, while the line is in L2:
+each program counts itself in and waits for the others. Nothing promises that they are running, so one that has waited
+too long reduces their parts itself, to the same bits.
 """
 
 import math

@@ -77,6 +77,5 @@ def _tvd_backward(
     q_dtype: torch.dtype,
     needs: list[bool],
 ) -> tuple[Tensor, Tensor]:
-    return grad.new_empty(shape if needs[0] else 0, dtype=p_dtype), grad.new_empty(
-        shape if needs[1] else 0, dtype=q_dtype
-    )
+    d_p = grad.new_empty(shape if needs[0] else 0, dtype=p_dtype)
+    return d_p, grad.new_empty(shape if needs[1] else 0, dtype=q_dtype)
