@@ -51,8 +51,18 @@ def close(actual, expected, rel=1e-5, abs=0.0):
 
 def error(actual, exact):
     """Relative error in the 2-norm."""
-    gap = (actual.double() - exact).norm().item()
-    return gap and gap / max(exact.norm().item(), 1e-300)
+    return _error(actual, exact).item()
+
+
+def errors(results, exact):
+    """By name. It waits for the device once, since each wait is long where many test processes share one."""
+    return dict(
+        zip(results, torch.stack([_error(x, exact[name]) for name, x in results.items()]).tolist(), strict=True)
+    )
+
+
+def _error(actual, exact):
+    return (actual.detach().double() - exact).norm() / exact.detach().double().norm().clamp_min(1e-300)
 
 
 @contextmanager
@@ -113,16 +123,16 @@ def check(function, reference, inputs, frozen=(), upstream=None):
     before = {name: x.clone() for name, x in inputs.items()}
     with poisoned():
         ours, upstream = differentiate(function, inputs, upstream, frozen)
-    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
+    intact = [((x == before[name]) | (x.isnan() & before[name].isnan())).all() for name, x in inputs.items()]
     exact, _ = differentiate(reference, widened(inputs), upstream, frozen)
     theirs, _ = differentiate(reference, inputs, upstream, frozen)
-    narrow = any(x.is_floating_point() and x.itemsize == 2 for x in inputs.values())
     for name, result in ours.items():
         assert (result.shape, result.dtype) == (theirs[name].shape, theirs[name].dtype), name
-        bound = TOLERANCE.get(result.dtype, TOLERANCE[torch.float32])
-        if narrow:
-            bound = max(bound, 2 * error(theirs[name], exact[name]))
-        assert error(result, exact[name]) <= bound, name
+    assert torch.stack(intact).all(), "an input was written"
+    narrow = any(x.is_floating_point() and x.itemsize == 2 for x in inputs.values())
+    allowed = errors(theirs, exact) if narrow else dict.fromkeys(ours, 0)
+    for name, gap in errors(ours, exact).items():
+        assert gap <= max(TOLERANCE.get(ours[name].dtype, TOLERANCE[torch.float32]), 2 * allowed[name]), name
     return ours
 
 

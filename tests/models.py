@@ -2,7 +2,7 @@
 
 import torch
 import transformers
-from harness import DEVICE, error
+from harness import DEVICE, errors
 
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True}
 # Each family's options, and the parts that it gets.
@@ -56,5 +56,5 @@ def results(model, call=None, **changes):
 
 def same(found, expected, bound=1e-5):
     assert found.keys() == expected.keys()
-    for name, x in expected.items():
-        assert error(found[name], x.double()) <= bound, name
+    for name, gap in errors(found, expected).items():
+        assert gap <= bound, name

@@ -16,7 +16,7 @@ from harness import (
     check,
     differentiate,
     equal,
-    error,
+    errors,
     kernels_only,
     laid_out,
     leaves,
@@ -73,7 +73,7 @@ def test_any_shape(op, rows, width, layout, seed):
     # Even so a gradient can cancel, to where no fp32 computation has five digits of it.
     plain, upstream = differentiate(op.reference, inputs)
     exact, _ = differentiate(op.reference, widened(inputs), upstream)
-    assume(all(error(plain[name], exact[name]) < 1e-6 for name in exact))
+    assume(all(gap < 1e-6 for gap in errors(plain, exact).values()))
     check(op.function, op.reference, inputs, upstream=upstream)
 
 
