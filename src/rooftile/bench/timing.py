@@ -67,7 +67,10 @@ def median_ms(
     host = min(host, statistics.median(hosts))
     if ms < host < _MAX_HOST_MS:
         # A model that is bound by the host calls back to back, with its threads awake and its caches warm.
-        host = statistics.median([_wall_ms(step) for _ in range(2 * _MAX_RUNS)][_MAX_RUNS:])
+        for _ in range(2 * _MAX_RUNS):
+            prepare()
+            hosts.append(_wall_ms(step))
+        host = statistics.median(hosts[-_MAX_RUNS:])
     return Times(ms, host)
 
 
