@@ -92,7 +92,9 @@ def test_no_launch_breaks_its_devices_limits(name):
 @pytest.mark.parametrize("name", ["gfx942", "ascend-910b", "ascend-910b-fp32", "kunlunxin"])
 def test_each_op_under_each_vendors_plans(name, op, profile):
     profile(name)
-    check(SPECS[op].function, SPECS[op].reference, SPECS[op].inputs((3,), 2345, torch.bfloat16))
+    # In very few rows, one rounding can decide a loss's error, PyTorch's too. The interpreter has no time for more.
+    rows = 3 if DEVICE.type == "cpu" else 67
+    check(SPECS[op].function, SPECS[op].reference, SPECS[op].inputs((rows,), 2345, torch.bfloat16))
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean", "batchmean"])
