@@ -9,25 +9,24 @@ import specs
 import torch
 from harness import DEVICE, KERNELS, SMALL_TEAMS, SMALL_TILES, differentiate, laid_out, randn
 from offline import Launch, every_op, kernels_of, with_every_option
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from triton.runtime import KernelInterface
 
 import rooftile
 from rooftile.runtime import cutile, devices
 
 
-class WithoutMatmuls(TorchDispatchMode):
+def without_matmuls():
     """Zeros stand in for their results. They are not ours to check, and a filtered racecheck crashes in cuBLAS."""
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name, kwargs = op.overloadpacket.__name__, kwargs or {}
-        if name not in ("mm", "addmm", "addmm_", "bmm", "_scaled_mm"):
-            return op(*args, **kwargs)
-        if name == "addmm_" or "out" in kwargs:
-            return kwargs.get("out", args[0]).zero_()
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
-        return torch.zeros_like(op(*args, **kwargs), device=DEVICE)
+    def zeros(a, b, *rest, out=None, **_):
+        dtype = next((x for x in rest if isinstance(x, torch.dtype)), a.dtype)
+        return a.new_zeros(len(a), b.shape[1], dtype=dtype) if out is None else out.zero_()
+
+    library, key = torch.library.Library("aten", "IMPL"), DEVICE.type.upper()
+    for name in "mm", "mm.out", "mm.dtype_out", "addmm.out", "addmm.dtype_out", "_scaled_mm":
+        library.impl(name, zeros, key)
+    library.impl("addmm_", lambda out, *_, **__: out, key)
+    return library
 
 
 def own_plans():
@@ -55,7 +54,7 @@ def main():
         return lambda kernel, *args: seen.add(Launch(kernel, 0, (), {}).name) or launcher(kernel, *args)
 
     kind, name = (cutile.Kernel, "launcher") if KERNELS == "cutile" else (KernelInterface, "__getitem__")
-    with patch.object(kind, name, noting(getattr(kind, name))), rooftile.use_backend(KERNELS), WithoutMatmuls():
+    with patch.object(kind, name, noting(getattr(kind, name))), rooftile.use_backend(KERNELS):
         for steps, profile in (own_plans, own), (small_plans, replace(own, **SMALL_TILES | SMALL_TEAMS)):
             with patch.object(devices, "_resolve", lambda *_, profile=profile: profile):
                 for step in steps():
@@ -67,4 +66,5 @@ def main():
 
 
 if __name__ == "__main__":
+    stand_ins = without_matmuls()
     sys.exit(main())
