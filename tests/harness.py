@@ -24,7 +24,7 @@ SMALL_TILES = {
     **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),
 }
 # With these, nine such lines are shared by teams. The interpreter runs one program at a time, so waiting is of no use.
-SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100), "strip_team": TeamTile(256, 2, 2500), "cores": 16}
+SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100, 2, 8), "strip_team": TeamTile(256, 2, 2500, 2, 8), "cores": 16}
 SMALL_TEAMS |= {"patience": 1} if DEVICE.type == "cpu" else {}
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 equal = partial(torch.testing.assert_close, rtol=0, atol=0)

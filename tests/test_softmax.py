@@ -113,15 +113,15 @@ def test_real_sizes(shape, dim, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(301, 131072), (301, 100003), (21, 4099, 520)], ids=str)
+@pytest.mark.parametrize("shape", [(301, 131072), (301, 151667), (21, 4001, 520)], ids=str)
 def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile, launches):
-    profile("sm90")
+    profile("sm90", cutile={})
     function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
     upstream = [randn(*shape, dtype=torch.bfloat16)]
     expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
     assert all(is_team(args) for _, _, args in launches)
     for patience in 0, 2, 1000:
-        profile("sm90", patience=patience)
+        profile("sm90", cutile={}, patience=patience)
         for _ in range(3):
             with poisoned():
                 equal(differentiate(function, inputs, upstream)[0], expected)

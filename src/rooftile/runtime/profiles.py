@@ -33,8 +33,9 @@ class TeamTile(NamedTuple):
     warps: int
     # What one of them reads, so that the parts in flight fit L2.
     part_bytes: int
-    # A cap on each thread's registers, or 0.
-    registers: int = 0
+    # A line of fewer parts fits L2 as it is, and a team of more loses too much by waiting.
+    fewest: int
+    most: int
 
 
 class MatmulTile(NamedTuple):
@@ -173,13 +174,14 @@ _SM90 = replace(
     _SM89,
     name="sm90",
     prefetch_bytes=200 * 1024,
-    row_team=TeamTile(8192, 16, 65536),
-    strip_team=TeamTile(8192, 8, 65536),
+    row_team=TeamTile(4096, 8, 32768, fewest=8, most=64),
+    strip_team=TeamTile(4096, 4, 65536, fewest=8, most=16),
+    cutile={**_SM89.cutile, "row_team": TeamTile(4096, 4, 32768, fewest=8, most=64), "strip_team": None},
     matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096),
 )
 
 # Its matrix units differ from Hopper's, so cuBLAS keeps every matmul.
-_SM100 = replace(_SM90, name="sm100", matmul=None, row_team=None, strip_team=None)
+_SM100 = replace(_SM89, name="sm100", prefetch_bytes=_SM90.prefetch_bytes)
 
 # Four of these warps cover a block of 2048 with one 16-byte load a thread.
 _GFX942 = Profile(

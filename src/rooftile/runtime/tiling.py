@@ -178,9 +178,11 @@ def _team(
     wanted = ceil_div(length * strip * element_bytes, tile.part_bytes)
     span = round_up(ceil_div(length, wanted), max(1, tile.block // strip if strip > 1 else _MIN_BLOCK))
     parts = ceil_div(length, span)
-    if not 1 < parts <= profile.cores // 2 or 2 * lines <= profile.cores or lines * parts > profile.max_programs:
+    if not tile.fewest <= parts <= min(tile.most, profile.cores // 2):
         return None
-    return Lines(Plan(lines * parts, tile.block, tile.warps, registers=tile.registers), span, True)
+    if 2 * lines <= profile.cores or lines * parts > profile.max_programs:
+        return None
+    return Lines(Plan(lines * parts, tile.block, tile.warps), span, True)
 
 
 def _split(profile: Profile, tile: Tile, lines: int, length: int, strip: int) -> tuple[Plan, int]:

@@ -188,7 +188,7 @@ def _strips(
             _share(reduce, partials, slots, part, parts, arrivals, task // parts, patience, BLOCK)
         if PHASE != "reduce":
             if PHASE != "whole":
-                size = 8 if PHASE == "team" else ROWS // SLABS
+                size = 16 if PHASE == "team" else ROWS // SLABS
                 peak, total = tiles.softmax_start((BLOCK,))
                 for group in range(0, tiles.short(parts), size):
                     some = group + tiles.lanes(size)[:, None]

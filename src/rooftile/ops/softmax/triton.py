@@ -237,7 +237,7 @@ def _strips(
                 other, done = tl.where(other == 0, parts, other) - 1, done + 1
         if PHASE != "reduce":
             if PHASE != "whole":
-                GROUP: tl.constexpr = 8 if PHASE == "team" else ROWS // SLABS
+                GROUP: tl.constexpr = 16 if PHASE == "team" else ROWS // SLABS
                 peak, total = tiles.softmax_start(BLOCK, 1)
                 for group in range(0, parts, GROUP):
                     some = group + tl.arange(0, GROUP)[:, None]
