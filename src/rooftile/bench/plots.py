@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from rooftile.bench.results import Run, Timing, by_case
 
-_OURS, _PEER = "#c2491d", "#9aa5b1"
+OURS, PEER = "#c2491d", "#9aa5b1"
 _Bars = list[tuple[str, Timing]]
 
 
@@ -40,7 +40,7 @@ def plot(runs: list[Run], stem: Path) -> list[Path]:
 
 
 def _bars(axes: Axes, title: str, bars: _Bars, field: str) -> None:
-    colors = [_OURS if name.startswith("rooftile") else _PEER for name, _ in bars]
+    colors = [OURS if name.startswith("rooftile") else PEER for name, _ in bars]
     drawn = axes.barh(range(len(bars)), [getattr(t, field) for _, t in bars], color=colors)
     axes.bar_label(drawn, fmt="{:.3g}" if field == "ms" else "{:.0f}", padding=3, fontsize=8)
     axes.set_yticks(range(len(bars)), [name for name, _ in bars], fontsize=9)

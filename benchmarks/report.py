@@ -1,0 +1,198 @@
+"""Write docs/performance.md and its plots from the result file."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from rooftile.bench import results
+from rooftile.bench.plots import OURS, PEER
+
+ROOT = Path(__file__).parents[1]
+RESULT = ROOT / "benchmarks/results/h200.json"
+LIGER = "#3f5f7f"
+TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
+# Each column shows the fastest of the providers whose names begin so.
+COLUMNS = {"Eager": ("torch-eager",), "Compiled": ("torch-compile",), "Liger": ("liger",)}
+# A peer wins by more than these.
+TIME_MARGIN, MEMORY_MARGIN = 1.03, 1.10
+HEADLINE = {
+    "cross_entropy 8192x4x128256": "cross entropy",
+    "linear_cross_entropy 8192x4096x128256": "fused head",
+    "linear_cross_entropy 8192x4096x128256 half-ignored": "… half the labels ignored",
+    "linear_grpo_loss 8x1024x4096x151936": "fused GRPO head",
+    "grpo_loss 8x1024x151936": "GRPO loss",
+    "softmax 4096x131072": "softmax, 128k wide",
+    "rms_norm 32768x4096": "RMS norm",
+    "swiglu 16384x14336": "SwiGLU",
+    "rope 8x32x8x4096x128": "RoPE",
+    "quantize_fp8 16384x8192": "FP8 cast",
+    "training_step 8x2048x2048x16x128256": "Llama 1B training step",
+}
+
+
+def timings(run):
+    """By case and provider: forward and backward, or forward where there is no gradient."""
+    found = defaultdict(dict)
+    for row in run.measurements:
+        if row.status == "ok":
+            found[row.case.title.replace(f" {row.case.dtype}", "")][row.provider] = row.forward_backward or row.forward
+    return {case: times for case, times in found.items() if TRITON in times}
+
+
+def peers(times):
+    return {name: t for name, t in times.items() if not name.startswith("rooftile")}
+
+
+def least(times, field="ms", prefixes=("",)):
+    names = [name for name in times if name.startswith(prefixes)]
+    return min(names, key=lambda name: getattr(times[name], field), default=None)
+
+
+def cell(t):
+    return "" if t is None else f"{t.ms:.{3 if t.ms < 10 else 1}f} ({t.peak_mib:.0f})"
+
+
+def label(case):
+    op, shape, *variant = case.split()
+    return ", ".join([f"`{op}` {shape.replace('x', ' × ')}", *variant])  # noqa: RUF001
+
+
+def table(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def every_case(found):
+    named = tuple(prefix for prefixes in COLUMNS.values() for prefix in prefixes)
+    for case, times in found.items():
+        others = {name: t for name, t in peers(times).items() if not name.startswith(named)}
+        columns = [cell(times.get(least(times, prefixes=prefixes))) for prefixes in COLUMNS.values()]
+        columns.append("; ".join(f"{name} {cell(t)}" for name, t in others.items()))
+        for name, t in times.items():
+            if name.startswith(TRITON):
+                mode = name.removeprefix(TRITON)
+                ours = cell(t), f"{t.ratio:.2f}", cell(times.get(CUTILE + mode))
+                yield [f"… {mode[1:]}", *ours, *[""] * len(columns)] if mode else [label(case), *ours, *columns]
+
+
+def wins(found, field, margin):
+    """In time against our defaults, and in memory against our leanest mode, since peers overwrite too."""
+    for case, times in found.items():
+        ours, theirs = TRITON if field == "ms" else least(times, field, (TRITON,)), least(peers(times), field)
+        if theirs and getattr(times[ours], field) > margin * getattr(times[theirs], field) + (field == "peak_mib"):
+            yield [label(case), cell(times[ours]), theirs, cell(times[theirs])]
+
+
+def host_bound(found):
+    for case, times in found.items():
+        if times[TRITON].host_ms > 3 * times[TRITON].ms:
+            columns = [times[TRITON], *(times.get(least(times, "host_ms", p)) for p in COLUMNS.values())]
+            yield [label(case), *(f"{t.host_ms:.2f}" if t else "" for t in columns)]
+
+
+def unmeasured(run):
+    ops = defaultdict(dict)
+    for row in run.measurements:
+        if row.status != "ok":
+            ops[row.provider, f"{row.status}: {row.reason[:90]}"][f"`{row.case.op}`"] = None
+    return [[provider, ", ".join(names), why.replace("|", "/")] for (provider, why), names in sorted(ops.items())]
+
+
+def page(run):
+    found, header = timings(run), ["Case", "rooftile", "Peer", "Its figures"]
+    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
+    return f"""# Performance
+
+<!-- benchmarks/report.py writes this page. -->
+`make bench` measured these figures on one {run.device} on {run.date[:10]}, and saved them in
+[{RESULT.name}](../{RESULT.relative_to(ROOT)}). [Commands](commands.md#rooftile-bench) gives the method and each
+shape's meaning, and [Where the time goes](where-the-time-goes.md) the causes of what falls short.
+
+The floors come from that run's ceilings, {run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s. \
+Matmuls run at the card's power limit,
+where times move by about 3% with its temperature. The versions were:
+{versions}.
+
+![Each case's time over its floor, for rooftile and its peers](plots/time.png)
+
+## Every case
+
+Milliseconds, with peak MiB in brackets, for forward and backward in bf16. `amax` and `quantize_fp8` have no backward.
+Liger's column is the fastest of its forms, several of which work in place.
+
+{table(["Case", "rooftile", "Time / floor", "On cuTile", *COLUMNS, "Others"], every_case(found))}
+
+## Where a peer wins
+
+By over {TIME_MARGIN - 1:.0%} in time:
+
+{table(header, wins(found, "ms", TIME_MARGIN))}
+
+By over {MEMORY_MARGIN - 1:.0%} in memory. A fused head's `max_workspace_bytes` trades time for memory too.
+
+{table(header, wins(found, "peak_mib", MEMORY_MARGIN))}
+
+Small problems are bound by the host. These are its milliseconds:
+
+{table(["Case", "rooftile", *COLUMNS], host_bound(found))}
+
+## Not measured
+
+{table(["Provider", "Ops", "Why"], unmeasured(run))}
+"""
+
+
+def headline(run):
+    found = timings(run)
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    axes = figure.subplots()
+    for offset, name, color, prefixes in (
+        (-0.27, "rooftile", OURS, (TRITON,)),
+        (0, "Liger-Kernel", LIGER, COLUMNS["Liger"]),
+        (0.27, "torch.compile", PEER, COLUMNS["Compiled"]),
+    ):
+        times = [found[case].get(TRITON if color == OURS else least(found[case], "ms", prefixes)) for case in HEADLINE]
+        rows = [(i + offset, t.ratio) for i, t in enumerate(times) if t]
+        bars = axes.barh([y for y, _ in rows], [min(ratio, 3.6) for _, ratio in rows], 0.26, color=color, label=name)
+        axes.bar_label(bars, [f"{ratio:.2f}" + " →" * (ratio > 3.6) for _, ratio in rows], padding=2, fontsize=7)
+    axes.set(xlim=(0, 4), ylim=(len(HEADLINE) - 0.5, -0.5))
+    return finish(figure, axes, list(HEADLINE.values()), run)
+
+
+def all_cases(run):
+    found = {case: times for case, times in timings(run).items() if times[TRITON].floor_ms > 0.01}
+    figure = Figure(figsize=(9, 1 + 0.22 * len(found)), layout="constrained")
+    axes = figure.subplots()
+    for name, color, marker, prefixes in (
+        ("eager", PEER, "x", COLUMNS["Eager"]),
+        ("compiled", PEER, "s", COLUMNS["Compiled"]),
+        ("Liger", LIGER, "D", COLUMNS["Liger"]),
+        ("others", LIGER, "1", ("cut-", "flex-", "trl", "transformer-")),
+        ("rooftile on cuTile", OURS, "+", (CUTILE,)),
+        ("rooftile", OURS, "o", (TRITON,)),
+    ):
+        times = [t.get(prefixes[0] if color == OURS else least(t, "ms", prefixes)) for t in found.values()]
+        points = [(min(t.ratio, 16), i) for i, t in enumerate(times) if t]
+        axes.scatter(*zip(*points, strict=True), s=20, color=color, marker=marker, label=name, zorder=2)
+    axes.set(xscale="log", xlim=(0.85, 17), ylim=(len(found) - 0.5, -0.5))
+    axes.set_xticks([1, 1.5, 2, 3, 4, 8, 16], ["1", "1.5", "2", "3", "4", "8", "≥ 16"])
+    axes.minorticks_off()
+    axes.grid(axis="y", color="#eeeeee")
+    return finish(figure, axes, list(found), run)
+
+
+def finish(figure, axes, labels, run):
+    axes.set_yticks(range(len(labels)), labels, fontsize=8)
+    axes.axvline(1, color="black", linestyle="--", linewidth=1)
+    axes.set_xlabel(f"time / the floor that the hardware sets (forward and backward, bf16, {run.device})", fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=6, frameon=False, fontsize=9)
+    return figure
+
+
+if __name__ == "__main__":
+    measured = results.load(RESULT)
+    (ROOT / "docs/performance.md").write_text(page(measured))
+    (ROOT / "docs/plots").mkdir(exist_ok=True)
+    headline(measured).savefig(ROOT / "docs/plots/headline.png", dpi=110)
+    all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
