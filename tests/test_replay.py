@@ -2,7 +2,7 @@ import weakref
 
 import pytest
 import torch
-from harness import check, close, differentiate, randn
+from harness import SMALL_TEAMS, SMALL_TILES, check, close, differentiate, equal, poisoned, randn
 from specs import SPECS
 
 import rooftile
@@ -28,6 +28,17 @@ def test_a_second_call_skips_the_back_end(name, mode, monkeypatch):
         again = differentiate(op.function, first, upstream, frozen)[0]
         differentiate(op.function, second, upstream, frozen)
     torch.testing.assert_close(again, expected, rtol=0, atol=0)
+
+
+def test_a_teams_counters_start_at_zero_each_time(profile, monkeypatch):
+    profile("sm90", **SMALL_TILES | SMALL_TEAMS)
+    x = randn(9, 1024)
+    expected = rooftile.softmax(x)
+    monkeypatch.setattr(backends, "load", None)
+    with poisoned():
+        equal(rooftile.softmax(x), expected)
+        (tape,) = replay.tapes.values()
+        close(tape.allocations[-1](), 0)
 
 
 def test_one_tensor_as_two_arguments():

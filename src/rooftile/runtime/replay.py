@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rooftile.runtime.devices import profile_for
 
-_ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default)
+_ZEROS = torch.ops.aten.new_zeros.default
+_ALLOCATORS = (torch.ops.aten.new_empty.default, torch.ops.aten.new_empty_strided.default, _ZEROS)
 _VALUES = {type(None), bool, int, float, str, torch.dtype}
 _SEQUENCES = {list, tuple, torch.Size}
 TENSORS = {Tensor, torch.nn.Parameter}
@@ -116,7 +117,7 @@ class Recorder(TorchDispatchMode):
             return result
         if op in _ALLOCATORS:
             self._tensors.append(result)
-            self._tape.allocations.append(_allocator(result))
+            self._tape.allocations.append(_allocator(result, op is _ZEROS))
         elif not (op.is_view and isinstance(result, Tensor) and result.data_ptr() == args[0].data_ptr()):
             self._tape, self._tensors = None, []
         return result
@@ -147,7 +148,9 @@ class Recorder(TorchDispatchMode):
         return self._tape
 
 
-def _allocator(x: Tensor) -> Callable[[], Tensor]:
+def _allocator(x: Tensor, zeroed: bool) -> Callable[[], Tensor]:
+    if zeroed:
+        return partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
     if x.shape == (0,):
         # With no empty argument, this is `library.allocate_if`'s stand-in for None, which nothing looks at.
         with torch.inference_mode(False):
