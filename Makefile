@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 
-.PHONY: run test lint sanitize check-ascend
+.PHONY: run test lint bench sanitize check-ascend
 
 run: .venv/.compare
 	$(BIN)/rooftile compare $(ARGS)
@@ -15,6 +15,14 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every op against every peer, but for our own plain-PyTorch back end. It needs a GPU with 140 GB.
+bench: .venv/.dev
+	$(BIN)/pip install liger-kernel==0.8.7 cut-cross-entropy==25.1.1
+	$(BIN)/rooftile bench --seconds 0.5 --output bench-results/full.json \
+		--provider 'rooftile-triton*' --provider 'rooftile-cutile*' --provider '[!r]*'
+	cp bench-results/full.json benchmarks/results/h200.json
+	$(BIN)/python benchmarks/report.py
 
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
 sanitize: .venv/.dev

@@ -31,7 +31,9 @@ def test_a_second_call_skips_the_back_end(name, mode, monkeypatch):
 
 
 def test_a_teams_counters_start_at_zero_each_time(profile, monkeypatch):
-    profile("sm90", **SMALL_TILES | SMALL_TEAMS)
+    # The profile as written: with this device's cores, so few rows would get no team.
+    small = profile("sm90", **SMALL_TILES | SMALL_TEAMS)
+    monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda *_: small)
     x = randn(9, 1024)
     expected = rooftile.softmax(x)
     monkeypatch.setattr(backends, "load", None)
