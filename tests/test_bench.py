@@ -108,6 +108,11 @@ def test_peak_memory():
     assert timing.peak_memory(step, DEVICE) == 2**20 + 2**18
 
 
+@pytest.mark.parametrize(("host", "whole", "lead"), [(0.5, 0.6, 1), (2, 3.2, 4), (1.8, 4.9, 0), (7, 7.1, 0)])
+def test_only_a_short_step_that_the_host_may_hold_up_rests_the_device(host, whole, lead):
+    assert timing.lead_ms(host, whole) == lead
+
+
 def crash(*args):
     os._exit(1)
 

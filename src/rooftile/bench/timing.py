@@ -42,9 +42,7 @@ def median_ms(
     # The first run may load libraries, and so says nothing of the others.
     _from_idle(step, prepare, device)
     host, whole = map(statistics.median, zip(*(_from_idle(step, prepare, device) for _ in range(3)), strict=True))
-    # Where the host can barely keep up, more flushes give it a lead, so that the events see the device's time alone.
-    # A long step gets none: it probably waits for the device, and a rest would raise the device's clock.
-    lead = 2 * host if whole < 3 * host < 3 * _MAX_HOST_MS else 0
+    lead = lead_ms(host, whole)
     runs = min(_MAX_RUNS, max(_MIN_RUNS, int(1e3 * seconds / (whole + lead))))
     if device.type == "cpu":
         ms = statistics.median(_from_idle(step, prepare, device)[1] for _ in range(runs))
@@ -72,6 +70,15 @@ def median_ms(
             hosts.append(_wall_ms(step))
         host = statistics.median(hosts[-_MAX_RUNS:])
     return Times(ms, host)
+
+
+def lead_ms(host: float, whole: float) -> float:
+    """How long to keep the device flushing before a run, so that the events see the device's time alone.
+
+    A rest raises the clock of a device at its power limit. So a step gets none if the host is sure to keep up, or if
+    the host is so slow that it probably waits for the device.
+    """
+    return 2 * host if whole - host < host < _MAX_HOST_MS else 0
 
 
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
