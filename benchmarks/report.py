@@ -14,6 +14,8 @@ LIGER = "#3f5f7f"
 TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
 # Each column shows the fastest of the providers whose names begin so.
 COLUMNS = {"Eager": ("torch-eager",), "Compiled": ("torch-compile",), "Liger": ("liger",)}
+# Under a floor this low, the launches themselves set the time.
+LAUNCH_MS = 0.01
 # A peer wins by more than these.
 TIME_MARGIN, MEMORY_MARGIN = 1.03, 1.10
 HEADLINE = {
@@ -50,7 +52,7 @@ def least(times, field="ms", prefixes=("",)):
 
 
 def cell(t):
-    return "" if t is None else f"{t.ms:.{3 if t.ms < 10 else 1}f} ({t.peak_mib:.0f})"
+    return "" if t is None else f"{t.ms:#.3g}".rstrip(".") + f" ({t.peak_mib:.0f})"
 
 
 def label(case):
@@ -71,7 +73,7 @@ def every_case(found):
         for name, t in times.items():
             if name.startswith(TRITON):
                 mode = name.removeprefix(TRITON)
-                ours = cell(t), f"{t.ratio:.2f}", cell(times.get(CUTILE + mode))
+                ours = cell(t), f"{t.ratio:.2f}" * (t.floor_ms > LAUNCH_MS), cell(times.get(CUTILE + mode))
                 yield [f"… {mode[1:]}", *ours, *[""] * len(columns)] if mode else [label(case), *ours, *columns]
 
 
@@ -85,9 +87,9 @@ def wins(found, field, margin):
 
 def host_bound(found):
     for case, times in found.items():
-        if times[TRITON].host_ms > 3 * times[TRITON].ms:
+        if times[TRITON].floor_ms < 0.1 and times[TRITON].host_ms > times[TRITON].ms:
             columns = [times[TRITON], *(times.get(least(times, "host_ms", p)) for p in COLUMNS.values())]
-            yield [label(case), *(f"{t.host_ms:.2f}" if t else "" for t in columns)]
+            yield [label(case), *(f"{t.host_ms:#.2g}" if t else "" for t in columns)]
 
 
 def unmeasured(run):
@@ -118,13 +120,14 @@ where times move by about 3% with its temperature. The versions were:
 ## Every case
 
 Milliseconds, with peak MiB in brackets, for forward and backward in bf16. `amax` and `quantize_fp8` have no backward.
-Liger's column is the fastest of its forms, several of which work in place.
+Liger's column is the fastest of its Triton and cuTile forms, several of which work in place. A row that begins with …
+is the case above it, with that option of ours.
 
 {table(["Case", "rooftile", "Time / floor", "On cuTile", *COLUMNS, "Others"], every_case(found))}
 
 ## Where a peer wins
 
-By over {TIME_MARGIN - 1:.0%} in time:
+By over {TIME_MARGIN - 1:.0%} in time. [Where the time goes](where-the-time-goes.md) explains each.
 
 {table(header, wins(found, "ms", TIME_MARGIN))}
 
@@ -132,7 +135,8 @@ By over {MEMORY_MARGIN - 1:.0%} in memory. A fused head's `max_workspace_bytes` 
 
 {table(header, wins(found, "peak_mib", MEMORY_MARGIN))}
 
-Small problems are bound by the host. These are its milliseconds:
+Small problems are bound by the host, whose time the tables above leave out unless the op waits for the device, as a
+fused head does. These are the host's milliseconds:
 
 {table(["Case", "rooftile", *COLUMNS], host_bound(found))}
 
@@ -154,13 +158,13 @@ def headline(run):
         times = [found[case].get(TRITON if color == OURS else least(found[case], "ms", prefixes)) for case in HEADLINE]
         rows = [(i + offset, t.ratio) for i, t in enumerate(times) if t]
         bars = axes.barh([y for y, _ in rows], [min(ratio, 3.6) for _, ratio in rows], 0.26, color=color, label=name)
-        axes.bar_label(bars, [f"{ratio:.2f}" + " →" * (ratio > 3.6) for _, ratio in rows], padding=2, fontsize=7)
+        axes.bar_label(bars, [f"{ratio:.2f}" + " →" * (ratio > 3.6) for _, ratio in rows], padding=3, fontsize=7)
     axes.set(xlim=(0, 4), ylim=(len(HEADLINE) - 0.5, -0.5))
     return finish(figure, axes, list(HEADLINE.values()), run)
 
 
 def all_cases(run):
-    found = {case: times for case, times in timings(run).items() if times[TRITON].floor_ms > 0.01}
+    found = {case: times for case, times in timings(run).items() if times[TRITON].floor_ms > LAUNCH_MS}
     figure = Figure(figsize=(9, 1 + 0.22 * len(found)), layout="constrained")
     axes = figure.subplots()
     for name, color, marker, prefixes in (
@@ -183,8 +187,10 @@ def all_cases(run):
 
 def finish(figure, axes, labels, run):
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
-    axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set_xlabel(f"time / the floor that the hardware sets (forward and backward, bf16, {run.device})", fontsize=9)
+    axes.axvline(1, color="#777777", linestyle="--", linewidth=1, zorder=0)
+    axes.set_xlabel(
+        f"time / the hardware's floor; less is better (forward and backward, bf16, {run.device})", fontsize=9
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper right", ncols=6, frameon=False, fontsize=9)
     return figure

@@ -1,12 +1,14 @@
 """The documentation's examples run, its links lead somewhere, and its reference is complete."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
 import rooftile
+from rooftile.bench import results
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -48,3 +50,8 @@ def test_the_reference_has_every_public_name():
     modules = [name for name, x in vars(rooftile.nn).items() if isinstance(x, type) and x.__module__ == "rooftile.nn"]
     for name in {*rooftile.__all__, *modules} - {"nn"}:
         assert name.startswith("_") or f"`{name}`" in PAGES["docs/api.md"], name
+
+
+def test_the_figures_are_the_result_files():
+    report = runpy.run_path(str(ROOT / "benchmarks/report.py"))
+    assert report["page"](results.load(report["RESULT"])) == PAGES["docs/performance.md"]
