@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every op against every peer, but for our own plain-PyTorch back end. It needs a GPU with 140 GB.
+# Every op against every peer, but for our own plain-PyTorch back end. The cases are sized for an H200.
 bench: .venv/.dev
 	$(BIN)/pip install liger-kernel==0.8.7 cut-cross-entropy==25.1.1
 	$(BIN)/rooftile bench --seconds 0.5 --output bench-results/full.json \

@@ -106,8 +106,9 @@ def page(run):
     return f"""# Performance
 
 <!-- benchmarks/report.py writes this page. -->
-`make bench` measured these figures on one {run.device} on {run.date[:10]}, and saved them in
-[{RESULT.name}](../{RESULT.relative_to(ROOT)}). [Commands](commands.md#rooftile-bench) gives the method and each
+These figures are from one run on an {run.device} on {run.date[:10]}, saved in
+[{RESULT.name}](../{RESULT.relative_to(ROOT)}); `make bench` repeats it.
+[Commands](commands.md#rooftile-bench) gives the method and each
 shape's meaning, and [Where the time goes](where-the-time-goes.md) the causes of what falls short.
 
 The floors come from that run's ceilings, {run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s. \
