@@ -13,6 +13,7 @@ if not torch.accelerator.is_available():
 
 from harness import DEVICE, KERNELS
 from ranks import Ranks
+from sampling import sample
 
 import rooftile
 from rooftile.runtime import cutile, devices, profiles, replay
@@ -35,6 +36,15 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run a fixed sample of each large grid of parameters")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        items[:] = sample(items)
 
 
 def pytest_runtest_setup(item):

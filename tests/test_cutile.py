@@ -94,6 +94,7 @@ def build(kernel, plan, args, target):
     return cubin.getvalue()
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize("name", sorted(kernels_of("cutile")))
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])
 def test_compiles_with_no_gpu(name, target):
