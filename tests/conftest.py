@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 if not torch.accelerator.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Inductor would spend most of a minute probing the CPU's vector instructions, and then compile more slowly.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     import interpreter
 
     interpreter.mend()
@@ -42,9 +45,17 @@ def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run a fixed sample of each large grid of parameters")
 
 
+def pytest_configure(config):
+    if config.getoption("--sample"):
+        settings.register_profile("sampled", settings.get_profile("seeded"), max_examples=6)
+        settings.load_profile("sampled")
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--sample"):
         items[:] = sample(items)
+    # Else each collection of garbage searches all the imported libraries.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

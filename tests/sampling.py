@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 
 # Up to this many cases, a test keeps them all.
-SMALL = 12
+SMALL = 8
 
 
 def sample(items):
