@@ -44,6 +44,9 @@ def measure_peer(monkeypatch):
 @pytest.mark.parametrize("provider", ["rooftile-triton", "torch-eager"])
 def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypatch):
     monkeypatch.setattr(measure, "_BLOCK", 160)
+    if DEVICE.type == "cpu":
+        # The check needs one run, and timing the interpreter takes nine more.
+        monkeypatch.setattr(timing, "median_ms", lambda *_: timing.Times(1, 1))
     case = Case(op, SHAPES.get(op, (6, 40)), variant, "float32")
     row = measure.measure(case, provider, DEVICE, CEILINGS, 0.001)
     if "has no FP8" in row.reason or "declines" in row.reason:

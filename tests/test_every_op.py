@@ -158,7 +158,8 @@ def test_double_backward_raises(op):
 
 
 def test_same_bits_every_run(op):
-    inputs = op.inputs((3, 5), 4099, torch.bfloat16)
+    # Width makes room for races, and the interpreter has none.
+    inputs = op.inputs((3, 5), 333 if DEVICE.type == "cpu" else 4099, torch.bfloat16)
     first, upstream = differentiate(op.function, inputs)
     equal(differentiate(op.function, inputs, upstream)[0], first)
 

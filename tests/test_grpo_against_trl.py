@@ -76,7 +76,7 @@ def drift():
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("level", ["token", "sequence"])
-def test_the_grid(backend, loss_type, level):
+def test_the_grid(backend, loss_type, level, pytestconfig):
     inputs = {"input": randn(5, 3, 8), "linear_weight": randn(11, 8, scale=0.5)}
     tokens, mask = (
         torch.randint(11, (5, 3), device=DEVICE),
@@ -90,6 +90,9 @@ def test_the_grid(backend, loss_type, level):
     batch |= {"old_logprobs": now - shift, "ref_logprobs": now + randn(5, 3, scale=0.5)}
     on_policy = {name: x for name, x in batch.items() if name != "old_logprobs"}
     grid = [(batch, *point) for point in itertools.product([True, False], [None, 1.4], [None, "token", "sequence"])]
+    if backend != "torch" and pytestconfig.getoption("--sample"):
+        # These three points still hold each value.
+        grid = grid[::5]
 
     for given, correct_kl, delta, vllm in [*grid, (on_policy, True, None, "token")]:
         metrics = defaultdict(list)
