@@ -19,6 +19,12 @@ def program() -> tl.tensor:
 
 
 @triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`mask & condition` for a scalar condition, which Triton 3.9's interpreter would turn into integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def row_start(starts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor:
     """The offset of a row described by `layout.Rows`."""
     if starts is None:

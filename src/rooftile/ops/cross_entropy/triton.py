@@ -148,7 +148,7 @@ def _write_gradient(
 ) -> None:  # fmt: skip
     """The gradient of the columns below `limit`. x and out point at class `head`."""
     mask = cols < limit
-    z = _capped(_scaled(tiles.load_columns(x, cols, col_stride, mask & kept), logit_scale), softcap)
+    z = _capped(_scaled(tiles.load_columns(x, cols, col_stride, tiles.only_if(kept, mask)), logit_scale), softcap)
     if d_entropy is not None:
         d_lse -= d_entropy * (_finite(z - peak) - log_total + entropy)
     grad = d_lse * tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)

@@ -201,7 +201,7 @@ def _settle(
             exact = tl.where(entry < -1e-30, entry / rounded.to(tl.float32), 1.0)
             tl.store(factors + row, tl.where(kept, w * logit_scale * exact / total, 0.0), mask=inside)
 
-        redo = valid & (top > _HEADROOM) & (attempt == 0)
+        redo = tiles.only_if(attempt == 0, valid & (top > _HEADROOM))
         # Other threads may still be reading the reference.
         tl.debug_barrier()
         tl.store(reference + row, base + top, mask=redo)
