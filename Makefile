@@ -6,6 +6,9 @@ INSTALL := $(BIN)/uv pip install --python $(BIN)/python --constraint $(PINS)
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 
+# The tools share the tests' harness.
+export PYTHONPATH := tests/support
+
 .PHONY: run test test-oldest lock lint bench sanitize check-ascend
 
 run: $(VENV)/.compare
@@ -34,18 +37,18 @@ bench: $(VENV)/.dev
 	$(BIN)/rooftile bench --seconds 0.5 --output bench-results/full.json \
 		--provider 'rooftile-triton*' --provider 'rooftile-cutile*' --provider '[!r]*'
 	cp bench-results/full.json benchmarks/results/h200.json
-	$(BIN)/python benchmarks/report.py
+	$(BIN)/python tools/report.py
 
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.
 sanitize: $(VENV)/.dev
 	set -e; for backend in triton cutile; do for tool in memcheck racecheck; do \
 		ROOFTILE_BACKEND=$$backend PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name 'regex=^_[a-z]' $(BIN)/python tests/sanitize.py; \
+			--kernel-name 'regex=^_[a-z]' $(BIN)/python tools/sanitize.py; \
 	done; done
 
 # Huawei's Triton cannot share an environment with the usual one, so it gets its own, which borrows PyTorch.
 check-ascend: .venv/ascend/.installed
-	.venv/ascend/bin/python tests/ascend.py
+	.venv/ascend/bin/python tools/ascend.py
 
 .venv/ascend/.installed: | $(VENV)/.dev
 	$(BIN)/python -m venv .venv/ascend

@@ -5,16 +5,24 @@ import os
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from multiprocessing.connection import wait
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import KERNELS
+from harness import DEVICE, KERNELS
+from torch.distributed.device_mesh import DeviceMesh
 
 import rooftile
 
 BYTES = {"float": 4, "double": 8, "c10::BFloat16": 2, "c10::Half": 2, "long int": 8}
+
+
+@cache
+def mesh():
+    """`init_device_mesh` would bring in NCCL, which refuses ranks that share a GPU."""
+    return DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
 
 
 def serve(rank, size, store, pipe):

@@ -1,15 +1,14 @@
 """Sharded ops against unsharded ones. A test's name without `test_` is what each rank runs."""
 
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import specs
 import torch
 import torch.distributed as dist
 from harness import DEVICE, check, close, differentiate, error, leaves, poisoned, randn, tensor, widened
-from ranks import collectives
+from ranks import collectives, mesh
 from specs import SPECS
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._pytree import tree_leaves
 
@@ -18,12 +17,6 @@ import rooftile
 pytestmark = pytest.mark.xdist_group("ranks")
 LOSSES = [name for name in SPECS if any(part in name for part in ("cross_entropy", "logprobs", "grpo"))]
 EVERYTHING = {"label_smoothing": 0.2, "softcap": 4.0, "logit_scale": 1.5, "z_loss": 0.01}
-
-
-@cache
-def mesh():
-    """`init_device_mesh` would bring in NCCL, which refuses ranks that share a GPU."""
-    return DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
 
 
 def spread(x, placement):

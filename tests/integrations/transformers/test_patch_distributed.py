@@ -9,8 +9,7 @@ import torch
 import torch.distributed as dist
 from harness import DEVICE
 from models import CLASSES, batch, same, tiny
-from ranks import collectives
-from test_distributed import mesh
+from ranks import collectives, mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
@@ -163,7 +162,7 @@ def test_compiled_whole(how, ranks):
 
 
 def test_the_example_trains():
-    example = Path(__file__).parents[1] / "examples" / "fsdp.py"
+    example = Path(__file__).parents[3] / "examples" / "fsdp.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     run = subprocess.run([*launcher, "--nproc-per-node=2", example, "--steps=12"], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -147,7 +147,7 @@ def test_command(tmp_path, capsys):
 
 
 def test_version_1_files_open_whole(tmp_path):
-    stored = Path(__file__).parent / "data" / "results-v1.json"
+    stored = Path(__file__).parents[1] / "data" / "results-v1.json"
     results.save(results.load(stored), tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
 

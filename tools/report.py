@@ -105,7 +105,7 @@ def page(run):
     versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     return f"""# Performance
 
-<!-- benchmarks/report.py writes this page. -->
+<!-- tools/report.py writes this page. -->
 These figures are from one run on an {run.device} on {run.date[:10]}, saved in
 [{RESULT.name}](../{RESULT.relative_to(ROOT)}); `make bench` repeats it.
 [Commands](commands.md#rooftile-bench) gives the method and each

@@ -1,6 +1,6 @@
 """Check and time one case under candidate values of a profile's fields. For example:
 
-python benchmarks/tune.py softmax 8192x32768 'softmax=(4096, 8, 32768)' 'softmax=(64, 4, 64); twice=(16384, 16)'
+python tools/tune.py softmax 8192x32768 'softmax=(4096, 8, 32768)' 'softmax=(64, 4, 64); twice=(16384, 16)'
 """
 
 import argparse
