@@ -9,12 +9,15 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 # The tools share the tests' harness.
 export PYTHONPATH := tests/support
 
-.PHONY: run test test-oldest lock lint bench sanitize check-ascend
+.PHONY: run test test-all test-oldest lock lint bench sanitize check-ascend
 
 run: $(VENV)/.compare
 	$(BIN)/rooftile compare $(ARGS)
 
 test: $(VENV)/.dev
+	$(PYTEST) --quick $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
 
 test-oldest:

@@ -1,25 +1,26 @@
 import gc
 import os
-from dataclasses import replace
+from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 if not torch.accelerator.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
     # Inductor would spend most of a minute probing the CPU's vector instructions, and then compile more slowly.
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-    import interpreter
+    if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
+        import interpreter
 
-    interpreter.mend()
+        interpreter.mend()
 
 from harness import DEVICE, KERNELS
 from ranks import Ranks
-from sampling import sample
+from sampling import commit, sample
+from tuning import forced
 
 import rooftile
-from rooftile.runtime import cutile, devices, profiles, replay
+from rooftile.runtime.launch import Launcher
 
 if KERNELS == "cutile" and DEVICE.type == "cpu":
     import tile_interpreter
@@ -42,18 +43,25 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run a fixed sample of each large grid of parameters")
+    parser.addoption("--quick", action="store_true", help="no slow tests, and a sample of each grid of parameters")
+    parser.addoption("--sample-seed", default=commit(), help="chooses that sample (default: the commit's hash)")
 
 
 def pytest_configure(config):
-    if config.getoption("--sample"):
-        settings.register_profile("sampled", settings.get_profile("seeded"), max_examples=6)
-        settings.load_profile("sampled")
+    if config.getoption("--quick"):
+        settings.register_profile("quick", settings.get_profile("seeded"), max_examples=6)
+        settings.load_profile("quick")
+
+
+def pytest_report_header(config):
+    return f"quick tier: --sample-seed {config.getoption('--sample-seed')}" if config.getoption("--quick") else []
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--sample"):
-        items[:] = sample(items)
+    if config.getoption("--quick"):
+        items[:] = sample(
+            [item for item in items if not item.get_closest_marker("slow")], config.getoption("--sample-seed")
+        )
     # Else each collection of garbage searches all the imported libraries.
     gc.freeze()
 
@@ -67,7 +75,6 @@ def pytest_runtest_setup(item):
 def _seeded():
     torch.manual_seed(0)
     torch.compiler.reset()
-    replay.tapes.clear()
 
 
 @pytest.fixture(params=[KERNELS, "torch"])
@@ -83,16 +90,10 @@ def kernels():
 
 
 @pytest.fixture
-def profile(monkeypatch):
-    """Call it to run the rest of a test under a named profile, with some fields changed."""
-
-    def force(name, **changes):
-        monkeypatch.setitem(profiles.PROFILES, "test", replace(profiles.PROFILES[name], **changes))
-        monkeypatch.setenv("ROOFTILE_PROFILE", "test")
-        devices._resolve.cache_clear()
-        return profiles.PROFILES["test"]
-
-    return force
+def profile():
+    """Call it to run the rest of a test under a named profile, with some fields or tiles changed."""
+    with ExitStack() as stack:
+        yield lambda name, **changes: stack.enter_context(forced(name, **changes))
 
 
 @pytest.fixture(params=["two_stage", "atomic"])
@@ -106,23 +107,15 @@ def strategy(request, monkeypatch, profile):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The name, grid and arguments of each launch. None is replayed, which would hide it."""
-    from triton.runtime import KernelInterface
+    """The name, grid and arguments of each launch."""
+    seen, launch = [], Launcher.launch
 
-    seen, bind, launcher = [], KernelInterface.__getitem__, cutile.Kernel.launcher
+    def spy(launcher, kernel, plan, *args, **constants):
+        if plan.programs:
+            seen.append((kernel.fn.__name__, (plan.programs,), (*args, *constants.values())))
+        launch(launcher, kernel, plan, *args, **constants)
 
-    def spy(kernel, grid, start):
-        def run(*args, **kwargs):
-            seen.append((kernel.fn.__name__, grid, args))
-            return start(*args, **kwargs)
-
-        return run
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: spy(kernel, grid, bind(kernel, grid)))
-    monkeypatch.setattr(
-        cutile.Kernel, "launcher", lambda k, plan, *rest: spy(k, (plan.programs,), launcher(k, plan, *rest))
-    )
-    monkeypatch.setattr(replay, "call", lambda function, operator, args: operator(*args))
+    monkeypatch.setattr(Launcher, "launch", spy)
     return seen
 
 

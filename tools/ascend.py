@@ -23,9 +23,11 @@ from offline import Driver, compiled, every_op, kernels_of, launches_of, with_ev
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
+from tuning import forced
 
 import rooftile
-from rooftile.runtime.profiles import PROFILES, Tile
+from rooftile.runtime.profiles import PROFILES
+from rooftile.runtime.tiling import Tile
 
 TARGET = GPUTarget("npu", "Ascend910B4", 0)
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
@@ -83,10 +85,10 @@ def faults(found):
 def main():
     triton.runtime.driver.set_active(Driver(TARGET))
     profile, found = PROFILES["ascend-910b"], {}
-    too_large = replace(profile, packing=Tile(8 * profile.packing.block, 4))
-    inputs = specs.distributions((4,), 128256, torch.float32)
-    caught = faults(sources(partial(differentiate, rooftile.tvd, inputs), too_large))
-    print(f"With a block of {too_large.packing.block}:", *(f"{one.name}: {fault}" for one, fault in caught), sep="\n  ")
+    too_large, inputs = Tile(8192, 4), specs.distributions((4,), 128256, torch.float32)
+    with forced(profile.name, TVD=too_large):
+        caught = faults(sources(partial(differentiate, rooftile.tvd, inputs), replace(profile)))
+    print(f"With a block of {too_large.block}:", *(f"{one.name}: {fault}" for one, fault in caught), sep="\n  ")
 
     for width in WIDTHS:
         for dtype in torch.bfloat16, torch.float32:

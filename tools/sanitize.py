@@ -1,18 +1,18 @@
 """`make sanitize` runs this: it launches every kernel at small odd shapes, and fails if one is left out."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import specs
 import torch
-from harness import DEVICE, KERNELS, SMALL_TEAMS, SMALL_TILES, differentiate, laid_out, randn
+from harness import DEVICE, KERNELS, differentiate, laid_out, randn
 from offline import Launch, every_op, kernels_of, with_every_option
-from triton.runtime import KernelInterface
+from tuning import SMALL_TEAMS, SMALL_TILES, forced
 
 import rooftile
-from rooftile.runtime import cutile, devices
+from rooftile.runtime import devices
+from rooftile.runtime.launch import Launcher
 
 
 def without_matmuls():
@@ -48,17 +48,18 @@ def small_plans():
 
 
 def main():
-    seen, own = set(), devices.profile_for(DEVICE)
+    seen, launch = set(), Launcher.launch
 
-    def noting(launcher):
-        return lambda kernel, *args: seen.add(Launch(kernel, 0, (), {}).name) or launcher(kernel, *args)
+    def noting(launcher, kernel, *args, **constants):
+        seen.add(Launch(kernel, 0, (), {}).name)
+        launch(launcher, kernel, *args, **constants)
 
-    kind, name = (cutile.Kernel, "launcher") if KERNELS == "cutile" else (KernelInterface, "__getitem__")
-    with patch.object(kind, name, noting(getattr(kind, name))), rooftile.use_backend(KERNELS):
-        for steps, profile in (own_plans, own), (small_plans, replace(own, **SMALL_TILES | SMALL_TEAMS)):
-            with patch.object(devices, "_resolve", lambda *_, profile=profile: profile):
-                for step in steps():
-                    step()
+    with patch.object(Launcher, "launch", noting), rooftile.use_backend(KERNELS):
+        for step in own_plans():
+            step()
+        with forced(devices.profile_for(DEVICE).name, **SMALL_TILES | SMALL_TEAMS):
+            for step in small_plans():
+                step()
     torch.accelerator.synchronize()
     missing = kernels_of(KERNELS) - seen
     print(f"{len(seen)} {KERNELS} kernels ran.", *(f"{name} did not." for name in missing))

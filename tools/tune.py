@@ -1,28 +1,27 @@
-"""Check and time one case under candidate values of a profile's fields. For example:
+"""Check and time one case under candidate tiles, which are named as in the op's `plans.py`. For example:
 
 python tools/tune.py softmax 8192x32768 'softmax=(4096, 8, 32768)' 'softmax=(64, 4, 64); twice=(16384, 16)'
+python tools/tune.py swiglu 16384x14336 'block=2048; warps=8'
 """
 
 import argparse
 import ast
-import os
-from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
 from rooftile.bench import measure, timing
 from rooftile.bench.workload import Case
-from rooftile.runtime import devices, profiles
+from rooftile.ops import dispatch
+from rooftile.runtime import devices, family
 
 
-def changed(profile: profiles.Profile, candidate: str) -> profiles.Profile:
+def changed(tiles, candidate):
     for assignment in filter(None, candidate.split(";")):
         name, text = map(str.strip, assignment.split("="))
         value = ast.literal_eval(text)
-        profile = replace(
-            profile, **{name: type(getattr(profile, name))(*value) if isinstance(value, tuple) else value}
-        )
-    return profile
+        tiles = tiles._replace(**{name: type(getattr(tiles, name))(*value) if isinstance(value, tuple) else value})
+    return tiles
 
 
 def main() -> None:
@@ -39,12 +38,13 @@ def main() -> None:
     case = Case(args.op, tuple(map(int, args.shape.split("x"))), args.variant, args.dtype)
     device = devices.default_device()
     own, ceilings = devices.profile_for(device), timing.measure_ceilings(device, torch.bfloat16, args.seconds)
-    own = replace(own, cutile={}, **own.cutile) if args.backend == "cutile" else own
+    tuning = dispatch.OPS[args.op].family.tuning
+    tiles = tuning.tiles(own, args.backend)
     print(f"{case.title}: time / floor for forward, and with backward")
-    for number, candidate in enumerate(["", *args.candidates]):
-        profiles.PROFILES[str(number)] = changed(own, candidate)
-        os.environ["ROOFTILE_PROFILE"] = str(number)
-        row = measure.measure(case, f"rooftile-{args.backend}", device, ceilings, args.seconds)
+    for candidate in ["", *args.candidates]:
+        family._launcher.cache_clear()
+        with patch.dict(getattr(tuning, args.backend), {own.name: changed(tiles, candidate)}):
+            row = measure.measure(case, f"rooftile-{args.backend}", device, ceilings, args.seconds)
         ratios = " ".join(f"{t.ratio:.2f}" for t in (row.forward, row.forward_backward) if t)
         print(f"{ratios or f'{row.status}: {row.reason}'}  {candidate or own.name}", flush=True)
 

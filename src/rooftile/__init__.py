@@ -4,15 +4,16 @@ from rooftile import nn
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
 from rooftile.integrations.trl import patch_trl, unpatch_trl
 from rooftile.ops.attention.op import neighborhood_attention
+from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
-from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.dispatch import backend_for
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import Fp8Tensor, amax, quantize_fp8
 from rooftile.ops.glu.op import geglu, swiglu
 from rooftile.ops.grpo.linear import linear_grpo_loss
+from rooftile.ops.grpo.objective import GRPOResult
 from rooftile.ops.grpo.op import grpo_loss
-from rooftile.ops.grpo.policy import GRPOResult
 from rooftile.ops.logprobs.linear import linear_token_logprobs
 from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
@@ -21,7 +22,7 @@ from rooftile.ops.rope.op import rope
 from rooftile.ops.softmax.op import log_softmax, softmax
 from rooftile.ops.softmax.override import override_torch
 from rooftile.ops.tvd.op import tvd
-from rooftile.runtime.backends import backend_for, set_backend, use_backend
+from rooftile.runtime.backends import set_backend, use_backend
 
 __version__ = "0.1.0"
 

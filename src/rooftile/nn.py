@@ -5,13 +5,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
-from rooftile.ops.cross_entropy.objective import CrossEntropyResult
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.glu.op import swiglu
+from rooftile.ops.grpo.objective import GRPOResult
 from rooftile.ops.grpo.op import grpo_loss
-from rooftile.ops.grpo.policy import GRPOResult
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.tvd.op import tvd
 

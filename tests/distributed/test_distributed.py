@@ -283,7 +283,7 @@ def refusals():
         ("input must be a plain tensor", lambda: rooftile.amax(rows)),
     ]
     with collectives() as seen, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rooftile.runtime.backends.load", None)
+        patch.setattr("rooftile.runtime.launch.Launcher.launch", None)
         for message, call in cases:
             with pytest.raises((TypeError, ValueError), match=message):
                 call()

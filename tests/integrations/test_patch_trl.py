@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from harness import DEVICE, close, randn
+from harness import close
 from models import same, tiny
 
 import rooftile
@@ -11,15 +11,14 @@ from rooftile.integrations import trl as hook
 
 datasets = pytest.importorskip("datasets", reason="TRL's trainers need it")
 import trl  # noqa: E402
-from trl.trainer import utils  # noqa: E402
 
 TEXTS = ["one two three", "four five", "six seven eight nine", "ten"]
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    seen, apply = [], hook.linear.apply
-    monkeypatch.setattr(hook.linear, "apply", lambda *args: seen.append(args[3].extra) or apply(*args))
+    seen, apply = [], hook.head.apply
+    monkeypatch.setattr(hook.head, "apply", lambda *args: seen.append(args) or apply(*args))
     yield seen
     rooftile.unpatch_trl()
 
@@ -49,35 +48,15 @@ def train(kind, folder, patch):
     return moves, torch.tensor([[step.get(name, 0) for name in names] for step in trainer.state.log_history[:2]])
 
 
-@pytest.mark.parametrize(("kind", "extra"), [("sft", "entropy and predictions"), ("grpo", "entropy")])
-def test_a_trainer(kind, extra, tmp_path, calls):
+@pytest.mark.parametrize("kind", ["sft", "grpo"])
+def test_a_trainer(kind, tmp_path, calls):
     expected_moves, expected_logs = train(kind, tmp_path, False)
     assert not calls and expected_moves.any()
     moves, logs = train(kind, tmp_path, True)
-    assert calls == [extra] * 2
+    assert len(calls) == 2
     close(logs, expected_logs, abs=1e-6)
     # A move is the difference of two rounded weights.
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)
-
-
-def test_its_outputs_and_what_is_passed_on(backend, calls):
-    hidden, weight = randn(9, 8).requires_grad_(), randn(20, 8)
-    tokens = (hidden @ weight.T).argmax(1).where(torch.arange(9, device=DEVICE) < 5, 0)
-    original = utils._ChunkedLogProbFunction
-    rooftile.patch_trl()
-    rooftile.patch_trl()
-
-    def run(function, *outputs):
-        return function.apply(hidden, weight, None, tokens, 0.7, 16, 9.0, 1.2, ("log_probs", *outputs), None, None)
-
-    for outputs in (), ("mean_logits",), ("entropy",), ("entropy", "is_top1"):
-        found = run(utils._ChunkedLogProbFunction, *outputs)
-        torch.testing.assert_close(found, run(original, *outputs))
-    assert len(calls) == 3
-    with pytest.raises(RuntimeError, match="entropy is not differentiable"):
-        found[1].sum().backward()
-    rooftile.unpatch_trl()
-    assert utils._ChunkedLogProbFunction is original
 
 
 def test_another_version(monkeypatch):

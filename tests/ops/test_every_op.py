@@ -11,7 +11,6 @@ from harness import (
     DTYPES,
     KERNELS,
     LAYOUTS,
-    SMALL_TILES,
     captured_and_replayed,
     check,
     differentiate,
@@ -29,6 +28,7 @@ from specs import SPECS
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from tuning import SMALL_TILES
 
 import rooftile
 
@@ -93,7 +93,7 @@ def test_capped_grid(op, profile, launches):
 @kernels_only
 @pytest.mark.parametrize("width", [64, 333])
 def test_later_calls_with_other_tensors(op, width, profile):
-    """Such calls are replayed. Each layout comes twice, and after others of the same shape."""
+    """Such calls skip Triton's dispatch. Each layout comes twice, and after others of the same shape."""
     profile("sm90", **SMALL_TILES)
     for layout in ["dense", "misaligned", "spaced"] * 2:
         check(op.function, op.reference, laid_out(op.inputs((2, 3), width, torch.float32), layout))

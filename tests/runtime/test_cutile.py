@@ -6,13 +6,15 @@ from functools import cache
 
 import pytest
 import torch
-from harness import DEVICE, SMALL_TILES, check, differentiate, laid_out
+from harness import DEVICE, check, differentiate, laid_out
 from offline import kernels_of, samples
 from specs import SPECS
+from tuning import SMALL_TILES
 
 import rooftile
 from rooftile.cli import main
-from rooftile.runtime import cutile, launch
+from rooftile.runtime import cutile
+from rooftile.runtime.launch import Launcher
 from rooftile.runtime.profiles import PROFILES
 
 ct = pytest.importorskip("cuda.tile")
@@ -37,9 +39,13 @@ def chosen(monkeypatch):
 def test_each_op_runs_its_cutile_kernels(name, width, layout, chosen, profile, monkeypatch):
     if layout != "dense":
         profile("sm90", max_programs=2, **SMALL_TILES)
-    ran, launcher, options = set(), cutile.Kernel.launcher, launch._triton_options
-    monkeypatch.setattr(cutile.Kernel, "launcher", lambda *args: ran.add("cutile") or launcher(*args))
-    monkeypatch.setattr(launch, "_triton_options", lambda *args: ran.add("triton") or options(*args))
+    ran, launch = set(), Launcher.launch
+
+    def spy(launcher, kernel, *args, **constants):
+        ran.add("cutile" if isinstance(kernel, cutile.Kernel) else "triton")
+        launch(launcher, kernel, *args, **constants)
+
+    monkeypatch.setattr(Launcher, "launch", spy)
     op = SPECS[name]
     check(op.function, op.reference, laid_out(op.inputs((2, 3), width, torch.bfloat16), layout))
     op_name = op.function.func.__name__
@@ -94,7 +100,6 @@ def build(kernel, plan, args, target):
     return cubin.getvalue()
 
 
-@pytest.mark.unsampled
 @pytest.mark.parametrize("name", sorted(kernels_of("cutile")))
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])
 def test_compiles_with_no_gpu(name, target):

@@ -19,9 +19,10 @@ from rooftile.ops.softmax import reference as softmax
 from rooftile.ops.tvd import reference as tvd
 from rooftile.runtime import devices
 from rooftile.runtime.profiles import PROFILES
+from rooftile.runtime.tiling import Tile
 
 pytestmark = pytest.mark.usefixtures("kernels")
-WARPED = {"num_warps", "num_stages"}
+WARPED = {"num_warps", "num_stages", "enable_fp_fusion"}
 # The launch options that each vendor's Triton knows, its most programs and warps, and its largest tile.
 LIMITS = {
     "nvidia": (WARPED | {"maxnreg", "debug", "sanitize_overflow"}, 2**31 - 1, 32, 32768),
@@ -101,7 +102,7 @@ def test_each_op_under_each_vendors_plans(name, op, profile):
 @pytest.mark.parametrize(("rows", "classes"), [(65537, 8), (2, 128256)])
 def test_tvd_on_ascend(rows, classes, reduction, profile, launches):
     # Fewer, larger tiles keep the interpreter quick.
-    profile("ascend-910b", **{"packing": PROFILES["sm90"].twice} if DEVICE.type == "cpu" else {})
+    profile("ascend-910b", **{"TVD": Tile(2**16, 32)} if DEVICE.type == "cpu" else {})
     inputs = specs.labelled_distributions((rows,), classes, torch.bfloat16)
     check(partial(rooftile.tvd, reduction=reduction), partial(tvd.tvd, reduction=reduction), inputs)
     assert max(grid for _, grid, _ in launches) <= (48,)
@@ -133,7 +134,7 @@ def test_every_triton_kernel_compiles(name):
     run = subprocess.run([sys.executable, offline.__file__, name], capture_output=True, text=True, env=env)
     assert run.returncode == 0, run.stderr
     head = {f"cross_entropy.{kernel}" for kernel in ("_label_logits", "_exp_matmul", "_settle")}
-    unused = (set() if PROFILES[name].matmul else head) | (set() if PROFILES[name].fp8 else {"fp8._cast"})
+    unused = (set() if name == "sm90" else head) | (set() if PROFILES[name].fp8 else {"fp8._cast"})
     assert offline.kernels_of("triton") - set(run.stdout.split()) == unused
 
 
@@ -150,7 +151,7 @@ class TestCheck:
         from rooftile.ops.glu import op
 
         monkeypatch.setattr("rooftile.bench.runner.Runner.call", lambda self, function, *args: function(*args))
-        monkeypatch.setattr(op, "_glu_forward", lambda *args, real=op._glu_forward: fault(real(*args)))
+        monkeypatch.setattr(op, "glu_forward", lambda *args, real=op.glu_forward: fault(real(*args)))
         assert main(["check", "swiglu"]) == 1
         assert capsys.readouterr().out.count(f"  {status} ") == 2
 

@@ -9,6 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rooftile
+from rooftile.ops.attention import plans as bands
+from rooftile.ops.fp8 import plans as casts
+from rooftile.ops.norm import plans as norms
+from rooftile.ops.softmax import plans as lines
 from rooftile.runtime import backends, layout, profiles, tiling
 
 
@@ -55,7 +59,7 @@ def test_a_kernels_exception_is_not_hidden(kernels, monkeypatch):
     def broken(*args, **kwargs):
         raise OSError("no compiler")
 
-    monkeypatch.setattr("rooftile.ops.cross_entropy.launches.launch", broken)
+    monkeypatch.setattr("rooftile.runtime.launch.Launcher.launch", broken)
     with pytest.raises(OSError, match="no compiler"):
         run_loss()
 
@@ -74,7 +78,7 @@ def test_unknown_op():
 
 
 def test_a_missing_triton_names_its_install(monkeypatch):
-    monkeypatch.setattr(backends, "_HAS_TRITON", False)
+    monkeypatch.setattr(backends, "HAS_TRITON", False)
     with pytest.raises(RuntimeError, match="pip install triton"):
         rooftile.set_backend("triton")
 
@@ -112,13 +116,19 @@ def test_meta_tensors():
 @pytest.mark.parametrize("profile", profiles.PROFILES.values(), ids=profiles.PROFILES)
 @given(rows=st.integers(1, 2**33), width=st.integers(1, 2**30))
 def test_plans_keep_to_the_profile(profile, rows, width):
-    plans = [plan(profile, rows, width) for plan in (tiling.scan, tiling.stream)]
-    plans += [tiling.column_sums(profile, [(rows, width)]), tiling.long_rows(profile, rows, width, 2)[0]]
-    plans += [tiling.whole_rows(profile, tile, rows, width, 4) for tile in (profile.softmax, profile.norm_backward)]
-    plans += [tiling.resident(profile, width), tiling.tiled(profile, profile.elementwise, rows, width)]
-    plans += [tiling.strips(profile, rows, width, across, 4)[0] for across in (3, 5000)]
-    plans += [plan(profile, rows, width) for plan in (tiling.whole_tensor, tiling.transposing)]
-    plans += [tiling.band(profile, rows, width, channels, 4) for channels in (16, 64, 256)]
+    softmax, norm, fp8, attention = (x.TUNING.tiles(profile, "triton") for x in (lines, norms, casts, bands))
+    plans = [tiling.per_row(profile, norm.partials, rows, width), tiling.tiled(profile, fp8.cast, rows, width)]
+    plans += [
+        norms.column_sums(profile, norm.partials, (rows, width)),
+        lines.long_rows(profile, softmax, rows, width, 2)[0],
+    ]
+    plans += [tiling.whole_rows(profile, tile, rows, width, 4) for tile in (softmax.softmax, norm.norm_backward)]
+    plans += [lines.strips(profile, softmax, rows, width, across, 4)[0] for across in (3, 5000)]
+    plans += [
+        casts.whole_tensor(profile, fp8.whole, rows, width),
+        casts.transposing(profile, fp8.transposing, rows, width),
+    ]
+    plans += [bands.band(profile, attention, rows, width, channels, 4) for channels in (16, 64, 256)]
     for plan in plans:
         assert 1 <= plan.programs <= profile.max_programs
         assert plan.warps <= profile.max_warps

@@ -9,23 +9,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rooftile.runtime.devices import default_device
-from rooftile.runtime.profiles import RowTile, TeamTile, Tile
 
 DEVICE = default_device()
 # The language that the suite's kernels are in.
 KERNELS = "cutile" if os.environ.get("ROOFTILE_BACKEND") == "cutile" else "triton"
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-# Profile fields under which a few hundred columns are many tiles wide.
-SMALL_TILES = {
-    "cutile": {},
-    "sequence": Tile(64, 2),
-    **dict.fromkeys(["scan", "stream", "elementwise", "packing", "cast", "twice", "strips"], Tile(256, 2)),
-    **dict.fromkeys(["softmax", "norm"], RowTile(256, 2, widest=256)),
-    **dict.fromkeys(["norm_backward", "columns", "unaligned", "whole"], RowTile(256, 2, widest=256, per_core=2)),
-}
-# With these, nine such lines are shared by teams. The interpreter runs one program at a time, so waiting is of no use.
-SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100, 2, 8), "strip_team": TeamTile(256, 2, 2500, 2, 8), "cores": 16}
-SMALL_TEAMS |= {"patience": 1} if DEVICE.type == "cpu" else {}
 TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-12}
 equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 kernels_only = pytest.mark.parametrize("backend", [KERNELS], indirect=True)
@@ -54,15 +42,23 @@ def error(actual, exact):
     return _error(actual, exact).item()
 
 
-def errors(results, exact):
-    """By name. It waits for the device once, since each wait is long where many test processes share one."""
-    return dict(
-        zip(results, torch.stack([_error(x, exact[name]) for name, x in results.items()]).tolist(), strict=True)
-    )
-
-
 def _error(actual, exact):
     return (actual.detach().double() - exact).norm() / exact.detach().double().norm().clamp_min(1e-300)
+
+
+def _worst_row(actual, exact):
+    """Relative to the row's size, or to a typical row's if that is more. A vector's rows are its elements."""
+    if not actual.numel():
+        return _error(actual, exact)
+    shape = -1, actual.shape[-1] if actual.dim() > 1 else 1
+    gaps, sizes = (x.detach().double().reshape(shape).norm(dim=1) for x in (actual.double() - exact, exact))
+    return (gaps / sizes.maximum(sizes.square().mean().sqrt()).clamp_min(1e-300)).max()
+
+
+def errors(results, exact, measure=_error):
+    """By name. It waits for the device once, since each wait is long where many test processes share one."""
+    gaps = torch.stack([measure(x, exact[name]) for name, x in results.items()]).tolist()
+    return dict(zip(results, gaps, strict=True))
 
 
 @contextmanager
@@ -131,8 +127,15 @@ def check(function, reference, inputs, frozen=(), upstream=None):
     assert torch.stack(intact).all(), "an input was written"
     narrow = any(x.is_floating_point() and x.itemsize == 2 for x in inputs.values())
     allowed = errors(theirs, exact) if narrow else dict.fromkeys(ours, 0)
+    bounds = {
+        name: max(TOLERANCE.get(x.dtype, TOLERANCE[torch.float32]), 2 * allowed[name]) for name, x in ours.items()
+    }
     for name, gap in errors(ours, exact).items():
-        assert gap <= max(TOLERANCE.get(ours[name].dtype, TOLERANCE[torch.float32]), 2 * allowed[name]), name
+        assert gap <= bounds[name], name
+    # Among many rows, a wrong one hardly moves the whole tensor's error.
+    their_worst = errors(theirs, exact, _worst_row)
+    for name, gap in errors(ours, exact, _worst_row).items():
+        assert gap <= max(4 * bounds[name], 2 * their_worst[name]), f"a row of {name}"
     return ours
 
 

@@ -19,7 +19,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import KernelInterface, driver
 
 import rooftile
-from rooftile.runtime import backends, cutile, devices, profiles, replay
+from rooftile.matmul import dense
+from rooftile.runtime import backends, cutile, devices, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
 TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
@@ -48,18 +49,17 @@ def launches_of(step, language, profile):
     def triton_launcher(kernel, grid):
         return lambda *args, **options: seen.append(Launch(kernel, *grid, args, options))
 
-    def cutile_launcher(kernel, plan, *_):
-        return lambda *args: seen.append(Launch(kernel, plan.programs, args, plan))
+    def cutile_launcher(kernel, plan, device, args):
+        seen.append(Launch(kernel, plan.programs, tuple(args), plan))
 
     with (
         patch.object(KernelInterface, "__getitem__", triton_launcher),
-        patch.object(cutile.Kernel, "launcher", cutile_launcher),
-        patch.object(replay, "call", lambda function, operator, args: function(*args)),
+        patch.object(cutile.Kernel, "launch", cutile_launcher),
         patch.object(devices, "_resolve", lambda *_: profile),
         patch.dict(os.environ, ROOFTILE_PROFILE=profile.name),
-        patch.multiple(backends, _chosen=language, _interpreting=lambda name: True),
+        patch.multiple(backends, _chosen=language, is_interpreted=lambda name: True),
         # Neither the matmuls' results nor their speed on a CPU matter here.
-        patch("rooftile.ops.head._matmul", lambda a, b, out, add=False: out),
+        patch.multiple(dense, write=lambda *_: None, add=lambda *_: None),
         patch.object(
             torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
         ),
@@ -102,9 +102,9 @@ def kernels_of(language):
     names = set()
     for path in Path(rooftile.__file__).parent.glob(f"ops/*/{language}*.py"):
         module = importlib.import_module(f"rooftile.ops.{path.parent.name}.{path.stem}")
-        launched = (path.parent / "launches.py").read_text().replace("kernels.", " ") + path.read_text()
+        launched = "".join(host.read_text() for host in path.parent.glob("*.py"))
         kernels = [x for x in vars(module).values() if hasattr(x, "arg_names")]
-        names |= {Launch(x, 0, (), {}).name for x in kernels if f" {x.fn.__name__}," in launched}
+        names |= {Launch(x, 0, (), {}).name for x in kernels if f"kernels.{x.fn.__name__}," in launched}
     return names
 
 
@@ -119,6 +119,20 @@ class Driver:
 def compiled(one):
     """Triton checks the options too."""
     return one.kernel.warmup(*one.args, grid=(one.programs,), **one.options)
+
+
+def compile_in_place_of_launching(target):
+    """For the rest of this process, CPU tensors pass for that target's, and no kernel runs."""
+    driver.set_active(Driver(TARGETS[target]))
+    os.environ.setdefault("ROOFTILE_PROFILE", target)
+    backends.is_interpreted = lambda name: name == "triton"
+    KernelInterface.__getitem__ = lambda kernel, grid: partial(_compile_only, kernel, grid)
+
+
+def _compile_only(kernel, grid, *args, **options):
+    """Larger tiles than this serve only to keep the interpreter quick, and take minutes to compile."""
+    if dict(zip(kernel.arg_names, args, strict=True))["BLOCK"] <= 2**15:
+        kernel.warmup(*args, grid=grid, **options)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,44 @@
-"""A fixed sample of each large grid of parameters, for machines on which the whole suite takes too long."""
+"""The quick tier's sample of each grid of parameters. It turns with the commit, so that no case is always left out."""
 
+import subprocess
 import zlib
 from collections import defaultdict
+from pathlib import Path
 
 # Up to this many cases, a test keeps them all.
-SMALL = 8
+SMALL = 4
 
 
-def sample(items):
-    """Enough cases that each test still sees each value of each parameter, on each back end."""
+def commit():
+    run = subprocess.run(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, capture_output=True, text=True)
+    return run.stdout[:8] if run.returncode == 0 else "0"
+
+
+def sample(items, seed):
+    """Enough cases that each test still sees each value of each parameter, on each back end.
+
+    A test marked `thin` sees only a third of the values of its longest list, such as the list of ops.
+    """
     tests, kept = defaultdict(list), set()
     for item in items:
         tests[item.nodeid.partition("[")[0]].append(item)
     for cases in tests.values():
-        if len(cases) <= SMALL or cases[0].get_closest_marker("unsampled"):
+        if len(cases) <= SMALL:
             kept.update(cases)
             continue
-        # Shuffled, so that the first value of one parameter does not meet all those of the others.
-        values = {case: _values(case) for case in sorted(cases, key=lambda case: zlib.crc32(case.name.encode()))}
-        unseen = set().union(*values.values())
-        while unseen:
-            best = max(values, key=lambda case, unseen=unseen: len(values[case] & unseen))
-            kept.add(best)
-            unseen -= values[best]
+        shuffled = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode() + seed.encode()) * 2654435761 % 2**32)
+        cover = _cover({case: _values(case) for case in shuffled})
+        kept.update(cover[: -(-len(cover) // 3)] if cases[0].get_closest_marker("thin") else cover)
     return [item for item in items if item in kept]
+
+
+def _cover(values):
+    """At a tie the earlier case wins, so any can come first."""
+    unseen, chosen = set().union(*values.values()), []
+    while unseen:
+        chosen.append(max(values, key=lambda case: len(values[case] & unseen)))
+        unseen -= values[chosen[-1]]
+    return chosen
 
 
 def _values(case):

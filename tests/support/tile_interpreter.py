@@ -1,6 +1,5 @@
 """Runs cuTile kernels on the CPU, a program at a time, with tensors for tiles. cuTile has no interpreter of its own."""
 
-from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -98,6 +97,6 @@ def _run(kernel, programs, *args):
 def install(monkeypatch):
     monkeypatch.setattr(cutile, "obstacle", lambda: "")
     monkeypatch.setattr(
-        backends, "_interpreting", lambda name, others=backends._interpreting: name == "cutile" or others(name)
+        backends, "is_interpreted", lambda name, others=backends.is_interpreted: name == "cutile" or others(name)
     )
-    monkeypatch.setattr(cutile.Kernel, "launcher", lambda kernel, plan, *_: partial(_run, kernel, plan.programs))
+    monkeypatch.setattr(cutile.Kernel, "launch", lambda kernel, plan, device, args: _run(kernel, plan.programs, *args))

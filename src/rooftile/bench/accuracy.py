@@ -8,9 +8,9 @@ from rooftile.bench.measure import first_line
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.results import Measurement
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable
-from rooftile.runtime import backends
+from rooftile.ops import dispatch
 
-OPS = [op for op in WORKLOADS if op in backends.OPS]
+OPS = [op for op in WORKLOADS if op in dispatch.OPS]
 _FP32 = 1e-5
 
 

@@ -8,6 +8,7 @@ import torch
 
 from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops, step
 from rooftile.bench.workload import Case, Function, Unavailable, Workload
+from rooftile.ops import dispatch
 from rooftile.runtime import backends
 
 WORKLOADS: dict[str, Workload] = (
@@ -33,7 +34,7 @@ def _ours(backend: str, options: dict[str, Any], device: torch.device, case: Cas
         backends.set_backend(backend)
     except RuntimeError as error:
         raise Unavailable(str(error).split(":")[0]) from error
-    chosen, reason = backends.explain(case.op if case.op in backends.OPS else "rms_norm", device, case.torch_dtype)
+    chosen, reason = dispatch.explain(case.op if case.op in dispatch.OPS else "rms_norm", device, case.torch_dtype)
     if chosen != backend:
         raise Unavailable(reason)
     return partial(WORKLOADS[case.op].ours(case), **options)

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from rooftile.runtime import backends, devices
+from rooftile.ops import dispatch
+from rooftile.runtime import devices
 
 N = TypeVar("N", int, float)
 
@@ -35,7 +36,7 @@ def checked_device() -> torch.device:
     """The device to run on, once the ROOFTILE_* variables are known to work there."""
     device = devices.default_device()
     try:
-        backends.backend_for("softmax", device)
+        dispatch.backend_for("softmax", device)
         devices.profile_for(device)
     except (RuntimeError, ValueError) as error:
         raise UsageError(str(error)) from error

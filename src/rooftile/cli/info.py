@@ -7,7 +7,8 @@ import torch
 import rooftile
 from rooftile.bench.results import versions
 from rooftile.cli.arguments import checked_device
-from rooftile.runtime import backends, devices
+from rooftile.ops import dispatch
+from rooftile.runtime import devices
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +20,7 @@ def run(args: argparse.Namespace) -> int:
     device = checked_device()
     profile = devices.profile_for(device)
     _section("Device", {"name": devices.device_name(device), "torch device": str(device), "profile": profile.name})
-    _section(
-        "Back ends", {op: "{} ({})".format(*backends.explain(op, device, torch.float32)) for op in sorted(backends.OPS)}
-    )
+    _section("Back ends", {op: "{} ({})".format(*dispatch.explain(op, device, torch.float32)) for op in dispatch.OPS})
     return 0
 
 

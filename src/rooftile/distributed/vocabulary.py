@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from rooftile.distributed import dtensor
-from rooftile.runtime import checks, library
+from rooftile.runtime import checks, library, operators
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ def gather(x: Tensor, group: str) -> Tensor:
     return gathered
 
 
-@library.register("sum_over_ranks", lambda x, group: x.new_empty(x.shape))
+@operators.define("sum_over_ranks", lambda x, group: x.new_empty(x.shape))
 def total(x: Tensor, group: str) -> Tensor:
     summed = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(summed, group=_named(group))

@@ -10,10 +10,14 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
+_FP32_MAX = torch.finfo(torch.float32).max
+# Within this and its inverse, a number and its reciprocal both fit fp32 with room to spare.
+_LARGEST_DIVISOR = 1e37
+
 
 def is_dtensor(value: object) -> bool:
     """With no import, which would take a second."""
-    return isinstance(value, Tensor) and type(value).__name__ == "DTensor"
+    return type(value).__name__ == "DTensor" and isinstance(value, Tensor)
 
 
 def one_of(name: str, value: object, choices: Sequence[object]) -> None:
@@ -21,14 +25,19 @@ def one_of(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def number(name: str, value: float, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
-    """A finite number in [low, high], or in (low, high] with `above`, as a float."""
+def number(name: str, value: float, low: float = -_FP32_MAX, high: float = _FP32_MAX, *, above: bool = False) -> float:
+    """A finite number in [low, high], or in (low, high] with `above`, as a float. Kernels get it in fp32."""
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, int | float | Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not (-math.inf < value < math.inf and low <= value <= high) or (above and value == low):
-        bounds = f"{'(' if above or low == -math.inf else '['}{low}, {high}{')' if high == math.inf else ']'}"
+        bounds = f"{'(' if above else '['}{low:.3g}, {high:.3g}{')' if high == math.inf else ']'}"
         raise ValueError(f"{name} must be a finite number in {bounds}, got {value}")
     return float(value)
+
+
+def divisor(name: str, value: float) -> float:
+    """A positive number that kernels divide by."""
+    return number(name, value, 1 / _LARGEST_DIVISOR, _LARGEST_DIVISOR)
 
 
 def integer(name: str, value: int, low: int = -(2**63)) -> int:
@@ -52,6 +61,8 @@ def tensor(
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if is_dtensor(value):
         raise TypeError(f"{name} must be a plain tensor here, got a DTensor: pass its local or full tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if shape is not None and value.shape != tuple(shape):

@@ -4,7 +4,7 @@ import ctypes
 import inspect
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from types import FunctionType
@@ -30,18 +30,16 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self.fn, self.arg_names = function, list(inspect.signature(function).parameters)
+        self._constants = [name.isupper() for name in self.arg_names]
 
-    def launcher(self, plan: Plan, device: torch.device, args: Sequence[Any]) -> Callable[..., None]:
-        """It takes these arguments, or the same with other tensors."""
-        kernel, launch = self.variant(plan, args), import_module("cuda.tile").launch
-        return lambda *args: launch(
-            torch.cuda.current_stream(device), (plan.programs,), kernel, tuple(map(operand, args))
-        )
+    def launch(self, plan: Plan, device: torch.device, args: Sequence[Any]) -> None:
+        kernel, stream = self.variant(plan, args), torch.cuda.current_stream(device)
+        import_module("cuda.tile").launch(stream, (plan.programs,), kernel, tuple(map(operand, args)))
 
     def variant(self, plan: Plan, args: Sequence[Any]) -> Any:
         """The `cuda.tile.kernel` for such a launch."""
-        pairs = zip(self.arg_names, args, strict=True)
-        kinds = tuple(None if x is None or name.isupper() else isinstance(x, int) for name, x in pairs)
+        pairs = zip(self._constants, args, strict=True)
+        kinds = tuple([None if constant or x is None else isinstance(x, int) for constant, x in pairs])
         occupancy = min(32, _LANE_REGISTERS // (plan.registers * plan.warps)) if plan.registers else None
         return _variant(self.fn, kinds, plan.warps, occupancy)
 

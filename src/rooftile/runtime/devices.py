@@ -1,31 +1,40 @@
-"""Which profile a device gets, and what else the library asks of devices, each through its own module."""
+"""What a device is and can do.
+
+Only `profile_for` starts Triton's driver, and only kernels need it. Nothing here touches a GPU for a CPU tensor's sake.
+"""
 
 import os
 import re
 from dataclasses import replace
 from functools import cache
 from importlib import metadata, util
-from types import ModuleType
 from typing import Any
 
 import torch
 
 from rooftile.runtime import checks
-from rooftile.runtime.profiles import FP8, PROFILES, Profile
+from rooftile.runtime.profiles import CAPABILITIES, FNUZ_FP8, FP8, OCP_FP8, PROFILES, Profile
 
-# What a device of one vendor cannot take from another's profile.
-_NATIVE = "options", "lane_registers", "matmul", "replay", "row_team", "strip_team"
+_HOSTS = "cpu", "meta"
 
 
-def profile_for(device: torch.device, kernels: ModuleType | None = None) -> Profile:
-    """The device's own profile, or the one that ROOFTILE_PROFILE names, as tuned for these kernels' language."""
-    profile = _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
-    return replace(profile, **profile.cutile) if kernels and kernels.__name__.endswith("cutile") else profile
+def profile_for(device: torch.device) -> Profile:
+    """The device's own profile, or the one that ROOFTILE_PROFILE names."""
+    return _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
 
 
 def fp8_formats(device: torch.device) -> tuple[torch.dtype, ...]:
-    """On the CPU, PyTorch emulates them all."""
-    return FP8 if device.type in ("cpu", "meta") and not os.environ.get("ROOFTILE_PROFILE") else profile_for(device).fp8
+    """The device's e4m3 and e5m2, unless a forced profile has no FP8. On the CPU, PyTorch emulates them all."""
+    forced = os.environ.get("ROOFTILE_PROFILE")
+    if device.type in _HOSTS:
+        return _named(forced).fp8 if forced else FP8
+    return () if forced and not _named(forced).fp8 else _own_fp8(device)
+
+
+@cache
+def has_widening_matmul(device: torch.device) -> bool:
+    """Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`)."""
+    return device.type == "cuda" and "NVIDIA" in device_name(device) and torch.cuda.get_device_capability(device)[0] > 7
 
 
 def default_device() -> torch.device:
@@ -68,9 +77,25 @@ def _ascend_takes_bf16() -> bool:
     return any(match and (int(match[1]), int(match[2])) >= (3, 2) for match in versions)
 
 
+@cache
+def _own_fp8(device: torch.device) -> tuple[torch.dtype, ...]:
+    """By what `torch._scaled_mm` takes there."""
+    if device.type != "cuda":
+        return OCP_FP8 if device.type == "xpu" else ()
+    if not torch.version.hip:
+        return OCP_FP8 if torch.cuda.get_device_capability(device) >= (8, 9) else ()
+    arch = torch.cuda.get_device_properties(device).gcnArchName
+    return FNUZ_FP8 if arch.startswith("gfx942") else OCP_FP8 if arch.startswith(("gfx95", "gfx12")) else ()
+
+
+def _named(name: str) -> Profile:
+    checks.one_of("ROOFTILE_PROFILE", name, tuple(PROFILES))
+    return PROFILES[name]
+
+
 def _detect(device: torch.device) -> Profile | None:
     """None for a device that runs no kernels of its own."""
-    if device.type != default_device().type or device.type in ("cpu", "mps") or not util.find_spec("triton"):
+    if device.type in (*_HOSTS, "mps") or device.type != default_device().type or not util.find_spec("triton"):
         return None
     from triton.runtime import driver
 
@@ -90,14 +115,15 @@ def _resolve(device: torch.device, forced: str | None) -> Profile:
     own = _detect(device)
     if not forced:
         return own or PROFILES["generic"]
-    checks.one_of("ROOFTILE_PROFILE", forced, tuple(PROFILES))
-    # A forced profile brings its launch plans, but cannot lend this device what it lacks.
-    profile = replace(
-        PROFILES[forced], widening_matmul=PROFILES[forced].widening_matmul and bool(own and own.widening_matmul)
-    )
+    profile = _named(forced)
     if own is None:
         return profile
-    if own.vendor in (profile.vendor, ""):
-        return replace(profile, cores=own.cores)
-    plain = {name: getattr(PROFILES["generic"], name) for name in _NATIVE}
-    return replace(profile, **plain, fp8=profile.fp8 and own.fp8)
+    # A forced profile brings its tuning and its limits, but cannot lend this device what it lacks.
+    return replace(
+        profile,
+        cores=own.cores if own.vendor == profile.vendor else profile.cores,
+        options=own.options,
+        warp_size=own.warp_size and profile.warp_size,
+        widen_bf16=own.widen_bf16 or profile.widen_bf16,
+        **{name: min(getattr(own, name), getattr(profile, name)) for name in CAPABILITIES},
+    )

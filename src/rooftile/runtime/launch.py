@@ -1,67 +1,101 @@
 """The one place where a kernel is launched."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any
+from dataclasses import dataclass
+from functools import lru_cache
+from types import NoneType
+from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
-from rooftile.runtime import cutile, replay
-from rooftile.runtime.devices import profile_for
+from rooftile.runtime import cutile
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan
 
-
-def launch(kernel: Any, plan: Plan, device: torch.device, *args: Any, asserts: bool = False, **constants: Any) -> None:
-    """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
-    if plan.programs == 0:
-        return
-    constants["BLOCK"] = plan.block
-    if plan.rows:
-        constants["ROWS"] = plan.rows
-    values = [*args, *(constants[name] for name in kernel.arg_names[len(args) :])]
-    recorder = replay.thread.recorder
-    # Both languages launch on the current device, whichever holds the tensors.
-    with torch.accelerator.device_index(device.index), recorder.launching() if recorder else nullcontext():
-        if isinstance(kernel, cutile.Kernel):
-            again, compiled = kernel.launcher(plan, device, values), None
-            again(*values)
-        else:
-            values = [_triton_dtype(x) if type(x) is torch.dtype else x for x in values]
-            again = kernel[(plan.programs,)]
-            # The interpreter compiles nothing.
-            compiled = again(*values, **_triton_options(plan, profile_for(device), asserts))
-    if recorder:
-        recorder.add(_launcher(compiled, plan.programs, device) if compiled else again, values, bool(compiled))
+T = TypeVar("T")
+_SCALARS = {NoneType, bool, int, float, str, torch.dtype}
+# Compilers specialise a kernel on whether 16 divides an address. This leaves room for one that looks further.
+_ALIGNMENT = 128
 
 
-def _triton_options(plan: Plan, profile: Profile, asserts: bool) -> dict[str, Any]:
-    options = dict(profile.options)
-    if profile.warp_size:
-        options.update(num_warps=plan.warps, num_stages=plan.stages)
-    if plan.registers:
-        options["maxnreg"] = plan.registers
-    if asserts:
-        # Debug mode would also check every integer operation for overflow.
-        options.update(debug=True, sanitize_overflow=False)
-    return options
+@dataclass(frozen=True, eq=False)
+class Launcher(Generic[T]):
+    """One family's kernels in one language, on one device, and the tiles that they are tuned to there."""
+
+    #: A family's `triton` or `cutile` module. The two hold kernels of the same names and parameters.
+    kernels: Any
+    device: torch.device
+    profile: Profile
+    tiles: T
+
+    def launch(self, kernel: Any, plan: Plan, *args: Any, asserts: bool = False, **constants: Any) -> None:
+        """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
+        if plan.programs == 0:
+            return
+        constants["BLOCK"] = plan.block
+        if plan.rows:
+            constants["ROWS"] = plan.rows
+        values = [*args, *map(constants.__getitem__, kernel.arg_names[len(args) :])]
+        # Both languages launch on the current device, whichever holds the tensors.
+        with torch.accelerator.device_index(self.device.index):
+            if type(kernel) is cutile.Kernel:
+                kernel.launch(plan, self.device, values)
+            elif self.profile.direct_launch:
+                self._launch_directly(kernel, plan, values, asserts)
+            else:
+                self._dispatch(kernel, plan, values, asserts)
+
+    def _dispatch(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> Any:
+        """Triton's own launch. It returns the compiled kernel, or None in the interpreter."""
+        import triton.language as tl
+
+        options = dict(self.profile.options)
+        if self.profile.warp_size:
+            # Triton's default for fusing a multiplication and an addition differs between versions.
+            warps = min(plan.warps, self.profile.max_warps)
+            options.update(num_warps=warps, num_stages=plan.stages, enable_fp_fusion=True)
+        if plan.registers:
+            options["maxnreg"] = plan.registers
+        if asserts:
+            # Debug mode would also check every integer operation for overflow.
+            options.update(debug=True, sanitize_overflow=False)
+        values = [getattr(tl, str(x).removeprefix("torch.")) if type(x) is torch.dtype else x for x in values]
+        return kernel[(plan.programs,)](*values, **options)
+
+    def _launch_directly(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> None:
+        """Skip Triton's dispatch for a launch that differs from an earlier one only in where its tensors lie."""
+        signature, operands = values.copy(), values.copy()
+        for position, x in enumerate(values):
+            if type(x) in _SCALARS:
+                continue
+            if not isinstance(x, Tensor):
+                # A tensor descriptor or a tuple has addresses inside it.
+                self._dispatch(kernel, plan, values, asserts)
+                return
+            operands[position] = address = x.data_ptr()
+            signature[position] = x.dtype, address % _ALIGNMENT
+        known = _known_launch(self, kernel.fn, plan, asserts, *signature)
+        if known:
+            known[0](operands)
+        elif compiled := self._dispatch(kernel, plan, values, asserts):
+            known.append(_repeater(compiled, plan.programs, self.device))
 
 
-def _triton_dtype(dtype: torch.dtype) -> Any:
-    import triton.language as tl
+@lru_cache(4096, typed=True)
+def _known_launch(*signature: Any) -> list[Callable[[list[Any]], None]]:
+    """Room for what repeats such a launch. It is empty the first time."""
+    return []
 
-    return getattr(tl, str(dtype).removeprefix("torch."))
 
-
-def _launcher(compiled: Any, programs: int, device: torch.device) -> Callable[..., None]:
-    """The last step of a launch alone, with no metadata or hooks, as PyTorch's compiler calls it."""
+def _repeater(compiled: Any, programs: int, device: torch.device) -> Callable[[list[Any]], None]:
+    """The last step of Triton's launch alone, with no hooks, as PyTorch's compiler calls it."""
     from triton.runtime import driver
 
     run, stream, index = compiled.run, driver.active.get_current_stream, device.index
-    handles = compiled.function, compiled.packed_metadata, None, None, None
-    return lambda *args: run(programs, 1, 1, stream(index), *handles, *args)
 
+    def repeat(operands: list[Any]) -> None:
+        # Holding `compiled` keeps its function loaded.
+        run(programs, 1, 1, stream(index), compiled.function, compiled.packed_metadata, None, None, None, *operands)
 
-def wanted(output: torch.Tensor) -> torch.Tensor | None:
-    """None for an output left empty, which compiles away the code that fills it."""
-    return output if output.numel() else None
+    return repeat

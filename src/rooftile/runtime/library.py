@@ -1,102 +1,44 @@
-"""How ops join PyTorch: registration, backward passes, result records and dtypes."""
+"""How ops fit into PyTorch: their outputs, backward passes and dtypes."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from rooftile.runtime import backends, replay
-from rooftile.runtime.devices import profile_for
-
 T = TypeVar("T")
 Gradients = tuple[Tensor | None, ...]
 
-# The low-level API costs 5 us a call, where `custom_op` with `register_autograd` costs 36.
-_LIBRARY = torch.library.Library("rooftile", "DEF")
+
+def allocate_if(needed: bool, like: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
+    """A kernel gets None for an output that is not needed, which compiles away the code that fills it."""
+    return like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
 
 
-def register(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Make a function the operator `rooftile::name`. It must not write or return an argument.
-
-    `allocate` takes the same arguments and returns the unfilled outputs, which is all that tracing needs.
-    """
-
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=torch.Tag.pt2_compliant_tag)
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"rooftile::{name}", allocate, lib=_LIBRARY)
-        return cast(Callable[..., T], getattr(torch.ops.rooftile, name).default)
-
-    return decorate
-
-
-def replayable(name: str, allocate: Callable[..., Any]) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`register`, for a function whose eager calls may be replayed."""
-
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        operator = register(name, allocate)(function)
-
-        def call(*args: Any) -> T:
-            outputs: T = operator(*args) if torch.compiler.is_compiling() else replay.call(function, operator, args)
-            return outputs
-
-        return call
-
-    return decorate
-
-
-def kernel(package: str | None) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Make an allocator `_name(backend, *args)` an operator, which has the back end's `name(*args, *outputs)` fill
-    what it allocates.
-    """
-
-    def decorate(allocate: Callable[..., T]) -> Callable[..., T]:
-        name = allocate.__name__.removeprefix("_")
-
-        @functools.wraps(allocate)
-        def run(backend: str, *args: Any) -> T:
-            outputs = allocate(backend, *args)
-            fill = getattr(backends.load(package, backend), name)
-            with widened(args, outputs if isinstance(outputs, tuple) else [outputs]) as operands:
-                fill(*operands)
-            return outputs
-
-        return replayable(name, allocate)(run)
-
-    return decorate
-
-
-@contextmanager
-def widened(inputs: Sequence[Any], outputs: Sequence[Any]) -> Iterator[list[Any]]:
-    """The inputs and then the outputs, as kernels get them: fp32 in place of bf16, where the profile asks for that."""
-    if not profile_for(outputs[0].device).widen_bf16:
-        yield [*inputs, *outputs]
-        return
-    wide = [x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x for x in (*inputs, *outputs)]
-    yield wide
-    for output, result in zip(outputs, wide[len(inputs) :], strict=True):
-        if result is not output:
-            output.copy_(result)
-
-
-def allocate_if(needed: bool, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """An operator cannot return None, so an empty tensor stands for an output that is not needed."""
-    return like.new_empty(like.shape if needed else 0, dtype=dtype)
-
-
-def allocate_heads(needed: bool, like: Tensor) -> Tensor:
+def allocate_heads(like: Tensor) -> Tensor:
     """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
     _, heads, length, channels = like.shape
-    if needed and like.stride(1) < like.stride(2):
+    if like.stride(1) < like.stride(2):
         return like.new_empty_strided(like.shape, (length * heads * channels, channels, heads * channels, 1))
-    return allocate_if(needed, like)
+    return like.new_empty(like.shape)
 
 
-def only_needed(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-    return tuple([gradient if need else None for gradient, need in zip(gradients, needs, strict=True)])
+def needs_gradients(*tensors: Tensor | None) -> list[bool]:
+    """Unlike `ctx.needs_input_grad`, all are False under `no_grad`."""
+    return [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
+
+
+def gradient_dtypes(*tensors: Tensor | None) -> list[torch.dtype | None]:
+    """None for a tensor that needs no gradient."""
+    return [x.dtype if x is not None and needs_gradients(x)[0] else None for x in tensors]
+
+
+def differentiable_first(ctx: Any, count: int, outputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """A Function's outputs, of which only the first `count` get gradients. In eager mode an unused one's is None."""
+    ctx.mark_non_differentiable(*[x for x in outputs[count:] if x is not None])
+    if not torch.compiler.is_compiling():
+        ctx.set_materialize_grads(False)
+    return outputs
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
@@ -151,13 +93,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
 
 def autocast(x: Tensor) -> Tensor:
     return x.to(autocast_dtype(x))
-
-
-def may_hold_state(*tensors: Tensor | None) -> bool:
-    """Whether forward may bypass its operator and leave Python objects for backward: nothing traces or offloads it."""
-    if not may_overwrite_saved() or torch._C._len_torch_dispatch_stack():
-        return False
-    return all(x is None or (type(x) in replay.TENSORS and not x.is_meta and not x.is_neg()) for x in tensors)
 
 
 def may_overwrite_saved() -> bool:

@@ -1,19 +1,66 @@
-"""Launch plans: pure functions of a shape and a profile. Kernels loop, so any number of programs is right."""
+"""Tiles, and the launch plans that several ops share. Kernels loop, so any number of programs is right."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from rooftile.runtime.profiles import MatmulTile, Profile, RowTile, TeamTile, Tile
+from rooftile.runtime.profiles import Profile
+
+T = TypeVar("T")
 
 # Smaller blocks save no time, and each size is one more kernel to compile.
-_MIN_BLOCK, _MIN_ROW = 256, 16
+MIN_BLOCK, MIN_ROW = 256, 16
 _MAX_REGISTERS = 255
 # With this much on its way to each core, memory is kept busy.
 _IN_FLIGHT_BYTES = 64 * 1024
-# The most programs that share one row.
-MAX_PARTS = 256
+_ASCEND_BUFFER_BYTES = 192 * 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Tuning(Generic[T]):
+    """A family's tiles by profile name. One for "generic" is needed, and cuTile's default to Triton's."""
+
+    triton: dict[str, T]
+    cutile: dict[str, T] = field(default_factory=dict)
+
+    def tiles(self, profile: Profile, language: str) -> T:
+        known = self.triton | self.cutile if language == "cutile" else self.triton
+        return next(known[name] for name in (profile.name, *profile.like, "generic") if name in known)
+
+
+class Tile(NamedTuple):
+    """The elements that a program holds at once, and the warps that share them."""
+
+    block: int = 2048
+    warps: int = 4
+
+
+class RowTile(NamedTuple):
+    """A tile of whole rows: many short ones, or one that is longer than `block` and gets more warps."""
+
+    block: int
+    warps: int
+    #: The widest row that a program holds. Wider ones are read twice.
+    widest: int
+    #: If set, only this many `block`s are at work on a core, and the programs loop over the rows.
+    per_core: int = 0
+    #: Otherwise, a cap on each thread's registers.
+    registers: int = 0
+
+
+def ascend_tile(live_tiles: int) -> Tile:
+    """The largest of which so many, in fp32, fit half of Ascend's buffer. Double buffering takes the other half.
+
+    A kernel's count of live tiles is an estimate, which `make check-ascend` confirms.
+    """
+    return Tile(1 << (_ASCEND_BUFFER_BYTES // 2 // (4 * live_tiles)).bit_length() - 1)
+
+
+def ascend_rows(live_tiles: int, per_core: int = 0) -> RowTile:
+    block, warps = ascend_tile(live_tiles)
+    return RowTile(block, warps, widest=block, per_core=per_core)
 
 
 class Plan(NamedTuple):
@@ -44,28 +91,13 @@ def temporary_size(device: torch.device) -> int:
     return 2**19 if device.type == "cpu" else 2**25
 
 
-def scan(profile: Profile, rows: int, width: int) -> Plan:
-    """A program per row."""
-    return Plan(min(rows, profile.max_programs), *_fit(profile.scan, width))
+def per_row(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
+    """A program per row. The tile shrinks to a narrow row, keeping each warp's share."""
+    block = min(tile.block, max(MIN_BLOCK, next_power_of_2(width)))
+    return Plan(min(rows, profile.max_programs), block, max(1, tile.warps * block // tile.block))
 
 
-def sequences(profile: Profile, count: int) -> Plan:
-    """A program per sequence. Every length gets the same tile."""
-    return Plan(min(count, profile.max_programs), *profile.sequence)
-
-
-def stream(profile: Profile, rows: int, width: int) -> Plan:
-    """A program per block of a row."""
-    block, warps = _fit(profile.stream, width)
-    return Plan(min(rows * ceil_div(width, block), profile.max_programs), block, warps)
-
-
-def resident(profile: Profile, size: int) -> Plan:
-    """As many programs as the device holds at once, for a flat pass that often has nothing to do."""
-    block, warps = profile.stream
-    return Plan(min(ceil_div(size, block), 16 * profile.cores, profile.max_programs), block, warps)
-
-
+@lru_cache(1024)
 def tiled(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
     """A program per 2-D tile, for kernels that need no whole row."""
     # A flattened tensor is one row, whose length must not choose the kernel.
@@ -73,12 +105,13 @@ def tiled(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
     return whole_rows(profile, RowTile(*tile, widest=tile.block), rows, width)
 
 
+@lru_cache(1024)
 def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_bytes: int = 0) -> Plan:
     """Tiles of whole rows where those fit, and else of a row's blocks.
 
     `element_bytes`, over all the tensors that a looping kernel reads, decides how many tiles it can fetch ahead.
     """
-    block = max(_MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
+    block = max(MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
     warps = min(profile.max_warps, tile.warps * scale)
     blocks, steps, stages = ceil_div(width, block), ceil_div(rows, height), 1
@@ -93,112 +126,3 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
         # Left alone, the compiler may take so many that the programs no longer fit a core together.
         registers = min(_MAX_REGISTERS, profile.lane_registers // (per_core * warps) // 8 * 8)
     return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height, registers)
-
-
-def whole_tensor(profile: Profile, rows: int, width: int) -> Plan:
-    """A few programs for each core, which loop over all the tiles."""
-    plan = tiled(profile, Tile(*profile.whole[:2]), rows, width)
-    return plan._replace(programs=min(plan.programs, profile.whole.per_core * profile.cores))
-
-
-def transposing(profile: Profile, rows: int, width: int) -> Plan:
-    """A program per tile, which is long enough both ways for whole cache lines."""
-    block, height = profile.transposing.widest, profile.transposing.block // profile.transposing.widest
-    programs = min(ceil_div(rows, height) * ceil_div(width, block), profile.max_programs)
-    return Plan(programs, block, profile.transposing.warps, rows=height)
-
-
-def band(profile: Profile, lines: int, length: int, channels: int, itemsize: int) -> Plan:
-    """For attention over `lines` sequences. The profile's tile suits 16-bit heads of up to 128 channels."""
-    rows, cols, warps, stages = profile.band
-    # Without the matrix units, fp32 takes four times the registers.
-    excess = channels * (itemsize // 2) ** 2 // 128
-    if excess > 1:
-        rows, cols, stages = max(_MIN_ROW, rows // excess), _MIN_ROW, 1
-        warps = min(profile.max_warps, warps * (2 if excess > 4 else 1))
-    return Plan(min(lines * ceil_div(length, rows), profile.max_programs), cols, warps, stages, rows)
-
-
-def column_sums(profile: Profile, shapes: Sequence[Sequence[int]]) -> Plan:
-    """A program per strip of columns of each matrix. A tall one gets narrow strips, which spread it over the cores."""
-    size, warps = profile.scan
-    block = size // _MIN_ROW if max(shapes, key=lambda shape: shape[1])[0] <= _MIN_ROW else _MIN_ROW
-    strips = sum(ceil_div(width, block) for _, width in shapes)
-    return Plan(min(strips, profile.max_programs), block, warps, rows=size // block)
-
-
-class Lines(NamedTuple):
-    """The plan of a kernel that reads each line twice."""
-
-    plan: Plan
-    #: The length that one program takes.
-    span: int
-    #: Whether the programs that share a line wait for each other, within one launch.
-    team: bool = False
-
-
-def long_rows(profile: Profile, rows: int, width: int, element_bytes: int) -> Lines:
-    """The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2."""
-    if team := _team(profile, profile.row_team, rows, width, 1, element_bytes):
-        return team
-    block = min(profile.twice.block, max(2 * _MIN_BLOCK, next_power_of_2(width * element_bytes) // profile.twice_bytes))
-    warps = min(profile.twice.warps, block // (2 * _MIN_BLOCK)) or 1
-    plan, span = _split(profile, Tile(block, warps), rows, width, 1)
-    # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.
-    if plan.block == plan.warps * 2 * _MIN_BLOCK and plan.warps >= 16 and width % 16 == 0:
-        plan = plan._replace(registers=profile.lane_registers // 64)
-    return Lines(plan, span)
-
-
-def strips(profile: Profile, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
-    """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
-    # Short lines leave room for a wider strip.
-    strip = min(next_power_of_2(across), max(profile.strip, min(_MIN_BLOCK, 4096 // next_power_of_2(length))))
-    block = min(profile.strips.block, max(4 * _MIN_BLOCK, next_power_of_2(length * strip * element_bytes) // 16))
-    tile = Tile(block, min(profile.strips.warps, max(1, block // (4 * _MIN_BLOCK))))
-    lines = stacks * ceil_div(across, strip)
-    plan, span, team = _team(profile, profile.strip_team, lines, length, strip, element_bytes) or Lines(
-        *_split(profile, tile, lines, length, strip)
-    )
-    return Lines(plan._replace(block=strip, rows=plan.block // strip), span, team)
-
-
-def matmul(profile: Profile, tile: MatmulTile, rows: int, cols: int) -> Plan:
-    """A program per core, each working through output tiles. `block` is the step along the inner dimension."""
-    tiles = ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
-    return Plan(min(tiles, profile.cores, profile.max_programs), tile.depth, tile.warps, tile.stages)
-
-
-def _team(
-    profile: Profile, tile: TeamTile | None, lines: int, length: int, strip: int, element_bytes: int
-) -> Lines | None:
-    """For lines that would outgrow L2 with one on each core. A team must fit the device with room to spare."""
-    if tile is None:
-        return None
-    wanted = ceil_div(length * strip * element_bytes, tile.part_bytes)
-    span = round_up(ceil_div(length, wanted), max(1, tile.block // strip if strip > 1 else _MIN_BLOCK))
-    parts = ceil_div(length, span)
-    if not tile.fewest <= parts <= min(tile.most, profile.cores // 2):
-        return None
-    if 2 * lines <= profile.cores or lines * parts > profile.max_programs:
-        return None
-    return Lines(Plan(lines * parts, tile.block, tile.warps), span, True)
-
-
-def _split(profile: Profile, tile: Tile, lines: int, length: int, strip: int) -> tuple[Plan, int]:
-    """A program per line, or several where lines are too few to fill the device."""
-    parts = 1
-    if 2 * lines <= profile.cores and length * strip > 2 * profile.twice.block:
-        tile, parts = (
-            Tile(profile.scan.block, max(1, profile.scan.warps // 2)),
-            min(MAX_PARTS, 8 * profile.cores // lines),
-        )
-    # A program counts its elements in 32 bits.
-    span = round_up(ceil_div(length, max(parts, ceil_div(length, 2**30))), tile.block // strip)
-    return Plan(min(lines * ceil_div(length, span), profile.max_programs), *tile), span
-
-
-def _fit(tile: Tile, width: int) -> Tile:
-    """Shrink a tile to a narrow row, keeping each warp's share."""
-    block = min(tile.block, max(_MIN_BLOCK, next_power_of_2(width)))
-    return Tile(block, max(1, tile.warps * block // tile.block))

@@ -67,7 +67,7 @@ def tile_count(rows: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr) -> tl.ten
 def place(
     step: tl.tensor, block: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     VEC: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The rows, columns and mask of the tile `step` down and `block` across. `VEC` is that of `layout.strided`."""
     row = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     cols = block * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -78,7 +78,7 @@ def place(
 def load_tile(
     x: tl.tensor, stride: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
     FILL: tl.constexpr = 0.0,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """A tile in fp32. The fill is selected afterwards, if at all: not every device honours a load's own."""
     tile = tl.load(x + row * (stride // VEC * VEC) + cols, mask=mask).to(tl.float32)
     if FILL is not None:
@@ -90,7 +90,7 @@ def load_tile(
 def store_tile(
     out: tl.tensor, width: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
     value: tl.tensor,
-) -> None:  # fmt: skip
+) -> None:
     """Write a tile of a dense output, unless the output is None."""
     if out is not None:
         tl.store(out + row * (width // VEC * VEC) + cols, value, mask=mask)

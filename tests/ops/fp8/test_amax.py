@@ -4,14 +4,15 @@ import math
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, close, equal, kernels_only, poisoned, randn, tensor
+from harness import DEVICE, DTYPES, LAYOUTS, close, equal, kernels_only, poisoned, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
+from tuning import SMALL_TILES
 
 import rooftile
 from rooftile.ops.fp8 import reference
 from rooftile.runtime.devices import profile_for
-from rooftile.runtime.profiles import RowTile
+from rooftile.runtime.tiling import RowTile
 
 pytestmark = pytest.mark.usefixtures("backend")
 

@@ -5,15 +5,16 @@ from functools import partial
 
 import pytest
 import torch
-from harness import DEVICE, DTYPES, LAYOUTS, SMALL_TILES, close, kernels_only, poisoned, randn, tensor
+from harness import DEVICE, DTYPES, LAYOUTS, close, kernels_only, poisoned, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
+from tuning import SMALL_TILES
 
 import rooftile
 from rooftile.ops.fp8 import reference
 from rooftile.runtime.devices import fp8_formats
-from rooftile.runtime.profiles import RowTile, Tile
+from rooftile.runtime.tiling import RowTile, Tile
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),
@@ -195,6 +196,32 @@ def _rank(rank, store, backend):
 @kernels_only
 def test_a_process_group_shares_its_amax(backend, tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / "store", backend), nprocs=2)
+
+
+@kernels_only
+@pytest.mark.parametrize("dtype", FORMATS, ids=str)
+def test_a_cast_that_truncates_to_fp16_first_still_rounds_to_nearest_even(dtype, profile, monkeypatch):
+    """As Triton's does for Ada, before 3.9. The values lie at each tie between two codes, and just beside it."""
+    profile("sm89")
+    if DEVICE.type == "cpu":
+        from triton.runtime import interpreter
+
+        def truncating(data, source, result, rounding, convert=interpreter._convert_float):
+            if result.is_fp8():
+                half = data.astype("float16")
+                half.view("int16")[...] -= abs(half.astype("float32")) > abs(data)
+                data = half.astype("float32")
+            return convert(data, source, result, rounding)
+
+        monkeypatch.setattr(interpreter, "_convert_float", truncating)
+    codes = torch.arange(128, dtype=torch.uint8, device=DEVICE).view(dtype).float()
+    codes = codes[codes.isfinite()]
+    ties = (codes[1:] + codes[:-1]) / 2
+    x = torch.cat([codes, ties, ties * (1 + 2**-20), ties * (1 - 2**-20)])
+    x = torch.stack([x, -x])
+    result = rooftile.quantize_fp8(x, dtype, transpose=True)
+    same_bits(result.data, x.to(dtype))
+    same_bits(result.transposed, x.T.to(dtype))
 
 
 def test_a_format_that_the_device_lacks(profile, launches):

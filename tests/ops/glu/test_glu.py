@@ -5,7 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
 
 import rooftile
 from rooftile.ops.glu import reference
-from rooftile.runtime.profiles import Tile
+from rooftile.runtime.tiling import Tile
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -51,5 +51,5 @@ def test_bad_arguments(name):
 
 
 def test_a_long_odd_tensor(profile):
-    profile("sm90", elementwise=Tile(2**16 if DEVICE.type == "cpu" else 1024, 4))
+    profile("sm90", GLU=Tile(2**16 if DEVICE.type == "cpu" else 1024, 4))
     check(rooftile.swiglu, reference.swiglu, {name: randn(3, 2**19 + 1) for name in ("gate", "up")})

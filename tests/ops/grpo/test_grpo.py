@@ -5,27 +5,16 @@ from functools import partial
 import pytest
 import specs
 import torch
-from harness import (
-    DEVICE,
-    DTYPES,
-    SMALL_TILES,
-    check,
-    close,
-    differentiate,
-    error,
-    kernels_only,
-    matmul_work,
-    randn,
-    tensor,
-)
+from harness import DEVICE, DTYPES, check, close, differentiate, error, kernels_only, matmul_work, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
+from tuning import SMALL_TILES
 
 import rooftile
 from rooftile.bench.timing import peak_memory
-from rooftile.ops import head
 from rooftile.ops.grpo import reference
-from rooftile.ops.grpo.policy import LOSS_TYPES
+from rooftile.ops.grpo.objective import LOSS_TYPES
+from rooftile.ops.head import chunks
 
 pytestmark = pytest.mark.usefixtures("backend")
 SOURCES = {"grpo_loss": specs.logits, "linear_grpo_loss": specs.head}
@@ -90,10 +79,33 @@ def test_chunks(dtype, level, frozen, skip_ignored, profile):
     check_op("linear_grpo_loss", inputs, frozen, own, loss_type="sapo", importance_sampling_level=level)
 
 
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("skip_ignored", [True, False])
+def test_every_type_over_chunks(loss_type, level, skip_ignored):
+    """Chunks of 5 tokens cut through sequences, and one sequence is longer than two of them."""
+    own = {"max_workspace_bytes": 5 * 64 * 4, "skip_ignored": skip_ignored}
+    options = {"loss_type": loss_type, "importance_sampling_level": level, "beta": 0.3, "delta": 1.1}
+    check_op("linear_grpo_loss", completions("linear_grpo_loss", [3, 0, 12, 4]), (), own, **options)
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+def test_a_policy_equals_its_own_reference(entropy, profile):
+    profile("sm90")
+    inputs = specs.sampled(specs.head, (2, 9), 320, torch.bfloat16)
+    with torch.no_grad():
+        before = rooftile.linear_token_logprobs(**inputs, return_entropy=not entropy).logprobs
+    inputs["linear_weight"].requires_grad_()
+    options = {"mask": inputs["tokens"] != -100, "advantages": randn(2), "ref_logprobs": before, "beta": 0.1}
+    result = rooftile.linear_grpo_loss(**inputs, **options, return_entropy=entropy)
+    assert torch.equal(result.logprobs, before)
+    assert result.kl == 0
+
+
 @pytest.mark.parametrize("backend", ["torch"], indirect=True)
 @given(lengths=st.lists(st.integers(0, 40), max_size=12), chunk=st.integers(1, 30), room=st.integers(0, 60))
 def test_groups_hold_whole_sequences(lengths, chunk, room):
-    groups = head.whole_sequences(lengths, chunk, chunk + room)
+    groups = chunks.whole_sequences(lengths, chunk, chunk + room)
     spans, ends = list(itertools.chain(*groups)), list(itertools.accumulate(lengths))
     assert [i for span in spans for i in range(span.start, span.stop)] == list(range(sum(lengths)))
     assert all(0 < span.stop - span.start <= chunk + room for span in spans)

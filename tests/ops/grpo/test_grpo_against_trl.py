@@ -11,7 +11,7 @@ from harness import DEVICE, close, differentiate, error, randn, tensor, widened
 
 import rooftile
 from rooftile.ops.grpo import reference
-from rooftile.ops.grpo.policy import LOSS_TYPES
+from rooftile.ops.grpo.objective import LOSS_TYPES
 
 pytest.importorskip("datasets", reason="TRL's trainer needs it")
 from trl import GRPOTrainer

@@ -23,8 +23,8 @@ from harness import (
 
 import rooftile
 from rooftile.bench.timing import peak_memory
-from rooftile.ops import head
 from rooftile.ops.cross_entropy import reference
+from rooftile.ops.head import chunks
 
 pytestmark = pytest.mark.usefixtures("backend")
 fused = rooftile.linear_cross_entropy
@@ -112,7 +112,7 @@ def test_workspace_is_bounded(backend, reduction):
     ],
 )
 def test_chunk_size(tokens, limit, trains, per_token, expected):
-    assert head.chunk_size(tokens, 2 * 128256, limit, trains, per_token) == expected
+    assert chunks.chunk_size(tokens, 2 * 128256, limit, trains, per_token) == expected
 
 
 def test_16_bit_accumulation(backend):

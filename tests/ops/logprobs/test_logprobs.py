@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 import specs
 import torch
-from harness import DEVICE, DTYPES, SMALL_TILES, check, close, differentiate, matmul_work, randn, tensor
+from harness import DEVICE, DTYPES, check, close, differentiate, matmul_work, randn, tensor
+from tuning import SMALL_TILES
 
 import rooftile
 from rooftile.bench.timing import peak_memory
-from rooftile.distributed.vocabulary import Shard
-from rooftile.ops.logprobs import op, reference
+from rooftile.ops.logprobs import reference
 
 pytestmark = pytest.mark.usefixtures("backend")
 SOURCES = {"token_logprobs": specs.logits, "linear_token_logprobs": specs.head}
@@ -59,16 +59,6 @@ def test_overwriting():
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert found["d logits"].data_ptr() == inputs["logits"].data_ptr()
-
-
-def test_entropy_beside_predictions():
-    inputs = sampled("token_logprobs", (9,), 333)
-    objective = op.per_token(
-        inputs["logits"], 333, inputs["tokens"], op.transforms(-100, 1, None, 1), "entropy and predictions", Shard()
-    )
-    entropy, predictions = op.op.apply(inputs["logits"], objective, False, Shard())[2].unbind(1)
-    close(entropy, reference.token_logprobs(**inputs, return_entropy=True).entropy)
-    close(predictions, inputs["logits"].argmax(1).where(inputs["tokens"] != -100, -1), rel=0)
 
 
 def test_known_values():

@@ -4,12 +4,14 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, KERNELS, SMALL_TILES, check, close, differentiate, error, randn, tensor
+from harness import DEVICE, KERNELS, check, close, differentiate, error, randn, tensor
 from specs import SPECS, named
 from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from tuning import SMALL_TILES
 
 import rooftile
+from rooftile.ops import dispatch
 from rooftile.ops.norm import reference
 from rooftile.runtime.devices import profile_for
 
@@ -33,7 +35,7 @@ def test_programs_loop_over_rows_and_blocks(name, rows, width, profile):
 @pytest.mark.parametrize("tile", ["norm", "norm_backward"])
 @pytest.mark.parametrize("step", [0, 8])
 def test_widths_around_each_switch(tile, step):
-    width = getattr(profile_for(DEVICE), tile).widest + step
+    width = getattr(dispatch.NORM.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
     check_norm("rms_norm", SPECS["rms_norm"].inputs((3,), width, torch.bfloat16))
 
 

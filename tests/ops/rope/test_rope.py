@@ -1,4 +1,5 @@
 import pytest
+import specs
 import torch
 from harness import check, randn
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -55,3 +56,10 @@ def test_tables_get_no_gradient(backend):
 def test_bad_arguments(change, message):
     with pytest.raises(ValueError, match=message):
         rooftile.rope(**inputs() | change)
+
+
+def test_tables_with_no_batch_dimension():
+    inputs = specs.heads((2, 5), 16, torch.float32)
+    flat = inputs | {name: inputs[name][0] for name in ("cos", "sin")}
+    torch.testing.assert_close(rooftile.rope(**flat), rooftile.rope(**inputs), rtol=0, atol=0)
+    check(rooftile.rope, reference.rope, flat)

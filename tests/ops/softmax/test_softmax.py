@@ -3,22 +3,12 @@ from functools import partial
 
 import pytest
 import torch
-from harness import (
-    DEVICE,
-    DTYPES,
-    LAYOUTS,
-    SMALL_TEAMS,
-    SMALL_TILES,
-    check,
-    close,
-    differentiate,
-    equal,
-    poisoned,
-    randn,
-    tensor,
-)
+from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, check, close, differentiate, equal, poisoned, randn, tensor
+from tuning import SMALL_TEAMS, SMALL_TILES
 
 import rooftile
+from rooftile.ops import dispatch
+from rooftile.ops.softmax.plans import TeamTile
 from rooftile.runtime.devices import profile_for
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -55,10 +45,10 @@ PATHS = {
 
 
 @pytest.fixture(params=PATHS)
-def path(request, profile, monkeypatch):
-    # The profile as written, and not with this device's cores.
-    small = profile("sm90", **SMALL_TILES | (SMALL_TEAMS if "team" in request.param else {}))
-    monkeypatch.setattr("rooftile.ops.softmax.launches.profile_for", lambda *_: small)
+def path(request, profile):
+    # The interpreter runs one program at a time, so waiting is of no use.
+    teams = SMALL_TEAMS | ({"patience": 1} if DEVICE.type == "cpu" else {})
+    profile("sm90", **SMALL_TILES | (teams if "team" in request.param else {"cores": 8}))
     return PATHS[request.param]
 
 
@@ -94,7 +84,7 @@ def test_each_path_with_infinities(name, path):
 @pytest.mark.parametrize("tile", ["softmax", "unaligned"])
 @pytest.mark.parametrize("step", [-8, -1, 0, 1, 8])
 def test_widths_around_each_switch(tile, step):
-    width = getattr(profile_for(DEVICE), tile).widest + step
+    width = getattr(dispatch.SOFTMAX.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
     check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
 
 
@@ -115,13 +105,13 @@ def test_real_sizes(shape, dim, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(301, 131072), (301, 151667), (21, 4001, 520)], ids=str)
 def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile, launches):
-    profile("sm90", cutile={})
+    profile("sm90", strip_team=TeamTile(4096, 4, 65536, 8, 16))
     function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
     upstream = [randn(*shape, dtype=torch.bfloat16)]
     expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
     assert all(is_team(args) for _, _, args in launches)
     for patience in 0, 2, 1000:
-        profile("sm90", cutile={}, patience=patience)
+        profile("sm90", strip_team=TeamTile(4096, 4, 65536, 8, 16), patience=patience)
         for _ in range(3):
             with poisoned():
                 equal(differentiate(function, inputs, upstream)[0], expected)

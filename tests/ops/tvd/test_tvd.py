@@ -8,7 +8,7 @@ from harness import DEVICE, check, close, differentiate, randn, tensor
 
 import rooftile
 from rooftile.ops.tvd import reference
-from rooftile.runtime.profiles import Tile
+from rooftile.runtime.tiling import Tile
 
 pytestmark = pytest.mark.usefixtures("backend")
 REDUCTIONS = ["batchmean", "sum", "mean", "none"]
@@ -47,7 +47,7 @@ def test_the_smallest_gaps_have_a_sign():
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_a_long_odd_tensor(reduction, profile):
-    profile("sm90", packing=Tile(2**16 if DEVICE.type == "cpu" else 2048, 4))
+    profile("sm90", TVD=Tile(2**16 if DEVICE.type == "cpu" else 2048, 4))
     inputs = specs.distributions((3,), 2**19 + 1, torch.float32)
     check(partial(rooftile.tvd, reduction=reduction), partial(reference.tvd, reduction=reduction), inputs)
 
@@ -90,3 +90,16 @@ def test_a_nan_spoils_the_loss_and_has_no_sign():
     results, _ = differentiate(partial(rooftile.tvd, reduction="sum"), inputs, [tensor(1.0)])
     assert results["output 0"].isnan()
     close(results["d p"], [[0, 0.5]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["batchmean", "none"])
+@pytest.mark.parametrize("classes", [37, 4096])
+def test_nan_gives_pytorchs_gradients_on_every_back_end(dtype, reduction, classes):
+    inputs = specs.distributions((3,), classes, dtype)
+    inputs["p"][0, 1], inputs["q"][1, 2], inputs["p"][2], inputs["q"][2, :9] = math.nan, -math.nan, -math.nan, math.nan
+    inputs["p"][0, 5] = inputs["q"][0, 5] = math.inf
+    expected, upstream = differentiate(partial(reference.tvd, reduction=reduction), inputs)
+    found, _ = differentiate(partial(rooftile.tvd, reduction=reduction), inputs, upstream)
+    torch.testing.assert_close(found, expected, equal_nan=True)
+    assert found["d p"].isfinite().all()

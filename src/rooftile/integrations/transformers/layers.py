@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from rooftile.blocks.mlp import can_recompute, glu_linear
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.deferred import Deferred, computed
 from rooftile.integrations.transformers.forwards import Unsuited, agrees, install, require_own_forward, run_copy, sample
+from rooftile.matmul.dense import Dense
 from rooftile.ops.glu import reference as glu_reference
-from rooftile.ops.glu.op import geglu, glu_linear, swiglu
+from rooftile.ops.glu.op import GEGLU, SWIGLU, geglu, swiglu
 from rooftile.ops.norm import reference
 from rooftile.ops.norm.op import add_rms_norm, rms_norm, rms_norm_and_input
 
@@ -106,7 +108,9 @@ def mlp_forward(module: Any, activation: str, packed: bool, recompute: bool, *ar
         gate, up = (y.to(torch.promote_types(gate.dtype, up.dtype)) for y in (gate, up))
     down = module.down_proj
     if recompute and forwards.is_plain_linear(down) and "forward" not in vars(down):
-        return glu_linear(gate, up, down.weight, down.bias, "silu" if activation == "swiglu" else "gelu")
+        kind = SWIGLU if activation == "swiglu" else GEGLU
+        if can_recompute(gate, up, down.weight, kind):
+            return glu_linear(gate, up, down.weight, down.bias, kind, Dense(gate.dtype))
     return down(swiglu(gate, up) if activation == "swiglu" else geglu(gate, up))
 
 

@@ -6,58 +6,70 @@ one that owns keys, so nothing is added by atomics.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rooftile.runtime import layout, tiling
-from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch, wanted
+from rooftile.ops.attention import plans
+from rooftile.runtime import layout
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.library import Gradients
+from rooftile.runtime.tiling import ceil_div, next_power_of_2
+
+_Launcher = Launcher[plans.BandTile]
 
 
-def attention_forward(
-    kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, before: int, after: int, shift: bool, dilation: int,
-    scale: float, out: Tensor, lse: Tensor,
-) -> None:  # fmt: skip
-    _run(kernels._forward, [q, k, v, out], [lse], before, after, shift, dilation, scale)
+class Band(NamedTuple):
+    """The keys of its group that a query sees, on either side of it."""
+
+    before: int
+    after: int
+    #: Whether the window slides inward at the ends.
+    shift: bool
+    dilation: int
+    scale: float
 
 
-def attention_backward(
-    kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, grad: Tensor, before: int,
-    after: int, shift: bool, dilation: int, scale: float, needs: list[bool], d_q: Tensor, d_k: Tensor, d_v: Tensor,
-) -> None:  # fmt: skip
-    options, sums = (before, after, shift, dilation, scale), [lse.contiguous(), lse.new_empty(lse.shape)]
-    q, k, v, grad = map(_adjacent, (q, k, v, grad))
-    if needs[0] or needs[1]:
-        _run(kernels._query_gradient, [q, k, v, output, grad, wanted(d_q)], sums, *options)
-    if needs[1] or needs[2]:
-        _run(kernels._key_gradients, [q, k, v, grad, wanted(d_k), wanted(d_v)], sums, *options)
+class Saved(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    output: Tensor
+    lse: Tensor
+
+
+def forward(launcher: _Launcher, out: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, band: Band) -> None:
+    _run(launcher, launcher.kernels._forward, [*map(_adjacent, (q, k, v)), out[0]], [out[1]], band)
+
+
+def backward(launcher: _Launcher, out: Gradients, grad: Tensor, saved: Saved, band: Band) -> None:
+    (d_q, d_k, d_v), sums = out, [saved.lse.contiguous(), saved.lse.new_empty(saved.lse.shape)]
+    q, k, v, output, grad = map(_adjacent, (*saved[:4], grad))
+    if d_q is not None or d_k is not None:
+        _run(launcher, launcher.kernels._query_gradient, [q, k, v, output, grad, d_q], sums, band)
+    if d_k is not None or d_v is not None:
+        _run(launcher, launcher.kernels._key_gradients, [q, k, v, grad, d_k, d_v], sums, band)
 
 
 def _adjacent(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.contiguous()
 
 
-def _run(
-    kernel: Any, tensors: list[Any], sums: list[Tensor], before: int, after: int, shift: bool,
-    dilation: int, scale: float,
-) -> None:  # fmt: skip
+def _run(launcher: _Launcher, kernel: Any, tensors: list[Any], sums: list[Tensor], band: Band) -> None:
     q = tensors[0]
     if not q.numel():
         return
     batch, heads, length, channels = q.shape
-    tensors = [None if x is None else _adjacent(x) for x in tensors]
-    strides = [(0, 0, 0) if x is None else x.stride()[:3] for x in tensors]
-    dilation = min(dilation, length)
-    longest = tiling.ceil_div(length, dilation)
-    padded = max(16, tiling.next_power_of_2(channels))
-    plan = tiling.band(profile_for(q.device), batch * heads * dilation, longest, padded, q.itemsize)
-    steps = tiling.ceil_div(longest, plan.rows)
-    tasks = batch * heads * dilation * steps
-    launch(
-        kernel, plan, q.device, *(part for x, s in zip(tensors, strides, strict=True) for part in (x, *s)), *sums,
-        tiling.ceil_div(tasks, plan.programs), tasks, heads, length, dilation, steps, min(before, longest),
-        min(after, longest), before + after if shift else 0, scale,
-        CHANNELS=channels, PADDED=padded, VEC=layout.vector(channels, *(math.gcd(*s) for s in strides)),
-    )  # fmt: skip
+    args: list[Any] = []
+    common = channels
+    for x in tensors:
+        strides = (0, 0, 0) if x is None else x.stride()[:3]
+        args += x, *strides
+        common = math.gcd(common, *strides)
+    dilation = min(band.dilation, length)
+    lines, longest, padded = batch * heads * dilation, ceil_div(length, dilation), max(16, next_power_of_2(channels))
+    plan = plans.band(launcher.profile, launcher.tiles, lines, longest, padded, q.itemsize)
+    steps = ceil_div(longest, plan.rows)
+    args += *sums, ceil_div(lines * steps, plan.programs), lines * steps, heads, length, dilation, steps
+    args += min(band.before, longest), min(band.after, longest), (band.before + band.after) * band.shift, band.scale
+    launcher.launch(kernel, plan, *args, CHANNELS=channels, PADDED=padded, VEC=layout.vector(common))

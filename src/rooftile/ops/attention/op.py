@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.ops.attention import reference
-from rooftile.runtime import backends, checks, library
-
-backends.declare("neighborhood_attention", cutile=False)
+from rooftile.ops import dispatch
+from rooftile.ops.attention import launches, reference
+from rooftile.ops.attention.launches import Band, Saved
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 
 _MAX_CHANNELS = 256
 # Kernels count positions, and windows around them, in 32 bits.
@@ -52,42 +53,39 @@ def neighborhood_attention(
         needed = f"kernel_size * dilation = {kernel_size * dilation}"
         raise ValueError(f"border='shift' needs a length of at least {needed}, got {q.shape[2]}")
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else checks.number("scale", scale)
-    backend = backends.select("neighborhood_attention", q)
+    backend = dispatch.select("neighborhood_attention", q)
     if backend == "torch":
         return reference.neighborhood_attention(
             q, k, v, kernel_size, dilation, scale=scale, border=border, causal=causal
         )
     before, after = (kernel_size - 1, 0) if causal else (kernel_size // 2, kernel_size // 2)
-    output: Tensor = _Attention.apply(q, k, v, (before, after, shift, dilation, scale), backend)
+    output: Tensor = _Attention.apply(q, k, v, Band(before, after, shift, dilation, scale), backend)
     return output
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], backend: str) -> Tensor:
-        output, lse = _attention_forward(backend, q, k, v, *options)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, band: Band, backend: Backend) -> Tensor:
+        output, lse = _attention_forward(backend, q, k, v, band)
         ctx.save_for_backward(q, k, v, output, lse)
-        ctx.backend, ctx.options = backend, options
+        ctx.backend, ctx.band = backend, band
         return output
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         needs = list(ctx.needs_input_grad[:3])
-        gradients = _attention_backward(ctx.backend, *saved, grad, *ctx.options, needs)
-        return *library.only_needed(gradients, needs), None, None
+        return *_attention_backward(ctx.backend, grad, Saved(*saved), ctx.band, needs), None, None
 
 
-@library.kernel(__package__)
-def _attention_forward(
-    backend: str, q: Tensor, k: Tensor, v: Tensor, before: int, after: int, shift: bool, dilation: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    return library.allocate_heads(True, q), q.new_empty(q.shape[:3], dtype=torch.float32)
+@dispatch.ATTENTION.operator(launches.forward)
+def _attention_forward(backend: Backend, q: Tensor, k: Tensor, v: Tensor, band: Band) -> tuple[Tensor, Tensor]:
+    return library.allocate_heads(q), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-@library.kernel(__package__)
+@dispatch.ATTENTION.operator(launches.backward)
 def _attention_backward(
-    backend: str, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor, grad: Tensor, before: int, after: int,
-    shift: bool, dilation: int, scale: float, needs: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return library.allocate_heads(needs[0], q), library.allocate_heads(needs[1], k), library.allocate_heads(needs[2], v)
+    backend: Backend, grad: Tensor, saved: Saved, band: Band, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    d_q, d_k, d_v = [library.allocate_heads(x) if need else None for x, need in zip(saved[:3], needs, strict=True)]
+    return d_q, d_k, d_v

@@ -18,7 +18,7 @@ def _jit(*tensors: str) -> Any:
 def _task(
     turn: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
     steps: tl.tensor, ROWS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tuple[tl.tensor, ...]:
     """The batch, head and group; the group's last number; and the first number that the program owns.
 
     Unless the grid is capped `turns` is 1, which compiles the loop away. A task is short, so that matters, and so do
@@ -76,7 +76,7 @@ def _load(
 def _store(
     plane: tl.tensor, step: tl.tensor, at: tl.tensor, inside: tl.tensor, tile: tl.tensor, CHANNELS: tl.constexpr,
     VEC: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     cols = tl.arange(0, tile.shape[1])[None, :]
     tl.store(
         plane + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols, tile, mask=inside[:, None] & (cols < CHANNELS)
@@ -108,7 +108,7 @@ def _forward(
     lse: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
     steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
     PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for turn in range(0, turns):
         batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
         own = first + tl.arange(0, ROWS)
@@ -144,7 +144,7 @@ def _query_gradient(
     lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
     dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream.
 
     The output was rounded, so that is a little off. A row's `d_scores` should sum to 0, and their excess mends it.
@@ -190,7 +190,7 @@ def _key_gradients(
     lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
     dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for turn in range(0, turns):
         batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
         own = first + tl.arange(0, ROWS)

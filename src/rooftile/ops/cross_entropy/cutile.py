@@ -32,8 +32,8 @@ def _forward(
     logits: Array, starts: Array, stride: int, col_stride: int, rows: int, width: int, labels: Array, weight: Array,
     mean_weight: Array, ignore_index: int, smoothing: float | None, logit_scale: float | None, softcap: float | None,
     losses: Array, stats: Array, predictions: Array, entropies: Array, ADJACENT: bool, RAGGED: bool, BLOCK: int,
-) -> None:  # fmt: skip
-    classes, apart = tiles.short(width), 1 if predictions is None or entropies is None else 2
+) -> None:
+    classes = tiles.short(width)
 
     def scan(start: Tile, head: Tile, lanes: Tile, length: Tile, limit: Tile, pivot: Tile) -> tuple[Tile, ...]:
         """Reduce the columns below `limit` that `lanes` covers as it steps through `length`, from class `head`.
@@ -104,8 +104,8 @@ def _forward(
         tiles.store(losses, row, loss)
         tiles.store(stats, 2 * row, peak)
         tiles.store(stats, 2 * row + 1, log_total)
-        tiles.store(predictions, row * apart, best)
-        tiles.store(entropies, row * apart, entropy)
+        tiles.store(predictions, row, best)
+        tiles.store(entropies, row, entropy)
 
     tiles.for_each(rows, work)
 
@@ -116,7 +116,7 @@ def _backward(
     mean_weight: Array, ignore_index: int, smoothing: float | None, logit_scale: float | None, softcap: float | None,
     stats: Array, d_losses: Array, d_squares: Array, d_entropies: Array, d_loss_stride: int, d_square_stride: int,
     out: Array, out_stride: int, SHARDED: bool, IN_STEP: bool, RAGGED: bool, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     classes, blocks = tiles.short(width), ct.cdiv(width, BLOCK)
 
     def work(tile: Tile) -> None:
@@ -167,20 +167,3 @@ def _backward(
                 write(start, out_start, 0, edges, classes)
 
     tiles.for_each(rows * blocks, work)
-
-
-@Kernel
-def _scale(x: Array, factor: Array, size: int, BLOCK: int) -> None:
-    by, body = tiles.load(factor, 0), tiles.aligned(size, 8)
-
-    def multiply(at: Tile, mask: Tile) -> None:
-        tiles.store(x, at, tiles.load(x, at, mask) * by, mask)
-
-    def work(block: Tile) -> None:
-        place = tiles.place(0, block, 1, body, 1, BLOCK, 8)
-        multiply(place.cols, place.mask)
-
-    if by != 1:
-        tiles.for_each(ct.cdiv(body, BLOCK), work)
-        if ct.bid(0) == 0:
-            multiply(body + tiles.lanes(8), body + tiles.lanes(8) < size)

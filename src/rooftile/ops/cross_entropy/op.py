@@ -6,19 +6,15 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed import vocabulary
+from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import sharded
-from rooftile.ops.cross_entropy.objective import (
-    CrossEntropyResult,
-    Objective,
-    Options,
-    RowOutputs,
-    Upstream,
-    check_labels,
-    prepare,
-)
-from rooftile.runtime import backends, checks, library
-
-backends.declare("cross_entropy")
+from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
+from rooftile.ops.cross_entropy.loss import CrossEntropy, write_gradient
+from rooftile.ops.cross_entropy.rows import Extras, Options, Rows, Slopes, Targets, allocate_rows
+from rooftile.ops.cross_entropy.scoring import score
+from rooftile.ops.head.protocol import Upstream
+from rooftile.runtime import checks, library, operators
+from rooftile.runtime.backends import Backend
 
 
 def cross_entropy(
@@ -60,104 +56,64 @@ def cross_entropy(
     checks.tensor("input", logits, min_dims=1)
     target, normalizer = shard.locals(target=target, normalizer=normalizer)
     weight = shard.per_class("weight", weight, input.shape[-1])
-    options, extra = Options(ignore_index, label_smoothing, logit_scale, softcap), "predictions" if return_stats else ""
-    objective = prepare(logits, logits.shape[-1], target, weight, options, reduction, z_loss, normalizer, extra, shard)
-    return shard.results(objective.result(target.shape, *apply(logits, objective, overwrite_input, shard)))
+    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    targets = checked_targets(logits, logits.shape[-1], target, weight, options, shard)
+    reduced = checked_reduction(logits, targets, reduction, z_loss, normalizer)
+    loss = CrossEntropy(dispatch.select("cross_entropy", logits), targets, Extras(False, bool(return_stats)), reduced)
+    return shard.results(result(loss, target.shape, apply(loss, logits, overwrite_input, shard)))
 
 
-def apply(
-    logits: Tensor, objective: Objective, overwrite_input: bool, shard: vocabulary.Shard
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The loss, its z term and the objective's extra."""
+def apply(loss: CrossEntropy, logits: Tensor, overwrite_input: bool, shard: vocabulary.Shard) -> tuple[Any, ...]:
+    """`loss.outputs`, differentiable by the logits."""
     if overwrite_input and not logits.is_contiguous():
         raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {logits.stride()}")
     # A DTensor's version counter misses a write to its local tensor.
     overwrite = overwrite_input and shard.mesh is None and library.may_overwrite_saved()
-    loss, penalty, extra = _CrossEntropy.apply(logits, objective, overwrite, backends.select("cross_entropy", logits))
-    return loss, penalty, extra
+    outputs: tuple[Any, ...] = _CrossEntropy.apply(logits, loss, overwrite)
+    return outputs
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, objective: Objective, overwrite: bool, backend: str
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        labels, weight = objective.labels, objective.weight
-        rows = RowOutputs(*_forward(input, labels, weight, objective.extra, backend, *objective.options))
-        ctx.objective, ctx.overwrite, ctx.backend = objective, overwrite, backend
-        return objective.outputs(ctx, rows, input, labels, weight, rows.stats)
+    def forward(ctx: Any, logits: Tensor, loss: CrossEntropy, overwrite: bool) -> tuple[Tensor | None, ...]:
+        rows = _forward(loss.backend, logits, loss.targets, loss.extras)
+        entropies = rows.entropies if loss.differentiable_entropy else None
+        ctx.save_for_backward(logits, loss.targets.labels, loss.targets.weight, rows.stats, entropies)
+        ctx.loss, ctx.overwrite = loss, overwrite
+        return library.differentiable_first(ctx, 1 + loss.differentiable_entropy, loss.outputs(rows))
 
     @staticmethod
     @library.first_order
-    def backward(
-        ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, _: Tensor | None, d_entropy: Tensor | None
-    ) -> library.Gradients:
-        input, labels, weight, stats, entropy = saved
-        if grad is None and d_entropy is None:
-            return None, None, None, None
-        options, upstream = ctx.objective.options, ctx.objective.upstream(grad, d_entropy, entropy)
+    def backward(ctx: Any, saved: tuple[Tensor, ...], *grads: Tensor | None) -> library.Gradients:
+        loss, (logits, labels, weight, stats, entropies), (d_loss, d_entropy) = ctx.loss, saved, grads[:2]
+        if d_loss is None:
+            if d_entropy is None:
+                return None, None, None
+            d_loss = d_entropy.new_zeros(())
+        targets = Targets(labels, weight, loss.targets.options)
+        slopes = loss.slopes(Upstream(d_loss, d_entropy), entropies)
         if not ctx.overwrite or torch.compiler.is_compiling():
-            return _backward(input, labels, weight, stats, *upstream, ctx.backend, *options), None, None, None
-        # Outside the registered op: autograd and the compilers both miss a write to a saved tensor made inside one.
-        result = input.detach()
-        sharded.load(ctx.backend, options, input.shape[-1]).backward(
-            input, labels, weight, options, stats, upstream, result
-        )
-        torch.autograd.graph.increment_version(input)
-        return result, None, None, None
+            return _backward(loss.backend, logits, targets, stats, slopes), None, None
+        # Outside the operator: autograd and the compilers both miss a write to a saved tensor made inside one.
+        gradient = logits.detach()
+        write_gradient(loss.backend, gradient, logits, targets, stats, slopes)
+        torch.autograd.graph.increment_version(logits)
+        return gradient, None, None
 
 
-def _allocate_rows(
-    input: Tensor, labels: Tensor, weight: Tensor | None, extra: str, backend: str, *options: Any
-) -> RowOutputs:
-    return RowOutputs.allocate(input, labels.shape[0], extra, Options(*options).group)
+def _allocate_rows(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
+    return allocate_rows(logits, targets.labels.shape[0], extras, bool(targets.options.group))
 
 
-def _allocate_gradient(input: Tensor, *_: Any) -> Tensor:
-    return input.new_empty(input.shape)
+@operators.define("cross_entropy", _allocate_rows)
+def _forward(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
+    if not targets.options.group:
+        return score(backend, logits, targets, extras)
+    return sharded.merge(sharded.summarize(backend, logits, targets, extras), targets, extras, logits.shape[-1])
 
 
-@library.replayable("cross_entropy", _allocate_rows)
-def _forward(
-    input: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    extra: str,
-    backend: str,
-    ignore_index: int,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    group: str,
-    vocab_start: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
-    kernels = sharded.load(backend, options, input.shape[-1], extra)
-    rows = RowOutputs.allocate(input, labels.shape[0], extra, group)
-    if not group:
-        check_labels(labels, input.shape[-1], ignore_index, kernels.asserts(input.device))
-    kernels.forward(input, labels, weight, options, rows)
-    return rows
-
-
-@library.replayable("cross_entropy_backward", _allocate_gradient)
-def _backward(
-    input: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    stats: Tensor,
-    d_loss: Tensor,
-    d_square: Tensor | None,
-    d_entropy: Tensor | None,
-    backend: str,
-    ignore_index: int,
-    label_smoothing: float,
-    logit_scale: float,
-    softcap: float | None,
-    group: str,
-    vocab_start: int,
-) -> Tensor:
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap, group, vocab_start)
-    upstream, grad = Upstream(d_loss, d_square, d_entropy), _allocate_gradient(input)
-    sharded.load(backend, options, input.shape[-1]).backward(input, labels, weight, options, stats, upstream, grad)
-    return grad
+@operators.define("cross_entropy_backward", lambda backend, logits, *_: logits.new_empty(logits.shape))
+def _backward(backend: Backend, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes) -> Tensor:
+    gradient = logits.new_empty(logits.shape)
+    write_gradient(backend, gradient, logits, targets, stats, slopes)
+    return gradient

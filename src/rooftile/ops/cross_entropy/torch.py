@@ -5,29 +5,23 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rooftile.ops.cross_entropy.objective import Options, RowOutputs, Upstream
+from rooftile.ops.cross_entropy.rows import Rows, Slopes, Targets, check_labels
 from rooftile.runtime.tiling import temporary_size
 
 # Its exponential is 0, yet it is finite, so that their product is 0 too.
 _LOG_ZERO = -1e4
 
 
-def asserts(device: torch.device) -> bool:
-    return False
-
-
-def fused_head(input: Tensor, linear_weight: Tensor, options: Options) -> None:
-    return None
-
-
-def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Options, out: RowOutputs) -> None:
-    smoothing, (predictions, entropies) = options.label_smoothing, out.extras()
+def forward(out: Rows, logits: Tensor, targets: Targets) -> None:
+    check_labels(targets, logits.shape[-1])
+    (labels, weight, options), (_, _, entropies, predictions) = targets, out
+    smoothing = options.label_smoothing
     for span, x in _blocks(logits):
         kept = labels[span] != options.ignore_index
         label = labels[span].where(kept, 0)
         z = x.to(out.stats.dtype) * options.logit_scale
         if predictions is not None:
-            predictions[span] = z.argmax(1).where(kept, -1)
+            predictions[span] = z.argmax(1)
         if options.softcap is not None:
             z.div_(options.softcap).tanh_().mul_(options.softcap)
         peak = z.amax(1).clamp_min(torch.finfo(z.dtype).min)
@@ -45,35 +39,28 @@ def forward(logits: Tensor, labels: Tensor, weight: Tensor | None, options: Opti
         out.stats[span] = torch.stack([peak, log_total], 1).where(kept[:, None], 0)
 
 
-def backward(
-    logits: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    options: Options,
-    stats: Tensor,
-    upstream: Upstream,
-    out: Tensor,
-) -> None:
+def backward(out: Tensor, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes) -> None:
+    labels, weight, options = targets
     smoothing, classes = options.label_smoothing, logits.shape[-1]
     w = stats.new_ones(classes) if weight is None else weight
     kept = labels != options.ignore_index
     labels = labels.where(kept, 0)
-    d_loss = upstream.loss.expand(labels.shape) * options.logit_scale
+    d_loss = slopes.loss.expand(labels.shape) * options.logit_scale
     d_label = d_loss * (1 - smoothing) * w[labels]
     d_lse = d_label + d_loss * smoothing * w.mean()
     d_each = d_loss * (smoothing / classes)
     if options.group:
         d_label, d_lse, d_each = (d_loss[:, None] * stats[:, 2:]).unbind(1)
-    if upstream.square is not None:
-        d_lse += upstream.square * stats[:, :2].sum(1) * (2 * options.logit_scale)
+    if slopes.square is not None:
+        d_lse += slopes.square * stats[:, :2].sum(1) * (2 * options.logit_scale)
     for span, x in _blocks(logits):
         z = x.to(stats.dtype) * options.logit_scale
         if options.softcap is not None:
             slope = 1 - z.div_(options.softcap).tanh_().square()
             z.mul_(options.softcap)
         log_p, factor = z.sub_(stats[span, :1]).sub_(stats[span, 1:2]), d_lse[span, None]
-        if upstream.entropy is not None:
-            d_entropy, entropy = upstream.entropy[span].split(1, 1)
+        if slopes.entropy is not None:
+            d_entropy, entropy = slopes.entropy[span].split(1, 1)
             factor = log_p.clamp_min(_LOG_ZERO).add_(entropy).mul_(-options.logit_scale * d_entropy).add_(factor)
         grad = log_p.exp_().mul_(factor)
         label = labels[span, None]
@@ -83,12 +70,6 @@ def backward(
         if options.softcap is not None:
             grad *= slope
         out.view(-1, classes)[span] = grad.masked_fill_(~kept[span, None], 0)
-
-
-def scale(x: Tensor, factor: Tensor) -> None:
-    # With a dimension of its own, the factor is not rounded to x's dtype first.
-    for _, block in _blocks(x):
-        block.mul_(factor.view(1, 1))
 
 
 def _blocks(x: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from rooftile.ops.cross_entropy.triton_head import fused_head as fused_head
 from rooftile.tiles import triton as tiles
 
 
@@ -41,7 +40,7 @@ def _scan(
     x: tl.tensor, col_stride: tl.tensor, weight: tl.tensor, head: tl.tensor, lanes: tl.tensor, length: tl.tensor,
     limit: tl.tensor, pivot: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, SMOOTH: tl.constexpr,
     PREDICT: tl.constexpr, ENTROPY: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tuple[tl.tensor, ...]:
     """Reduce the columns below `limit` that `lanes` covers as it steps through `length`. x points at class `head`.
 
     Returns the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
@@ -85,7 +84,7 @@ def _forward(
     labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor, ignore_index: tl.tensor, smoothing: tl.tensor,
     logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor, stats: tl.tensor, predictions: tl.tensor,
     entropies: tl.tensor, ADJACENT: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     SMOOTH: tl.constexpr = smoothing is not None
     PREDICT: tl.constexpr = predictions is not None
     ENTROPY: tl.constexpr = entropies is not None
@@ -110,7 +109,7 @@ def _forward(
             peak, total, moment, spread, top, best = _scan(
                 logits + body, col_stride, weight, head, tl.arange(0, BLOCK), length, length,
                 pivot, logit_scale, softcap, SMOOTH, PREDICT, ENTROPY,
-            )  # fmt: skip
+            )
             if RAGGED:
                 edge_peak, edge_total, edge_moment, edge_spread, edge_top, edge_best = _scan(
                     logits + start, 1, weight, 0, edges, 1, width, pivot, logit_scale, softcap, SMOOTH, PREDICT, ENTROPY
@@ -134,9 +133,9 @@ def _forward(
         tl.store(stats + 2 * row, peak)
         tl.store(stats + 2 * row + 1, log_total)
         if PREDICT:
-            tl.store(predictions + row * (1 + ENTROPY), best)
+            tl.store(predictions + row, best)
         if ENTROPY:
-            tl.store(entropies + row * (1 + PREDICT), entropy)
+            tl.store(entropies + row, entropy)
 
 
 @triton.jit
@@ -145,7 +144,7 @@ def _write_gradient(
     limit: tl.tensor, kept: tl.tensor, label: tl.tensor, peak: tl.tensor, log_total: tl.tensor, d_lse: tl.tensor,
     d_label: tl.tensor, d_each: tl.tensor, d_entropy: tl.tensor, entropy: tl.tensor, logit_scale: tl.tensor,
     softcap: tl.tensor,
-) -> None:  # fmt: skip
+) -> None:
     """The gradient of the columns below `limit`. x and out point at class `head`."""
     mask = cols < limit
     z = _capped(_scaled(tiles.load_columns(x, cols, col_stride, tiles.only_if(kept, mask)), logit_scale), softcap)
@@ -174,7 +173,7 @@ def _backward(
     logit_scale: tl.tensor, softcap: tl.tensor, stats: tl.tensor, d_losses: tl.tensor, d_squares: tl.tensor,
     d_entropies: tl.tensor, d_loss_stride: tl.tensor, d_square_stride: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
     SHARDED: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     blocks = tl.cdiv(width, BLOCK)
     for tile in range(tiles.program(), rows.to(tl.int64) * blocks, tl.num_programs(0)):
         row = tl.cast(tile, tl.int64) // blocks
@@ -220,19 +219,10 @@ def _backward(
             logits + body, col_stride, out + tiles.aligned(out_start + head), weight, head,
             block * BLOCK + tl.arange(0, BLOCK), length,
             kept, label, peak, log_total, d_lse, d_label, d_each, d_entropy, entropy, logit_scale, softcap,
-        )  # fmt: skip
+        )
         if RAGGED:
             if block == blocks - 1:
                 _write_gradient(
                     logits + start, col_stride, out + out_start, weight, 0, edges, width,
                     kept, label, peak, log_total, d_lse, d_label, d_each, d_entropy, entropy, logit_scale, softcap,
-                )  # fmt: skip
-
-
-@triton.jit
-def _scale(x: tl.tensor, factor: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
-    by = tl.load(factor)
-    if by != 1:
-        for block in range(tiles.program(), tl.cdiv(tl.cast(size, tl.int64), BLOCK), tl.num_programs(0)):
-            at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
-            tl.store(x + at, tl.load(x + at, mask=at < size).to(tl.float32) * by, mask=at < size)
+                )

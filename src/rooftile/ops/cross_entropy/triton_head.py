@@ -1,93 +1,12 @@
-"""A head matmul whose epilogue takes the exponential, so that no separate pass touches the logits.
+"""The Triton kernels of `exp_matmul`."""
 
-At small hidden sizes those passes cost a sixth of the three matmuls. Here the workspace gets exp(z - reference) for a
-reference that is known beforehand: the label's logit. Up to a factor for each row, that is the logits' gradient, and
-the factor goes into the small operands of the other two matmuls. bf16 has the range for this; fp16 has not.
-"""
-
-from collections.abc import Callable
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from rooftile.ops.cross_entropy.objective import Options, RowOutputs
-from rooftile.runtime import layout, tiling
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch
 from rooftile.tiles import triton as tiles
 
 # In bits. A row with a logit this far above its label's is redone with that logit as its reference.
 _HEADROOM = tl.constexpr(64.0)
-_SETTLE_ROWS = 16
-
-
-def fused_head(input: Tensor, linear_weight: Tensor, options: Options) -> Callable[..., Tensor] | None:
-    """`_project`, if it suits these arguments and this device."""
-    tile = profile_for(input.device).matmul
-    if tile is None or input.dtype != torch.bfloat16 or not 0 < input.shape[-1] <= tile.max_depth:
-        return None
-    if options.label_smoothing or not all(map(_describable, (input, linear_weight))):
-        return None
-    return _project
-
-
-def _describable(x: Tensor) -> bool:
-    """Whether x, and any dense copy of its rows, has the 16-byte alignment that tensor descriptors need."""
-    rows_align = x.shape[1] % 8 == 0 and x.stride(0) % 8 == 0 and x.stride(0) >= x.shape[1]
-    return rows_align and x.stride(1) == 1 and x.data_ptr() % 16 == 0
-
-
-def _project(
-    hidden: Tensor,
-    linear_weight: Tensor,
-    labels: Tensor,
-    weight: Tensor | None,
-    options: Options,
-    out: RowOutputs,
-    grad: Tensor | None,
-) -> Tensor:
-    """Fill `out`, and `grad` if given. Returns the row factors that make `grad` each row's loss's gradient."""
-    # Some vendors' Tritons have none.
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    device, (rows, depth), classes = hidden.device, hidden.shape, len(linear_weight)
-    profile = profile_for(device)
-    tile = profile.matmul
-    assert tile is not None
-    parts = tiling.ceil_div(classes, tile.cols)
-    chosen, reference, factors = hidden.new_empty((3, rows), dtype=torch.float32).unbind()
-    totals, peaks = hidden.new_empty((2, parts, rows), dtype=torch.float32)
-    # Whether each of the two rounds has work. Almost always, the first settles every row.
-    pending = hidden.new_empty(2, dtype=torch.int32)
-    # The kernels hold logits in bits, so that the exponential needs no multiplication.
-    scale = options.logit_scale * tiles.LOG2E.value
-    cap = None if options.softcap is None else options.softcap * tiles.LOG2E.value
-
-    launch(
-        _label_logits, tiling.scan(profile, rows, depth), device,
-        hidden, hidden.stride(0), linear_weight, linear_weight.stride(0), labels, rows, classes, depth, scale, cap,
-        chosen, reference, pending,
-    )  # fmt: skip
-    descriptors = (
-        TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
-        TensorDescriptor.from_tensor(linear_weight, [tile.cols, tile.depth]),
-        None if grad is None else TensorDescriptor.from_tensor(grad, [tile.rows, tile.cols]),
-    )
-    for attempt in (0, 1):
-        launch(
-            _exp_matmul, tiling.matmul(profile, tile, rows, classes), device,
-            *descriptors, labels, reference, totals, peaks, pending, attempt, rows, classes, depth, scale, cap,
-            ROWS=tile.rows, COLS=tile.cols, GROUP=tile.group,
-        )  # fmt: skip
-        launch(
-            _settle, tiling.scan(profile, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS), device,
-            labels, weight, chosen, reference, totals, peaks, pending, attempt, rows, classes, parts,
-            options.ignore_index, options.logit_scale, cap, out.losses, out.stats, factors,
-            grad, layout.step(grad), ROWS=_SETTLE_ROWS, asserts=profile.asserts,
-        )  # fmt: skip
-    return factors
 
 
 @triton.jit
@@ -113,7 +32,7 @@ def _label_logits(
     hidden: tl.tensor, stride: tl.tensor, head: tl.tensor, head_stride: tl.tensor, labels: tl.tensor, rows: tl.tensor,
     classes: tl.tensor, depth: tl.tensor, scale: tl.tensor, cap: tl.tensor, chosen: tl.tensor, reference: tl.tensor,
     pending: tl.tensor, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     if tl.program_id(0) == 0:
         tl.store(pending + tl.arange(0, 2), 1 - tl.arange(0, 2))
     for row in range(tiles.program(), rows, tl.num_programs(0)):
@@ -135,7 +54,7 @@ def _exp_matmul(
     hidden: tl.tensor, head: tl.tensor, grad: tl.tensor, labels: tl.tensor, reference: tl.tensor, totals: tl.tensor,
     peaks: tl.tensor, pending: tl.tensor, attempt: tl.tensor, rows: tl.tensor, classes: tl.tensor, depth: tl.tensor,
     scale: tl.tensor, cap: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """For every class but the label: store 2^(logit - reference), with each tile's sum and largest exponent."""
     row_tiles, col_tiles = tl.cdiv(rows, ROWS), tl.cdiv(classes, COLS)
     count = row_tiles * col_tiles * tl.load(pending + attempt)
@@ -166,7 +85,7 @@ def _settle(
     pending: tl.tensor, attempt: tl.tensor, rows: tl.tensor, classes: tl.tensor, parts: tl.tensor,
     ignore_index: tl.tensor, logit_scale: tl.tensor, cap: tl.tensor, losses: tl.tensor, stats: tl.tensor,
     factors: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Add up the tiles' sums, write each row's results and its label's gradient, and ask to redo rows that overflow."""
     PARTS: tl.constexpr = BLOCK // ROWS
     for block in range(tiles.program(), tl.cdiv(rows, ROWS) * tl.load(pending + attempt), tl.num_programs(0)):

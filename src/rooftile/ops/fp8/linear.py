@@ -3,17 +3,16 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.ops import head
-from rooftile.ops.fp8.op import is_atomic, quantize
-from rooftile.runtime import backends, checks, library
-
-backends.declare("fp8_linear", cutile=False)
-
-# `torch._scaled_mm` takes only multiples of this, but for the rows of its first operand.
-_MULTIPLE = 16
+from rooftile.matmul import scaled
+from rooftile.matmul.linear import Linear
+from rooftile.matmul.recipe import Operand, Product
+from rooftile.ops import dispatch
+from rooftile.ops.fp8.launches import Cast
+from rooftile.ops.fp8.op import checked_format, is_atomic, quantize
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 
 
 def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,72 +31,49 @@ def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
         if x is not None and library.autocast_dtype(x) != dtype:
             checks.tensor(name, x, (dtype,))
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    how = backends.select("fp8_linear", input), is_atomic(None)
-    output: Tensor = _Linear.apply(rows, weight, bias, dtype, head.needed(input, weight, bias), how)
+    linear = Linear(tensor_scaling(input), input.shape[-1], *library.gradient_dtypes(input, weight, bias))
+    output: Tensor = _Linear.apply(rows, weight, bias, dtype, linear)
     return output.view(*input.shape[:-1], weight.shape[0])
 
 
-class _Operand(NamedTuple):
-    data: Tensor
-    transposed: Tensor
-    scale_inv: Tensor
+class TensorScaling(NamedTuple):
+    """The recipe of `fp8_linear`."""
+
+    backend: Backend
+    cast: Cast
+    gradient_cast: Cast
+
+    def operands(self, x: Tensor, plain: bool, transposed: bool, gradient: bool = False) -> tuple[Operand, Operand]:
+        out = quantize(self.backend, x, None, self.gradient_cast if gradient else self.cast, [plain, transposed])
+        return Operand(out.data, out.scale_inv), Operand(out.transposed, out.scale_inv)
+
+    def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
+        return scaled.multiply(a, b, product, bias)
+
+
+def tensor_scaling(input: Tensor) -> TensorScaling:
+    """The recipe for a layer with such an input."""
+    atomic, formats = is_atomic(None), [checked_format(input.device, None, wide) for wide in (False, True)]
+    casts = [Cast(dtype, atomic, multiple=scaled.MULTIPLE) for dtype in formats]
+    return TensorScaling(dispatch.select("fp8_linear", input), *casts)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        needs: list[bool],
-        how: tuple[str, bool],
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, linear: Linear
     ) -> Tensor:
-        x, w = _quantize(input, False, [True, needs[1]], *how), _quantize(weight, False, [True, needs[0]], *how)
-        ctx.save_for_backward(x.transposed, x.scale_inv, w.transposed, w.scale_inv)
-        ctx.needs, ctx.how, ctx.inputs = needs, how, input.shape[1]
-        ctx.dtypes = input.dtype, weight.dtype, None if bias is None else bias.dtype
-        # As is usual, only forward lets the matrix units keep their narrow sums.
-        return _matmul(x.data, x.scale_inv, w.data, w.scale_inv, input.shape[0], weight.shape[0], dtype, bias, True)
+        output, x_t, w_t = linear.forward(input, weight, bias, dtype)
+        ctx.save_for_backward(*x_t, *w_t)
+        ctx.linear = linear
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> library.Gradients:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             raise RuntimeError("double backward through fp8_linear is unsupported, and so is create_graph=True")
-        x, x_scale, w, w_scale = ctx.saved_tensors
-        (tokens, outputs), needs = grad.shape, ctx.needs
-        d_input, d_weight, d_bias = None, None, None
-        if needs[0] or needs[1]:
-            g = _quantize(grad, True, needs[:2], *ctx.how)
-        if needs[0]:
-            d_input = _matmul(g.data, g.scale_inv, w, w_scale, tokens, ctx.inputs, ctx.dtypes[0])
-        if needs[1]:
-            d_weight = _matmul(g.transposed, g.scale_inv, x, x_scale, outputs, ctx.inputs, ctx.dtypes[1])
-        if needs[2]:
-            d_bias = grad.sum(0, dtype=library.compute_dtype(grad.dtype)).to(ctx.dtypes[2])
-        return d_input, d_weight, d_bias, None, None, None
-
-
-def _quantize(x: Tensor, gradient: bool, needs: list[bool], backend: str, atomic: bool) -> _Operand:
-    data, transposed, scale_inv, _ = quantize(backend, x, None, atomic, None, gradient, 0.0, False, needs, _MULTIPLE)
-    return _Operand(data, transposed, scale_inv)
-
-
-def _matmul(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, rows: int, cols: int, dtype: torch.dtype,
-    bias: Tensor | None = None, fast: bool = False,
-) -> Tensor:  # fmt: skip
-    """The first `rows` and `cols` of a @ b.T + bias, for padded operands."""
-    if a.is_cpu or dtype == torch.float64 or not (a.numel() and b.numel()):
-        # No matrix unit takes these. Autocast leaves fp64 alone.
-        product = (a[:rows].double() @ b[:cols].double().T) * a_scale * b_scale
-        return (product if bias is None else product + bias).to(dtype)
-    # It adds a bias only to a 16-bit result.
-    inside = (
-        None if bias is None or dtype == torch.float32 else F.pad(bias.to(dtype), (0, b.shape[0] - cols)).contiguous()
-    )
-    product = torch._scaled_mm(a[:rows], b.T, a_scale, b_scale, inside, out_dtype=dtype, use_fast_accum=fast)
-    if bias is not None and inside is None:
-        return product[:, :cols] + bias
-    return product if cols == b.shape[0] else product[:, :cols].clone(memory_format=torch.contiguous_format)
+        linear, saved, (tokens, outputs) = ctx.linear, ctx.saved_tensors, grad.shape
+        g, g_t = linear.upstream(grad)
+        d_input = linear.input_gradient(g, Operand(*saved[2:]), tokens)
+        d_weight = linear.weight_gradient(g_t, Operand(*saved[:2]), outputs)
+        return d_input, d_weight, linear.bias_gradient(grad), None, None

@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.ops import dispatch
+from rooftile.ops.fp8 import launches
+from rooftile.ops.fp8 import torch as in_pytorch
+from rooftile.ops.fp8.launches import Cast, Quantized
 from rooftile.runtime import backends, checks, library
+from rooftile.runtime.backends import Backend
 from rooftile.runtime.devices import device_name, fp8_formats
 from rooftile.runtime.profiles import FP8
-
-backends.declare("amax", "quantize_fp8", cutile=False)
 
 
 @library.record
@@ -38,7 +41,7 @@ def amax(input: Tensor, *, strategy: str | None = None) -> Tensor:
         strategy: "two_stage" or "atomic", which give the same bits. The default is ROOFTILE_AMAX, or else the first.
     """
     checks.tensor("input", input)
-    return _amax(backends.select("amax", input), input.detach(), is_atomic(strategy))
+    return _amax(dispatch.select("amax", input), input.detach(), is_atomic(strategy))
 
 
 def quantize_fp8(
@@ -61,19 +64,16 @@ def quantize_fp8(
     """
     checks.tensor("input", input, min_dims=2 if transpose else 0)
     checks.one_of("dtype", dtype, (None, *FP8))
-    options = dtype, False, checks.number("amax_epsilon", amax_epsilon, 0), bool(power_of_two)
-    backend, atomic, known = backends.select("quantize_fp8", input), is_atomic(None), None
+    epsilon, backend = checks.number("amax_epsilon", amax_epsilon, 0), dispatch.select("quantize_fp8", input)
+    cast, known = Cast(checked_format(input.device, dtype), is_atomic(None), epsilon, bool(power_of_two)), None
     if process_group is not None:
-        if not torch.compiler.is_compiling():
-            _format(input.device, dtype, False)
         # As integers, magnitudes keep their order, and no collective can drop a NaN.
-        bits = _amax(backend, input.detach(), atomic).view(torch.int32).clone()
+        bits = _amax(backend, input.detach(), cast.atomic).view(torch.int32).clone()
         torch.distributed.all_reduce(bits, torch.distributed.ReduceOp.MAX, process_group)
         known = bits.view(torch.float32)
-    data, transposed, scale_inv, largest = quantize(
-        backend, input.detach(), known, atomic, *options, [True, transpose], 1
-    )
-    return Fp8Tensor(data, scale_inv, largest, transposed if transpose else None)
+    data, transposed, scale_inv, largest = quantize(backend, input.detach(), known, cast, [True, bool(transpose)])
+    assert data is not None
+    return Fp8Tensor(data, scale_inv, largest, transposed)
 
 
 def is_atomic(strategy: str | None) -> bool:
@@ -84,37 +84,30 @@ def is_atomic(strategy: str | None) -> bool:
     return strategy == "atomic"
 
 
-def _format(device: torch.device, dtype: torch.dtype | None, wide_range: bool) -> torch.dtype:
+def checked_format(device: torch.device, dtype: torch.dtype | None, wide_range: bool = False) -> torch.dtype:
     """`dtype`, or the device's e4m3, or with `wide_range` its e5m2."""
-    formats = fp8_formats(device)
-    dtype = dtype or (formats or FP8)[wide_range]
+    formats = [FP8[number] for number in _format_numbers(device)]
+    dtype = dtype or (formats or FP8)[int(wide_range)]
     if dtype not in formats:
         known = f"only {' and '.join(map(str, formats))}" if formats else "no FP8 format"
         raise ValueError(f"dtype must be a format of this device, got {dtype}: {device_name(device)} has {known}")
     return dtype
 
 
-@library.kernel(__package__)
-def _amax(backend: str, input: Tensor, atomic: bool) -> Tensor:
+@backends.constant
+def _format_numbers(device: torch.device) -> tuple[int, ...]:
+    return tuple(map(FP8.index, fp8_formats(device)))
+
+
+@dispatch.FP8.operator(launches.amax, in_pytorch.amax)
+def _amax(backend: Backend, input: Tensor, atomic: bool) -> Tensor:
     return input.new_empty((), dtype=torch.float32)
 
 
-@library.kernel(__package__)
-def quantize(
-    backend: str,
-    input: Tensor,
-    known_amax: Tensor | None,
-    atomic: bool,
-    dtype: torch.dtype | None,
-    wide_range: bool,
-    amax_epsilon: float,
-    power_of_two: bool,
-    needs: list[bool],
-    multiple: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The data and its transpose where needed, the inverse scale, and the amax. Zeros pad a matrix to `multiple`."""
-    dtype = _format(input.device, dtype, wide_range)
-    shape = [(size + multiple - 1) // multiple * multiple for size in input.shape]
-    data = input.new_empty(shape if needs[0] else 0, dtype=dtype)
-    transposed = input.new_empty((shape[-1], math.prod(shape[:-1])) if needs[1] else 0, dtype=dtype)
-    return data, transposed, input.new_empty((), dtype=torch.float32), input.new_empty((), dtype=torch.float32)
+@dispatch.FP8.operator(launches.quantize, in_pytorch.quantize)
+def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: Cast, needs: list[bool]) -> Quantized:
+    """`needs` says whether to write the data, and whether its transpose."""
+    shape = [(size + cast.multiple - 1) // cast.multiple * cast.multiple for size in input.shape]
+    data = input.new_empty(shape, dtype=cast.dtype) if needs[0] else None
+    transposed = input.new_empty((shape[-1], math.prod(shape[:-1])), dtype=cast.dtype) if needs[1] else None
+    return Quantized(data, transposed, *[input.new_empty((), dtype=torch.float32) for _ in range(2)])

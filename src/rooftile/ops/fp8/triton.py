@@ -10,13 +10,15 @@ import triton.language as tl
 from rooftile.tiles import triton as tiles
 
 _INF = tl.constexpr(float("inf"))
+_DROPPED = tl.constexpr(2**18 - 1)
+_KEPT = tl.constexpr(-(2**18))
 
 
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "blocks", "first"])
 def _magnitudes(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, partials: tl.tensor,
     first: tl.tensor, ATOMIC: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     largest = tl.zeros([ROWS, BLOCK // 8], tl.int32)
     # Stepping a tile's place costs less than dividing for it.
     step, block = tiles.program() // blocks, tiles.program() % blocks
@@ -38,7 +40,7 @@ def _magnitudes(
 def _finish(
     partials: tl.tensor, count: tl.tensor, largest: tl.tensor, scale: tl.tensor, scale_inv: tl.tensor, limit: tl.tensor,
     amax_epsilon: tl.tensor, POWER_OF_TWO: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     bits = tl.zeros([BLOCK], tl.int32)
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
@@ -58,10 +60,14 @@ def _finish(
 
 
 @triton.jit
-def _bounded(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """For a cast that may not saturate by itself. It keeps a NaN."""
+def _castable(x: tl.tensor, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr) -> tl.tensor:
+    """For a cast to FP8 that may not saturate, or may truncate to fp16 on its way. It keeps a NaN."""
     if LIMIT is not None:
         x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+    if ROUND_TO_ODD:
+        # Five bits of fraction survive fp16. If the last is set when any below it was, rounding still sees them.
+        bits = x.to(tl.int32, bitcast=True)
+        x = ((bits | (bits & _DROPPED) + _DROPPED) & _KEPT).to(tl.float32, bitcast=True)
     return x
 
 
@@ -69,8 +75,9 @@ def _bounded(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
 def _cast(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, scale: tl.tensor, out: tl.tensor,
     transposed: tl.tensor, out_rows: tl.tensor, out_width: tl.tensor, blocks: tl.tensor, LIMIT: tl.constexpr,
-    VEC: tl.constexpr, OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    ROUND_TO_ODD: tl.constexpr, VEC: tl.constexpr, OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
     """The tiles go backwards, so as to begin with what the first stage left in the cache."""
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):
@@ -78,10 +85,10 @@ def _cast(
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
         _, _, mask = tiles.place(step, block, out_rows, out_width, ROWS, BLOCK, OUT_VEC)
-        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _bounded(v * tl.load(scale), LIMIT))
+        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _castable(v * tl.load(scale), LIMIT, ROUND_TO_ODD))
         if transposed is not None:
             # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
             # transposition, the assembler in Triton 3.6 gives the transposition garbage.
             row, cols, mask = tiles.place(block, step, out_width, out_rows, BLOCK, ROWS, TRANSPOSED_VEC)
-            flipped = _bounded(tl.trans(v) * tl.load(scale + 1), LIMIT)
+            flipped = _castable(tl.trans(v) * tl.load(scale + 1), LIMIT, ROUND_TO_ODD)
             tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)

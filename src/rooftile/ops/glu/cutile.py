@@ -16,7 +16,7 @@ def _glu(
     gate: Array, gate_stride: int, up: Array, up_stride: int, grad: Array, grad_stride: int, rows: int, width: int,
     blocks: int, inner: float, outer: float, out: Array, d_gate: Array, d_up: Array, ACTIVATION: str, VEC: int,
     ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(tile: Tile) -> None:
         at = tiles.place(*tiles.divide(tile, blocks), rows, width, ROWS, BLOCK, VEC)
         x, u = at.load(gate, gate_stride) * inner, at.load(up, up_stride)

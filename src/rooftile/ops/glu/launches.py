@@ -1,53 +1,53 @@
 """One kernel serves both activations, in both directions."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from rooftile.runtime import layout, tiling
-from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch, wanted
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.library import Gradients
+from rooftile.runtime.tiling import Tile
 
 
-def glu_forward(
-    kernels: Kernels, gate: Tensor, up: Tensor, activation: str, inner: float, outer: float, out: Tensor
+class Activation(NamedTuple):
+    """`outer * function(inner * gate) * up`."""
+
+    function: Literal["silu", "gelu"]
+    inner: float = 1.0
+    outer: float = 1.0
+
+
+def forward(launcher: Launcher[Tile], out: Tensor, gate: Tensor, up: Tensor, activation: Activation) -> None:
+    backward(launcher, (out, None, None), gate, up, None, activation)
+
+
+def backward(
+    launcher: Launcher[Tile], out: Gradients, gate: Tensor, up: Tensor, grad: Tensor | None, activation: Activation
 ) -> None:
-    _run(kernels, gate, up, None, activation, inner, outer, out, None, None)
-
-
-def glu_backward(
-    kernels: Kernels, gate: Tensor, up: Tensor, grad: Tensor, activation: str, inner: float, outer: float,
-    needs: list[bool], d_gate: Tensor, d_up: Tensor, out: Tensor,
-) -> None:  # fmt: skip
-    _run(kernels, gate, up, grad, activation, inner, outer, wanted(out), wanted(d_gate), wanted(d_up))
-
-
-def _run(
-    kernels: Kernels,
-    gate: Tensor,
-    up: Tensor,
-    grad: Tensor | None,
-    activation: str,
-    inner: float,
-    outer: float,
-    *outputs: Tensor | None,
-) -> None:
-    tensors = gate, up, grad, *outputs
+    """`out` is forward's result and the two gradients, each if wanted."""
+    tensors = gate, up, grad, *out
     if not (gate.is_contiguous() and up.is_contiguous()):
-        return _launch(kernels, activation, inner, outer, *tensors)
+        return _launch(launcher, activation, *tensors)
     # As one row, any width gets wide loads and full tiles.
+    size = gate.numel()
+    if size % 8 == 0 and (grad is None or grad.is_contiguous()):
+        operands = gate, size, up, size, grad, 0 if grad is None else size
+        return _launch_rows(launcher, activation, operands, 1, size, 8, out)
     flat = [None if x is None else x.reshape(-1) for x in tensors]
-    for part in layout.flat_parts(gate.numel()):
-        _launch(kernels, activation, inner, outer, *(None if x is None else x[part] for x in flat))
+    for part in layout.flat_parts(size):
+        _launch(launcher, activation, *(None if x is None else x[part] for x in flat))
 
 
-def _launch(kernels: Kernels, activation: str, inner: float, outer: float, *tensors: Any) -> None:
-    gate, up, grad, *outputs = tensors
-    profile, rows, width = profile_for(gate.device, kernels), gate.shape[:-1].numel(), gate.shape[-1]
+def _launch(launcher: Launcher[Tile], activation: Activation, *tensors: Any) -> None:
+    gate, up, grad, *out = tensors
     operands, vec = layout.strided(gate, up, grad)
-    plan = tiling.tiled(profile, profile.elementwise, rows, width)
-    launch(
-        kernels._glu, plan, gate.device, *operands, rows, width, tiling.ceil_div(width, plan.block), inner, outer,
-        *outputs, ACTIVATION=activation, VEC=vec,
-    )  # fmt: skip
+    _launch_rows(launcher, activation, operands, gate.shape[:-1].numel(), gate.shape[-1], vec, out)
+
+
+def _launch_rows(
+    launcher: Launcher[Tile], activation: Activation, operands: Any, rows: int, width: int, vec: int, out: Any
+) -> None:
+    plan = tiling.tiled(launcher.profile, launcher.tiles, rows, width)
+    args = *operands, rows, width, tiling.ceil_div(width, plan.block), activation.inner, activation.outer, *out
+    launcher.launch(launcher.kernels._glu, plan, *args, ACTIVATION=activation.function, VEC=vec)

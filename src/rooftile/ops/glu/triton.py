@@ -16,7 +16,7 @@ def _glu(
     grad_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, inner: tl.tensor, outer: tl.tensor,
     out: tl.tensor, d_gate: tl.tensor, d_up: tl.tensor, ACTIVATION: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         x = tiles.load_tile(gate, gate_stride, row, cols, mask, VEC) * inner

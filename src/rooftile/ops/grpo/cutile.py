@@ -31,7 +31,7 @@ def _objective(
     sequences: int, length: int, terms: Array, slopes: Array, sums: Array, correct_kl: int, average: int, beta: float,
     low: float, high: float, delta: float, pos: float, neg: float, lambda_pos: float, lambda_neg: float, FORM: str,
     SEQUENCE: bool, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     zeros = ct.zeros((BLOCK,), ct.float32)
 
     def policy(p: Tile, r: Tile, a: Tile, rho: Tile, s: Tile) -> tuple[Tile, ...]:

@@ -1,24 +1,24 @@
 """The objective and its slopes in one launch, in place of dozens."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
-from rooftile.ops.grpo.policy import unpack
-from rooftile.runtime import tiling
-from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch
+from rooftile.ops.grpo.objective import Objective, Rollouts, Terms
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.tiling import Plan, Tile
 
 
-def grpo_objective(kernels: Kernels, logprobs: Tensor, *args: Any) -> None:
-    batch, rule, outputs = unpack(args)
-    operands = [part for x in (logprobs, *batch) for part in ((None, 0, 0) if x is None else (x, *x.stride()))]
-    form = rule.loss_type if rule.loss_type in ("cispo", "sapo", "vespo") else "clip"
-    launch(
-        kernels._objective, tiling.sequences(profile_for(logprobs.device), len(logprobs)), logprobs.device,
-        *operands, *logprobs.shape, *outputs, int(rule.correct_kl), int(rule.loss_type in ("grpo", "sapo")), rule.beta,
-        rule.low, rule.high, math.inf if rule.delta is None else rule.delta, rule.pos, rule.neg, rule.lambda_pos,
-        rule.lambda_neg, FORM=form, SEQUENCE=rule.sequence_level,
-    )  # fmt: skip
+def terms(launcher: Launcher[Tile], out: Terms, logprobs: Tensor, rollouts: Rollouts, objective: Objective) -> None:
+    o = objective
+    args = [part for x in (logprobs, *rollouts) for part in ((None, 0, 0) if x is None else (x, *x.stride()))]
+    args += *logprobs.shape, *out, int(o.use_bias_correction_kl), int(o.averages_sequences())
+    sapo, vespo = (o.sapo_temperature_pos, o.sapo_temperature_neg), (o.vespo_k_pos, o.vespo_k_neg)
+    gates = vespo if o.loss_type == "vespo" else sapo
+    rates = max(1e-4, o.vespo_lambda_pos), max(1e-4, o.vespo_lambda_neg)
+    numbers = o.beta, *o.ratio_bounds(), math.inf if o.delta is None else o.delta, *gates, *rates
+    form = o.loss_type if o.loss_type in ("cispo", "sapo", "vespo") else "clip"
+    # A program per sequence. Every length gets the same tile.
+    plan = Plan(min(len(logprobs), launcher.profile.max_programs), *launcher.tiles)
+    sequence = o.importance_sampling_level == "sequence"
+    launcher.launch(launcher.kernels._objective, plan, *args, *numbers, FORM=form, SEQUENCE=sequence)

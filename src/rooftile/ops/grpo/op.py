@@ -5,12 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from rooftile.distributed import vocabulary
-from rooftile.ops.cross_entropy.objective import MASKED
-from rooftile.ops.grpo.policy import GRPOResult, Loss, check_rule, prepare
-from rooftile.ops.logprobs.op import check_tokens, from_logits, transforms
-from rooftile.runtime import backends
-
-backends.declare("grpo_loss")
+from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy.rows import MASKED
+from rooftile.ops.grpo.arguments import Arguments
+from rooftile.ops.grpo.objective import GRPOResult, Objective, Rollouts
+from rooftile.ops.logprobs.op import Request, check_tokens, transforms
 
 
 def grpo_loss(
@@ -66,22 +65,16 @@ def grpo_loss(
 
     The other arguments are the parameters of sapo and vespo, and `token_logprobs`'s.
     """
+    clip, sapo = (epsilon, epsilon_high, delta), (sapo_temperature_pos, sapo_temperature_neg)
+    vespo = vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg
+    objective = Objective(loss_type, importance_sampling_level, beta, use_bias_correction_kl, *clip, *sapo, *vespo)
+    rollouts = Rollouts(mask, advantages, old_logprobs, ref_logprobs, vllm_is_ratio)
+    arguments = Arguments(rollouts, objective, max_completion_length, normalizer)
+
     logits, shard = vocabulary.split("logits", logits, -1, process_group, vocab_start)
-    tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, normalizer = shard.locals(
-        tokens=tokens, advantages=advantages, mask=mask, old_logprobs=old_logprobs, ref_logprobs=ref_logprobs,
-        vllm_is_ratio=vllm_is_ratio, normalizer=normalizer,
-    )  # fmt: skip
+    tokens = shard.local("tokens", tokens)
     check_tokens("logits", logits, tokens)
-    options = transforms(MASKED, logit_scale, softcap, temperature)
-    rule = check_rule(
-        loss_type, importance_sampling_level, use_bias_correction_kl, beta, epsilon, epsilon_high, delta,
-        (sapo_temperature_pos, sapo_temperature_neg), (vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg),
-    )  # fmt: skip
-    policy = prepare(
-        logits, tokens, advantages, mask, old_logprobs, ref_logprobs, vllm_is_ratio, rule, max_completion_length,
-        normalizer,
-    )  # fmt: skip
-    extra = "logged entropy" if return_entropy else ""
-    found = from_logits(logits, policy.labels, options, extra, overwrite_input, shard)
-    loss, per_token, means = Loss.apply(found.logprobs, policy, backends.select("grpo_loss", logits))
-    return shard.results(policy.result(loss, per_token, means, found.logprobs, found.entropy))
+    backend, options = dispatch.select("grpo_loss", logits), transforms(MASKED, logit_scale, softcap, temperature)
+    policy, labels = arguments.checked(backend, logits, tokens, shard)
+    request = Request(backend, options, shard, bool(return_entropy), False)
+    return shard.results(policy.result(request.from_logits(logits, labels, overwrite_input)))

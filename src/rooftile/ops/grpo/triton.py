@@ -35,7 +35,7 @@ def _excess(u: tl.tensor) -> tl.tensor:
 def _policy(
     p: tl.tensor, r: tl.tensor, a: tl.tensor, rho: tl.tensor, s: tl.tensor, low: tl.tensor, high: tl.tensor,
     delta: tl.tensor, pos: tl.tensor, neg: tl.tensor, lambda_pos: tl.tensor, lambda_neg: tl.tensor, FORM: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tuple[tl.tensor, ...]:
     """The policy term, its slopes by the log-probability and by the log of the ratio, and whether it is clipped."""
     by_p, by_r, clipped = tl.zeros_like(a), tl.zeros_like(a), tl.zeros_like(a) != 0
     if FORM == "cispo":
@@ -78,7 +78,7 @@ def _objective(
     correct_kl: tl.tensor, average: tl.tensor, beta: tl.tensor, low: tl.tensor, high: tl.tensor, delta: tl.tensor,
     pos: tl.tensor, neg: tl.tensor, lambda_pos: tl.tensor, lambda_neg: tl.tensor, FORM: tl.constexpr,
     SEQUENCE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     zeros = tl.zeros([BLOCK], tl.float32)
     for row in range(tiles.program(), sequences, tl.num_programs(0)):
         # Walk 0 finds the count and the sequence's log-ratio. Walk 1 finds the slope that a shared ratio gives every

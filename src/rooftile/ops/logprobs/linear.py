@@ -6,13 +6,10 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed import vocabulary
-from rooftile.ops import head
-from rooftile.ops.cross_entropy import linear
-from rooftile.ops.logprobs.op import check_tokens, per_token, result, transforms
+from rooftile.ops import dispatch
+from rooftile.ops.head.layer import checked_layer, checked_settings
+from rooftile.ops.logprobs.op import Request, check_tokens, transforms
 from rooftile.ops.logprobs.result import LogprobsResult
-from rooftile.runtime import backends
-
-backends.declare("linear_token_logprobs")
 
 
 def linear_token_logprobs(
@@ -36,15 +33,11 @@ def linear_token_logprobs(
 
     The head's arguments are `linear_cross_entropy`'s.
     """
-    input, linear_weight, linear_bias, shard = vocabulary.split_head(
-        input, linear_weight, linear_bias, process_group, vocab_start
-    )
+    input, weight, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
     tokens = shard.local("tokens", tokens)
     input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
-    hidden, linear_weight, linear_bias, settings = head.prepare(
-        input, linear_weight, linear_bias, max_workspace_bytes, accum_dtype, skip_ignored
-    )
-    options = transforms(ignore_index, logit_scale, softcap, temperature)
-    objective = per_token(input, len(linear_weight), tokens, options, "entropy" if return_entropy else "", shard)
-    outputs = linear.apply(hidden, linear_weight, linear_bias, objective, settings)
-    return shard.results(result(objective, tokens.shape, *outputs))
+    layer = checked_layer(input, weight, bias)
+    backend = dispatch.select("linear_token_logprobs", layer.input)
+    settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
+    options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
+    return shard.results(Request(backend, options, shard, entropy, entropy).from_head(input, layer, settings, tokens))

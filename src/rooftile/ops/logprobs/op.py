@@ -1,17 +1,21 @@
 """`token_logprobs`: per-token cross entropy, negated. It runs the same kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rooftile.distributed import vocabulary
+from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import op
-from rooftile.ops.cross_entropy.objective import Objective, Options, prepare
+from rooftile.ops.cross_entropy.arguments import checked_targets
+from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
+from rooftile.ops.cross_entropy.rows import Extras, Options
+from rooftile.ops.head import autograd as head
+from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.logprobs.result import LogprobsResult
-from rooftile.runtime import backends, checks
-
-backends.declare("token_logprobs")
+from rooftile.runtime import checks
+from rooftile.runtime.backends import Backend
 
 
 def token_logprobs(
@@ -40,10 +44,36 @@ def token_logprobs(
     logits, shard = vocabulary.split("logits", logits, -1, process_group, vocab_start)
     tokens = shard.local("tokens", tokens)
     check_tokens("logits", logits, tokens)
-    options = transforms(ignore_index, logit_scale, softcap, temperature)
-    return shard.results(
-        from_logits(logits, tokens, options, "entropy" if return_entropy else "", overwrite_input, shard)
-    )
+    options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
+    request = Request(dispatch.select("token_logprobs", logits), options, shard, entropy, entropy)
+    return shard.results(request.from_logits(logits, tokens, overwrite_input))
+
+
+class Request(NamedTuple):
+    """How log-probabilities are to be found, from logits or from a head."""
+
+    backend: Backend
+    options: Options
+    shard: vocabulary.Shard
+    entropy: bool
+    differentiable_entropy: bool
+
+    def loss(self, x: Tensor, classes: int, tokens: Tensor) -> CrossEntropy:
+        """It always rounds a head's logits, so that the log-probabilities do not depend on what else is asked for."""
+        targets = checked_targets(x, classes, tokens, None, self.options, self.shard)
+        return CrossEntropy(self.backend, targets, Extras(self.entropy), Reduction(), self.differentiable_entropy)
+
+    def from_logits(self, logits: Tensor, tokens: Tensor, overwrite_input: bool) -> LogprobsResult:
+        """An unused last position is ignored and not sliced off, so that the gradient needs no copy."""
+        labels = tokens
+        if logits.shape[:-1] != tokens.shape:
+            ignored = tokens.new_full((*tokens.shape[:-1], 1), self.options.ignore_index, dtype=torch.int64)
+            labels = torch.cat([tokens.long(), ignored], -1)
+        outputs = op.apply(self.loss(logits, logits.shape[-1], labels), logits, overwrite_input, self.shard)
+        return _result(outputs, labels.shape, unused=labels is not tokens)
+
+    def from_head(self, input: Tensor, layer: Layer, settings: Settings, tokens: Tensor) -> LogprobsResult:
+        return _result(head.apply(self.loss(input, len(layer.weight), tokens), layer, settings), tokens.shape)
 
 
 def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
@@ -59,36 +89,16 @@ def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
 
 def transforms(ignore_index: int, logit_scale: float, softcap: float | None, temperature: float) -> Options:
     """Dividing capped logits is the same as dividing both their scale and their cap."""
-    temperature = checks.number("temperature", temperature, 0, above=True)
-    cap = None if softcap is None else checks.number("softcap", softcap, 0, above=True) / temperature
-    scale = checks.number("logit_scale", logit_scale) / temperature
+    temperature, cap = checks.divisor("temperature", temperature), None
+    if softcap is not None:
+        cap = checks.divisor("softcap / temperature", checks.divisor("softcap", softcap) / temperature)
+    scale = checks.number("logit_scale / temperature", checks.number("logit_scale", logit_scale) / temperature)
     return Options(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
 
 
-def per_token(
-    x: Tensor, classes: int, tokens: Tensor, options: Options, extra: str, shard: vocabulary.Shard
-) -> Objective:
-    return prepare(x, classes, tokens, None, options, "none", 0.0, None, extra, shard)
-
-
-def from_logits(
-    logits: Tensor, tokens: Tensor, options: Options, extra: str, overwrite_input: bool, shard: vocabulary.Shard
-) -> LogprobsResult:
-    """For checked arguments. An unused position is ignored and not sliced off, so its gradient needs no copy."""
-    unused = logits.shape[:-1] != tokens.shape
-    labels = torch.cat([tokens.long(), _ignored(tokens, options.ignore_index)], -1) if unused else tokens
-    objective = per_token(logits, logits.shape[-1], labels, options, extra, shard)
-    return result(objective, labels.shape, *op.apply(logits, objective, overwrite_input, shard), unused)
-
-
-def result(
-    objective: Objective, shape: torch.Size, losses: Tensor, _: object, entropy: Tensor, unused: bool = False
-) -> LogprobsResult:
+def _result(outputs: tuple[Any, ...], shape: torch.Size, unused: bool = False) -> LogprobsResult:
     def shaped(x: Tensor) -> Tensor:
         return x.view(shape)[..., :-1] if unused else x.view(shape)
 
-    return LogprobsResult(0 - shaped(losses), shaped(entropy).contiguous() if objective.extra else None)
-
-
-def _ignored(tokens: Tensor, ignore_index: int) -> Tensor:
-    return tokens.new_full((*tokens.shape[:-1], 1), ignore_index, dtype=torch.int64)
+    losses, entropies = outputs[:2]
+    return LogprobsResult(0 - shaped(losses), None if entropies is None else shaped(entropies).contiguous())

@@ -39,7 +39,7 @@ def _leave_columns(partials: Array, group: Tile, block: Tile, width: int, tile: 
 def _descend(
     x: Array, x_stride: int, grad: Array, grad_stride: int, group: Tile, groups: int, block: Tile, rows: int,
     width: int, state: Any, visit: Callable[..., Any], STAGES: int, VEC: int, ROWS: int, BLOCK: int,
-) -> Any:  # fmt: skip
+) -> Any:
     """`state = visit(state, place, x, grad)` for each of a group's tiles. With stages, the next is on its way."""
 
     def fetch(step: Tile) -> tuple[Tile, Tile]:
@@ -66,7 +66,7 @@ def _rms_forward(
     x: Array, x_stride: int, residual: Array, residual_stride: int, rows: int, width: int, blocks: int, weight: Array,
     eps: float, offset: float, out: Array, summed: Array, sums: Array, ROUNDING: Any, PHASE: str, VEC: int, ROWS: int,
     BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(tile: Tile) -> None:
         step, block = _split(tile, blocks, PHASE)
         at = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
@@ -89,7 +89,7 @@ def _rms_backward(
     x: Array, x_stride: int, grad: Array, grad_stride: int, d_sum: Array, d_sum_stride: int, rows: int, width: int,
     blocks: int, weight: Array, eps: float, offset: float, d_input: Array, d_residual: Array, d_weight: Array,
     groups: int, sums: Array, ROUNDING: Any, STAGES: int, WARPS: bool, PHASE: str, VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(task: Tile) -> None:
         group, block = _split(task, blocks, PHASE)
         w = 1.0 if weight is None else _vector(weight, block, width, ROWS, BLOCK, VEC) + offset
@@ -123,7 +123,7 @@ def _rms_backward(
 def _dyt_forward(
     x: Array, x_stride: int, rows: int, width: int, blocks: int, alpha: Array, weight: Array, bias: Array, out: Array,
     VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(tile: Tile) -> None:
         step, block = tiles.divide(tile, blocks)
         at = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
@@ -141,7 +141,7 @@ def _dyt_backward(
     x: Array, x_stride: int, grad: Array, grad_stride: int, rows: int, width: int, blocks: int, alpha: Array,
     weight: Array, d_input: Array, d_alpha: Array, d_weight: Array, d_bias: Array, groups: int, STAGES: int,
     WARPS: bool, VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(task: Tile) -> None:
         (group, block), a = tiles.divide(task, blocks), tiles.load(alpha, 0)
         w, zeros = _vector(weight, block, width, ROWS, BLOCK, VEC), ct.zeros((ROWS, BLOCK), ct.float32)
@@ -192,7 +192,7 @@ def _inverse_rms_of_powers(
 def _poly_forward(
     x: Array, x_stride: int, rows: int, width: int, blocks: int, weight: Array, bias: Array, eps: float, out: Array,
     sums: Array, PHASE: str, VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     w3, w2, w1 = tiles.load(weight, 0), tiles.load(weight, 1), tiles.load(weight, 2)
     b = 0.0 if bias is None else tiles.load(bias, 0)
 
@@ -212,7 +212,7 @@ def _poly_backward(
     x: Array, x_stride: int, grad: Array, grad_stride: int, rows: int, width: int, blocks: int, weight: Array,
     eps: float, d_input: Array, d_weight: Array, d_bias: Array, groups: int, sums: Array, STAGES: int, PHASE: str,
     VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     w3, w2, w1 = tiles.load(weight, 0), tiles.load(weight, 1), tiles.load(weight, 2)
     share = tiles.inverse(tiles.wide(width))
 
@@ -249,7 +249,7 @@ def _poly_backward(
 def _sum_partials(
     a: Array, a_out: Array, a_count: int, a_width: int, b: Array, b_out: Array, b_count: int, b_width: int,
     c: Array, c_out: Array, c_count: int, c_width: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     """Up to three parameters' gradients, side by side."""
 
     def strip(partials: Array, out: Array, count: int, width: int, block: Tile) -> Tile:

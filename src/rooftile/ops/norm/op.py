@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed import dtensor
-from rooftile.ops.norm import reference
-from rooftile.runtime import backends, checks, library
+from rooftile.ops import dispatch
+from rooftile.ops.dispatch import NORM
+from rooftile.ops.norm import launches, reference
+from rooftile.ops.norm.launches import RMSOptions
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 from rooftile.runtime.library import allocate_if
-
-backends.declare("rms_norm", "add_rms_norm", "dyt", "poly_norm")
 
 
 def rms_norm(
@@ -29,7 +31,7 @@ def rms_norm(
             partial(rms_norm, eps=eps, offset=offset, casting=casting), {"input": input}, {"weight": (weight, ())}
         )
     options = _check_rms(input, weight, eps, offset, casting)
-    backend = backends.select("rms_norm", input, weight)
+    backend = dispatch.select("rms_norm", input, weight)
     if backend == "torch":
         return reference.rms_norm(input, weight, eps, offset=offset, casting=casting)
     output: Tensor = _RMSNorm.apply(input, None, weight, options, backend)
@@ -54,7 +56,7 @@ def add_rms_norm(
         return dtensor.map_rows(function, {"input": input, "residual": residual}, {"weight": (weight, ())})
     options = _check_rms(input, weight, eps, offset, casting)
     checks.tensor("residual", residual, shape=input.shape, device=input.device)
-    backend = backends.select("add_rms_norm", input, residual, weight)
+    backend = dispatch.select("add_rms_norm", input, residual, weight)
     if backend == "torch":
         return reference.add_rms_norm(input, residual, weight, eps, offset=offset, casting=casting)
     output, summed = _RMSNorm.apply(input, residual, weight, options, backend)
@@ -67,7 +69,7 @@ def rms_norm_and_input(
     """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
     if dtensor.among(input, weight):
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
-    options, backend = _check_rms(input, weight, eps, offset, casting), backends.select("rms_norm", input, weight)
+    options, backend = _check_rms(input, weight, eps, offset, casting), dispatch.select("rms_norm", input, weight)
     if backend == "torch" or not input.requires_grad:
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
     output, alias = _RMSNormAndInput.apply(input, None, weight, options, backend)
@@ -85,7 +87,7 @@ def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None
     checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
     if bias is not None:
         checks.tensor("bias", bias, shape=input.shape[-1:], device=input.device)
-    backend = backends.select("dyt", input, alpha, weight, bias)
+    backend = dispatch.select("dyt", input, alpha, weight, bias)
     if backend == "torch":
         return reference.dyt(input, alpha, weight, bias)
     output: Tensor = _DyT.apply(input, alpha, weight, bias, backend)
@@ -106,32 +108,32 @@ def poly_norm(input: Tensor, weight: Tensor, bias: Tensor | None = None, eps: fl
     if bias is not None:
         checks.single("bias", bias, device=input.device)
     eps = checks.number("eps", eps, 0)
-    backend = backends.select("poly_norm", input, weight, bias)
+    backend = dispatch.select("poly_norm", input, weight, bias)
     if backend == "torch":
         return reference.poly_norm(input, weight, bias, eps)
     output: Tensor = _PolyNorm.apply(input, weight, bias, eps, backend)
     return output
 
 
-def _check_rms(input: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str) -> tuple[object, ...]:
-    """Returns the kernels' options: eps, the offset, and the dtype that the normalised value is rounded to."""
+def _check_rms(input: Tensor, weight: Tensor | None, eps: float, offset: float, casting: str) -> RMSOptions:
     checks.tensor("input", input, min_dims=1)
     if weight is not None:
         checks.tensor("weight", weight, shape=input.shape[-1:], device=input.device)
     checks.one_of("casting", casting, ("llama", "gemma", "none"))
-    return checks.number("eps", eps, 0), checks.number("offset", offset), input.dtype if casting == "llama" else None
+    rounding = input.dtype if casting == "llama" else None
+    return RMSOptions(checks.number("eps", eps, 0), checks.number("offset", offset), rounding)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: tuple[Any, ...], backend: str
+        ctx: Any, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions, backend: Backend
     ) -> Tensor | tuple[Tensor, Tensor]:
-        output, summed = _rms_norm_forward(backend, input, residual, weight, *options)
-        ctx.save_for_backward(input if residual is None else summed, weight)
+        output, summed = _rms_norm_forward(backend, input, residual, weight, options)
+        ctx.save_for_backward(input if summed is None else summed, weight)
         ctx.backend, ctx.options = backend, options
         ctx.dtypes = input.dtype, input.dtype if residual is None else residual.dtype
-        if residual is None:
+        if summed is None:
             return output
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)
@@ -142,16 +144,16 @@ class _RMSNorm(torch.autograd.Function):
     def backward(
         ctx: Any, saved: tuple[Tensor, ...], grad: Tensor | None, d_sum: Tensor | None = None
     ) -> library.Gradients:
+        needs, (x, weight) = ctx.needs_input_grad, saved
         if grad is None:
-            return d_sum, d_sum if ctx.needs_input_grad[1] else None, None, None, None
-        needs = list(ctx.needs_input_grad[:3])
+            return d_sum, d_sum if needs[1] else None, None, None, None
         # The input and the residual get the same gradient, which is written once if their dtypes agree.
-        shared = needs[0] and ctx.dtypes[0] == ctx.dtypes[1]
+        shared = needs[0] and needs[1] and ctx.dtypes[0] == ctx.dtypes[1]
         written = [needs[0], needs[1] and not shared, needs[2]]
         d_input, d_residual, d_weight = _rms_norm_backward(
-            ctx.backend, *saved, grad, d_sum, *ctx.options, *ctx.dtypes, written
+            ctx.backend, x, weight, grad, d_sum, ctx.options, ctx.dtypes, written
         )
-        return *library.only_needed((d_input, d_input if shared else d_residual, d_weight), needs), None, None
+        return d_input, d_input if shared else d_residual, d_weight, None, None
 
 
 class _RMSNormAndInput(_RMSNorm):
@@ -163,7 +165,9 @@ class _RMSNormAndInput(_RMSNorm):
 
 class _DyT(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    def forward(
+        ctx: Any, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, backend: Backend
+    ) -> Tensor:
         ctx.save_for_backward(input, alpha, weight, bias)
         ctx.backend = backend
         return _dyt_forward(backend, input, alpha, weight, bias)
@@ -171,13 +175,13 @@ class _DyT(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        needs = list(ctx.needs_input_grad[:4])
-        return *library.only_needed(_dyt_backward(ctx.backend, *saved, grad, needs), needs), None
+        input, alpha, weight, bias = saved
+        return *_dyt_backward(ctx.backend, input, alpha, weight, grad, bias, list(ctx.needs_input_grad[:4])), None
 
 
 class _PolyNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float, backend: str) -> Tensor:
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float, backend: Backend) -> Tensor:
         ctx.save_for_backward(input, weight, bias)
         ctx.backend, ctx.eps = backend, eps
         return _poly_norm_forward(backend, input, weight, bias, eps)
@@ -185,64 +189,55 @@ class _PolyNorm(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        needs = list(ctx.needs_input_grad[:3])
-        return *library.only_needed(_poly_norm_backward(ctx.backend, *saved, grad, ctx.eps, needs), needs), None, None
+        (input, weight, bias), needs = saved, list(ctx.needs_input_grad[:3])
+        return *_poly_norm_backward(ctx.backend, input, weight, grad, ctx.eps, bias, needs), None, None
 
 
-@library.kernel(__package__)
+@NORM.operator(launches.rms_norm_forward)
 def _rms_norm_forward(
-    backend: str,
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    offset: float,
-    rounding: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    dtype = input.dtype if weight is None or rounding is None else torch.promote_types(input.dtype, weight.dtype)
-    sum_dtype = None if residual is None else torch.promote_types(input.dtype, residual.dtype)
-    return input.new_empty(input.shape, dtype=dtype), allocate_if(residual is not None, input, sum_dtype)
+    backend: Backend, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions
+) -> tuple[Tensor, Tensor | None]:
+    dtype = input.dtype
+    if weight is not None and options.rounding is not None and weight.dtype != dtype:
+        dtype = torch.promote_types(dtype, weight.dtype)
+    summed = None if residual is None else allocate_if(True, input, torch.promote_types(input.dtype, residual.dtype))
+    return input.new_empty(input.shape, dtype=dtype), summed
 
 
-@library.kernel(__package__)
+@NORM.operator(launches.rms_norm_backward)
 def _rms_norm_backward(
-    backend: str,
+    backend: Backend,
     x: Tensor,
     weight: Tensor | None,
     grad: Tensor,
     d_sum: Tensor | None,
-    eps: float,
-    offset: float,
-    rounding: torch.dtype | None,
-    input_dtype: torch.dtype,
-    residual_dtype: torch.dtype,
+    options: RMSOptions,
+    dtypes: tuple[torch.dtype, torch.dtype],
     needs: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_input, d_residual = allocate_if(needs[0], x, input_dtype), allocate_if(needs[1], x, residual_dtype)
-    return d_input, d_residual, allocate_if(needs[2], x if weight is None else weight)
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return allocate_if(needs[0], x, dtypes[0]), allocate_if(needs[1], x, dtypes[1]), allocate_if(needs[2], weight)
 
 
-@library.kernel(__package__)
-def _dyt_forward(backend: str, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@NORM.operator(launches.dyt_forward)
+def _dyt_forward(backend: Backend, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@library.kernel(__package__)
+@NORM.operator(launches.dyt_backward)
 def _dyt_backward(
-    backend: str, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, needs: list[bool]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_bias = allocate_if(needs[3], weight if bias is None else bias)
-    return allocate_if(needs[0], input), allocate_if(needs[1], alpha), allocate_if(needs[2], weight), d_bias
+    backend: Backend, input: Tensor, alpha: Tensor, weight: Tensor, grad: Tensor, bias: Tensor | None, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    d_input, d_alpha, d_weight, d_bias = map(allocate_if, needs, (input, alpha, weight, bias))
+    return d_input, d_alpha, d_weight, d_bias
 
 
-@library.kernel(__package__)
-def _poly_norm_forward(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+@NORM.operator(launches.poly_forward)
+def _poly_norm_forward(backend: Backend, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@library.kernel(__package__)
+@NORM.operator(launches.poly_backward)
 def _poly_norm_backward(
-    backend: str, input: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor, eps: float, needs: list[bool]
-) -> tuple[Tensor, Tensor, Tensor]:
-    d_bias = allocate_if(needs[2], weight if bias is None else bias)
-    return allocate_if(needs[0], input), allocate_if(needs[1], weight), d_bias
+    backend: Backend, input: Tensor, weight: Tensor, grad: Tensor, eps: float, bias: Tensor | None, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    return allocate_if(needs[0], input), allocate_if(needs[1], weight), allocate_if(needs[2], bias)

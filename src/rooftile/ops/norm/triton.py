@@ -10,7 +10,7 @@ from rooftile.tiles import triton as tiles
 def _row_sum(
     values: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """Each whole row's sum of `values`, the kernel's sum number `which`. In the "reduce" phase, only this block's."""
     slot = which * rows.to(tl.int64) + row
     if PHASE == "apply":
@@ -26,7 +26,7 @@ def _row_sum(
 def _two_row_sums(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr, WARPS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     """Numbers `which` and the next. Joined, they make the warps wait for each other once."""
     if PHASE == "whole" and WARPS:
         first, second = tl.split(tl.sum(tl.join(a, b), 1))
@@ -41,7 +41,7 @@ def _two_row_sums(
 def _load_vector(
     vector: tl.tensor, block: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, VEC: tl.constexpr,
     FILL: tl.constexpr = 0.0,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
     row, cols, mask = tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC)
     return tiles.load_tile(vector, 0, row, cols, mask, VEC, FILL)
@@ -66,7 +66,7 @@ def _rms_forward(
     width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tensor,
     summed: tl.tensor, sums: tl.tensor, ROUNDING: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         block = tile % blocks
         row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
@@ -90,7 +90,7 @@ def _rms_backward(
     offset: tl.tensor, d_input: tl.tensor, d_residual: tl.tensor, d_weight: tl.tensor, groups: tl.tensor,
     sums: tl.tensor, ROUNDING: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, PHASE: tl.constexpr,
     VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
         w = 1.0 if weight is None else _load_vector(weight, block, width, ROWS if WARPS else 1, BLOCK, VEC) + offset
@@ -117,7 +117,7 @@ def _rms_backward(
 def _dyt_forward(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, alpha: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, out: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         y = tiles.tanh(tiles.load_tile(x, x_stride, row, cols, mask, VEC, None) * tl.load(alpha).to(tl.float32))
@@ -133,7 +133,7 @@ def _dyt_backward(
     blocks: tl.tensor, alpha: tl.tensor, weight: tl.tensor, d_input: tl.tensor, d_alpha: tl.tensor, d_weight: tl.tensor,
     d_bias: tl.tensor, groups: tl.tensor, STAGES: tl.constexpr, WARPS: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     a = tl.load(alpha).to(tl.float32)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
@@ -160,7 +160,7 @@ def _dyt_backward(
 def _inverse_rms_of_powers(
     v: tl.tensor, width: tl.tensor, eps: tl.tensor, sums: tl.tensor, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Of v cubed, v squared and v."""
     square, cube = v * v, v * v * v
     r3 = _inverse_rms(_row_sum(cube * cube, sums, 0, row, rows, block, blocks, PHASE), width, eps, row < rows)
@@ -178,7 +178,7 @@ def _poly_forward(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor,
     bias: tl.tensor, eps: tl.tensor, out: tl.tensor, sums: tl.tensor, PHASE: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     w3, w2, w1 = _three(weight)
     b = 0.0 if bias is None else tl.load(bias).to(tl.float32)
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
@@ -195,7 +195,7 @@ def _poly_backward(
     blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor, d_input: tl.tensor, d_weight: tl.tensor, d_bias: tl.tensor,
     groups: tl.tensor, sums: tl.tensor, STAGES: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     w3, w2, w1 = _three(weight)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
@@ -230,7 +230,7 @@ def _poly_backward(
 def _sum_columns(
     partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, first: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
     """This program's share of one gradient, from strip `first`. Returns its first strip of the next gradient."""
     if partials is not None:
         strips = tl.cdiv(tl.cast(width, tl.int64), BLOCK)
@@ -249,7 +249,7 @@ def _sum_partials(
     a: tl.tensor, a_out: tl.tensor, a_count: tl.tensor, a_width: tl.tensor,
     b: tl.tensor, b_out: tl.tensor, b_count: tl.tensor, b_width: tl.tensor,
     c: tl.tensor, c_out: tl.tensor, c_count: tl.tensor, c_width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Up to three parameters' gradients, side by side."""
     first = _sum_columns(a, a_out, a_count, a_width, tiles.program(), ROWS, BLOCK)
     first = _sum_columns(b, b_out, b_count, b_width, first, ROWS, BLOCK)

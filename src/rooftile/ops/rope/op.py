@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed import dtensor
-from rooftile.ops.rope import reference
-from rooftile.runtime import backends, checks, library
-
-backends.declare("rope", cutile=False)
+from rooftile.ops import dispatch
+from rooftile.ops.rope import launches, reference
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,9 +17,11 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
     Args:
         q, k: (batch, heads, length, channels), with any count of heads each.
-        cos, sin: (1 or batch, length, R), R even. Channels past R pass through. The tables' two halves are equal, so
-            only the first is read. They get no gradient.
+        cos, sin: (length, R) or (1 or batch, length, R), R even. Channels past R pass through. The tables' two halves
+            are equal, so only the first is read. They get no gradient.
     """
+    if isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dim() == sin.dim() == 2:
+        cos, sin = cos[None], sin[None]
     if dtensor.among(q, k, cos, sin):
         along = 0 if isinstance(cos, Tensor) and cos.shape[:1] != (1,) else None, 2, None
         return dtensor.map_rows(rope, {"q": q, "k": k}, {"cos": (cos, along), "sin": (sin, along)}, free=1)
@@ -33,7 +35,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     checks.tensor("sin", sin, shape=cos.shape, device=q.device)
     if cos.shape[2] % 2 or cos.shape[2] > channels:
         raise ValueError(f"cos must have an even last size of at most q's {channels}, got {cos.shape[2]}")
-    backend = backends.select("rope", q, k, cos, sin)
+    backend = dispatch.select("rope", q, k, cos, sin)
     if backend == "torch":
         return reference.rope(q, k, cos, sin)
     new_q, new_k = _RoPE.apply(q, k, cos.detach(), sin.detach(), backend)
@@ -42,7 +44,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
 class _RoPE(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> library.Gradients:
         ctx.save_for_backward(cos, sin)
         ctx.backend = backend
         return _rope(backend, q, k, cos, sin, False, [True, True])
@@ -50,12 +52,12 @@ class _RoPE(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], d_q: Tensor, d_k: Tensor) -> library.Gradients:
-        needs = list(ctx.needs_input_grad[:2])
-        return *library.only_needed(_rope(ctx.backend, d_q, d_k, *saved, True, needs), needs), None, None, None
+        cos, sin = saved
+        return *_rope(ctx.backend, d_q, d_k, cos, sin, True, list(ctx.needs_input_grad[:2])), None, None, None
 
 
-@library.kernel(__package__)
+@dispatch.ROPE.operator(launches.rope)
 def _rope(
-    backend: str, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, needs: list[bool]
-) -> tuple[Tensor, Tensor]:
-    return library.allocate_heads(needs[0], q), library.allocate_heads(needs[1], k)
+    backend: Backend, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None]:
+    return library.allocate_heads(q) if needs[0] else None, library.allocate_heads(k) if needs[1] else None

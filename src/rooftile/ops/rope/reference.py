@@ -8,7 +8,7 @@ from rooftile.runtime.library import widen
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     half = cos.shape[-1] // 2
-    cos, sin = (widen(table.detach()[:, None, :, :half]) for table in (cos, sin))
+    cos, sin = (widen(table.detach()[..., None, :, :half]) for table in (cos, sin))
 
     def rotate(x: Tensor) -> Tensor:
         first, second, rest = widen(x).split([half, half, x.shape[-1] - 2 * half], -1)

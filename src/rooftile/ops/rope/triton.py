@@ -11,7 +11,7 @@ def _rotate(
     x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_position: tl.tensor, out: tl.tensor, out_head: tl.tensor,
     out_position: tl.tensor, heads: tl.tensor, sequence: tl.tensor, position: tl.tensor, length: tl.tensor,
     cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr, CHANNELS: tl.constexpr, REST: tl.constexpr, HEADS: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     if x is not None:
         for first_head in range(0, heads, HEADS):
             head = (first_head + tl.arange(0, HEADS)).to(tl.int64)[None, :, None]
@@ -39,7 +39,7 @@ def _rope(
     cos: tl.tensor, sin: tl.tensor, table_batch: tl.tensor, table_position: tl.tensor, batch: tl.tensor,
     length: tl.tensor, steps: tl.tensor, INVERSE: tl.constexpr, HALF: tl.constexpr, CHANNELS: tl.constexpr,
     REST: tl.constexpr, Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), batch.to(tl.int64) * steps, tl.num_programs(0)):
         sequence = tl.cast(tile, tl.int64) // steps
         position = ((tile - sequence * steps) * ROWS + tl.arange(0, ROWS))[:, None, None]
@@ -51,8 +51,8 @@ def _rope(
         _rotate(
             q, q_batch, q_head, q_position, new_q, new_q_head, new_q_position, q_heads,
             sequence, position, length, c, s, HALF, CHANNELS, REST, Q_HEADS,
-        )  # fmt: skip
+        )
         _rotate(
             k, k_batch, k_head, k_position, new_k, new_k_head, new_k_position, k_heads,
             sequence, position, length, c, s, HALF, CHANNELS, REST, K_HEADS,
-        )  # fmt: skip
+        )

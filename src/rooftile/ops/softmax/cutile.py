@@ -5,8 +5,8 @@ from collections.abc import Callable
 import cuda.tile as ct
 from cuda.tile import Array, Tile
 
+from rooftile.ops.softmax.plans import MAX_PARTS
 from rooftile.runtime.cutile import Kernel
-from rooftile.runtime.tiling import MAX_PARTS
 from rooftile.tiles import cutile as tiles
 
 
@@ -32,7 +32,7 @@ def _operands(x: Array, at: Tile, grad: Array, grad_at: Tile, mask: Tile) -> tup
 def _rows(
     x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, LOG: bool, VEC: int,
     ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     """Rows that fit a tile, read once."""
 
     def work(step: Tile) -> None:
@@ -73,7 +73,7 @@ def _combine(partials: Array, at: Tile, part: Tile, parts: int, LINES: int) -> t
 def _share(
     reduce: Callable[[Tile], tuple[Tile, Tile]], partials: Array, at: Tile, part: Tile, parts: int, arrivals: Array,
     team: Tile, patience: int, LINES: int,
-) -> None:  # fmt: skip
+) -> None:
     """Leave a part's statistics. In a team, then wait a while for the others', and failing that reduce them all."""
     done, due = ct.full((), 0, ct.int64), ct.full((), 1, ct.int64)
     while done < due:
@@ -95,7 +95,7 @@ def _long_rows(
     x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, partials: Array,
     parts: int, span: int, arrivals: Array, patience: int, LOG: bool, PHASE: str, IN_STEP: bool, RAGGED: bool,
     BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
 
     def work(task: Tile) -> None:
@@ -145,7 +145,7 @@ def _strips(
     x: Array, x_outer: int, x_stride: int, x_inner: int, grad: Array, grad_outer: int, grad_stride: int,
     grad_inner: int, out: Array, outer: int, width: int, inner: int, partials: Array, parts: int, span: int,
     arrivals: Array, patience: int, LOG: bool, PHASE: str, VEC: int, SLABS: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
     strips = ct.cdiv(inner, BLOCK)
     tasks = outer * strips * parts

@@ -13,32 +13,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.ops.softmax import plans
 from rooftile.runtime import layout, tiling
-from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch
+from rooftile.runtime.launch import Launcher
 
 
-def softmax_forward(kernels: Kernels, input: Tensor, dim: int, dtype: torch.dtype, log: bool, out: Tensor) -> None:
-    _run(kernels, input, None, dim, log, out)
+def forward(launcher: Launcher[plans.Tiles], out: Tensor, input: Tensor, dim: int, log: bool) -> None:
+    backward(launcher, out, input, None, dim, log)
 
 
-def softmax_backward(
-    kernels: Kernels, output: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, log: bool, out: Tensor
-) -> None:
-    _run(kernels, output, grad, dim, log, out)
-
-
-def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, out: Tensor) -> None:
+def backward(launcher: Launcher[plans.Tiles], out: Tensor, x: Tensor, grad: Tensor | None, dim: int, log: bool) -> None:
     if not x.numel():
         return
-    profile, shape = profile_for(x.device, kernels), x.shape or (1,)
+    profile, tiles, kernels, shape = launcher.profile, launcher.tiles, launcher.kernels, x.shape or (1,)
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
     lines = (outer, width) if inner == 1 else (outer, width, inner)
     x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)
     element_bytes = x.itemsize + (0 if grad is None else grad.itemsize)
     if inner > 1:
-        plan, span, team = tiling.strips(profile, outer, width, inner, element_bytes)
+        plan, span, team = plans.strips(profile, tiles, outer, width, inner, element_bytes)
         strides, grad_strides = x.stride(), (0, 0, 0) if grad is None else grad.stride()
         adjacent = strides[2] == 1 and (grad is None or grad_strides[2] == 1)
         kernel, args = kernels._strips, [x, *strides, grad, *grad_strides, out, outer, width, inner]
@@ -50,18 +43,18 @@ def _run(kernels: Kernels, x: Tensor, grad: Tensor | None, dim: int, log: bool, 
     else:
         operands, vec = layout.strided(x, grad)
         # Rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
-        tile = profile.softmax if vec == 8 else profile.unaligned._replace(per_core=0)
+        tile = tiles.softmax if vec == 8 else tiles.unaligned
         if width <= tile.widest:
             plan = tiling.whole_rows(profile, tile, outer, width)
-            launch(kernels._rows, plan, x.device, *operands, out, outer, width, LOG=log, VEC=vec)
+            launcher.launch(kernels._rows, plan, *operands, out, outer, width, LOG=log, VEC=vec)
             return
-        plan, span, team = tiling.long_rows(profile, outer, width, element_bytes)
+        plan, span, team = plans.long_rows(profile, tiles, outer, width, element_bytes)
         kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer
         in_step = all(layout.in_step(t, out.view(lines)) for t in operands[::2] if isinstance(t, Tensor))
         constants = {"IN_STEP": in_step, "RAGGED": width % layout.ALIGN != 0}
     parts = tiling.ceil_div(width, span)
     partials = x.new_empty((size, parts, 2), dtype=torch.float32) if parts > 1 else None
     arrivals = x.new_zeros(plan.programs // parts, dtype=torch.int32) if team else None
-    args += partials, parts, span, arrivals, profile.patience
+    args += partials, parts, span, arrivals, tiles.patience
     for phase in ("team",) if team else ("reduce", "apply") if parts > 1 else ("whole",):
-        launch(kernel, plan, x.device, *args, LOG=log, PHASE=phase, **constants)
+        launcher.launch(kernel, plan, *args, LOG=log, PHASE=phase, **constants)

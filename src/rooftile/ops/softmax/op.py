@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed import dtensor
-from rooftile.ops.softmax import reference
-from rooftile.runtime import backends, checks, library
-
-backends.declare("softmax", "log_softmax")
+from rooftile.ops import dispatch
+from rooftile.ops.softmax import launches, reference
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 
 
 def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None) -> Tensor:
@@ -39,7 +39,7 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
         dtype = library.compute_dtype(input.dtype) if widen else input.dtype
     elif dtype != torch.float32 or input.dtype not in (torch.bfloat16, torch.float16):
         input = input.to(dtype)
-    backend = backends.select("log_softmax" if log else "softmax", input)
+    backend = dispatch.select("log_softmax" if log else "softmax", input)
     if backend == "torch":
         return (reference.log_softmax if log else reference.softmax)(input, dim, dtype)
     output: Tensor = _Softmax.apply(input, dim % dims, dtype, log, backend)
@@ -48,23 +48,23 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
 
 class _Softmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, dim: int, dtype: torch.dtype, log: bool, backend: str) -> Tensor:
-        output = softmax_forward(backend, input, dim, dtype, log)
+    def forward(ctx: Any, input: Tensor, dim: int, dtype: torch.dtype, log: bool, backend: Backend) -> Tensor:
+        output = softmax_forward(backend, input, dim, log, dtype)
         ctx.save_for_backward(output)
-        ctx.backend, ctx.options = backend, (dim, input.dtype, log)
+        ctx.backend, ctx.options = backend, (dim, log, input.dtype)
         return output
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        return softmax_backward(ctx.backend, *saved, grad, *ctx.options), None, None, None, None
+        return softmax_backward(ctx.backend, saved[0], grad, *ctx.options), None, None, None, None
 
 
-@library.kernel(__package__)
-def softmax_forward(backend: str, input: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Tensor:
+@dispatch.SOFTMAX.operator(launches.forward)
+def softmax_forward(backend: Backend, input: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Tensor:
     return input.new_empty(input.shape, dtype=dtype)
 
 
-@library.kernel(__package__)
-def softmax_backward(backend: str, output: Tensor, grad: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Tensor:
+@dispatch.SOFTMAX.operator(launches.backward)
+def softmax_backward(backend: Backend, output: Tensor, grad: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Tensor:
     return output.new_empty(output.shape, dtype=dtype)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.ops import dispatch
 from rooftile.ops.softmax.op import softmax_backward, softmax_forward
-from rooftile.runtime import backends, checks
-from rooftile.runtime.devices import default_device
+from rooftile.runtime import checks
+from rooftile.runtime.backends import Backend
 
 _lock = threading.Lock()
 _users = 0
@@ -40,7 +41,8 @@ def override_torch() -> Iterator[None]:
 
 
 def _install() -> Any:
-    kinds = [k for k in {default_device().type, "cpu"} if backends.backend_for("softmax", k) != "torch"]
+    accelerator = torch.accelerator.current_accelerator() or torch.device("cpu")
+    kinds = [k for k in {accelerator.type, "cpu"} if dispatch.backend_for("softmax", k) != "torch"]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -53,19 +55,20 @@ def _install() -> Any:
 
 
 def _forward(original: Any, log: bool, keys: Any, input: Tensor, dim: int, half_to_float: bool) -> Any:
-    backend = _backend(input, dim)
+    backend = _backend(input, dim, log)
     if backend == "torch":
         return original.call_boxed(keys, input, dim, half_to_float)
-    return softmax_forward(backend, input, dim % input.dim(), torch.float32 if half_to_float else input.dtype, log)
+    return softmax_forward(backend, input, dim % input.dim(), log, torch.float32 if half_to_float else input.dtype)
 
 
 def _backward(original: Any, log: bool, keys: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
-    backend = _backend(output, dim)
+    backend = _backend(output, dim, log)
     if backend == "torch" or (grad.shape, grad.dtype, grad.device) != (output.shape, output.dtype, output.device):
         return original.call_boxed(keys, grad, output, dim, dtype)
-    return softmax_backward(backend, output, grad, dim % output.dim(), dtype, log)
+    return softmax_backward(backend, output, grad, dim % output.dim(), log, dtype)
 
 
-def _backend(x: Tensor, dim: int) -> str:
+def _backend(x: Tensor, dim: int, log: bool) -> Backend:
     """Scalars and bad arguments stay with PyTorch, and so do its error messages."""
-    return backends.select("softmax", x) if x.dtype in checks.FLOATS and -x.dim() <= dim < x.dim() else "torch"
+    ours = x.dtype in checks.FLOATS and -x.dim() <= dim < x.dim()
+    return dispatch.select("log_softmax" if log else "softmax", x) if ours else "torch"

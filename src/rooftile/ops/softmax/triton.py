@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from rooftile.runtime import tiling
+from rooftile.ops.softmax import plans
 from rooftile.tiles import triton as tiles
 
-_MAX_PARTS = tl.constexpr(tiling.MAX_PARTS)
+_MAX_PARTS = tl.constexpr(plans.MAX_PARTS)
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _result(x: tl.tensor, g: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: 
 def _rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
     width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Rows that fit a tile, read once."""
     for step in range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
@@ -47,7 +47,7 @@ def _rows(
 def _reduce(
     x: tl.tensor, at: tl.tensor, grad: tl.tensor, grad_at: tl.tensor, lanes: tl.tensor, length: tl.tensor,
     limit: tl.tensor, LOG: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     """The statistics of the columns below `limit` that `lanes` covers as it steps through `length`."""
     LANES: tl.constexpr = lanes.shape[0]
     GROUP: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
@@ -70,7 +70,7 @@ def _reduce(
 def _apply(
     x: tl.tensor, at: tl.tensor, grad: tl.tensor, grad_at: tl.tensor, out: tl.tensor, mask: tl.tensor, peak: tl.tensor,
     total: tl.tensor, LOG: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """The second and last read of some elements."""
     v, g = tl.load(x + at, mask=mask, eviction_policy="evict_first").to(tl.float32), None
     if grad is not None:
@@ -100,7 +100,7 @@ def _meet(arrivals: tl.tensor, parts: tl.tensor, patience: tl.tensor) -> tl.tens
 def _body(
     row: tl.tensor, part: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor, width: tl.tensor, span: tl.tensor,
     IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+) -> tuple[tl.tensor, ...]:
     """Where a part's aligned columns start in x, the gradient and the result, and their count."""
     head, length = 0, width
     if RAGGED:
@@ -118,7 +118,7 @@ def _reduce_part(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, row: tl.tensor, part: tl.tensor,
     width: tl.tensor, span: tl.tensor, LOG: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     """The first part takes a ragged row's edges."""
     at, grad_at, _, count = _body(row, part, x_stride, grad_stride, width, span, IN_STEP, RAGGED)
     peak, total = _reduce(x, at, grad, grad_at, tl.arange(0, BLOCK), count, count, LOG)
@@ -134,7 +134,7 @@ def _long_rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
     width: tl.tensor, partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PHASE: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
     for task in range(tiles.program(), rows.to(tl.int64) * parts, tl.num_programs(0)):
         row, part = tl.cast(task, tl.int64) // parts, tl.cast(task, tl.int64) % parts
@@ -168,7 +168,7 @@ def _long_rows(
                 _apply(
                     x, row * x_stride + edges, grad, row * grad_stride + edges, out + row * width + edges,
                     edges < tl.where(part == 0, width, 0), peak, total, LOG,
-                )  # fmt: skip
+                )
 
 
 @triton.jit
@@ -176,7 +176,7 @@ def _reduce_strip(
     x: tl.tensor, down: tl.tensor, across: tl.tensor, grad: tl.tensor, grad_start: tl.tensor, grad_down: tl.tensor,
     grad_across: tl.tensor, strip: tl.tensor, part: tl.tensor, span: tl.tensor, width: tl.tensor, inner: tl.tensor,
     LOG: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     """A thread makes one load in each of a tile's `SLABS`, at the same place, so threads meet only after the loop."""
     peaks = tl.full([ROWS // SLABS, BLOCK], tiles.LOWEST, tl.float32)
     totals = tl.zeros([ROWS // SLABS, BLOCK], tl.float32)
@@ -201,7 +201,7 @@ def _strips(
     grad_stride: tl.tensor, grad_inner: tl.tensor, out: tl.tensor, outer: tl.tensor, width: tl.tensor, inner: tl.tensor,
     partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor, LOG: tl.constexpr,
     PHASE: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
     strips = tl.cdiv(tl.cast(inner, tl.int64), BLOCK)
     tasks = outer * strips * parts
@@ -220,14 +220,14 @@ def _strips(
             peak, total = _reduce_strip(
                 x + start, down, x_inner, grad, grad_start, grad_down, grad_inner, strip, part, span, width, inner, LOG,
                 VEC, SLABS, ROWS, BLOCK,
-            )  # fmt: skip
+            )
         elif PHASE != "apply":
             other, done, due = part, 0, 1
             while done < due:
                 own_peak, own_total = _reduce_strip(
                     x + start, down, x_inner, grad, grad_start, grad_down, grad_inner, strip, other, span, width, inner,
                     LOG, VEC, SLABS, ROWS, BLOCK,
-                )  # fmt: skip
+                )
                 tl.store(partials + slots + 2 * other * BLOCK, own_peak)
                 tl.store(partials + slots + (2 * other + 1) * BLOCK, own_total)
                 if PHASE == "team":
@@ -249,4 +249,4 @@ def _strips(
                 _apply(
                     x, start + row * down + cols * x_inner, grad, grad_start + row * grad_down + cols * grad_inner,
                     out + (stack * width + row) * (inner // VEC * VEC) + cols, mask, peak[None, :], total[None, :], LOG,
-                )  # fmt: skip
+                )

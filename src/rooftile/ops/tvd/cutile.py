@@ -3,7 +3,7 @@
 import cuda.tile as ct
 from cuda.tile import Array, Tile
 
-from rooftile.ops.tvd.op import PACK
+from rooftile.ops.tvd.plans import PACK
 from rooftile.runtime.cutile import Kernel
 from rooftile.tiles import cutile as tiles
 
@@ -19,7 +19,7 @@ def _words(tile: Tile, rows: int, width: int, blocks: int, ROWS: int, BLOCK: int
 def _forward(
     p: Array, p_stride: int, q: Array, q_stride: int, kept: Array, rows: int, width: int, blocks: int, losses: Array,
     partials: Array, signs: Array, VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(tile: Tile) -> None:
         place = tiles.place(*tiles.divide(tile, blocks), rows, width, ROWS, BLOCK, VEC)
         read = place.mask if kept is None else place.mask & tiles.read(kept, place.row, place.row < rows, False)
@@ -38,7 +38,7 @@ def _forward(
 def _backward(
     grad: Array, grad_stride: int, signs: Array, rows: int, width: int, blocks: int, d_p: Array, d_q: Array, EACH: bool,
     VEC: int, ROWS: int, BLOCK: int,
-) -> None:  # fmt: skip
+) -> None:
     def work(tile: Tile) -> None:
         place = tiles.place(*tiles.divide(tile, blocks), rows, width, ROWS, BLOCK, VEC)
         at, inside = _words(tile, rows, width, blocks, ROWS, BLOCK)

@@ -3,62 +3,52 @@
 import torch
 from torch import Tensor
 
-from rooftile.ops.tvd import op
+from rooftile.ops.tvd.plans import PACK
 from rooftile.runtime import layout, tiling
-from rooftile.runtime.backends import Kernels
-from rooftile.runtime.devices import profile_for
-from rooftile.runtime.launch import launch
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.library import Gradients
+from rooftile.runtime.tiling import Tile
 
 
-def tvd_forward(
-    kernels: Kernels,
+def forward(
+    launcher: Launcher[Tile],
+    out: tuple[Tensor, Tensor | None],
     p: Tensor,
     q: Tensor,
     kept: Tensor | None,
     lines: list[int],
-    each: bool,
-    save: bool,
-    loss: Tensor,
-    signs: Tensor,
 ) -> None:
-    p, q, pieces = p.reshape(lines), q.reshape(lines), _pieces(kernels, p.device, *lines)
-    sizes = [tiling.ceil_div(lines[0], plan.rows) * blocks for _, _, plan, blocks in pieces]
-    partials = None if each else loss.new_empty(sum(sizes))
+    """`lines` is the matrix that the inputs are read as. The loss has their shape, or is their sum."""
+    (loss, signs), rows, pieces = out, lines[0], _pieces(launcher, *lines)
+    p, q = p.reshape(lines), q.reshape(lines)
+    sizes = [tiling.ceil_div(rows, plan.rows) * blocks for _, _, plan, blocks in pieces]
+    losses, partials = (loss, None) if loss.dim() else (None, loss.new_empty(sum(sizes)))
     for number, (cols, words, plan, blocks) in enumerate(pieces):
         operands, vec = layout.strided(p[:, cols], q[:, cols])
-        outputs = _cut(loss if each else None, lines[0], cols), _cut(partials, 1, slice(number and sizes[0], None))
-        launch(
-            kernels._forward, plan, p.device, *operands, kept, *p[:, cols].shape, blocks, *outputs,
-            _cut(signs, lines[0], words), VEC=vec,
-        )  # fmt: skip
+        own_partials = _cut(partials, 1, slice(number and sizes[0], None))
+        outputs = _cut(losses, rows, cols), own_partials, _cut(signs, rows, words)
+        launcher.launch(launcher.kernels._forward, plan, *operands, kept, *p[:, cols].shape, blocks, *outputs, VEC=vec)
     if partials is not None:
         torch.sum(partials, 0, out=loss)
 
 
-def tvd_backward(
-    kernels: Kernels, signs: Tensor, grad: Tensor, lines: list[int], shape: list[int], p_dtype: torch.dtype,
-    q_dtype: torch.dtype, needs: list[bool], d_p: Tensor, d_q: Tensor,
-) -> None:  # fmt: skip
+def backward(launcher: Launcher[Tile], out: Gradients, signs: Tensor, grad: Tensor, lines: list[int]) -> None:
     # A reduced loss's upstream is a scalar, and so in effect is that of `tvd(..., reduction="none").sum()`.
     each, rows = any(grad.stride()), lines[0]
-    for cols, words, plan, blocks in _pieces(kernels, grad.device, *lines):
+    for cols, words, plan, blocks in _pieces(launcher, *lines):
         width = len(range(lines[1])[cols])
         operands, vec = layout.strided(grad.reshape(lines)[:, cols]) if each else ([grad, 0], layout.vector(width))
-        launch(
-            kernels._backward, plan, grad.device, *operands, _cut(signs, rows, words), rows, width, blocks,
-            _cut(d_p, rows, cols), _cut(d_q, rows, cols), EACH=each, VEC=vec,
-        )  # fmt: skip
+        args = *operands, _cut(signs, rows, words), rows, width, blocks, *(_cut(d, rows, cols) for d in out)
+        launcher.launch(launcher.kernels._backward, plan, *args, EACH=each, VEC=vec)
 
 
-def _pieces(
-    kernels: Kernels, device: torch.device, rows: int, width: int
-) -> list[tuple[slice, slice, tiling.Plan, int]]:
+def _pieces(launcher: Launcher[Tile], rows: int, width: int) -> list[tuple[slice, slice, tiling.Plan, int]]:
     """For each launch: its columns, the words that hold their signs, its plan, and its blocks in a row."""
-    profile, pieces = profile_for(device, kernels), []
+    pieces = []
     for cols in layout.flat_parts(width) if rows == 1 else [slice(width)]:
         start, stop, _ = cols.indices(width)
-        plan = tiling.tiled(profile, profile.packing, rows, stop - start)
-        pieces.append((cols, slice(start // op.PACK, None), plan, tiling.ceil_div(stop - start, plan.block)))
+        plan = tiling.tiled(launcher.profile, launcher.tiles, rows, stop - start)
+        pieces.append((cols, slice(start // PACK, None), plan, tiling.ceil_div(stop - start, plan.block)))
     return pieces
 
 

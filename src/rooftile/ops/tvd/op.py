@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.runtime import backends, checks, library
-
-backends.declare("tvd")
-
-#: Signs in one int16. A sign's low bit is clear at a tie or in an ignored row, and else its high bit is p < q.
-PACK = 8
+from rooftile.ops import dispatch
+from rooftile.ops.tvd import launches
+from rooftile.ops.tvd import torch as in_pytorch
+from rooftile.ops.tvd.plans import PACK
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
 
 
 def tvd(
@@ -28,7 +28,7 @@ def tvd(
         checks.tensor("labels", labels, checks.INTEGERS, shape=p.shape[:-1], device=p.device)
     checks.one_of("reduction", reduction, ("batchmean", "sum", "mean", "none"))
     checks.integer("ignore_index", ignore_index)
-    backend = backends.select("tvd", p, q)
+    backend = dispatch.select("tvd", p, q)
     kept = None if labels is None else (labels.long() != ignore_index).reshape(-1)
     save = torch.is_grad_enabled() and (p.requires_grad or q.requires_grad)
     loss: Tensor = _TVD.apply(p, q, kept, reduction == "none", save, backend)
@@ -40,42 +40,42 @@ def tvd(
 
 class _TVD(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, p: Tensor, q: Tensor, kept: Tensor | None, each: bool, save: bool, backend: str) -> Tensor:
+    def forward(
+        ctx: Any, p: Tensor, q: Tensor, kept: Tensor | None, each: bool, save: bool, backend: Backend
+    ) -> Tensor:
         # Where rows play no part, one long row gives any width wide loads.
         flat = kept is None and p.is_contiguous() and q.is_contiguous()
         lines = [1, p.numel()] if flat else [p.shape[:-1].numel(), p.shape[-1]]
         loss, signs = _tvd_forward(backend, p, q, kept, lines, each, save)
         ctx.save_for_backward(signs)
-        ctx.backend, ctx.options = backend, (lines, p.shape, p.dtype, q.dtype)
+        ctx.backend, ctx.options = backend, (lines, list(p.shape), (p.dtype, q.dtype))
         return loss
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        needs = list(ctx.needs_input_grad[:2])
-        gradients = _tvd_backward(ctx.backend, *saved, grad, *ctx.options, needs)
-        return *library.only_needed(gradients, needs), None, None, None, None
+        (lines, shape, dtypes), needs = ctx.options, list(ctx.needs_input_grad[:2])
+        return *_tvd_backward(ctx.backend, saved[0], grad, lines, shape, dtypes, needs), None, None, None, None
 
 
-@library.kernel(__package__)
+@dispatch.TVD.operator(launches.forward, in_pytorch.forward)
 def _tvd_forward(
-    backend: str, p: Tensor, q: Tensor, kept: Tensor | None, lines: list[int], each: bool, save: bool
-) -> tuple[Tensor, Tensor]:
-    signs = p.new_empty((lines[0], (lines[1] + PACK - 1) // PACK) if save else 0, dtype=torch.int16)
+    backend: Backend, p: Tensor, q: Tensor, kept: Tensor | None, lines: list[int], each: bool, save: bool
+) -> tuple[Tensor, Tensor | None]:
+    signs = p.new_empty((lines[0], (lines[1] + PACK - 1) // PACK), dtype=torch.int16) if save else None
     dtype = library.compute_dtype(torch.promote_types(p.dtype, q.dtype))
     return p.new_empty(p.shape if each else (), dtype=dtype), signs
 
 
-@library.kernel(__package__)
+@dispatch.TVD.operator(launches.backward, in_pytorch.backward)
 def _tvd_backward(
-    backend: str,
+    backend: Backend,
     signs: Tensor,
     grad: Tensor,
     lines: list[int],
     shape: list[int],
-    p_dtype: torch.dtype,
-    q_dtype: torch.dtype,
+    dtypes: tuple[torch.dtype, torch.dtype],
     needs: list[bool],
-) -> tuple[Tensor, Tensor]:
-    d_p = grad.new_empty(shape if needs[0] else 0, dtype=p_dtype)
-    return d_p, grad.new_empty(shape if needs[1] else 0, dtype=q_dtype)
+) -> tuple[Tensor | None, Tensor | None]:
+    d_p = grad.new_empty(shape, dtype=dtypes[0]) if needs[0] else None
+    return d_p, grad.new_empty(shape, dtype=dtypes[1]) if needs[1] else None

@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from rooftile.ops.tvd import op
+from rooftile.ops.tvd import plans
 from rooftile.tiles import triton as tiles
 
-_PACK = tl.constexpr(op.PACK)
+_PACK = tl.constexpr(plans.PACK)
 
 
 @triton.jit
 def _words(
     signs: tl.tensor, tile: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+) -> tuple[tl.tensor, tl.tensor]:
     """Where a tile's signs lie, and their mask."""
     words = tl.cdiv(tl.cast(width, tl.int64), _PACK)
     row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, words, ROWS, BLOCK // _PACK, 1)
@@ -25,7 +25,7 @@ def _forward(
     p: tl.tensor, p_stride: tl.tensor, q: tl.tensor, q_stride: tl.tensor, kept: tl.tensor, rows: tl.tensor,
     width: tl.tensor, blocks: tl.tensor, losses: tl.tensor, partials: tl.tensor, signs: tl.tensor, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         read = mask if kept is None else mask & (tl.load(kept + row, mask=row < rows) != 0)
@@ -46,7 +46,7 @@ def _forward(
 def _backward(
     grad: tl.tensor, grad_stride: tl.tensor, signs: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor,
     d_p: tl.tensor, d_q: tl.tensor, EACH: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)

@@ -1,0 +1,1 @@
+"""Several ops under one backward."""

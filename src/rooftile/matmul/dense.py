@@ -1,0 +1,52 @@
+"""Matmuls in the operands' own precision, by the vendor's library."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.matmul.recipe import Operand, Product
+from rooftile.runtime.devices import has_widening_matmul
+
+# The side of the tiles that are widened at a time, so that no copy rivals a head's workspace.
+_WIDENED = 4096
+
+
+class Dense(NamedTuple):
+    """The recipe of `F.linear`, in this dtype."""
+
+    dtype: torch.dtype
+
+    def operands(self, x: Tensor, plain: bool, transposed: bool, gradient: bool = False) -> tuple[Operand, Operand]:
+        x = x.to(self.dtype)
+        return Operand(x if plain else None), Operand(x.T if transposed else None)
+
+    def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
+        assert a.data is not None and b.data is not None
+        return F.linear(a.data, b.data, None if bias is None else bias.to(self.dtype)).to(product.dtype)
+
+
+def write(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
+    """out = a @ b + bias. Without a bias, `out` may be fp32 where the operands are 16-bit."""
+    if bias is not None:
+        torch.addmm(bias, a, b, out=out)
+    elif out.dtype == a.dtype:
+        torch.mm(a, b, out=out)
+    elif has_widening_matmul(out.device):
+        torch.mm(a, b, out.dtype, out=out)
+    else:
+        add(out.zero_(), a, b)
+
+
+def add(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """out += a @ b, where `out` may be fp32 and the operands 16-bit."""
+    if out.dtype == a.dtype:
+        out.addmm_(a, b)
+    elif has_widening_matmul(out.device):
+        torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+    else:
+        for row in range(0, a.shape[0], _WIDENED):
+            for k in range(0, a.shape[1], _WIDENED):
+                left, right = a[row : row + _WIDENED, k : k + _WIDENED], b[k : k + _WIDENED]
+                out[row : row + _WIDENED].addmm_(left.to(out.dtype), right.to(out.dtype))

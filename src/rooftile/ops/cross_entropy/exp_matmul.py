@@ -1,0 +1,78 @@
+"""A head matmul whose epilogue takes the exponential, so that no separate pass touches the logits.
+
+At small hidden sizes those passes cost a sixth of the three matmuls. Here the workspace gets exp(z - reference) for a
+reference that is known beforehand: the label's logit. Up to a factor for each row, that is the logits' gradient, and
+the factor goes into the small operands of the other two matmuls. bf16 has the range for this; fp16 has not.
+"""
+
+import math
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy.rows import Extras, Rows, Targets, allocate_rows, check_labels
+from rooftile.ops.head.projection import Chunk, Projection
+from rooftile.runtime import layout, tiling
+
+_SETTLE_ROWS = 16
+
+
+def serves(projection: Projection) -> bool:
+    input, weight, backend = projection.layer.input, projection.weight, projection.settings.backend
+    if backend == "torch" or projection.bias is not None or not input.dtype == weight.dtype == torch.bfloat16:
+        return False
+    launcher = dispatch.CROSS_ENTROPY.launcher(backend, input.device)
+    tile = launcher.tiles.matmul if launcher.profile.descriptors else None
+    return tile is not None and 0 < input.shape[1] <= tile.max_depth and _describable(input) and _describable(weight)
+
+
+def _describable(x: Tensor) -> bool:
+    """Whether x, and any dense copy of its rows, has the 16-byte alignment that tensor descriptors need."""
+    rows_align = x.shape[1] % 8 == 0 and x.stride(0) % 8 == 0 and x.stride(0) >= x.shape[1]
+    return rows_align and x.stride(1) == 1 and x.data_ptr() % 16 == 0
+
+
+def project(chunk: Chunk, targets: Targets) -> Rows:
+    """The chunk's rows. If backward follows, the workspace times `chunk.row_factors` is each row's loss's gradient."""
+    # Some vendors' Tritons have none.
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    hidden, head, (labels, weight, options) = chunk.hidden, chunk.projection.weight, targets
+    (rows, depth), classes = hidden.shape, len(head)
+    launcher = dispatch.CROSS_ENTROPY.launcher("triton", hidden.device)
+    kernels = import_module("rooftile.ops.cross_entropy.triton_head")
+    profile, scan, tile = launcher.profile, launcher.tiles.scan, launcher.tiles.matmul
+    assert tile is not None
+    check_labels(targets, classes, profile.asserts)
+
+    out, parts = allocate_rows(hidden, rows, Extras()), tiling.ceil_div(classes, tile.cols)
+    grad = chunk.projection.workspace(rows) if chunk.backward_follows else None
+    chosen, reference, chunk.row_factors = hidden.new_empty((3, rows), dtype=torch.float32).unbind()
+    totals, peaks = hidden.new_empty((2, parts, rows), dtype=torch.float32)
+    # Whether each of the two rounds has work. Almost always, the first settles every row.
+    pending = hidden.new_empty(2, dtype=torch.int32)
+    # The kernels hold logits in bits, so that the exponential needs no multiplication.
+    scale, cap = (x and x * math.log2(math.e) for x in (options.logit_scale, options.softcap))
+
+    inputs = hidden, hidden.stride(0), head, head.stride(0), labels, rows, classes, depth, scale, cap
+    plan = tiling.per_row(profile, scan, rows, depth)
+    launcher.launch(kernels._label_logits, plan, *inputs, chosen, reference, pending)
+    descriptors = (
+        TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
+        TensorDescriptor.from_tensor(head, [tile.cols, tile.depth]),
+        None if grad is None else TensorDescriptor.from_tensor(grad, [tile.rows, tile.cols]),
+    )
+    # A program per core works through the output tiles.
+    programs = min(tiling.ceil_div(rows, tile.rows) * parts, profile.cores, profile.max_programs)
+    matmul = tiling.Plan(programs, tile.depth, tile.warps, tile.stages, tile.rows)
+    settle = tiling.per_row(profile, scan, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS)
+    results = options.ignore_index, options.logit_scale, cap, *out[:2], chunk.row_factors, grad, layout.step(grad)
+    for attempt in 0, 1:
+        state = reference, totals, peaks, pending, attempt, rows, classes
+        args = *descriptors, labels, *state, depth, scale, cap
+        launcher.launch(kernels._exp_matmul, matmul, *args, COLS=tile.cols, GROUP=tile.group)
+        operands = labels, weight, chosen, *state, parts, *results
+        launcher.launch(kernels._settle, settle, *operands, ROWS=_SETTLE_ROWS, asserts=profile.asserts)
+    return out

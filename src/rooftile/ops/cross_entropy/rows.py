@@ -1,0 +1,89 @@
+"""What cross entropy's back ends take and give, row by row."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime.library import compute_dtype
+
+#: The `ignore_index` of ops that take a mask instead.
+MASKED = -(2**62)
+
+
+class Options(NamedTuple):
+    ignore_index: int
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    #: Those of a `vocabulary.Shard`.
+    group: str = ""
+    vocab_start: int = 0
+
+
+class Targets(NamedTuple):
+    """What the logits are scored against, and how."""
+
+    labels: Tensor
+    #: One for each class.
+    weight: Tensor | None
+    options: Options
+
+
+class Extras(NamedTuple):
+    """What to find beside the losses."""
+
+    entropies: bool = False
+    predictions: bool = False
+
+
+class Rows(NamedTuple):
+    """An ignored row holds zeros, but for its prediction, which may be anything."""
+
+    losses: Tensor
+    #: (m, log sum exp(z - m)) for some m near the largest logit. Their sum is the logsumexp L; kept apart, they stay
+    #: exact for large logits. Over a sharded vocabulary, three factors for backward follow them: see `sharded`.
+    stats: Tensor
+    entropies: Tensor | None
+    predictions: Tensor | None
+
+
+class Slopes(NamedTuple):
+    """The gradient with respect to each row's loss, and to its L squared. A scalar stands for every row."""
+
+    loss: Tensor
+    square: Tensor | None = None
+    #: (rows, 2): the gradient with respect to each row's entropy, and that entropy.
+    entropy: Tensor | None = None
+
+
+def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = False) -> Rows:
+    dtype = compute_dtype(like.dtype)
+    return Rows(
+        like.new_empty(count, dtype=dtype),
+        like.new_empty((count, 5 if sharded else 2), dtype=dtype),
+        like.new_empty(count, dtype=dtype) if extras.entropies else None,
+        like.new_empty(count, dtype=torch.int64) if extras.predictions else None,
+    )
+
+
+def require(valid: Tensor, error: type[Exception], message: str) -> None:
+    """Raise at once on the CPU, and else by an assert that waits for nothing."""
+    if not valid.is_cpu:
+        torch._assert_async(valid.all(), message)
+    elif not valid.all():
+        raise error(message)
+
+
+def check_labels(targets: Targets, classes: int, kernel_asserts: bool = False) -> None:
+    """Raise at a label that names no class, unless the kernel will."""
+    labels, ignore_index = targets.labels, targets.options.ignore_index
+    if kernel_asserts and not labels.is_cpu:
+        return
+    valid = ((labels >= 0) & (labels < classes)) | (labels == ignore_index)
+    message = f"target must be in [0, {classes}) or equal ignore_index ({ignore_index})"
+    if ignore_index == MASKED:
+        message = f"tokens must be in [0, {classes}) wherever the mask is set"
+    if labels.is_cpu and not valid.all():
+        message += f", got {labels[~valid][0].item()}"
+    require(valid, IndexError, message)

@@ -1,0 +1,33 @@
+"""How the FP8 kernels are tiled, for each profile."""
+
+from typing import NamedTuple
+
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import Plan, RowTile, Tile, Tuning, ascend_rows, ceil_div, tiled
+
+
+class Tiles(NamedTuple):
+    #: The two stages of the amax.
+    whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
+    finish: Tile = Tile()
+    #: The cast, without and with a transposed copy.
+    cast: Tile = Tile()
+    transposing: RowTile = RowTile(2048, 4, widest=64)
+
+
+_NVIDIA = Tiles(RowTile(16384, 16, widest=16384, per_core=4), Tile(4096, 8), Tile(4096, 4), RowTile(8192, 4, 128))
+
+TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(whole=ascend_rows(12, per_core=1))})
+
+
+def whole_tensor(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
+    """A few programs for each core, which loop over all the tiles."""
+    plan = tiled(profile, Tile(tile.block, tile.warps), rows, width)
+    return Plan(min(plan.programs, tile.per_core * profile.cores), *plan[1:])
+
+
+def transposing(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
+    """A program per tile, which is long enough both ways for whole cache lines."""
+    block, height = tile.widest, tile.block // tile.widest
+    programs = min(ceil_div(rows, height) * ceil_div(width, block), profile.max_programs)
+    return Plan(programs, block, tile.warps, rows=height)

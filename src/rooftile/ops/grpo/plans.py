@@ -1,0 +1,5 @@
+"""The tile of the objective's kernel, for each profile. It holds many values for each token."""
+
+from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
+
+TUNING = Tuning({"generic": Tile(512, 4), "sm80": Tile(1024, 8), "ascend-910b": ascend_tile(128)})

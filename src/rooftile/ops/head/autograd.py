@@ -1,0 +1,137 @@
+"""A head and its loss as one autograd Function. It has three ways to get the gradients.
+
+"formed": forward makes them while each chunk's logits are at hand, and backward only scales them.
+"held": forward keeps the last chunk's logits, and backward computes only the other chunks' again.
+"recomputed": backward makes a whole pass of its own.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import GenericAlias
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.head import launches
+from rooftile.ops.head.layer import Layer, Settings
+from rooftile.ops.head.loop import Pass
+from rooftile.ops.head.projection import LayerGradients
+from rooftile.ops.head.protocol import ChunkLoss, Form, Upstream
+from rooftile.runtime import library, operators, records
+
+L = TypeVar("L", bound=type[ChunkLoss])
+Way = Literal["formed", "held", "recomputed"]
+
+_PASSES: dict[type, Callable[..., tuple[Any, LayerGradients]]] = {}
+_scale = dispatch.HEAD.filler(launches.scale, launches.scale_in_pytorch)
+
+
+def chunk_loss(name: str) -> Callable[[L], L]:
+    """Decorates a `ChunkLoss`. A pass of it over a head becomes the operator `rooftile::name`."""
+
+    def decorate(kind: L) -> L:
+        def allocate(loss: Any, layer: Layer, form: Form, settings: Settings, _: Any, needs: list[bool]) -> Any:
+            return loss.allocate(layer.input, layer.input.shape[0]), tuple(map(library.allocate_if, needs, layer))
+
+        def run(
+            loss: Any, layer: Layer, form: Form, settings: Settings, upstream: _MaybeUpstream, needs: list[bool]
+        ) -> Any:
+            given = None if upstream[0] is None else Upstream(upstream[0], upstream[1])
+            return Pass(loss, layer, form, settings, needs).run(given)
+
+        rows = inspect.signature(kind.allocate).return_annotation
+        run.__annotations__ |= {"loss": kind, "return": GenericAlias(tuple, (rows, LayerGradients))}
+        _PASSES[kind] = operators.define(name, allocate)(run)
+        return kind
+
+    return decorate
+
+
+def apply(loss: ChunkLoss, layer: Layer, settings: Settings) -> tuple[Any, ...]:
+    """`loss.outputs`, differentiable by the layer's operands."""
+    needs = library.needs_gradients(*layer)
+    outputs: tuple[Any, ...] = _Head.apply(*layer, _Call(loss, loss.form(), settings, needs))
+    return outputs
+
+
+_MaybeUpstream = tuple[Tensor | None, Tensor | None]
+
+
+class _Call(NamedTuple):
+    loss: ChunkLoss
+    form: Form
+    settings: Settings
+    needs: list[bool]
+
+    def way(self, layer: Layer) -> Way:
+        if not any(self.needs):
+            return "recomputed"
+        # The weight's gradient is a sum over tokens, which a per-token upstream cannot scale afterwards. In fp16 it
+        # needs the loss scale too: with the divisor it underflows, and without it overflows.
+        must_wait = any(self.needs[1:]) and (self.form.per_token or self.settings.dtype == torch.float16)
+        # In a compiled graph the second output always gets an upstream.
+        if not must_wait and not (self.form.differentiable > 1 and torch.compiler.is_compiling()):
+            return "formed"
+        # Nothing may trace or offload a pass that leaves Python objects for backward.
+        may_hold = library.may_overwrite_saved() and operators.may_skip_dispatcher((layer, self))
+        return "held" if may_hold else "recomputed"
+
+    def run(self, layer: Layer, upstream: _MaybeUpstream) -> tuple[Any, LayerGradients]:
+        needs = [need and upstream[0] is not None for need in self.needs]
+        return _PASSES[type(self.loss)](self.loss, layer, self.form, self.settings, upstream, needs)
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> tuple[Tensor | None, ...]:
+        layer = Layer(input, weight, bias)
+        way, unit, formed, held = call.way(layer), None, None, None
+        if way == "formed":
+            unit = input.new_ones((), dtype=library.compute_dtype(input.dtype))
+            if call.settings.dtype == torch.float16 and call.form.divisor is not None:
+                # An upstream that cancels the divisor keeps the input's gradient from underflowing.
+                unit = (unit * call.form.divisor).nan_to_num(posinf=1)
+            rows, formed = call.run(layer, (unit, None))
+        elif way == "held":
+            held = Pass(call.loss, layer, call.form, call.settings, call.needs)
+            rows = held.hold()
+        else:
+            rows, _ = call.run(layer, (None, None))
+        ctx.save_for_backward(input, weight, bias, *records.tensors(call))
+        ctx.call, ctx.unit, ctx.formed, ctx.held = call, unit, formed, held
+        return library.differentiable_first(ctx, call.form.differentiable, call.loss.outputs(rows))
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], *grads: Tensor | None) -> library.Gradients:
+        layer, call = Layer(*saved[:3]), records.with_tensors(ctx.call, saved[3:])
+        first, second = grads[0], grads[1] if call.form.differentiable > 1 else None
+        if first is None:
+            if second is None:
+                return None, None, None, None
+            first = second.new_zeros(())
+        formed, held = ctx.formed, ctx.held
+        if not torch.compiler.is_compiling():
+            # Both are used up, so a repeated backward starts anew.
+            ctx.formed = ctx.held = None
+        if formed is not None and second is None:
+            return *_scaled(formed, first / ctx.unit, call), None
+        if held is not None:
+            return *held.release(Upstream(first, second)), None
+        return *call.run(layer, (first, second))[1], None
+
+
+def _scaled(formed: LayerGradients, factor: Tensor, call: _Call) -> library.Gradients:
+    """Times a scalar, or the input's alone times a value for each token. Eager mode does it in place."""
+    if factor.dim():
+        factor = factor.where(call.form.kept.flatten(), 0)[:, None]
+    if torch.compiler.is_compiling():
+        return tuple([None if g is None else (g.to(factor.dtype) * factor).to(g.dtype) for g in formed])
+    for gradient in records.tensors(formed):
+        if factor.dim():
+            gradient.mul_(factor)
+        else:
+            _scale(call.settings.backend, gradient, factor)
+    return formed

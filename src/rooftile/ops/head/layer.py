@@ -1,0 +1,52 @@
+"""A head's checked arguments."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
+
+
+class Layer(NamedTuple):
+    """The operands, with the input as rows. Each gets a gradient of its own dtype."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Settings(NamedTuple):
+    backend: Backend
+    #: Of the matmuls' operands, and of the logits.
+    dtype: torch.dtype
+    max_workspace_bytes: int | None = None
+    #: Whether a 16-bit weight's gradient is summed in fp32, however few the chunks.
+    accumulate_wide: bool = False
+    skip_ignored: bool = False
+
+
+def checked_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Layer:
+    """Autocast acts as on `F.linear`."""
+    checks.tensor("input", input, min_dims=1)
+    checks.tensor("linear_weight", linear_weight, device=input.device)
+    if linear_weight.dim() != 2 or linear_weight.shape[1] != input.shape[-1]:
+        needed = f"(classes, {input.shape[-1]})"
+        raise ValueError(f"linear_weight must have shape {needed}, got {tuple(linear_weight.shape)}")
+    input, linear_weight = library.autocast(input), library.autocast(linear_weight)
+    checks.tensor("linear_weight", linear_weight, (input.dtype,))
+    if linear_bias is not None:
+        checks.tensor("linear_bias", linear_bias, shape=linear_weight.shape[:1], device=input.device)
+        linear_bias = library.autocast(linear_bias)
+        checks.tensor("linear_bias", linear_bias, (input.dtype,))
+    return Layer(input.reshape(input.shape[:-1].numel(), input.shape[-1]), linear_weight, linear_bias)
+
+
+def checked_settings(
+    layer: Layer, backend: Backend, max_workspace_bytes: int | None, accum_dtype: torch.dtype | None, skip_ignored: bool
+) -> Settings:
+    if max_workspace_bytes is not None:
+        checks.integer("max_workspace_bytes", max_workspace_bytes, 1)
+    checks.one_of("accum_dtype", accum_dtype, (None, torch.float32))
+    return Settings(backend, layer.input.dtype, max_workspace_bytes, accum_dtype is not None, bool(skip_ignored))

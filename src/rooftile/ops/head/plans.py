@@ -1,0 +1,5 @@
+"""The tile of the kernel that scales gradients, for each profile."""
+
+from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
+
+TUNING = Tuning({"generic": Tile(), "sm80": Tile(4096, 4), "ascend-910b": ascend_tile(12)})

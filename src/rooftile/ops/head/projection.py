@@ -1,0 +1,147 @@
+"""The head's three matmuls, a chunk of tokens at a time."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from rooftile.matmul import dense
+from rooftile.ops.head import chunks
+from rooftile.ops.head.layer import Layer, Settings
+from rooftile.ops.head.protocol import Form
+from rooftile.runtime import library
+from rooftile.runtime.devices import is_capturing
+from rooftile.runtime.tiling import round_up
+
+# Rows of logits start on a cache line.
+_ROW_ALIGN = 64
+# cuBLAS runs up to five times slower unless the class count is a multiple of this, so the last few classes go apart.
+_CLASS_ALIGN = 8
+
+LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+class Projection:
+    """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
+
+    `needs` says which of the input, the weight and the bias get a gradient.
+    """
+
+    def __init__(self, layer: Layer, form: Form, settings: Settings, needs: list[bool]) -> None:
+        self.layer, self.settings, self.needs = layer, settings, needs
+        self.weight = layer.weight.to(settings.dtype)
+        self.bias = None if layer.bias is None else layer.bias.to(settings.dtype)
+        #: The visited tokens' numbers, unless all are visited; and which are kept, unless all visited ones are.
+        self.index: Tensor | None = None
+        self.mask: Tensor | None = form.kept.flatten()
+        lengths = [form.kept.shape[1]] * len(form.kept)
+        if settings.skip_ignored and not is_capturing(layer.input.device):
+            lengths, self.mask = form.kept.sum(1).tolist(), None
+        self.tokens = sum(lengths)
+        if self.tokens < len(layer.input):
+            self.index = form.kept.flatten().argsort(stable=True, descending=True)[: self.tokens]
+
+        classes = len(self.weight)
+        cut = classes // _CLASS_ALIGN * _CLASS_ALIGN
+        self._parts = [slice(cut, None), slice(cut)] if 0 < cut < classes else [slice(None)]
+        self._row_stride = round_up(max(1, classes), _ROW_ALIGN)
+        row_bytes, limit = self._row_stride * settings.dtype.itemsize, settings.max_workspace_bytes
+        #: Each chunk's place among the visited tokens, in groups of coupled ones.
+        self.groups = chunks.groups(lengths, form, row_bytes, limit, trains=any(needs[1:]))
+        self.spans = [span for group in self.groups for span in group]
+        self._accumulated = False
+
+    def scatter(self, values: Tensor) -> Tensor:
+        """A copy of the visited tokens' values, back among all tokens."""
+        if self.index is None:
+            return values.clone()
+        return values.new_zeros((len(self.layer.input), *values.shape[1:])).index_copy_(0, self.index, values)
+
+    def workspace(self, tokens: int) -> Tensor:
+        """Unfilled room for a chunk's logits. All chunks share it."""
+        return self._buffer[:tokens, : len(self.weight)]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        logits = self.workspace(len(hidden))
+        for part in self._parts:
+            dense.write(logits[:, part], hidden, self.weight[part].T, None if self.bias is None else self.bias[part])
+        return logits
+
+    def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
+        """Add a chunk's share of the gradients, given that of its logits."""
+        (d_input, d_weight, d_bias), hidden, factors = self._sums, chunk.hidden, chunk.row_factors
+        if d_input is not None:
+            d_hidden = d_input[chunk.visited] if self.index is None else d_input.new_empty(hidden.shape)
+            product = d_hidden if factors is None else factors.new_empty(hidden.shape)
+            for number, part in enumerate(self._parts):
+                (dense.add if number else dense.write)(product, grad[:, part], self.weight[part])
+            if factors is not None:
+                torch.mul(product, factors[:, None], out=d_hidden)
+            del product
+            if self.index is not None:
+                d_input.index_copy_(0, self.index[chunk.visited], d_hidden)
+        if d_weight is not None:
+            if factors is not None:
+                hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
+            for part in self._parts:
+                (dense.add if self._accumulated else dense.write)(d_weight[part], grad[:, part].T, hidden)
+        if d_bias is not None:
+            assert factors is None
+            d_bias += grad.sum(0, dtype=d_bias.dtype)
+        self._accumulated = True
+
+    def gradients(self) -> LayerGradients:
+        """It frees the workspace first, so the caller must hold no chunk."""
+        self.__dict__.pop("_buffer", None)
+        pairs = zip(self._sums, self.layer, strict=True)
+        d_input, d_weight, d_bias = (None if total is None or x is None else total.to(x.dtype) for total, x in pairs)
+        return d_input, d_weight, d_bias
+
+    @cached_property
+    def _buffer(self) -> Tensor:
+        return self.weight.new_empty((max(span.stop - span.start for span in self.spans), self._row_stride))
+
+    @cached_property
+    def _sums(self) -> LayerGradients:
+        (input, weight, _), wide = self.layer, library.compute_dtype(self.settings.dtype)
+        few = len(self.spans) <= chunks.NARROW_CHUNKS and not self.settings.accumulate_wide
+        allocate = input.new_empty if self.tokens == len(input) else input.new_zeros
+        d_input = allocate(input.shape) if self.needs[0] else None
+        allocate = weight.new_empty if self.tokens else weight.new_zeros
+        dtype = weight.dtype if few and weight.dtype == self.settings.dtype else wide
+        d_weight = allocate(weight.shape, dtype=dtype) if self.needs[1] else None
+        return d_input, d_weight, weight.new_zeros(len(weight), dtype=wide) if self.needs[2] else None
+
+
+class Span:
+    """Some adjacent visited tokens."""
+
+    def __init__(self, projection: Projection, visited: slice) -> None:
+        self.projection, self.visited = projection, visited
+        #: Where they are among all tokens.
+        self.place: slice | Tensor = visited if projection.index is None else projection.index[visited]
+
+    def take(self, values: Tensor) -> Tensor:
+        """These tokens' part of values for all tokens. A scalar stands for every token."""
+        return values[self.place] if values.dim() else values
+
+
+class Chunk(Span):
+    """Tokens whose logits fit the workspace."""
+
+    def __init__(self, projection: Projection, visited: slice, backward_follows: bool) -> None:
+        super().__init__(projection, visited)
+        #: Whether the workspace will be as `forward` leaves it when `backward` comes.
+        self.backward_follows = backward_follows
+        input, place = projection.layer.input, self.place
+        hidden = input[place] if isinstance(place, slice) else input.index_select(0, place)
+        hidden = hidden.to(projection.settings.dtype)
+        # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
+        mask = projection.mask
+        self.hidden = hidden if mask is None else hidden.where(mask[visited, None], 0).contiguous()
+        #: A loss may set these. They scale the rows of the gradient that it returns, at no cost.
+        self.row_factors: Tensor | None = None
+
+    @cached_property
+    def logits(self) -> Tensor:
+        return self.projection.project(self.hidden)

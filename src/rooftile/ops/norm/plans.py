@@ -1,0 +1,55 @@
+"""How the norms' kernels are tiled, for each profile."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import MIN_ROW, Plan, RowTile, Tile, Tuning, ascend_rows, ascend_tile, ceil_div
+
+
+class Tiles(NamedTuple):
+    #: Kernels that sum along rows.
+    norm: RowTile = RowTile(2048, 4, widest=4096)
+    norm_backward: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
+    #: Kernels that need no whole row.
+    columns: RowTile = RowTile(2048, 4, widest=1024)
+    columns_backward: RowTile = RowTile(2048, 4, widest=1024, per_core=2)
+    #: Any of those on rows off 16-byte boundaries, whose narrow loads spread a short row over many warps.
+    unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
+    #: The kernel that adds up the parameters' partial gradients.
+    partials: Tile = Tile()
+
+    def for_pass(self, backward: bool, whole_rows: bool, aligned: bool) -> RowTile:
+        if not aligned:
+            tile = self.unaligned if whole_rows else self.unaligned._replace(widest=self.unaligned.block)
+            return tile if backward else tile._replace(per_core=0)
+        if whole_rows:
+            return self.norm_backward if backward else self.norm
+        return self.columns_backward if backward else self.columns
+
+
+_NVIDIA = Tiles(
+    norm=RowTile(2048, 2, widest=32768),
+    norm_backward=RowTile(4096, 4, widest=16384, per_core=2),
+    columns=RowTile(4096, 4, widest=1024),
+    columns_backward=RowTile(2048, 4, widest=1024, per_core=4),
+    unaligned=RowTile(1024, 2, widest=4096, per_core=8),
+    partials=Tile(4096, 8),
+)
+# cuTile spends more on a program's addresses, and is freer with registers.
+_CUTILE = _NVIDIA._replace(
+    norm=RowTile(4096, 4, widest=32768, registers=80), norm_backward=RowTile(4096, 8, widest=16384, per_core=2)
+)
+_AMD = Tiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
+_LOOPING = ascend_rows(24, per_core=1)
+_ASCEND = Tiles(ascend_rows(12), _LOOPING, ascend_rows(12)._replace(widest=1024), _LOOPING, _LOOPING, ascend_tile(12))
+
+TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND}, cutile={"sm80": _CUTILE})
+
+
+@lru_cache(256)
+def column_sums(profile: Profile, tile: Tile, *shapes: tuple[int, ...]) -> Plan:
+    """A program per strip of columns of each matrix. A tall one gets narrow strips, which spread it over the cores."""
+    block = tile.block // MIN_ROW if max(shapes, key=lambda shape: shape[1])[0] <= MIN_ROW else MIN_ROW
+    strips = sum(ceil_div(width, block) for _, width in shapes)
+    return Plan(min(strips, profile.max_programs), block, tile.warps, rows=tile.block // block)

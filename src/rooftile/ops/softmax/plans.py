@@ -1,0 +1,130 @@
+"""How softmax's kernels are tiled, for each profile. A line is what one softmax runs over."""
+
+from typing import NamedTuple
+
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import (
+    MIN_BLOCK,
+    Plan,
+    RowTile,
+    Tile,
+    Tuning,
+    ascend_rows,
+    ceil_div,
+    next_power_of_2,
+    round_up,
+)
+
+#: The most programs that share one line.
+MAX_PARTS = 256
+# The columns that a program takes of a softmax over a middle dimension.
+_STRIP = 64
+
+
+class TeamTile(NamedTuple):
+    """For programs that each read a part of a line twice, and wait for each other in between."""
+
+    block: int
+    warps: int
+    #: What one of them reads, so that the parts in flight fit L2.
+    part_bytes: int
+    #: A line of fewer parts fits L2 as it is, and a team of more loses too much by waiting.
+    fewest: int
+    most: int
+
+
+class Tiles(NamedTuple):
+    #: Rows that a program holds whole, on and off 16-byte boundaries.
+    softmax: RowTile = RowTile(2048, 4, widest=4096)
+    unaligned: RowTile = RowTile(1024, 2, widest=2048)
+    #: The largest tiles for reading a wide row, or a strip of columns, twice.
+    twice: Tile = Tile()
+    strips: Tile = Tile()
+    #: The tile for parts of lines, where lines are too few to fill the device.
+    parts: Tile = Tile(2048, 2)
+    #: A row that is read twice gets a block of one element for this many of its bytes. Fewer keep fewer rows in L2.
+    twice_bytes: int = 8
+    #: Where these are set, a longer row or strip gets a team.
+    row_team: TeamTile | None = None
+    strip_team: TeamTile | None = None
+    #: How often a member asks after the others before it reduces their parts itself, so that it never hangs.
+    patience: int = 1000
+
+
+_NVIDIA = Tiles(RowTile(4096, 4, 8192), RowTile(1024, 2, 4096), Tile(32768, 32), Tile(16384, 16), Tile(4096, 4))
+_HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
+_AMD = Tiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
+# cuTile has no eviction hints.
+_CUTILE = _NVIDIA._replace(twice_bytes=4)
+
+TUNING = Tuning(
+    {
+        "generic": Tiles(),
+        "sm80": _NVIDIA,
+        "sm90": _HOPPER,
+        "gfx942": _AMD,
+        "ascend-910b": Tiles(ascend_rows(12), ascend_rows(24)),
+    },
+    cutile={"sm80": _CUTILE, "sm90": _CUTILE._replace(row_team=TeamTile(4096, 4, 32768, 8, 64))},
+)
+
+
+class Lines(NamedTuple):
+    """The plan of a kernel that reads each line twice."""
+
+    plan: Plan
+    #: The length that one program takes.
+    span: int
+    #: Whether the programs that share a line wait for each other, within one launch.
+    team: bool = False
+
+
+def long_rows(profile: Profile, tiles: Tiles, rows: int, width: int, element_bytes: int) -> Lines:
+    """The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2."""
+    if team := _team(profile, tiles.row_team, rows, width, 1, element_bytes):
+        return team
+    block = min(tiles.twice.block, max(2 * MIN_BLOCK, next_power_of_2(width * element_bytes) // tiles.twice_bytes))
+    warps = min(tiles.twice.warps, block // (2 * MIN_BLOCK)) or 1
+    plan, span, _ = _split(profile, tiles, Tile(block, warps), rows, width, 1)
+    # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.
+    if plan.block == plan.warps * 2 * MIN_BLOCK and plan.warps >= 16 and width % 16 == 0:
+        plan = plan._replace(registers=profile.lane_registers // 64)
+    return Lines(plan, span)
+
+
+def strips(profile: Profile, tiles: Tiles, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
+    """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
+    # Short lines leave room for a wider strip.
+    strip = min(next_power_of_2(across), max(_STRIP, min(MIN_BLOCK, 4096 // next_power_of_2(length))))
+    block = min(tiles.strips.block, max(4 * MIN_BLOCK, next_power_of_2(length * strip * element_bytes) // 16))
+    tile = Tile(block, min(tiles.strips.warps, max(1, block // (4 * MIN_BLOCK))))
+    lines = stacks * ceil_div(across, strip)
+    team = _team(profile, tiles.strip_team, lines, length, strip, element_bytes)
+    plan, span, together = team or _split(profile, tiles, tile, lines, length, strip)
+    return Lines(plan._replace(block=strip, rows=plan.block // strip), span, together)
+
+
+def _team(
+    profile: Profile, tile: TeamTile | None, lines: int, length: int, strip: int, element_bytes: int
+) -> Lines | None:
+    """For lines that would outgrow L2 with one on each core. A team must fit the device with room to spare."""
+    if tile is None or not profile.teams:
+        return None
+    wanted = ceil_div(length * strip * element_bytes, tile.part_bytes)
+    span = round_up(ceil_div(length, wanted), max(1, tile.block // strip if strip > 1 else MIN_BLOCK))
+    parts = ceil_div(length, span)
+    if not tile.fewest <= parts <= min(tile.most, profile.cores // 2):
+        return None
+    if 2 * lines <= profile.cores or lines * parts > profile.max_programs:
+        return None
+    return Lines(Plan(lines * parts, tile.block, tile.warps), span, True)
+
+
+def _split(profile: Profile, tiles: Tiles, tile: Tile, lines: int, length: int, strip: int) -> Lines:
+    """A program per line, or several where lines are too few to fill the device."""
+    parts = 1
+    if 2 * lines <= profile.cores and length * strip > 2 * tiles.twice.block:
+        tile, parts = tiles.parts, min(MAX_PARTS, 8 * profile.cores // lines)
+    # A program counts its elements in 32 bits.
+    span = round_up(ceil_div(length, max(parts, ceil_div(length, 2**30))), tile.block // strip)
+    return Lines(Plan(min(lines * ceil_div(length, span), profile.max_programs), *tile), span)

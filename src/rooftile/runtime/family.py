@@ -1,0 +1,79 @@
+"""A family is a set of kernels, with a module for each language. This is how its ops reach them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from rooftile.runtime import operators, records
+from rooftile.runtime.backends import Backend, Language
+from rooftile.runtime.devices import profile_for
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import Tuning
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Fill = Callable[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class Family(Generic[T]):
+    tuning: Tuning[T]
+    #: Each is imported on first use, so that rooftile itself needs only PyTorch.
+    modules: dict[Language, str]
+
+    def launcher(self, language: Language, device: torch.device) -> Launcher[T]:
+        return _launcher(self, language, device, profile_for(device))
+
+    def filler(self, with_kernels: Fill, in_pytorch: Fill | None = None) -> Fill:
+        """One `fill(backend, outputs, *args)` for all back ends. The first argument is a tensor.
+
+        It calls `with_kernels(launcher, outputs, *args)` or `in_pytorch(outputs, *args)`. Those may leave out any last
+        arguments that only say what to allocate.
+        """
+        count = len(inspect.signature(with_kernels).parameters) - 2
+
+        def fill(backend: Backend, outputs: Any, *args: Any) -> None:
+            if backend == "torch":
+                assert in_pytorch is not None
+                return in_pytorch(outputs, *args[:count])
+            launcher = self.launcher(backend, args[0].device)
+            if not launcher.profile.widen_bf16:
+                return with_kernels(launcher, outputs, *args[:count])
+            wide_outputs, *wide_args = records.map_tensors(_widen_bf16, (outputs, *args[:count]))
+            with_kernels(launcher, wide_outputs, *wide_args)
+            for output, result in zip(records.tensors(outputs), records.tensors(wide_outputs), strict=True):
+                if result is not output:
+                    output.copy_(result)
+
+        return fill
+
+    def operator(self, with_kernels: Fill, in_pytorch: Fill | None = None) -> Callable[[F], F]:
+        """Make `allocate(backend, *args)` an operator of its name, whose outputs a `filler` fills."""
+        fill = self.filler(with_kernels, in_pytorch)
+
+        def decorate(allocate: F) -> F:
+            @functools.wraps(allocate)
+            def run(backend: Backend, *args: Any) -> Any:
+                outputs = allocate(backend, *args)
+                fill(backend, outputs, *args)
+                return outputs
+
+            return cast(F, operators.define(allocate.__name__.removeprefix("_"), allocate)(run))
+
+        return decorate
+
+
+@functools.lru_cache(256)
+def _launcher(family: Family[T], language: Language, device: torch.device, profile: Profile) -> Launcher[T]:
+    return Launcher(import_module(family.modules[language]), device, profile, family.tuning.tiles(profile, language))
+
+
+def _widen_bf16(x: Tensor) -> Tensor:
+    return x.float() if x.dtype == torch.bfloat16 else x

@@ -1,0 +1,91 @@
+"""Our head in the place of TRL's function. These need no trainer, and so no `datasets`."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import DEVICE, equal, error, randn
+
+import rooftile
+from rooftile.integrations import trl as hook
+
+original = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
+pytestmark = pytest.mark.usefixtures("backend")
+OPTIONAL = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
+
+
+@pytest.fixture
+def utils(monkeypatch):
+    """Stands for the module that holds TRL's function."""
+    module = SimpleNamespace(_ChunkedLogProbFunction=original)
+    monkeypatch.setattr(hook, "import_module", lambda name: module)
+    rooftile.patch_trl()
+    return module
+
+
+def run(function, hidden, weight, tokens, outputs=(), bias=None, scored=None):
+    return function.apply(hidden, weight, bias, tokens, 0.7, 128, 9.0, 1.2, ("log_probs", *outputs), None, scored)
+
+
+def exactly(hidden, weight, bias, tokens):
+    z = torch.nn.functional.linear(hidden, weight, bias)
+    log_p = (9 * torch.tanh(z * 1.2 / 9) / 0.7).log_softmax(1)
+    return log_p.gather(1, tokens[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)
+
+
+def test_every_output_equals_trls(utils, monkeypatch):
+    hidden, weight = randn(9, 8), randn(20, 8)
+    tokens = (hidden @ weight.T).argmax(1).where(torch.arange(9, device=DEVICE) < 5, 0)
+    expected = [run(original, hidden, weight, tokens, outputs) for outputs in [(), OPTIONAL, OPTIONAL[1::2]]]
+    monkeypatch.setattr(utils._ChunkedLogProbFunction, "original", None)
+    found = [run(utils._ChunkedLogProbFunction, hidden, weight, tokens, x) for x in [(), OPTIONAL, OPTIONAL[1::2]]]
+    torch.testing.assert_close(found, expected)
+
+
+def test_what_is_passed_on_and_unpatching(utils):
+    hidden, weight, tokens = randn(3, 8), randn(20, 8), torch.arange(3, device=DEVICE)
+    rooftile.patch_trl()
+    equal(*(run(f, hidden, weight, tokens, scored=tokens[:, None]) for f in (utils._ChunkedLogProbFunction, original)))
+    rooftile.unpatch_trl()
+    assert utils._ChunkedLogProbFunction is original
+
+
+def test_a_policy_and_an_equal_reference_agree_to_the_bit(utils, profile):
+    profile("sm90")
+    tokens, classes, width = (5, 320, 64) if DEVICE.type == "cpu" else (5000, 151936, 896)
+    hidden, weight = randn(tokens, width, dtype=torch.bfloat16), randn(classes, width, dtype=torch.bfloat16, scale=0.2)
+    labels = torch.randint(classes, (tokens,), device=DEVICE)
+    with torch.no_grad():
+        reference = run(utils._ChunkedLogProbFunction, hidden, weight, labels)[0]
+    for outputs, trains in itertools.product([(), OPTIONAL[:1], OPTIONAL[2:], OPTIONAL], [False, True]):
+        operands = hidden.requires_grad_(), weight.requires_grad_(trains), labels
+        equal(run(utils._ChunkedLogProbFunction, *operands, outputs)[0].detach(), reference)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "autocast"),
+    [("fff", True), ("bff", True), ("bbf", False), ("bfb", False), ("fff", False)],
+    ids=["autocast", "bf16 hidden", "fp32 bias", "fp32 head", "fp32"],
+)
+def test_gradients_keep_their_parameters_precision(dtypes, autocast, utils):
+    kinds = [{"f": torch.float32, "b": torch.bfloat16}[letter] for letter in dtypes]
+    operands = [
+        randn(*shape, dtype=kind, scale=0.5) for shape, kind in zip([(33, 16), (200, 16), (200,)], kinds, strict=True)
+    ]
+    tokens, upstream = torch.randint(200, (33,), device=DEVICE), [randn(33), randn(33)]
+
+    def gradients(function, operands):
+        operands = [x.detach().requires_grad_() for x in operands]
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=autocast):
+            outputs = function(*operands)[:2]
+        return torch.autograd.grad(outputs, operands, [g.to(outputs[0].dtype) for g in upstream])
+
+    ours = gradients(lambda h, w, b: run(utils._ChunkedLogProbFunction, h, w, tokens, OPTIONAL, b), operands)
+    exact = gradients(lambda *x: exactly(*x, tokens), [x.double() for x in operands])
+    narrow = autocast or kinds[0] == torch.bfloat16
+    plain = gradients(lambda *x: exactly(*(y.bfloat16() if narrow else y for y in x), tokens), operands)
+    for found, theirs, expected, kind in zip(ours, plain, exact, kinds, strict=True):
+        assert found.dtype == kind
+        assert error(found, expected) <= max(1e-5, 2 * error(theirs, expected))
+        assert kind == torch.bfloat16 or not torch.equal(found, found.bfloat16().float())
