@@ -4,7 +4,10 @@ import torch
 import transformers
 from harness import DEVICE, errors
 
+import rooftile
+
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2, "output_router_logits": True}
+LATENT_ATTENTION = {"num_key_value_heads": 2, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 16}
 # Each family's options, and the parts that it gets.
 FAMILIES = {
     "Llama": ({}, "head norm residual mlp rope"),
@@ -20,22 +23,42 @@ FAMILIES = {
     "Cohere": ({"logit_scale": 2.5}, "head mlp"),
     "Olmo2": ({}, "head norm mlp rope"),
     "GptOss": (EXPERTS, "head norm residual"),
+    # A bias on the keys gets a gradient of zero, which has no relative error.
+    "OPT": ({"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "enable_bias": False}, "head"),
+    "Mamba": ({"state_size": 4}, "head norm"),
+    "DeepseekV3": (LATENT_ATTENTION, "head norm residual mlp"),
+    "GPTNeoX": ({"attention_bias": False}, "head rope"),
+    "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
 }
 CLASSES = 50
+# How often a tiny Llama runs each part's op in a step.
+EVERYTHING = {"head": 1, "norm": 5, "residual": 2, "mlp": 2, "rope": 2}
 
 
 def tiny(family="Llama", **options):
     """Every parameter is random, so that a norm's weight matters."""
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    own = FAMILIES[family][0] if family in FAMILIES else {}
     config = getattr(transformers, f"{family}Config")(
-        **{"vocab_size": CLASSES, "num_hidden_layers": 2, "head_dim": 16} | sizes | ids | FAMILIES[family][0] | options
+        **{"vocab_size": CLASSES, "num_hidden_layers": 2, "head_dim": 16} | sizes | ids | own | options
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(DEVICE).train()
+
+
+def loaded(folder, family="Llama", **options):
+    """A tiny model as users get one: from disk, in evaluation mode, and with transformers' own defaults."""
+    tiny(family, **options).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
+
+
+def patched(model, **options):
+    rooftile.patch(model, **options)
+    return model
 
 
 def batch(length=7):
@@ -52,6 +75,18 @@ def results(model, call=None, **changes):
     loss = (model if call is None else call)(**batch() | changes)[0]
     loss.backward()
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def trainer(model, folder, arguments=None, **options):
+    """For two steps of two micro-batches each. It evaluates on the rows that it trains on."""
+    rows = torch.randint(3, CLASSES, (8, 6), generator=torch.Generator().manual_seed(1))
+    data = [{"input_ids": x, "labels": x.where(torch.arange(6) > i % 4, -100)} for i, x in enumerate(rows)]
+    steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "optim": "sgd"}
+    quiet = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False, "use_cpu": DEVICE.type == "cpu"}
+    arguments = transformers.TrainingArguments(
+        folder, learning_rate=0.1, per_device_eval_batch_size=4, **steps, **quiet, **arguments or {}
+    )
+    return transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data, **options)
 
 
 def same(found, expected, bound=1e-5):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
+from rooftile.integrations import _compat
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.arguments import checked_targets
 from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
@@ -33,15 +34,17 @@ def patch_trl() -> None:
         version = "none"
     if not version.startswith(_VERSION):
         raise RuntimeError(f"patch_trl needs TRL {_VERSION}x, got {version}: pip install 'trl=={_VERSION}*'")
-    utils: Any = import_module("trl.trainer.utils")
-    if not isinstance(utils._ChunkedLogProbFunction, _Head):
-        utils._ChunkedLogProbFunction = _Head(utils._ChunkedLogProbFunction)
+    utils = import_module(_compat.TRL_HEAD_MODULE)
+    current = getattr(utils, _compat.TRL_HEAD)
+    if not isinstance(current, _Head):
+        setattr(utils, _compat.TRL_HEAD, _Head(current))
 
 
 def unpatch_trl() -> None:
-    utils: Any = import_module("trl.trainer.utils")
-    if isinstance(utils._ChunkedLogProbFunction, _Head):
-        utils._ChunkedLogProbFunction = utils._ChunkedLogProbFunction.original
+    utils = import_module(_compat.TRL_HEAD_MODULE)
+    current = getattr(utils, _compat.TRL_HEAD)
+    if isinstance(current, _Head):
+        setattr(utils, _compat.TRL_HEAD, current.original)
 
 
 class _Head:
@@ -51,7 +54,7 @@ class _Head:
     def apply(self, *args: Any) -> Any:
         hidden, weight, bias, tokens, temperature, _, softcap, logit_scale, outputs, *restrictions = args
         # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
-        sharded = hasattr(weight, "ds_id") or is_dtensor(weight)
+        sharded = hasattr(weight, _compat.ZERO3_MARK) or is_dtensor(weight)
         if sharded or any(x is not None for x in restrictions) or not set(outputs) <= _OUTPUTS:
             return self.original.apply(*args)
         backend = dispatch.select("linear_token_logprobs", hidden)

@@ -17,7 +17,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel,
 import rooftile
 
 # gloo cannot reduce-scatter on a GPU, and NCCL needs one for each rank.
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.skipif(DEVICE.type != "cpu", reason="needs gloo's CPU ops")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("ranks"),
+    pytest.mark.skipif(DEVICE.type != "cpu", reason="needs gloo's CPU ops"),
+]
 
 
 def own_batch(rank):
@@ -63,6 +67,7 @@ def data_parallel(how, tied, patch_first, family="Llama"):
         output = call(**own_batch(dist.get_rank()))
         output.loss.backward()
         assert output.logits is None
+        assert "skip_logits" in repr(output[1])
         torch.testing.assert_close(output.loss, losses[dist.get_rank()])
         same(gradients(model), gradients(plain))
 
@@ -86,11 +91,13 @@ def mixed_precision():
         model = tiny()
         for unit in *model.model.layers, model.lm_head, model:
             fully_shard(unit, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-        patch(model)
+        report = patch(model)
         loss = model(**batch()).loss
         loss.backward()
         losses.append({"loss": loss.detach()} | gradients(model))
     same(*losses, 0.05)
+    assert len(report.ran) == len(report.patched)
+    assert not report.fell_back
 
 
 @pytest.mark.parametrize("ranks", [2], indirect=True)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from rooftile.integrations import _compat
 
 
 class Deferred:
-    """Any use that a subclass does not take over computes the tensor, and goes on with that."""
+    """A subclass takes over the uses that it can put off. Any other use computes the tensor and goes on with it."""
 
     def compute(self) -> Tensor:
         raise NotImplementedError
@@ -25,14 +26,14 @@ class Deferred:
 
 
 def computed(tree: Any) -> Any:
-    return tree_map_only(Deferred, lambda x: x.compute(), tree)
+    return _compat.tree_map_only(Deferred, lambda x: x.compute(), tree)
 
 
 def _computing(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.compute(), name)(*args)
 
 
-# Python looks operators up on the class, past `__getattr__`.
+# Python looks operators up on the class, so `__getattr__` never sees them.
 for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "neg", "matmul"):
     setattr(Deferred, f"__{_name}__", _computing(f"__{_name}__"))
 for _name in ("getitem", "setitem", "len", "lt", "le", "gt", "ge", "eq", "ne"):

@@ -1,122 +1,169 @@
-"""Giving one module instance a new `forward`, and trying its own on the CPU."""
+"""Giving one module instance a new `forward`, which survives copying, pickling and other libraries' wrappers."""
 
 import inspect
 from collections.abc import Callable
-from functools import partial
-from types import CellType, FunctionType
+from functools import cache, partial
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-_MARK = "_rooftile_forward"
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers.report import Activity
+from rooftile.nn import Fp8Linear
+
+_LINEAR_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, Fp8Linear)}
 
 
-class Unsuited(Exception):
-    """Why a module is left as it is."""
+class Patch:
+    """A module's new forward, with what the probe found out. This base class only passes calls on.
+
+    A patch is copied and pickled with its module, so it should refer to no other part of the model.
+    """
+
+    #: What the report says that the module runs.
+    note = ""
+    #: The forward that something else had given the instance before us.
+    previous: Callable[..., Any] | None = None
+
+    def __init__(self) -> None:
+        self.activity = Activity()
+
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.original(module)(*args, **kwargs)
+
+    def original(self, module: Any) -> Callable[..., Any]:
+        """What the module would run without this patch."""
+        return partial(type(module).forward, module) if self.previous is None else self.previous
+
+    def obstacle(self, module: Any) -> str | None:
+        """Why our op would not equal the module's own code at present, if it would not."""
+        return None
+
+    def applies(self, module: Any) -> bool:
+        """Whether this call should run our op. It is asked on each call, since a model can change at any time."""
+        if not module.training:
+            return False
+        obstacle = self.obstacle(module)
+        if obstacle is not None:
+            self.activity.fell_back(obstacle)
+        return obstacle is None
+
+    def undo(self, module: Any) -> None:
+        """Revert whatever was installed beside the forward."""
 
 
-def install(module: Module, function: Callable[..., Any], *args: Any) -> None:
-    """Make `function(module, *args, ...)` the forward. Unlike a closure, a partial is copied and pickled with it."""
-    forward: Any = partial(function, module, *args)
-    # Trainer and `generate` read the signature. Annotations might not pickle.
-    parameters = inspect.signature(module.forward).parameters.values()
-    forward.__signature__ = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    vars(module).update({_MARK: (forward, vars(module).get("forward")), "forward": forward})
-
-
-def installed(module: Module) -> Callable[..., Any] | None:
-    """The function that `install` was given."""
-    return vars(module)[_MARK][0].func if _MARK in vars(module) else None
-
-
-def is_ours(module: Module, forward: Any) -> bool:
-    return _MARK in vars(module) and forward is vars(module)[_MARK][0]
-
-
-def is_wrapped(module: Module) -> bool:
-    """Whether someone else has put a forward around ours."""
-    return _MARK in vars(module) and vars(module).get("forward") is not vars(module)[_MARK][0]
-
-
-def has_hooks(module: Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
-def is_plain_linear(module: Any) -> bool:
-    """Whether its class and hooks leave it to multiply by its weight and add its bias."""
-    return type(module) is torch.nn.Linear and not has_hooks(module) and type(module.weight) is torch.nn.Parameter
-
-
-def runs_only(module: Module, function: Callable[..., Any]) -> bool:
-    """Whether a call of the module reaches `function` with nothing around it."""
-    return installed(module) is function and not is_wrapped(module) and not has_hooks(module)
+def install(module: Module, patch: Patch) -> None:
+    patches = vars(module).setdefault("_rooftile_patches", [])
+    patch.previous = foreign_forward(module)
+    patches.append(patch)
+    # Trainer and `generate` read the signature. Its annotations are dropped, because they might not pickle.
+    parameters = {"self": inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)}
+    parameters |= inspect.signature(module.forward).parameters
+    signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
+    vars(module).update(forward=_method(module, len(patches) - 1, signature), __getstate__=partial(_state, module))
 
 
 def uninstall(module: Module) -> None:
-    """Another's wrapper holds on to our forward, so that one stays, and only passes its calls on."""
-    wrapped, (forward, previous) = is_wrapped(module), vars(module).pop(_MARK)
-    if wrapped:
-        original = previous or partial(type(module).forward, module)
-        forward.__setstate__((original, (), {}, vars(forward)))
-    elif previous is None:
-        del module.forward
-    else:
-        module.forward = previous
+    patches = vars(module).get("_rooftile_patches", [])
+    for patch in reversed(patches):
+        patch.undo(module)
+    while patches and outermost(module) is patches[-1]:
+        vars(module)["forward"] = patches.pop().previous
+    if vars(module).get("forward") is None:
+        vars(module).pop("forward", None)
+        patches.clear()
+    # Something has wrapped the patches that are left, and will go on calling them. They pass its calls on.
+    for index, patch in enumerate(patches):
+        patches[index] = Patch()
+        patches[index].previous = patch.previous
+    if not patches:
+        vars(module).pop("_rooftile_patches", None)
+        if getattr(vars(module).get("__getstate__"), "func", None) is _state:
+            del vars(module)["__getstate__"]
 
 
-def require_own_forward(module: Module, arguments: int | None = None) -> None:
-    if "forward" in vars(module):
-        raise Unsuited("something else has replaced its forward")
-    if arguments is not None and len(inspect.signature(module.forward).parameters) != arguments:
-        raise Unsuited("its forward takes further arguments")
+def patch_behind(module: Any, forward: Any) -> Patch | None:
+    """The patch that `forward` runs, if it is one that `install` gave to this module."""
+    if not _is_ours(forward):
+        return None
+    patch: Patch = module._rooftile_patches[forward.__func__.index]
+    return patch
 
 
-def under_decorators(function: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of a decorated function, in which the decorators call `change(the innermost)`."""
-    inner, cells = getattr(function, "__wrapped__", None), function.__closure__ or ()
-    if inner is None:
-        return change(function)
-    # A decorator's wrapper finds the function in its closure.
-    if not any(cell.cell_contents is inner for cell in cells):
-        raise Unsuited("a decorator hides its forward")
-    cells = tuple(CellType(under_decorators(inner, change)) if c.cell_contents is inner else c for c in cells)
-    return rebuilt(function, function.__globals__, cells)
+def outermost(module: Module) -> Patch | None:
+    """The patch that a call of the module reaches first, unless another's forward comes before it."""
+    return patch_behind(module, vars(module).get("forward"))
 
 
-def rebuilt(function: Any, scope: dict[str, Any], cells: tuple[CellType, ...] | None) -> Any:
-    twin = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+def latest(module: Any) -> Patch:
+    """The patch that a patched module got last, whatever has wrapped it since."""
+    patch: Patch = module._rooftile_patches[-1]
+    return patch
 
 
-def run_copy(module: Module, *args: Any, forward: Any = None, **replaced: Tensor | Module) -> Any:
-    """The module's own forward in training mode, on a shallow copy with some parameters or children replaced."""
-    # FSDP's classes cannot be copied in the usual way.
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), training=True, _parameters=dict(module._parameters), _modules=dict(module._modules))
-    vars(twin).update(_buffers={name: x if x is None or x.is_meta else x.cpu() for name, x in module._buffers.items()})
-    for name, value in replaced.items():
-        vars(twin)["_modules" if isinstance(value, Module) else "_parameters"][name] = value
-    try:
-        with torch.random.fork_rng([]), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return (forward or type(module).forward)(twin, *args)
-    except Exception as error:
-        raise Unsuited(f"its forward does not run on a small CPU input ({type(error).__name__})") from error
+def foreign_forward(module: Module) -> Any:
+    """The instance's forward, unless that is its class's or the Hub's version of the same."""
+    forward = vars(module).get("forward")
+    if forward is None or _compat.is_hub_forward(module, forward):
+        return None
+    return None if isinstance(forward, MethodType) and forward.__func__ is type(module).forward else forward
 
 
-def sample(*shape: int) -> Tensor:
-    """Normal values that depend only on the shape."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-
-
-def agrees(found: Any, expected: Tensor) -> bool:
-    """Row by row. In 16 bits nearly every element must be equal, which tells where a formula rounds."""
-    if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
+def is_plain_linear(module: Any, kind: type[torch.nn.Linear] = torch.nn.Linear) -> bool:
+    """Whether the module is of just that class, and a call of it only multiplies by its weight and adds its bias."""
+    if type(module) is not kind or type(module.weight) is not torch.nn.Parameter:
         return False
-    off = (found.double() - expected).abs() > 1e-5 * expected.abs().amax(-1, keepdim=True)
-    return bool(off.float().mean() <= 0.01)
+    if kind.forward is not _LINEAR_FORWARDS[kind]:
+        return False
+    patch = outermost(module)
+    return not _compat.has_hooks(module) and (foreign_forward(module) if patch is None else patch.previous) is None
+
+
+def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType:
+    """A bound method that runs the module's patch number `index`.
+
+    Its function finds the patch on the module. So a wrapper around the function, such as accelerate's, serves each copy
+    of a model with that copy's own weights.
+    """
+
+    def rooftile_forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return module._rooftile_patches[index].forward(module, *args, **kwargs)
+
+    rooftile_forward.__code__ = _code_for(module.__class__, rooftile_forward.__code__)
+    rooftile_forward.__name__ = "forward"
+    vars(rooftile_forward).update(index=index, __signature__=signature)
+    # With `use_kernels`, transformers would replace the forward at each change between training and evaluation.
+    _compat.exempt_from_hub(type(module), _is_patched)
+    return MethodType(rooftile_forward, module)
+
+
+@cache
+def _code_for(kind: type, code: CodeType) -> CodeType:
+    """torch.compile allows a code object only a few compilations, so each class of module gets its own."""
+    return code.replace()
+
+
+def _is_ours(forward: Any) -> bool:
+    # A wrapper may copy our function's name and attributes, but never its code.
+    function = forward.__func__ if isinstance(forward, MethodType) else None
+    return isinstance(function, FunctionType) and function.__code__.co_name == "rooftile_forward"
+
+
+def _state(module: Module) -> dict[str, Any]:
+    """For pickling. A bound method is pickled by name, so ours would be loaded as the class's forward."""
+    state = type(module).__getstate__(module)
+    return {name: _PickledMethod(x) if _is_ours(x) else x for name, x in state.items()}
+
+
+class _PickledMethod(partial[Any]):
+    """It can be called too, because `copy.copy` puts it in the copy as it is."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        method: Any = self.func
+        return _method, (method.__self__, method.__func__.index, method.__func__.__signature__)
+
+
+def _is_patched(module: Module) -> bool:
+    return "_rooftile_patches" in vars(module)

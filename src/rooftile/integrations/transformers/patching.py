@@ -1,39 +1,17 @@
-"""`patch`, `unpatch` and the report."""
+"""`patch` and `unpatch`."""
 
-from collections import Counter
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.nn import Module
 
-from rooftile.integrations.transformers import forwards, layers, residual, rotary
-from rooftile.integrations.transformers.head import causal_lm_loss, has_head, patch_head
+from rooftile.integrations.transformers import forwards, head, mixed_precision, mlp, norm, residual, rotary
+from rooftile.integrations.transformers.report import Entry, PatchReport
+from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
+__all__ = ["PatchReport", "patch", "unpatch"]
 
-class Entry(NamedTuple):
-    #: "head", "norm", "residual", "mlp" or "rope".
-    part: str
-    #: The module's name in the model, and its class's.
-    name: str
-    kind: str
-    #: What it now runs, or why it was skipped.
-    note: str
-
-
-@dataclass(frozen=True)
-class PatchReport:
-    patched: tuple[Entry, ...]
-    skipped: tuple[Entry, ...]
-
-    def __str__(self) -> str:
-        lines = []
-        for title, entries in ("patched", self.patched), ("skipped", self.skipped):
-            for (part, kind, note), count in Counter((e.part, e.kind, e.note) for e in entries).items():
-                lines.append(f"{title} {part:8}  {count} x {kind}: {note}")
-        return "\n".join(lines if self.patched else ["rooftile has nothing for this model", *lines])
-
-    __repr__ = __str__
+# They are applied in this order. The residual's probe looks for patched norms.
+RULES: list[Rule[Any]] = [head.RULE, norm.RULE, residual.RULE, mlp.RULE, rotary.RULE]
 
 
 def patch(
@@ -56,33 +34,37 @@ def patch(
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
     unpatch(model)
-    parts: dict[str, tuple[bool, Any, Any]] = {
-        "head": (head, has_head, partial(patch_head, skip_eval_logits=bool(skip_eval_logits))),
-        "norm": (norm, layers.is_norm, layers.patch_norm),
-        "residual": (norm, residual.is_layer, residual.patch_layer),
-        "mlp": (mlp, layers.is_mlp, partial(layers.patch_mlp, recompute=bool(recompute_activation))),
-        "rope": (rope, rotary.is_attention, partial(rotary.patch_attention, model)),
-    }
-    patched, skipped = [], []
-    for part, (wanted, is_candidate, apply) in parts.items():
-        candidates = [(name, module) for name, module in model.named_modules() if wanted and is_candidate(module)]
-        if wanted and not candidates:
-            skipped.append(Entry(part, "", type(model).__name__, "it has none"))
-        for name, module in candidates:
-            try:
-                patched.append(Entry(part, name, type(module).__name__, apply(module)))
-            except forwards.Unsuited as reason:
-                skipped.append(Entry(part, name, type(module).__name__, str(reason)))
-    return PatchReport(tuple(patched), tuple(skipped))
+    wanted = {"head": head, "norm": norm, "mlp": mlp, "rope": rope}
+    rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
+    with mixed_precision.wrappers_lifted(model):
+        return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation)))
 
 
 def unpatch(model: Module) -> None:
     """Undo `patch`. A model that has none is left as it is."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for module in model.modules():
-        if forwards.installed(module):
+    with mixed_precision.wrappers_lifted(model):
+        for module in model.modules():
             forwards.uninstall(module)
-        vars(module).pop("rooftile_switch", None)
-        if vars(module).get("_loss_function") is causal_lm_loss:
-            del vars(module)["_loss_function"]
+
+
+def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
+    patched, skipped, activities = [], [], []
+    for rule in rules:
+        candidates = [(name, module) for name, module in request.model.named_modules() if rule.match(module)]
+        if not candidates:
+            skipped.append(Entry(rule.part, "", type(request.model).__name__, "it has none"))
+        for name, module in candidates:
+            try:
+                found = rule.probe(module, request)
+            except Unsuited as reason:
+                skipped.append(Entry(rule.part, name, type(module).__name__, str(reason)))
+                continue
+            found.activity.part = rule.part
+            rule.install(module, found)
+            obstacle = found.obstacle(module)
+            note = found.note if obstacle is None else f"not fused for now: {obstacle}"
+            patched.append(Entry(rule.part, name, type(module).__name__, note))
+            activities.append(found.activity)
+    return PatchReport(tuple(patched), tuple(skipped), activities)

@@ -1,8 +1,10 @@
-"""Residual adds, done by the norms' kernels. A decoder layer runs its own code on a stand-in for its hidden states.
-That puts each addition off until a norm asks for the sum, and never leaves the layer or reaches another module.
+"""Residual adds, done by the norms' kernels.
+
+A decoder layer runs its own code on a `Stream` in place of its hidden states. That puts each addition off until a norm
+asks for the sum. It never leaves the layer, and reaches no module but a patched norm.
 """
 
-import inspect
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
@@ -10,80 +12,122 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations.transformers import forwards
-from rooftile.integrations.transformers.deferred import Deferred, computed
-from rooftile.integrations.transformers.forwards import Unsuited
-from rooftile.integrations.transformers.layers import Stream, norm_forward
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, forwards, trials
+from rooftile.integrations.transformers.assumptions import Assumptions
+from rooftile.integrations.transformers.deferred import computed
+from rooftile.integrations.transformers.norm import NormPatch, Stream
+from rooftile.integrations.transformers.report import Activity
+from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
 
-def is_layer(module: Module) -> bool:
-    return type(module).__name__.endswith("DecoderLayer")
+class ResidualPatch(forwards.Patch):
+    note = "add_rms_norm"
+
+    def __init__(self, layer: Module, norms: list[str]) -> None:
+        super().__init__()
+        self.norms = norms
+        self.assumptions = Assumptions(layer, ignoring=_compat.children(layer))
+
+    def obstacle(self, layer: Any) -> str | None:
+        for name in self.norms:
+            norm = _compat.children(layer).get(name)
+            if norm is None or not _is_patched_norm(norm):
+                return f"its {name} has been replaced"
+            if _compat.has_hooks(norm) or _compat.is_compiled(norm):
+                return f"a hook or a compiler watches its {name}"
+        return self.assumptions.broken(layer)
+
+    def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses the additions itself.
+        if torch.compiler.is_compiling() or not self.applies(layer):
+            return self.original(layer)(*args, **kwargs)
+        if not args or type(args[0]) is not Tensor:
+            self.activity.fell_back("its hidden states are not a plain tensor, passed by position")
+            return self.original(layer)(*args, **kwargs)
+        return _streaming(type(layer).forward, _start)(layer, *args, **kwargs)
 
 
-def patch_layer(layer: Any) -> str:
-    forwards.require_own_forward(layer)
-    parameters = list(inspect.signature(layer.forward).parameters.values())[1:]
-    others = [None for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    # A batch of two also unpacks like the pair that attention returns.
-    x = forwards.sample(2, 5, 8)
-    stubs = {name: _Stub(forwards.installed(child) is norm_forward) for name, child in layer.named_children()}
-    expected, found = (
-        forwards.run_copy(layer, x.clone(), *others, forward=forward, **stubs)
-        for forward in (None, _streaming(type(layer).forward, _Strict))
-    )
-    takers = [name for name, stub in stubs.items() if stub.took]
-    if not takers or not all(stubs[name].is_norm for name in takers):
-        raise Unsuited("its residual goes to a module that is not a patched norm")
-    # A child that never ran stands for a path that has not been tried.
-    if not all(stub.ran for stub in stubs.values()) or not forwards.agrees(found, expected):
-        raise Unsuited("it is not a chain of norms, branches and additions")
-    forwards.install(layer, layer_forward, takers)
-    return "add_rms_norm"
+def _is_patched_norm(module: Module) -> bool:
+    return isinstance(forwards.outermost(module), NormPatch)
 
 
-def layer_forward(layer: Any, norms: list[str], *args: Any, **kwargs: Any) -> Any:
-    fused = layer.training and not torch.compiler.is_compiling() and args and type(args[0]) is Tensor
-    # Checked on each call, since adapters replace norms, and hooks would see the stand-in.
-    if fused and all(forwards.runs_only(getattr(layer, name), norm_forward) for name in norms):
-        return _streaming(type(layer).forward, Stream)(layer, *args, **kwargs)
-    return type(layer).forward(layer, *args, **kwargs)
+def _start(layer: Module, x: Tensor) -> Stream:
+    return Stream(forwards.latest(layer).activity, x)
+
+
+def _start_trial(layer: Module, x: Tensor) -> Stream:
+    return _StrictStream(Activity(), x)
 
 
 @cache
-def _streaming(decorated: Any, kind: type[Stream]) -> Any:
-    """Decorators get real tensors: one that checkpoints would cut a stand-in off from the graph."""
+def _streaming(decorated: Any, start: Callable[[Module, Tensor], Stream]) -> Any:
+    """The forward, run on a stream. Its decorators still get tensors, which one that checkpoints needs."""
 
     def stream(forward: Any) -> Any:
-        return wraps(forward)(lambda layer, x, *args, **kwargs: computed(forward(layer, kind(x), *args, **kwargs)))
+        @wraps(forward)
+        def streaming(layer: Module, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return computed(forward(layer, start(layer, x), *args, **kwargs))
 
-    return forwards.under_decorators(decorated, stream)
+        return streaming
+
+    return closures.under_decorators(decorated, stream)
 
 
-class _Strict(Stream):
-    """For the trial, which fails at `+=`, and at a tensor's attributes and functions."""
+class _StrictStream(Stream):
+    """For the trial, which must fail if the layer does anything with its hidden states but add to them."""
 
-    def __add__(self, other: Any) -> "_Strict":
-        return _Strict(self.compute(), other)
-
-    def __iadd__(self, other: Any) -> "_Strict":
+    def __iadd__(self, other: Any) -> Any:
         raise TypeError
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        raise TypeError
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not Tensor.add:
+            raise TypeError
+        return super().__torch_function__(function, types, args, kwargs)
 
 
-class _Stub(Module):
-    """In place of a layer's child. It notes whether it was given the stand-in."""
+class _Child(Module):
+    """In place of a layer's child, in the trial. It notes what it is given."""
 
-    def __init__(self, is_norm: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.is_norm, self.ran, self.took = is_norm, False, False
+        self.ran = self.got_stream = self.got_addition = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         operands = *args, *kwargs.values()
-        self.ran, self.took = True, self.took or any(isinstance(x, Deferred) for x in operands)
+        streams = [x for x in operands if isinstance(x, Stream)]
+        self.ran = True
+        self.got_stream |= bool(streams)
+        self.got_addition |= any(stream.branch is not None for stream in streams)
         return computed(operands[0]).cos()
+
+
+def _match(module: Module) -> bool:
+    return type(module).__name__.endswith("DecoderLayer")
+
+
+def _probe(layer: Module, request: Request) -> ResidualPatch:
+    trials.require_own_forward(layer)
+    children = {name: _Child() for name, _ in layer.named_children()}
+    replica, others = trials.replica(layer, children), trials.required_arguments(layer)
+    # With a batch of two, a child's result also unpacks like the pair that attention returns.
+    expected, found = (
+        trials.run(forward, replica, trials.sample(2, 5, 8), **others)
+        for forward in (type(layer).forward, _streaming(type(layer).forward, _start_trial))
+    )
+    norms = [name for name, child in children.items() if child.got_stream]
+    if not norms or not all(_is_patched_norm(getattr(layer, name)) for name in norms):
+        raise Unsuited("its residual goes to a module that is not a patched norm")
+    # A child that never ran stands for a path that has not been tried.
+    if not all(child.ran for child in children.values()) or not trials.agrees(found, expected):
+        raise Unsuited("it is not a chain of norms, branches and additions")
+    if not any(child.got_addition for child in children.values()):
+        raise Unsuited("none of its additions is followed by a norm")
+    return ResidualPatch(layer, norms)
+
+
+RULE = Rule("residual", _match, _probe, keyword="norm")

@@ -1,0 +1,176 @@
+"""Every private name of another library that the integrations use. When an upgrade renames one, mend it here."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType, MethodType
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["tree_map_only"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# PyTorch
+
+_HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+def has_global_hooks() -> bool:
+    """Whether `register_module_forward_hook` or one of its kin has put a hook on every module."""
+    return bool(
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+
+
+def without_global_hooks() -> AbstractContextManager[None]:
+    return _replacing(torch_module, **{f"_global{name}": OrderedDict() for name in _HOOK_TABLES})
+
+
+def has_backward_hooks(module: Module) -> bool:
+    return bool(module._backward_pre_hooks or module._backward_hooks)
+
+
+def has_hooks(module: Module) -> bool:
+    """Whether a call of the module runs any hook, its own or a process-wide one."""
+    return bool(module._forward_pre_hooks or module._forward_hooks) or has_backward_hooks(module) or has_global_hooks()
+
+
+def forward_hooks(module: Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def is_compiled(module: Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
+def children(module: Module) -> dict[str, Any]:
+    """The module's own table of children. Reading it is much faster than `getattr`."""
+    return module._modules
+
+
+def parameters(module: Module) -> dict[str, Tensor | None]:
+    return module._parameters  # type: ignore[return-value]
+
+
+def buffers(module: Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def shallow_copy(module: Module) -> Module:
+    """A copy without hooks, whose children, parameters and buffers can be replaced without changing the original."""
+    # `copy.copy` fails on FSDP's classes.
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _compiled_call_impl=None)
+    vars(copy).update({name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")})
+    vars(copy).update({name: OrderedDict() for name in _HOOK_TABLES})
+    return copy
+
+
+def replacing_call(module: Module, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Within the block, calling the module runs `function` and no hook."""
+    return _replacing(module, _call_impl=function)
+
+
+def call_with_hooks(module: Module, *args: Any) -> Any:
+    """The module's real call, even within `replacing_call`."""
+    return type(module)._call_impl(module, *args)
+
+
+def replacing_forward(
+    module: Module, forward: Callable[..., Any], keep_hook: Callable[[Any], bool]
+) -> AbstractContextManager[None]:
+    """Within the block, the module runs `forward`, and of the hooks that follow it only the chosen ones."""
+    hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if keep_hook(hook))
+    return _replacing(module, forward=forward, _forward_hooks=hooks)
+
+
+@contextmanager
+def _replacing(owner: object, **attributes: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)
+        for name in attributes.keys() - before.keys():
+            del vars(owner)[name]
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+#: How the names begin of the functions that the hooks of PyTorch's `ColwiseParallel` call.
+COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"
+
+# transformers
+
+#: The instance attribute that the `loss_function` property returns, if it is set.
+LOSS_FUNCTION = "_loss_function"
+#: In the closure of the forward that transformers' tensor parallelism installs: the style, and the forward it wraps.
+PARALLEL_STYLE, PARALLEL_INNER_FORWARD = "self", "original_forward"
+
+# kernels, through which transformers replaces layers with those of the Hugging Face Hub
+
+
+def is_hub_forward(module: Module, forward: Any) -> bool:
+    """Whether `forward` is the Hub's version of this module's formula."""
+    repository = getattr(module, "_kernel_repo", None)
+    if repository is None or not isinstance(forward, MethodType):
+        return False
+    return forward.__func__.__qualname__ == f"{repository.layer_name}.forward"
+
+
+def exempt_from_hub(kind: Any, is_exempt: Callable[[Module], bool]) -> None:
+    """Have `kernelize` pass over some instances of a class. The only switch for that is on the class."""
+    previous = getattr(kind, "kernel_condition", None)
+    if not hasattr(kind, "kernel_layer_name") or getattr(previous, "is_exempt", None) is is_exempt:
+        return
+
+    def condition(module: Module) -> bool:
+        return not is_exempt(module) and (previous is None or previous(module))
+
+    condition.is_exempt = is_exempt  # type: ignore[attr-defined]
+    kind.kernel_condition = staticmethod(condition)
+
+
+#: A function that the Hub may replace is made a module. This is its name in the closure of that module's forward.
+HUB_INNER_FUNCTION = "func"
+
+# accelerate
+
+#: Where `Accelerator.prepare` keeps the forward that it has wrapped for mixed precision.
+UNWRAPPED_FORWARD = "_original_forward"
+
+# DeepSpeed
+
+#: An attribute of each parameter that ZeRO-3 has partitioned.
+ZERO3_MARK = "ds_id"
+
+# TRL
+
+#: The autograd Function through which every trainer runs the head.
+TRL_HEAD_MODULE, TRL_HEAD = "trl.trainer.utils", "_ChunkedLogProbFunction"
+
+# PEFT
+
+
+@run_while_tracing
+def called_by_cpt() -> bool:
+    """Whether PEFT's context-aware prompt tuning is calling. It leaves no mark on the model that it wraps."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_cpt_forward":
+        frame = frame.f_back
+    return frame is not None

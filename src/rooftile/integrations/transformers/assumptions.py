@@ -1,0 +1,133 @@
+"""What a probe's verdict rests on. It is noted when the module is patched, and compared on each call.
+
+A module's result is decided by its code, by the attributes that the code names, and likewise by the children that it
+calls. Tensors are left out: our ops read the weights afresh on each call.
+"""
+
+import copy
+import inspect
+import sys
+from collections.abc import Collection
+from functools import partial
+from types import MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, forwards
+
+
+class Assumptions:
+    def __init__(self, module: Module, ignoring: Collection[str] = ()) -> None:
+        """`ignoring` names the attributes and children that the patch looks up on each call."""
+        self.code = Code(type(module))
+        self.values: dict[str, Any] = {}
+        self.config_values: dict[str, Any] = {}
+        self.children: dict[str, Assumptions] = {}
+        for name in self._read_from(module, ignoring={"training", *dir(Module), *self.code.methods, *ignoring}):
+            value = getattr(module, name, None)
+            if isinstance(value, Module):
+                self.children[name] = Assumptions(value)
+            elif name == "config" and value is not None:
+                # Code that says `dtype` means a tensor's. A config's changes when the model is saved.
+                read = self._read_from(value, ignoring={"dtype"})
+                self.config_values = {key: _snapshot(getattr(value, key, None)) for key in read}
+            elif not isinstance(value, Tensor):
+                self.values[name] = _snapshot(value)
+
+    def _read_from(self, owner: Any, ignoring: set[str]) -> list[str]:
+        names = sorted(self.code.names - ignoring)
+        return [name for name in names if name in self.code.optional or hasattr(owner, name)]
+
+    def broken(self, module: Any) -> str | None:
+        """The first that no longer holds, in words."""
+        if self.code.changed(module):
+            return "its code has changed"
+        for name, value in self.values.items():
+            if _differs(getattr(module, name, None), value):
+                return f"its {name} has changed"
+        for name, value in self.config_values.items():
+            if _differs(getattr(module.config, name, None), value):
+                return f"its config's {name} has changed"
+        for name, assumptions in self.children.items():
+            child = _compat.children(module).get(name)
+            if child is None or forwards.foreign_forward(child) is not None or assumptions.broken(child):
+                return f"its {name} has changed"
+            if _compat.has_hooks(child):
+                return f"a hook watches its {name}"
+        return None
+
+
+class Code:
+    """A class's forward, with the methods and the globals that it reaches. Programs replace any of these."""
+
+    def __init__(self, kind: type[Module], already_changed: bool = False) -> None:
+        self.kind, self.already_changed = kind, already_changed
+        self.methods: dict[str, Any] = {}
+        self.globals: list[tuple[Any, str, Any]] = []
+        #: Every name in that code, and those among them that it reads only if they exist.
+        self.names: set[str] = set()
+        self.optional: set[str] = set()
+        self._follow_method("forward")
+
+    def changed(self, module: Any = None) -> bool:
+        kind = self.kind if module is None else type(module)
+        for name, method in self.methods.items():
+            if getattr(kind, name, None) is not method:
+                return True
+            if name != "forward" and module is not None and name in vars(module):
+                return True
+        for owner, name, value in self.globals:
+            if getattr(owner, name, None) is not value:
+                return True
+        return self.already_changed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Functions are pickled by name, which not all of them have, so a copy looks at the class again.
+        return Code, (self.kind, self.changed())
+
+    def _follow_method(self, name: str) -> None:
+        self.methods[name] = getattr(self.kind, name)
+        # The method may call those that it overrides.
+        for base in self.kind.__mro__:
+            if name in vars(base) and base is not Module:
+                if getattr(base, name) is not self.methods[name]:
+                    self.globals.append((base, name, getattr(base, name)))
+                self._follow(getattr(base, name))
+
+    def _follow(self, function: Any) -> None:
+        scope, names = closures.globals_of(function), closures.names_in(function)
+        owner = sys.modules.get(scope.get("__name__", ""))
+        self.optional |= closures.strings_in(function)
+        self.names |= names | self.optional
+        for name in sorted(names):
+            is_method = inspect.isfunction(getattr(self.kind, name, None)) and not hasattr(Module, name)
+            if is_method and name not in self.methods:
+                self._follow_method(name)
+            value = getattr(owner, name, None)
+            if name not in scope or value is None or isinstance(value, ModuleType):
+                continue
+            if not any(seen is owner and key == name for seen, key, _ in self.globals):
+                self.globals.append((owner, name, value))
+                if isinstance(value, Module):
+                    value = closures.captured(type(value).forward).get(_compat.HUB_INNER_FUNCTION)
+                if closures.globals_of(value) is scope:
+                    self._follow(value)
+
+
+def _comparable(value: Any) -> Any:
+    """Partials and bound methods are equal only to themselves, and so would differ from their own copies."""
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    return value.__func__ if isinstance(value, MethodType) else value
+
+
+def _snapshot(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list | dict | set) else _comparable(value)
+
+
+def _differs(value: Any, snapshot: Any) -> bool:
+    value = _comparable(value)
+    return type(value) is not type(snapshot) or bool(value != snapshot)

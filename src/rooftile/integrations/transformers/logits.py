@@ -1,0 +1,81 @@
+"""The stand-in that a head returns to its model in place of the logits."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers.deferred import Deferred, computed
+from rooftile.integrations.transformers.report import Activity
+
+USES_LOGITS = "the model uses its logits beyond its loss"
+
+
+class HeadCall:
+    """A call of the head that has been put off."""
+
+    def __init__(self, head: Any, hidden: Tensor, activity: Activity, sharded: bool = False) -> None:
+        self.head, self.hidden, self.activity, self.sharded = head, hidden, activity, sharded
+        #: Whether the fused loss has been taken from it.
+        self.fused = False
+
+    def run(self) -> Any:
+        self.activity.fell_back(USES_LOGITS)
+        if self.sharded:
+            return _compat.call_with_hooks(self.head, self.hidden)
+        return F.linear(self.hidden, self.head.weight, self.head.bias)
+
+
+class Logits(Deferred):
+    """`scale * head(hidden)`, or with a cap, `cap * tanh(scale * head(hidden))`.
+
+    It takes over what models do between their head and their loss: scaling, tanh, `float` and `contiguous`.
+    """
+
+    def __init__(self, call: HeadCall, scale: float = 1.0, cap: float | None = None, upcast: bool = False) -> None:
+        self.call, self.scale, self.cap, self.upcast = call, scale, cap, upcast
+        self.value: Tensor | None = None
+
+    def compute(self) -> Tensor:
+        if self.value is None:
+            z = self.call.run()
+            z = z.float() if self.upcast else z
+            z = z if self.scale == 1 else z * self.scale
+            self.value = z if self.cap is None else z.tanh() * self.cap
+        return self.value
+
+    def returned(self) -> Tensor | None:
+        """What the model's caller gets in their place."""
+        return self.value if self.call.fused else self.compute()
+
+    def __mul__(self, factor: Any) -> Any:
+        if self.value is not None or not isinstance(factor, (int, float)) or factor <= 0:
+            return self.compute() * factor
+        if self.cap is None:
+            return Logits(self.call, self.scale * factor, None, self.upcast)
+        return Logits(self.call, self.scale, self.cap * factor, self.upcast)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor) if isinstance(divisor, (int, float)) and divisor else self.compute() / divisor
+
+    def tanh(self) -> Any:
+        if self.value is not None or self.cap is not None:
+            return self.compute().tanh()
+        return Logits(self.call, self.scale, 1.0, self.upcast)
+
+    def contiguous(self) -> Any:
+        return self if self.value is None else self.value.contiguous()
+
+    def float(self) -> Any:
+        return Logits(self.call, self.scale, self.cap, upcast=True) if self.value is None else self.value.float()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        args, kwargs = computed((args, kwargs or {}))
+        return function(*args, **kwargs)

@@ -1,0 +1,85 @@
+"""Gated MLPs. One is patched only if its own forward equals `swiglu` or `geglu` between its projections."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module
+
+from rooftile.blocks.mlp import can_recompute, glu_linear
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import trials
+from rooftile.integrations.transformers.assumptions import Assumptions
+from rooftile.integrations.transformers.forwards import Patch, is_plain_linear
+from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
+from rooftile.matmul.dense import Dense
+from rooftile.matmul.recipe import Recipe
+from rooftile.nn import Fp8Linear
+from rooftile.ops.fp8.linear import tensor_scaling
+from rooftile.ops.glu import reference
+from rooftile.ops.glu.op import GEGLU, SWIGLU, geglu, swiglu
+
+
+class MlpPatch(Patch):
+    """It calls the projections as modules, so that adapters and hooks on them stay at work."""
+
+    def __init__(self, module: Module, op: Literal["swiglu", "geglu"], recompute: bool) -> None:
+        super().__init__()
+        self.note = self.op = op
+        self.packed, self.recompute = "gate_up_proj" in _projections(module), recompute
+        self.assumptions = Assumptions(module, ignoring=_projections(module))
+
+    def obstacle(self, module: Any) -> str | None:
+        return self.assumptions.broken(module)
+
+    def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies(module):
+            return self.original(module)(*args, **kwargs)
+        self.activity.ran(self.op)
+        (x,) = *args, *kwargs.values()
+        gate, up = module.gate_up_proj(x).chunk(2, -1) if self.packed else (module.gate_proj(x), module.up_proj(x))
+        if gate.dtype != up.dtype:
+            gate, up = (y.to(torch.promote_types(gate.dtype, up.dtype)) for y in (gate, up))
+        down, activation = module.down_proj, SWIGLU if self.op == "swiglu" else GEGLU
+        recipe = _recipe(down, gate) if self.recompute else None
+        if recipe is not None and can_recompute(gate, up, down.weight, activation):
+            return glu_linear(gate, up, down.weight, down.bias, activation, recipe)
+        return down(swiglu(gate, up) if self.op == "swiglu" else geglu(gate, up))
+
+
+def _recipe(layer: Module, input: Tensor) -> Recipe | None:
+    """How the layer multiplies, if that is all that it does."""
+    if is_plain_linear(layer, Fp8Linear):
+        return tensor_scaling(input)
+    return Dense(input.dtype) if is_plain_linear(layer) else None
+
+
+def _projections(module: Module) -> list[str]:
+    packed = "gate_up_proj" in _compat.children(module)
+    return ["gate_up_proj", "down_proj"] if packed else ["gate_proj", "up_proj", "down_proj"]
+
+
+def _match(module: Module) -> bool:
+    return hasattr(module, "down_proj") or type(module).__name__.endswith("MLP")
+
+
+def _probe(module: Module, request: Request) -> MlpPatch:
+    names = _projections(module)
+    if not all(name in _compat.children(module) for name in names):
+        raise Unsuited("it has no gate, up and down projection modules")
+    trials.require_own_forward(module, arguments=1)
+    if any(name.split(".")[0] not in names for name, _ in (*module.named_parameters(), *module.named_buffers())):
+        raise Unsuited("it has parameters beside its projections")
+    gate_up, down, x = trials.sample(32, 8), trials.sample(8, 16), trials.rows_of_every_scale(8)[None]
+    weights = [gate_up, down] if "gate_up_proj" in names else [*gate_up.chunk(2), down]
+    stubs = {name: trials.Stub(partial(F.linear, weight=w)) for name, w in zip(names, weights, strict=True)}
+    found = trials.run(trials.replica(module, stubs).forward, x)
+    for op in "swiglu", "geglu":
+        if trials.agrees(found, getattr(reference, op)(*(x @ gate_up.T).chunk(2, -1)) @ down.T):
+            return MlpPatch(module, op, request.recompute_activation)
+    raise Unsuited("its results differ from swiglu's and geglu's")
+
+
+RULE = Rule("mlp", _match, _probe)

@@ -1,0 +1,56 @@
+"""A patched model under torch.compile."""
+
+import accelerate
+import pytest
+import torch
+from harness import DEVICE
+from models import batch, patched, results, same, tiny
+
+pytest_plugins = ["patch_fixtures"]
+pytestmark = pytest.mark.usefixtures("fresh_accelerate")
+
+
+@pytest.mark.parametrize("family", ["Llama", pytest.param("Gemma2", marks=pytest.mark.slow)])
+def test_compiles_whole(family, kernels):
+    model, names = patched(tiny(family, num_hidden_layers=1), recompute_activation=family == "Gemma2"), set()
+
+    def backend(graph, inputs):
+        names.update(str(node.target) for part in graph.modules() for node in part.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    same(
+        results(model, torch.compile(model, fullgraph=True, backend=backend)),
+        results(tiny(family, num_hidden_layers=1)),
+    )
+    assert {
+        f"rooftile.{op}.default" for op in ("linear_cross_entropy", "rms_norm_forward", "glu_forward", "rope")
+    } <= names
+
+
+@pytest.mark.filterwarnings("error:rooftile")
+def test_compiled_layers_share_a_graph_and_notice_a_change():
+    plain, model, graphs = tiny(), patched(tiny()), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend=backend)
+    for _ in range(2):
+        same(results(model), results(plain))
+    assert len(graphs) == 1
+    for each in plain, model:
+        each.model.layers[1].mlp.act_fn = torch.nn.ReLU()
+    with pytest.warns(UserWarning, match="its act_fn has changed"):
+        same(results(model), results(plain))
+
+
+@pytest.mark.slow
+def test_compiles_whole_under_accelerate():
+    model = accelerate.Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu").prepare(patched(tiny()))
+    output = torch.compile(model, fullgraph=True, backend="eager")(**batch())
+    torch.testing.assert_close(output.loss, model(**batch()).loss, rtol=2**-8, atol=0)
+    assert output.logits is None
+    with pytest.raises(AttributeError, match="skip_logits"):
+        output[1].float()

@@ -1,0 +1,102 @@
+"""Each family of models, patched, against itself unpatched."""
+
+import os
+from collections import Counter
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+from harness import DEVICE, error
+from models import FAMILIES, loaded, patched, results, same, tiny
+
+import rooftile
+from rooftile.runtime.devices import fp8_formats
+
+pytest_plugins = ["patch_fixtures"]
+
+
+def check_family(family, folder, calls):
+    model = loaded(folder, family).train()
+    expected, keys = results(model), list(model.state_dict())
+    report = rooftile.patch(model)
+    same(results(model), expected)
+    assert calls == Counter(entry.part for entry in report.patched)
+    assert set(calls) == set(FAMILIES[family][1].split()), report
+    assert [entry[:3] for entry in report.ran] == [entry[:3] for entry in report.patched]
+    assert not report.fell_back
+    assert list(model.state_dict()) == keys
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients(family, tmp_path, calls):
+    check_family(family, tmp_path, calls)
+
+
+@pytest.mark.parametrize("family", ["Llama", *(pytest.param(x, marks=pytest.mark.slow) for x in list(FAMILIES)[1:])])
+def test_loss_and_gradients_through_the_kernels(family, tmp_path, kernels, calls):
+    check_family(family, tmp_path, calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("autocast", "recompute"), [(True, True), (True, False), (False, True)])
+def test_bf16(autocast, recompute, kernels):
+    def run(model):
+        if not autocast:
+            return results(model.bfloat16())
+        return results(model, torch.autocast(DEVICE.type, torch.bfloat16)(model))
+
+    exact, theirs, ours = results(tiny()), run(tiny()), run(patched(tiny(), recompute_activation=recompute))
+    for name in exact.keys() - {"loss"}:
+        assert error(ours[name], exact[name].double()) <= 2 * error(theirs[name], exact[name].double()), name
+    assert error(ours["loss"], exact["loss"].double()) < 2**-8
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("Llama", {"mlp_bias": True}), *(pytest.param(x, {}, marks=pytest.mark.slow) for x in ("Gemma2", "Phi3"))],
+)
+def test_recomputing_the_activation(family, options, kernels):
+    def run(**switches):
+        model, saved = patched(tiny(family, **options), head=False, norm=False, rope=False, **switches), []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: saved.append(x.numel() == 2 * 7 * 48) or x, lambda x: x
+        ):
+            return results(model), sum(saved)
+
+    (found, fewer), (_, more) = run(recompute_activation=True), run(recompute_activation=False)
+    same(found, results(tiny(family, **options)))
+    assert (fewer, more) == (4, 6)
+
+
+@pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
+def test_recomputing_the_activation_before_an_fp8_layer(kernels):
+    def run(recompute):
+        model = tiny(num_hidden_layers=1).bfloat16()
+        mlp = model.model.layers[0].mlp
+        mlp.down_proj = rooftile.nn.Fp8Linear.from_linear(mlp.down_proj)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.nbytes) or x, lambda x: x):
+            found = results(patched(model, head=False, norm=False, rope=False, recompute_activation=recompute))
+        return found, sum(saved)
+
+    (found, fewer), (expected, more) = run(True), run(False)
+    same(found, expected, 0)
+    assert fewer < more
+
+
+@pytest.mark.slow
+def test_real_weights_on_real_text(calls):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if os.environ.get("HF_HUB_OFFLINE") == "1":
+        pytest.skip("needs a download")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE).train()
+    except OSError:
+        pytest.skip(f"cannot download {name}")
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(topics["if"], return_tensors="pt").input_ids.to(DEVICE)
+    with torch.no_grad():
+        expected = model(tokens, labels=tokens).loss
+        assert expected < 4
+        assert error(patched(model)(tokens, labels=tokens).loss, expected.double()) < 1e-5
+    assert calls == {"head": 1, "norm": 61, "residual": 30, "mlp": 30, "rope": 30}
