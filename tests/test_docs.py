@@ -54,4 +54,5 @@ def test_the_reference_has_every_public_name():
 
 def test_the_figures_are_the_result_files():
     report = runpy.run_path(str(ROOT / "tools/report.py"))
-    assert report["page"](results.load(report["RESULT"])) == PAGES["docs/performance.md"]
+    steps = results.load(report["STEPS"]) if report["STEPS"].exists() else None
+    assert report["page"](results.load(report["RESULT"]), steps) == PAGES["docs/performance.md"]

@@ -1,19 +1,24 @@
-"""Write docs/performance.md and its plots from the result file."""
+"""Write docs/performance.md and its plots from the result files."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from rooftile.bench import results
 from rooftile.bench.plots import OURS, PEER
+from rooftile.bench.steps.jobs import JOBS, Shape
+from rooftile.bench.steps.kernels import KINDS
 
 ROOT = Path(__file__).parents[1]
 RESULT = ROOT / "benchmarks/results/h200.json"
+STEPS = ROOT / "benchmarks/results/h200-steps.json"
 LIGER = "#3f5f7f"
 TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
 # Each column shows the fastest of the providers whose names begin so.
 COLUMNS = {"Eager": ("torch-eager",), "Compiled": ("torch-compile",), "Liger": ("liger",)}
+STEP_COLUMNS = COLUMNS | {"torchao": ("torchao",)}
 # Under a floor this low, the launches themselves set the time.
 LAUNCH_MS = 0.01
 # A peer wins by more than these.
@@ -29,7 +34,7 @@ HEADLINE = {
     "swiglu 16384x14336": "SwiGLU",
     "rope 8x32x8x4096x128": "RoPE",
     "quantize_fp8 16384x8192": "FP8 cast",
-    "training_step 8x2048x2048x16x128256": "Llama 1B training step",
+    "training_step 8x2048x2048x16x128256 dense": "Llama 1B training step",
 }
 
 
@@ -100,9 +105,78 @@ def unmeasured(run):
     return [[provider, ", ".join(names), why.replace("|", "/")] for (provider, why), names in sorted(ops.items())]
 
 
-def page(run):
+def versions(run):
+    return ", ".join(f"{name} {version}" for name, version in run.versions.items())
+
+
+def jobs(steps):
+    """Each job that rooftile ran, and by provider the measurements that ended well."""
+    for case, rows in results.by_case([steps]).items():
+        found = {row.provider: row for _, row in rows if row.status == "ok"}
+        if ours := next((row for name, row in found.items() if name.startswith("rooftile")), None):
+            yield case, ours, peers(found)
+
+
+def step_times(steps):
+    def figures(row):
+        mark = " flex" * row.provider.endswith("flex")
+        return f"{row.forward_backward.ms:.0f} ({row.forward_backward.peak_mib / 1024:.1f}){mark}"
+
+    for case, ours, others in jobs(steps):
+        shape, model = Shape(*case.shape), JOBS[case.variant].architecture
+        cut = f" cut to {shape.layers} layers" * (shape.layers < model.layers)
+        times = {name: row.forward_backward for name, row in others.items()}
+        columns = [others.get(least(times, prefixes=prefixes)) for prefixes in STEP_COLUMNS.values()]
+        best = others.get(least(times))
+        yield [
+            case.variant,
+            f"{model.name}{cut}, {shape.rows} \N{MULTIPLICATION SIGN} {shape.length}",
+            *(figures(row) if row else "" for row in [ours, *columns]),
+            f"{best.forward_backward.ms / ours.forward_backward.ms:.2f}" if best else "",
+            "; ".join(f"{row.step.first_ms / 1e3:.1f}" for row in (ours, best) if row),
+        ]
+
+
+def step_kernels(steps):
+    for case, ours, _ in jobs(steps):
+        found = [ours.step.kernels.get(kind) for kind in KINDS]
+        yield [case.variant, *(f"{t.ms:.1f} ({t.launches})" if t else "" for t in found)]
+
+
+def step_section(steps):
+    header = ["Job", "Shape", "rooftile", *STEP_COLUMNS, "Best peer / ours", "First step, s: ours; the best peer's"]
+    missing = [
+        f"- {row.case.variant}, {row.provider}: {row.status} ({row.reason[:90]})\n"
+        for row in steps.measurements
+        if row.status != "ok"
+    ]
+    not_measured = "\nThese were not measured:\n\n" + "".join(missing) if missing else ""
+    return f"""## Training steps
+
+These figures are from a run of their own on an {steps.device} on {steps.date[:10]}, saved in
+[{STEPS.name}](../{STEPS.relative_to(ROOT)}).
+[Commands](commands.md#training-steps) describes the jobs. The versions were:
+{versions(steps)}.
+
+Milliseconds a step, with peak GiB in brackets. The compiled column is the faster of the model's own attention and
+FlexAttention, marked "flex". A first step found its kernels in the caches on disk, and takes longer without them.
+
+{table(header, step_times(steps))}
+
+Where rooftile's GPU time goes, in milliseconds, with the count of launches in brackets:
+
+{table(["Job", *KINDS], step_kernels(steps))}
+{not_measured}
+"""
+
+
+def without_steps(run):
+    return replace(run, measurements=[row for row in run.measurements if row.case.op != "training_step"])
+
+
+def page(run, steps=None):
+    run = without_steps(run) if steps else run
     found, header = timings(run), ["Case", "rooftile", "Peer", "Its figures"]
-    versions = ", ".join(f"{name} {version}" for name, version in run.versions.items())
     return f"""# Performance
 
 <!-- tools/report.py writes this page. -->
@@ -114,11 +188,11 @@ shape's meaning, and [Where the time goes](where-the-time-goes.md) the causes of
 The floors come from that run's ceilings, {run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s. \
 Matmuls run at the card's power limit,
 where times move by about 3% with its temperature. The versions were:
-{versions}.
+{versions(run)}.
 
 ![Each case's time over its floor, for rooftile and its peers](plots/time.png)
 
-## Every case
+{step_section(steps) if steps else ""}## Every case
 
 Milliseconds, with peak MiB in brackets, for forward and backward in bf16. `amax` and `quantize_fp8` have no backward.
 Liger's column is the fastest of its Triton and cuTile forms, several of which work in place. A row that begins with …
@@ -147,8 +221,8 @@ fused head does. These are the host's milliseconds:
 """
 
 
-def headline(run):
-    found = timings(run)
+def headline(run, steps):
+    found = timings(run) | timings(steps)
     figure = Figure(figsize=(8, 4.6), layout="constrained")
     axes = figure.subplots()
     for offset, name, color, prefixes in (
@@ -198,8 +272,8 @@ def finish(figure, axes, labels, run):
 
 
 if __name__ == "__main__":
-    measured = results.load(RESULT)
-    (ROOT / "docs/performance.md").write_text(page(measured))
+    measured, steps = without_steps(results.load(RESULT)), results.load(STEPS)
+    (ROOT / "docs/performance.md").write_text(page(measured, steps))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
-    headline(measured).savefig(ROOT / "docs/plots/headline.png", dpi=110)
+    headline(measured, steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
     all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)

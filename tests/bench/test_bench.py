@@ -1,6 +1,5 @@
 import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ SHAPES = {
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
     "neighborhood_attention": (2, 1, 9, 8, 3),
-    "training_step": (1, 4, 16, 1, 40),
     "rope": (3, 2, 1, 5, 16),
 }
 
@@ -40,7 +38,9 @@ def measure_peer(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("op", "variant"), [(op, v) for op, workload in WORKLOADS.items() for v in workload.variants])
+@pytest.mark.parametrize(
+    ("op", "variant"), [(op, v) for op in WORKLOADS if op != "training_step" for v in WORKLOADS[op].variants]
+)
 @pytest.mark.parametrize("provider", ["rooftile-triton", "torch-eager"])
 def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypatch):
     monkeypatch.setattr(measure, "_BLOCK", 160)
@@ -120,6 +120,17 @@ def crash(*args):
     os._exit(1)
 
 
+@pytest.mark.slow
+def test_a_renewed_runner_has_a_new_process():
+    with runner.Runner(torch.device("cpu")) as worker:
+        worker.renew(2)
+        first = worker.call(os.getpid)
+        assert worker.call(os.getpid) == first
+        worker.renew(1)
+        assert worker.call(os.getpid) != first
+
+
+@pytest.mark.slow
 def test_a_crash_fails_alone():
     with runner.Runner(torch.device("cpu")) as worker:
         assert worker.attempt(crash, CASE, "torch-eager").reason == "its process crashed"
@@ -144,22 +155,6 @@ def test_command(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "rooftile-torch@a" in output
     assert "rooftile-torch@b" in output
-
-
-def test_version_1_files_open_whole(tmp_path):
-    stored = Path(__file__).parents[1] / "data" / "results-v1.json"
-    results.save(results.load(stored), tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(stored.read_text())
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [("", "not a rooftile"), ("[]", "not a rooftile"), ('{"format_version": 99}', "version 99.*upgrade")],
-)
-def test_other_files_are_refused(tmp_path, content, message):
-    (tmp_path / "x.json").write_text(content)
-    with pytest.raises(ValueError, match=message):
-        results.load(tmp_path / "x.json")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,16 @@ from rooftile.cli.text import read_text
 from rooftile.integrations.transformers import head
 
 SMALL = ["compare", "--steps", "3", "--batch-size", "2", "--seq-len", "8"]
-WESTERN = "Café “déjà vu” — naïve señor, 5 €.\nGrüße aus Köln\n\nThe end"
+WESTERN = (
+    "It was late when they reached the café, and the owner — a cheerful man from São Paulo — said, “Stay for supper.”\n"
+    "The soup cost €5, and it was the best they had eaten all year.\n\nIn the morning they went on."
+)
+FRENCH = (
+    "Le vieux libraire rangeait les éditions rares près de la fenêtre, où la lumière était douce.\n"
+    "À midi, il déjeunait avec un œuf et un café, puis reprenait sa lecture. Ça lui suffisait."
+)
+GERMAN = "Über den Dächern von Köln ging die Sonne auf.\nDie Bäckerin öffnete ihren Laden und grüßte die Nachbarn."
+SPANISH = "El señor García caminó hasta la estación. ¿Dónde estaba el tren?\nNadie lo sabía, así que pidió un café."
 RUSSIAN = "Привет, как дела? Это обычный текст на русском языке.\nОн сохранён в старой кодировке и должен читаться."  # noqa: RUF001
 JAPANESE = "これは日本語の文章です。古い文字コードで保存されています。\n同じように読めなければなりません。"
 POLISH = "Zażółć gęślą jaźń. Był sobie król, który miał trzy córki i mieszkał w pięknym zamku.\nKsiążę przyszedł późno."
@@ -57,18 +66,18 @@ def test_model_from_a_folder(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [(WESTERN, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")]
-    + [("Olé, ça va", "latin-1"), ("plain words\nonly", "utf-16-le"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r")]
-    + [(JAPANESE, "shift-jis"), (POLISH, "cp1250")],
+    + [(FRENCH, "cp1252"), (GERMAN, "cp1252"), (SPANISH, "latin-1"), (POLISH, "utf-8"), (JAPANESE, "utf-16")]
+    + [("plain words\nonly", "utf-16-le"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r"), (JAPANESE, "shift-jis")],
     ids=lambda value: ascii(value[:9]),
 )
 def test_text_reads_the_same(tmp_path, text, encoding, newline):
-    (tmp_path / "text").write_text(text + "\n", encoding, newline=newline)
+    (tmp_path / "text").write_text(text, encoding, newline=newline)
     assert read_text(tmp_path / "text")[0] == text
 
 
 def test_a_named_encoding(tmp_path):
-    (tmp_path / "text").write_text("Ça", "cp437")
-    assert read_text(tmp_path / "text", "cp437") == ("Ça", "cp437")
+    (tmp_path / "text").write_text(POLISH, "cp1250")
+    assert read_text(tmp_path / "text", "cp1250") == (POLISH, "cp1250")
     with pytest.raises(UsageError, match="is not valid utf-8"):
         read_text(tmp_path / "text", "utf-8")
 
@@ -77,8 +86,8 @@ def test_a_named_encoding(tmp_path):
     ("content", "message"),
     [
         (None, "No such file"),
-        (b"", "is empty"),
-        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"", "at least 2 tokens"),
+        (b"\xef\xbb\xbf \r\n", "at least 2 tokens"),
         (b"word", "at least 2 tokens"),
         (bytes(range(256)) * 4 + b"\0", "does not look like text"),
     ],
@@ -90,6 +99,37 @@ def test_bad_text_gets_one_line(tmp_path, capsys, content, message):
     assert main([*SMALL, "--text", str(tmp_path / "text")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        f"compare --seed {2**70}",
+        f"compare --seed={-(2**70)}",
+        f"compare --steps {10**20}",
+        f"compare --batch-size {10**20}",
+        "compare --seq-len 0",
+        "compare --learning-rate 1e308",
+        "compare --tolerance nan",
+        "bench --seconds 1e308",
+        f"bench softmax --shape 4x{2**70}",
+    ],
+)
+def test_a_number_out_of_range_is_named(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert re.search(r"argument --[\w-]+: must be", capsys.readouterr().err)
+
+
+def test_too_many_tokens_get_one_line(capsys):
+    assert main(["compare", "--steps", str(2**30), "--batch-size", str(2**30)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "lower --steps or --batch-size" in line
+
+
+@pytest.mark.parametrize("seed", [-(2**63), 2**64 - 1])
+def test_the_seeds_at_the_limits_train(seed):
+    assert main([*SMALL, f"--seed={seed}"]) == 0
 
 
 def test_a_folder_with_no_model_gets_one_line(tmp_path, capsys):

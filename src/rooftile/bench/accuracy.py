@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rooftile.bench.measure import first_line
-from rooftile.bench.providers import WORKLOADS
+from rooftile.bench.providers import OP_WORKLOADS
 from rooftile.bench.results import Measurement
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable
 from rooftile.ops import dispatch
 
-OPS = [op for op in WORKLOADS if op in dispatch.OPS]
+OPS = [op for op in OP_WORKLOADS if op in dispatch.OPS]
 _FP32 = 1e-5
 
 
 def check(case: Case, provider: str, device: torch.device) -> Measurement:
     """fp32 must be near the reference. In 16 bits the bound is twice the error of PyTorch's own."""
-    workload = WORKLOADS[case.op]
+    workload = OP_WORKLOADS[case.op]
     try:
         ours = workload.ours(case)
         torch.manual_seed(0)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger
 from rooftile.ops.attention import reference
 from rooftile.ops.attention.op import neighborhood_attention
 from rooftile.runtime.devices import default_device
@@ -63,7 +63,7 @@ def _liger(case: Case) -> Function:
 
 
 WORKLOADS = {
-    "neighborhood_attention": Workload(
+    "neighborhood_attention": OpWorkload(
         dims="BATCHxHEADSxLENGTHxCHANNELSxWINDOW",
         ranks=range(5, 6),
         variants=("plain",),

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger, require
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger, require
 from rooftile.ops.cross_entropy import reference
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
@@ -160,7 +160,7 @@ def _trl(case: Case) -> Function:
 
 
 WORKLOADS = {
-    "cross_entropy": Workload(
+    "cross_entropy": OpWorkload(
         dims="TOKENS[x...]xCLASSES",
         ranks=range(2, 9),
         variants=("plain", "per-token", "half-ignored", "softcap"),
@@ -178,7 +178,7 @@ WORKLOADS = {
             "transformer-engine": _transformer_engine,
         },
     ),
-    "linear_cross_entropy": Workload(
+    "linear_cross_entropy": OpWorkload(
         dims="TOKENSxHIDDENxCLASSES",
         ranks=range(3, 4),
         variants=("plain", "per-token", "half-ignored", "softcap", "frozen"),

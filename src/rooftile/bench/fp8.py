@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable
 from rooftile.ops.fp8 import reference
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import amax, quantize_fp8
@@ -85,7 +85,7 @@ def _linear(input: Tensor, weight: Tensor) -> Tensor:
 
 
 WORKLOADS = {
-    "amax": Workload(
+    "amax": OpWorkload(
         dims="ROWS[x...]xWIDTH",
         ranks=range(2, 9),
         variants=("plain",),
@@ -100,7 +100,7 @@ WORKLOADS = {
         eager=lambda case: lambda input: torch.linalg.vector_norm(input, torch.inf),
         peers={},
     ),
-    "quantize_fp8": Workload(
+    "quantize_fp8": OpWorkload(
         dims="ROWSxWIDTH",
         ranks=range(2, 3),
         variants=("plain", "transposed"),
@@ -114,7 +114,7 @@ WORKLOADS = {
         eager=_plain_quantize,
         peers={},
     ),
-    "fp8_linear": Workload(
+    "fp8_linear": OpWorkload(
         dims="TOKENSxINPUTSxOUTPUTS",
         ranks=range(3, 4),
         variants=("plain",),

@@ -1,6 +1,5 @@
 """Check one provider on one case against the reference, then time it."""
 
-import gc
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,8 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
-from rooftile.bench.providers import WORKLOADS, providers
+from rooftile.bench.providers import OP_WORKLOADS, providers
 from rooftile.bench.results import Measurement, Timing
+from rooftile.bench.steps.measure import measure as measure_steps
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable
 
 # Loose enough for peers that sum in 16 bits. The tests hold our own ops to much less.
@@ -30,28 +30,26 @@ class _Problem(NamedTuple):
 
 def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ceilings, seconds: float) -> Measurement:
     # Each provider starts with an unfragmented allocator.
-    gc.collect()
-    if device.type != "cpu":
-        torch.accelerator.empty_cache()
+    timing.free_memory(device)
     try:
         function = providers(case.op, device)[provider](case)
-        if own := WORKLOADS[case.op].measure:
-            measured: Measurement = own(case, provider, function, device, ceilings, seconds)
-            return measured
+        if case.op not in OP_WORKLOADS:
+            _problem.cache_clear()
+            return measure_steps(case, provider, function, device, ceilings, seconds)
         problem = _problem(case, device)
-        floors = WORKLOADS[case.op].floors(case, problem.inputs, ceilings)
+        floors = OP_WORKLOADS[case.op].floors(case, problem.inputs, ceilings)
         timings, worst = [], 0.0
         for backward, floor in zip((False, True), floors, strict=False):
             trial = _Trial(function, problem, backward)
             error = trial.error()
-            if not error <= (WORKLOADS[case.op].tolerance or _TOLERANCE[case.dtype]):
+            if not error <= (OP_WORKLOADS[case.op].tolerance or _TOLERANCE[case.dtype]):
                 return Measurement(case, provider, "wrong", f"relative error {error:.2g}")
             worst = max(worst, error)
             ms, host_ms = timing.median_ms(trial.step, device, seconds, trial.refresh)
             trial.refresh()
             timings.append(Timing(ms, 1e3 * floor, timing.peak_memory(trial.step, device) / 2**20, host_ms))
             del trial
-        return Measurement(case, provider, "ok", "", worst, *timings)
+        return Measurement(case, provider, "ok", "", worst, timings[0], timings[1] if timings[1:] else None)
     except (Unavailable, NotImplementedError) as error:
         return Measurement(case, provider, "unavailable", first_line(error))
     except Exception as error:
@@ -104,7 +102,7 @@ class _Trial:
 def _problem(case: Case, device: torch.device) -> _Problem:
     """Seeded inputs, and the fp64 reference's results, computed a few rows at a time."""
     torch.manual_seed(0)
-    workload = WORKLOADS[case.op]
+    workload = OP_WORKLOADS[case.op]
     inputs = workload.inputs(case, device)
     reference = workload.reference(case, inputs)
     shared = {name: _widen(inputs[name]) for name in workload.shared}

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -11,17 +12,19 @@ OURS, PEER = "#c2491d", "#9aa5b1"
 _Bars = list[tuple[str, Timing]]
 
 
+# Else a tag with dollar signs would be read as a formula.
+@rc_context({"text.parse_math": False})
 def plot(runs: list[Run], stem: Path) -> list[Path]:
     """Write `stem-OP.png` for each op that has a timing."""
     ops: dict[str, list[tuple[str, _Bars, _Bars]]] = {}
     for case, rows in by_case(runs).items():
         forward = [(name, row.forward) for name, row in rows if row.forward]
         both = [(name, row.forward_backward) for name, row in rows if row.forward_backward]
-        if forward:
+        if forward or both:
             ops.setdefault(case.op, []).append((case.title, forward, both))
     paths = []
     for op, cases in ops.items():
-        heights = [0.9 + 0.22 * len(forward) for _, forward, _ in cases]
+        heights = [0.9 + 0.22 * len(both or forward) for _, forward, both in cases]
         figure = Figure(figsize=(12, 0.4 + sum(heights)), layout="constrained")
         figure.suptitle(f"{', '.join(sorted({run.device for run in runs}))}; the dashed line is the floor")
         panels = figure.subfigures(len(cases), 1, squeeze=False, height_ratios=heights)[:, 0]
@@ -29,7 +32,7 @@ def plot(runs: list[Run], stem: Path) -> list[Path]:
             panel.suptitle(title, fontweight="bold", fontsize=10)
             whole = "forward + backward" if both else "forward"
             columns = [(f"{whole}, ms", both or forward, "ms"), (f"{whole}, peak MiB", both or forward, "peak_mib")]
-            columns += [("forward, ms", forward, "ms")] if both else []
+            columns += [("forward, ms", forward, "ms")] if both and forward else []
             row_of_axes = panel.subplots(1, len(columns), sharey=True)
             for axes, column in zip(row_of_axes, columns, strict=True):
                 _bars(axes, *column)

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops, step
+from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops
+from rooftile.bench.steps import workload as steps
 from rooftile.bench.workload import Case, Function, Unavailable, Workload
 from rooftile.ops import dispatch
 from rooftile.runtime import backends
 
-WORKLOADS: dict[str, Workload] = (
-    cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS | step.WORKLOADS
-)
+OP_WORKLOADS = cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS
+WORKLOADS: dict[str, Workload] = {**OP_WORKLOADS, **steps.WORKLOADS}
 
 
 def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Function]]:

@@ -1,11 +1,12 @@
 """A benchmark run, and its JSON file. docs/commands.md describes the format."""
 
+import codecs
 import json
 import platform
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import torch
 
@@ -13,7 +14,18 @@ from rooftile.bench.workload import Case
 
 # Raise it only together with a migration in `load`: stored files must keep opening.
 FORMAT_VERSION = 1
-_PACKAGES = ("triton", "cuda-tile", "transformers", "liger-kernel", "cut-cross-entropy", "trl", "transformer-engine")
+_PACKAGES = (
+    *("triton", "cuda-tile", "transformers", "peft"),
+    *("liger-kernel", "cut-cross-entropy", "trl", "transformer-engine", "torchao"),
+)
+# No real figure comes near these, and beyond them ratios and plots overflow.
+_SMALLEST, _LARGEST = 1e-30, 1e30
+
+
+def _require_figures(least: float, **figures: float) -> None:
+    for name, value in figures.items():
+        if not least <= value <= _LARGEST:
+            raise ValueError(f"{name} cannot be {value}")
 
 
 @dataclass(frozen=True)
@@ -23,21 +35,50 @@ class Timing:
     peak_mib: float
     host_ms: float
 
+    def __post_init__(self) -> None:
+        _require_figures(_SMALLEST, ms=self.ms, floor_ms=self.floor_ms)
+        _require_figures(0, peak_mib=self.peak_mib, host_ms=self.host_ms)
+
     @property
     def ratio(self) -> float:
         return self.ms / self.floor_ms
 
 
 @dataclass(frozen=True)
+class KernelTime:
+    ms: float
+    launches: int
+
+    def __post_init__(self) -> None:
+        _require_figures(0, ms=self.ms, launches=self.launches)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What is known of a training step beside its timing."""
+
+    first_ms: float
+    #: By kind of kernel. It is empty on a CPU.
+    kernels: dict[str, KernelTime]
+
+    def __post_init__(self) -> None:
+        _require_figures(_SMALLEST, first_ms=self.first_ms)
+
+
+@dataclass(frozen=True)
 class Measurement:
     case: Case
     provider: str
-    #: "ok", "unavailable", "failed" or "wrong". Only the first has timings, and the others have a reason.
-    status: str
+    #: Only "ok" has timings, and the others have a reason.
+    status: Literal["ok", "unavailable", "failed", "wrong"]
     reason: str = ""
     error: float | None = None
     forward: Timing | None = None
     forward_backward: Timing | None = None
+    step: Step | None = None
+
+    def __post_init__(self) -> None:
+        _require_figures(0, error=self.error or 0)
 
 
 @dataclass(frozen=True)
@@ -51,6 +92,33 @@ class Run:
     flops_per_s: float
     measurements: list[Measurement] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        _require_figures(_SMALLEST, bytes_per_s=self.bytes_per_s, flops_per_s=self.flops_per_s)
+        for number, row in enumerate(self.measurements):
+            if problem := _impossibility(row):
+                raise ValueError(f"measurements.{number}: {problem}")
+
+
+@dataclass(frozen=True)
+class _Header:
+    format_version: int
+
+    def __post_init__(self) -> None:
+        _require_figures(1, format_version=self.format_version)
+
+
+def _impossibility(row: Measurement) -> str | None:
+    # A plot's file is named after the op.
+    if not row.case.op.isidentifier():
+        return f"op cannot be {row.case.op!r}"
+    if min(row.case.shape, default=0) < 1:
+        return f"shape cannot be {list(row.case.shape)}"
+    if (row.status == "ok") != bool(row.forward or row.forward_backward):
+        return 'there must be a timing if the status is "ok", and else none'
+    if row.step and not row.forward_backward:
+        return "step needs forward_backward"
+    return None
+
 
 def versions(rooftile_version: str) -> dict[str, str]:
     """Of everything installed that bears on a result."""
@@ -62,7 +130,8 @@ def versions(rooftile_version: str) -> dict[str, str]:
 def save(run: Run, path: Path) -> None:
     content = {"format_version": FORMAT_VERSION, **asdict(run)}
     for row in content["measurements"]:
-        row["case"] = row["case"]._asdict()
+        if row["step"] is None:
+            del row["step"]
     # Renamed into place, so that an interrupted run leaves a whole file.
     partial = path.with_name(path.name + ".part")
     partial.write_text(json.dumps(content, indent=1) + "\n")
@@ -70,13 +139,18 @@ def save(run: Run, path: Path) -> None:
 
 
 def load(path: Path) -> Run:
+    """Unknown keys are ignored. Any other flaw is a ValueError of one line."""
+    from pydantic import TypeAdapter, ValidationError
+
+    content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     try:
-        content = json.loads(path.read_bytes())
-        version = content.pop("format_version")
+        version = TypeAdapter(_Header).validate_json(content, strict=True).format_version
         if version == FORMAT_VERSION:
-            return Run(**content | {"measurements": [_measurement(**row) for row in content["measurements"]]})
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a rooftile benchmark file") from error
+            return TypeAdapter(Run).validate_json(content, strict=True)
+    except ValidationError as error:
+        flaw = error.errors()[0]
+        words = f"{'.'.join(map(str, flaw['loc']))}: {flaw.get('ctx', {}).get('error', flaw['msg'])}".lstrip(": ")
+        raise ValueError(f"{path} is not a rooftile benchmark file: {' '.join(words.split())}") from error
     raise ValueError(f"{path} has format version {version}, and this rooftile reads {FORMAT_VERSION}: upgrade it")
 
 
@@ -88,12 +162,3 @@ def by_case(runs: list[Run]) -> dict[Case, list[tuple[str, Measurement]]]:
         for row in run.measurements:
             cases.setdefault(row.case, []).append((f"{row.provider}@{tag}" if tag else row.provider, row))
     return cases
-
-
-def _measurement(case: Any, forward: Any, forward_backward: Any, **rest: Any) -> Measurement:
-    return Measurement(
-        Case(**case | {"shape": tuple(case["shape"])}),
-        forward=forward and Timing(**forward),
-        forward_backward=forward_backward and Timing(**forward_backward),
-        **rest,
-    )

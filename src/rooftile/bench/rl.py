@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rooftile.bench.cross_entropy import SPREAD, head_floors, head_operands, trl_logprobs
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger, require
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger, require
 from rooftile.ops.grpo import reference
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.op import grpo_loss
@@ -130,7 +130,7 @@ def _liger_head(case: Case) -> Function:
 _VOCABULARY = 151936
 
 WORKLOADS = {
-    "token_logprobs": Workload(
+    "token_logprobs": OpWorkload(
         dims="TOKENS[x...]xCLASSES",
         ranks=range(2, 9),
         variants=("plain",),
@@ -144,7 +144,7 @@ WORKLOADS = {
         eager=lambda case: _logprobs,
         peers={},
     ),
-    "linear_token_logprobs": Workload(
+    "linear_token_logprobs": OpWorkload(
         dims="TOKENSxHIDDENxCLASSES",
         ranks=range(3, 4),
         variants=("plain", "frozen"),
@@ -159,7 +159,7 @@ WORKLOADS = {
         shared=("linear_weight",),
         peers={"liger": _liger_logprobs, "trl": _trl},
     ),
-    "grpo_loss": Workload(
+    "grpo_loss": OpWorkload(
         dims="SEQUENCESxLENGTHxCLASSES",
         ranks=range(3, 4),
         variants=("plain", "sequence"),
@@ -173,7 +173,7 @@ WORKLOADS = {
         eager=partial(_with_objective, _logprobs),
         peers={f"liger-{language}": partial(_liger_loss, language) for language in ("triton", "cutile")},
     ),
-    "linear_grpo_loss": Workload(
+    "linear_grpo_loss": OpWorkload(
         dims="SEQUENCESxLENGTHxHIDDENxCLASSES",
         ranks=range(4, 5),
         variants=("plain", "sequence", "frozen"),

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, Unavailable, Workload, liger
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger
 from rooftile.ops.glu import op as glu
 from rooftile.ops.glu import reference as glu_reference
 from rooftile.ops.norm import op as norm
@@ -62,7 +62,7 @@ def _workload(
     names: Sequence[str] = ("input",),
     parameters: _Sizes | None = None,
     **changes: Any,
-) -> Workload:
+) -> OpWorkload:
     """`functions` are ours, the reference and plain PyTorch. `passes` over the input are for forward, and for both."""
     ours, reference, eager = functions
     fields: dict[str, Any] = {
@@ -78,7 +78,7 @@ def _workload(
         "eager": lambda case: partial(eager, **_options(case)),
         "shared": tuple(parameters or ()),
     }
-    return Workload(peers=peers, **fields | changes)
+    return OpWorkload(peers=peers, **fields | changes)
 
 
 def _options(case: Case) -> dict[str, int]:

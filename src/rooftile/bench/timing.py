@@ -34,6 +34,12 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def free_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        torch.accelerator.empty_cache()
+
+
 def median_ms(
     step: Callable[[], object], device: torch.device, seconds: float, prepare: Callable[[], object] = lambda: None
 ) -> Times:

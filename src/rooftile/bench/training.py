@@ -32,14 +32,19 @@ def patched(model: Any) -> Iterator[PatchReport]:
 
 
 @contextmanager
-def compiled(model: Any) -> Iterator[None]:
+def compiled(model: Any, dynamic: bool | None = False) -> Iterator[None]:
     """Each layer and the loss. The layers then share one graph."""
+    model = _without_peft(model)
     torch.compiler.reset()
     for module in model.modules():
         if type(module).__name__ in (model._no_split_modules or ()):
-            module.compile(dynamic=False)
-    model.loss_function = torch.compile(model.loss_function, dynamic=False)
-    yield
+            module.compile(dynamic=dynamic)
+    model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+    try:
+        yield
+    finally:
+        # The compiler's caches may refer to the model.
+        torch.compiler.reset()
 
 
 def liger() -> Function:
@@ -47,6 +52,7 @@ def liger() -> Function:
 
     @contextmanager
     def patched_by_liger(model: Any) -> Iterator[None]:
+        model = _without_peft(model)
         # It also replaces names in the model's Python module, where they would reach later runs.
         scope = vars(sys.modules[type(model).__module__])
         before = dict(scope)
@@ -57,6 +63,11 @@ def liger() -> Function:
             scope.update(before)
 
     return patched_by_liger
+
+
+def _without_peft(model: Any) -> Any:
+    """The transformers model, with any adapters still in its layers."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def held_bytes(model: Any, optimizer: torch.optim.Optimizer) -> int:

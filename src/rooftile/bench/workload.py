@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ Inputs = dict[str, Tensor]
 Function = Callable[..., Any]
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     op: str
     shape: tuple[int, ...]
     variant: str = "plain"
@@ -38,8 +39,10 @@ class Unavailable(Exception):
     """A provider is not installed, or does not take this case."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
+    """Cases, and the providers that compete on them."""
+
     #: What a shape's numbers are, and how many it may have.
     dims: str
     ranks: range
@@ -47,28 +50,37 @@ class Workload:
     #: Default shapes and their variants, for an accelerator and for the CPU.
     cases: Sequence[tuple[tuple[int, ...], str]]
     cpu_shape: tuple[int, ...]
+    cpu_variants: Sequence[str] = ("plain",)
+    ours: Callable[[Case], Function]
+    #: Further ways to call our op, by a suffix for the provider's name.
+    modes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    #: Plain PyTorch, as users write it. It runs both eagerly and compiled.
+    eager: Callable[[Case], Function]
+    #: In place of compiling `eager`.
+    compiled: Callable[[Case], Function] | None = None
+    peers: Mapping[str, Callable[[Case], Function]]
+    #: Whether a provider, by its name, runs a case.
+    takes: Callable[[Case, str], bool] = lambda case, provider: True
+    #: Variants in which each provider gets a new process.
+    isolated: Sequence[str] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpWorkload(Workload):
+    """A single op, which has a reference and a floor."""
+
     #: Random inputs, of which those that train require gradients.
     inputs: Callable[[Case, torch.device], Inputs]
     #: The least seconds for forward alone, and, if the op has a gradient, for forward and backward.
     floors: Callable[[Case, Inputs, Ceilings], tuple[float, ...]]
     #: The oracle. It is given a few rows at a time, and a scalar result is summed over them.
     reference: Callable[[Case, Inputs], Function]
-    ours: Callable[[Case], Function]
-    #: Plain PyTorch, as users write it. It runs both eagerly and compiled.
-    eager: Callable[[Case], Function]
-    peers: Mapping[str, Callable[[Case], Function]]
     #: Inputs that are not cut into rows for the reference.
     shared: Sequence[str] = ()
-    #: In place of compiling `eager`.
-    compiled: Callable[[Case], Function] | None = None
-    #: In place of `measure`'s own check and timing.
-    measure: Function | None = None
     #: Whether the reference needs all the rows at once.
     whole: bool = False
     #: The relative error above which a result is wrong, where it is not the dtype's.
     tolerance: float | None = None
-    #: Further ways to call our op, by a suffix for the provider's name.
-    modes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def require(module: str) -> ModuleType:

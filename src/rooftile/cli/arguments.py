@@ -2,29 +2,33 @@
 
 import argparse
 import importlib.util
-import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
 from rooftile.ops import dispatch
 from rooftile.runtime import devices
 
-N = TypeVar("N", int, float)
-
 
 class UsageError(Exception):
     """A mistake that the user can mend. It is shown as one line."""
 
 
-def positive(kind: Callable[[str], N]) -> Callable[[str], N]:
-    def number(text: str) -> N:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+def integer(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= (value := int(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}, got {text}")
         return value
 
     return number
+
+
+def positive(text: str) -> float:
+    """A number that fp32 can hold, since it may reach a kernel."""
+    largest = torch.finfo(torch.float32).max
+    if not 0 < (value := float(text)) <= largest:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most {largest:.2g}, got {text}")
+    return value
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -15,7 +15,7 @@ from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.runner import Runner
 from rooftile.bench.timing import measure_ceilings
 from rooftile.bench.workload import Case
-from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
+from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra
 from rooftile.runtime import devices
 
 
@@ -23,10 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("ops", nargs="*", metavar="OP", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     add("--shape", action="append", type=_shape, help="such as 4096x32000, in place of the op's own; repeatable")
-    add("--variant", action="append", help="such as per-token or frozen; repeatable")
+    add("--variant", action="append", help="such as frozen, or a training_step job such as lora; repeatable")
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--provider", action="append", metavar="PATTERN", help="only these, such as 'rooftile-*'; repeatable")
-    add("--seconds", type=positive(float), default=1.0, help="of timed runs for each figure (default: %(default)s)")
+    add("--seconds", type=positive, default=1.0, help="of timed runs for each figure (default: %(default)s)")
     add("--tag", help="names this build in the results, as in rooftile-triton@TAG")
     add("--output", type=Path, metavar="FILE", help="JSON; plots go beside it (default: bench-results/DATE[-TAG].json)")
     add("--show", type=Path, nargs="+", metavar="FILE", help="measure nothing, and show these results side by side")
@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     require_extra("bench", "rich", "matplotlib")
     from rooftile.bench.plots import plot
+    from rooftile.bench.tables import print_runs
 
     if args.show:
         runs = [_load(path) for path in args.show]
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         measured, path = _measure(args)
         runs, stem = [measured], path.with_suffix("")
-    _print(runs)
+    print_runs(runs)
     try:
         written = plot(runs, stem)
     except OSError as error:
@@ -60,6 +61,7 @@ def _measure(args: argparse.Namespace) -> tuple[results.Run, Path]:
     device = checked_device()
     dtype = args.dtype or ("float32" if device.type == "cpu" else "bfloat16")
     jobs = _jobs(args, device, dtype)
+    isolated = [(case, name) for case, name in jobs if case.variant in WORKLOADS[case.op].isolated]
     now = datetime.now(UTC)
     path = args.output or Path("bench-results", f"{now:%Y%m%d-%H%M%S}{_file_tag(args.tag)}.json")
     try:
@@ -80,6 +82,8 @@ def _measure(args: argparse.Namespace) -> tuple[results.Run, Path]:
             measured = results.Run(now.isoformat(timespec="seconds"), args.tag, *machine, *ceilings)
             for case, provider in jobs:
                 progress.update(task, description=f"{case.title}: {provider}")
+                if (case, provider) in isolated:
+                    runner.renew(len(isolated) - isolated.index((case, provider)))
                 measured.measurements.append(runner.attempt(measure, case, provider, ceilings, args.seconds))
                 results.save(measured, path)
                 progress.advance(task)
@@ -94,6 +98,7 @@ def _jobs(args: argparse.Namespace, device: torch.device, dtype: str) -> list[tu
     for variant in set(args.variant or ()).difference(known):
         raise UsageError(f"--variant must be one of {', '.join(known)}, got {variant}")
     jobs = [(case, name) for case in dict.fromkeys(cases) for name in providers(case.op, device)]
+    jobs = [(case, name) for case, name in jobs if WORKLOADS[case.op].takes(case, name)]
     for pattern in args.provider or ():
         if not any(fnmatch(name, pattern) for _, name in jobs):
             raise UsageError(f"--provider {pattern} matches none of {', '.join(dict.fromkeys(n for _, n in jobs))}")
@@ -107,7 +112,7 @@ def _cases(op: str, args: argparse.Namespace, device: torch.device, dtype: str) 
     for shape in args.shape or ():
         if len(shape) not in workload.ranks:
             raise UsageError(f"--shape for {op} must be {workload.dims}, got {'x'.join(map(str, shape))}")
-    own = [(workload.cpu_shape, "plain")] if device.type == "cpu" else workload.cases
+    own = [(workload.cpu_shape, name) for name in workload.cpu_variants] if device.type == "cpu" else workload.cases
     cases = []
     for variant in args.variant or [None]:
         if variant is None and not args.shape:
@@ -121,7 +126,7 @@ def _cases(op: str, args: argparse.Namespace, device: torch.device, dtype: str) 
 def _shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"[1-9]\d*([x,][1-9]\d*)*", text):
         raise argparse.ArgumentTypeError(f"must be sizes above 0 joined by x, got {text}")
-    return tuple(map(int, re.split("[x,]", text)))
+    return tuple(map(integer(1, 2**40), re.split("[x,]", text)))
 
 
 def _file_tag(tag: str | None) -> str:
@@ -129,35 +134,10 @@ def _file_tag(tag: str | None) -> str:
 
 
 def _load(path: Path) -> results.Run:
+    require_extra("bench", "pydantic")
     try:
         return results.load(path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise UsageError(str(error)) from error
-
-
-def _print(runs: list[results.Run]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    console = Console(markup=False, highlight=False)
-    for run in runs:
-        ceilings = f"copy {run.bytes_per_s / 1e9:.0f} GB/s, matmul {run.flops_per_s / 1e12:.3g} TFLOP/s"
-        console.print(f"{run.tag or run.date}: {run.device}, {ceilings}", soft_wrap=True)
-    for case, rows in results.by_case(runs).items():
-        headers = "fwd ms", "/floor", "MiB", "f+b ms", "/floor", "MiB", "host ms"
-        columns = Column("provider", overflow="fold"), *(Column(header, justify="right") for header in headers)
-        table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
-        for name, row in rows:
-            if timings := [t for t in (row.forward, row.forward_backward) if t]:
-                cells = [cell for t in timings for cell in (f"{t.ms:.3f}", f"{t.ratio:.2f}", f"{t.peak_mib:.0f}")]
-                cells += [""] * (6 - len(cells)) + [f"{timings[-1].host_ms:.2f}"]
-                table.add_row(name, *cells, style="bold" if name.startswith("rooftile") else None)
-        console.print(f"\n{case.title}", style="bold")
-        if table.rows:
-            console.print(table)
-        for name, row in rows:
-            if row.status != "ok":
-                console.print(f" {name}: {row.status} ({row.reason})", style="dim", soft_wrap=True)

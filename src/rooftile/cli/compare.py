@@ -16,29 +16,31 @@ import rooftile
 from rooftile.bench import training
 from rooftile.bench.training import Training
 from rooftile.bench.workload import Unavailable
-from rooftile.cli.arguments import UsageError, checked_device, positive, require_extra
+from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra
 from rooftile.cli.text import read_text
 from rooftile.runtime.devices import device_name
 
 # The largest gap between two losses, as a share of the plain one (or of 1, if that is less).
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-2}
+# All the batches are held at once.
+_MAX_TOKENS = 2**31
 _CPU_LLAMA = {"vocab_size": 8192, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _GPU_LLAMA = {"vocab_size": 128256, "hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, count = parser.add_argument, integer(1, _MAX_TOKENS)
     add("--model", metavar="NAME_OR_DIR", help="a Hugging Face causal LM (default: a small new Llama)")
     add("--text", metavar="FILE", type=Path, help="what to train on (default: Python's own help topics)")
     add("--encoding", help="the text's encoding (default: detected)")
-    add("--steps", type=positive(int), help="default: 20, or 5 for --model on a CPU")
-    add("--batch-size", type=positive(int), help="default: 8, or 1 for --model on a CPU")
-    add("--seq-len", type=positive(int), help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
-    add("--learning-rate", type=positive(float), help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model")
+    add("--steps", type=count, help="default: 20, or 5 for --model on a CPU")
+    add("--batch-size", type=count, help="default: 8, or 1 for --model on a CPU")
+    add("--seq-len", type=count, help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
+    add("--learning-rate", type=positive, help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model")
     add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
-    add("--tolerance", type=positive(float), help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
+    add("--tolerance", type=positive, help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
     add("--peer", action="append", choices=("liger", "compile"), default=[], help="one more column; repeatable")
-    add("--seed", type=int, default=0)
+    add("--seed", type=integer(-(2**63), 2**64 - 1), default=0)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,8 +79,11 @@ def run(args: argparse.Namespace) -> int:
                 del twin
                 # A patched model refers to itself.
                 gc.collect()
-            except torch.OutOfMemoryError as error:
-                raise UsageError("out of GPU memory: lower --batch-size or --seq-len") from error
+            except RuntimeError as error:
+                # The CPU's allocator has no exception of its own.
+                if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                    raise
+                raise UsageError("out of memory: lower --batch-size or --seq-len") from error
     return _report(console, runs, args.tolerance or _TOLERANCE[dtype])
 
 
@@ -134,7 +139,12 @@ def _batches(args: argparse.Namespace, model: Any, tokens: list[int], on_cpu: bo
         raise UsageError(f"the text must have at least 2 tokens, got {len(tokens)}")
     length = min(args.seq_len or (256 if on_cpu else 1024), limit, len(tokens))
     steps, size = (5, 1) if on_cpu and args.model else (20, 8)
-    starts = torch.randint(len(tokens) - length + 1, (args.steps or steps, args.batch_size or size, 1))
+    steps, size = args.steps or steps, args.batch_size or size
+    if steps * size * length > _MAX_TOKENS:
+        raise UsageError(
+            f"{steps} steps of {size} x {length} exceed {_MAX_TOKENS} tokens: lower --steps or --batch-size"
+        )
+    starts = torch.randint(len(tokens) - length + 1, (steps, size, 1))
     return torch.tensor(tokens)[starts + torch.arange(length)]
 
 

@@ -1,0 +1,141 @@
+"""Published models' configurations, written out so that nothing is downloaded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rooftile.bench.workload import require
+
+# The options that follow the hidden size when it changes.
+_WIDTHS = "intermediate_size", "moe_intermediate_size", "sliding_window", "num_experts", "num_local_experts"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    model_type: str
+    hidden: int
+    layers: int
+    classes: int
+    heads: int
+    key_heads: int
+    #: The rest of its configuration, by transformers' names.
+    options: Mapping[str, Any]
+    #: One layer in this many sees the whole sequence, and the others a sliding window.
+    full_attention_every: int = 1
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts_per_tok" in self.options
+
+    def config(self, hidden: int, layers: int, classes: int) -> Any:
+        """At another hidden size, the heads, widths, window and experts change in proportion."""
+
+        def scaled(size: int, multiple: int = 1) -> int:
+            return max(1, size * hidden // self.hidden // multiple) * multiple
+
+        options = dict(self.options)
+        options |= {name: scaled(options[name], 16) for name in _WIDTHS if name in options}
+        if self.full_attention_every > 1:
+            # A model cut to a few layers keeps both kinds.
+            period = min(self.full_attention_every, layers)
+            options["layer_types"] = [
+                "sliding_attention" if (i + 1) % period else "full_attention" for i in range(layers)
+            ]
+        return require("transformers").AutoConfig.for_model(
+            self.model_type,
+            hidden_size=hidden,
+            num_hidden_layers=layers,
+            vocab_size=classes,
+            num_attention_heads=scaled(self.heads),
+            num_key_value_heads=math.gcd(scaled(self.heads), scaled(self.key_heads)),
+            **options,
+        )
+
+
+_QWEN3 = {"head_dim": 128, "rope_theta": 1e6, "max_position_embeddings": 40960}
+
+LLAMA_1B = Architecture(
+    "Llama-3.2-1B",
+    "llama",
+    hidden=2048,
+    layers=16,
+    classes=128256,
+    heads=32,
+    key_heads=8,
+    options={
+        "head_dim": 64,
+        "intermediate_size": 8192,
+        "tie_word_embeddings": True,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+)
+QWEN3_06B = Architecture(
+    "Qwen3-0.6B",
+    "qwen3",
+    hidden=1024,
+    layers=28,
+    classes=151936,
+    heads=16,
+    key_heads=8,
+    options=_QWEN3 | {"intermediate_size": 3072, "tie_word_embeddings": True},
+)
+QWEN3_8B = Architecture(
+    "Qwen3-8B",
+    "qwen3",
+    hidden=4096,
+    layers=36,
+    classes=151936,
+    heads=32,
+    key_heads=8,
+    options=_QWEN3 | {"intermediate_size": 12288},
+)
+QWEN3_30B_A3B = Architecture(
+    "Qwen3-30B-A3B",
+    "qwen3_moe",
+    hidden=2048,
+    layers=48,
+    classes=151936,
+    heads=32,
+    key_heads=4,
+    options=_QWEN3
+    | {"moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
+)
+GEMMA3_1B = Architecture(
+    "Gemma-3-1B",
+    "gemma3_text",
+    hidden=1152,
+    layers=26,
+    classes=262144,
+    heads=4,
+    key_heads=1,
+    options={"head_dim": 256, "intermediate_size": 6912, "sliding_window": 512, "max_position_embeddings": 32768},
+    full_attention_every=6,
+)
+GPT_OSS_20B = Architecture(
+    "GPT-OSS-20B",
+    "gpt_oss",
+    hidden=2880,
+    layers=24,
+    classes=201088,
+    heads=64,
+    key_heads=8,
+    options={
+        "head_dim": 64,
+        "intermediate_size": 2880,
+        "sliding_window": 128,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+    },
+    full_attention_every=2,
+)

@@ -1,0 +1,35 @@
+"""The least matmul work of a step. Padding, ignored labels, masked keys and unchosen experts need none."""
+
+from typing import NamedTuple
+
+from rooftile.bench.steps.batches import IGNORED, Batch
+from rooftile.bench.steps.jobs import JOBS
+from rooftile.bench.steps.trainer import Trainer
+
+
+class Flops(NamedTuple):
+    forward: float
+    step: float
+
+
+def flops(trainer: Trainer, batch: Batch) -> Flops:
+    """An FP8 operation counts as half of one."""
+    config, head = trainer.model.config, trainer.model.get_output_embeddings().weight
+    # Each matmul's multiplications in forward, and whether backward takes two more such matmuls or only one.
+    matmuls: list[tuple[float, bool]] = [
+        (int((batch.inputs["labels"] != IGNORED).sum()) * head.numel(), head.requires_grad)
+    ]
+    for name, weight in trainer.model.named_parameters():
+        if ".layers." in name and weight.dim() > 1 and not name.endswith("bias"):
+            share = config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1
+            share /= 2 if JOBS[trainer.case.variant].fp8 else 1
+            matmuls.append((sum(batch.documents) * weight.numel() * share, weight.requires_grad))
+    for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:
+        window = config.sliding_window if kind == "sliding_attention" else batch.length
+        pairs = sum(_causal_pairs(length) - _causal_pairs(length - window) for length in batch.documents)
+        matmuls.append((2 * pairs * config.num_attention_heads * config.head_dim, True))
+    return Flops(2 * sum(work for work, _ in matmuls), 2 * sum(work * (2 + trains) for work, trains in matmuls))
+
+
+def _causal_pairs(length: int) -> int:
+    return max(0, length) * (length + 1) // 2

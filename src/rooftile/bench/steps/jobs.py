@@ -1,0 +1,81 @@
+"""The jobs. A case's variant names one, and its shape gives the sizes of the batch and the model."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from rooftile.bench.steps import architectures, batches
+from rooftile.bench.workload import Case, require
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+    hidden: int
+    layers: int
+    classes: int
+
+
+@dataclass(frozen=True)
+class Job:
+    architecture: architectures.Architecture
+    rows: int
+    length: int
+    layout: batches.Layout = batches.full
+    #: Fewer layers than the published model has, so that it fits on one card.
+    cut_to: int | None = None
+    lora: bool = False
+    fp8: bool = False
+    #: Each step has another length, of at most `length`.
+    varying: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        model = self.architecture
+        return Shape(self.rows, self.length, model.hidden, self.cut_to or model.layers, model.classes)
+
+
+_DENSE = Job(architectures.LLAMA_1B, 8, 2048)
+_DENSE_8B = Job(architectures.QWEN3_8B, 2, 4096, cut_to=18)
+
+DEFAULT_JOBS = {
+    "dense": _DENSE,
+    "dense-8b": _DENSE_8B,
+    "padded": replace(_DENSE, layout=batches.padded_with_prompts),
+    "packed": Job(architectures.LLAMA_1B, 1, 16384, batches.packed),
+    "window": Job(architectures.GEMMA3_1B, 2, 8192),
+    "lora": Job(architectures.QWEN3_8B, 2, 2048, lora=True),
+    "moe": Job(architectures.QWEN3_30B_A3B, 2, 4096, cut_to=12),
+    "gpt-oss": Job(architectures.GPT_OSS_20B, 1, 4096, cut_to=6),
+    "dense-fp8": replace(_DENSE, fp8=True),
+    "dense-8b-fp8": replace(_DENSE_8B, fp8=True),
+    "lora-small": Job(architectures.QWEN3_06B, 2, 512, lora=True),
+    "varying": replace(_DENSE, layout=batches.padded, varying=True),
+}
+#: These run only when asked for, and also time forward alone, as an op's cases do.
+FORWARD_JOBS = {"plain": _DENSE, "half-ignored": replace(_DENSE, layout=batches.half_ignored)}
+JOBS = DEFAULT_JOBS | FORWARD_JOBS
+
+
+def new_model(case: Case, device: torch.device) -> Any:
+    """The same random weights each time, drawn on the device."""
+    job, shape = JOBS[case.variant], Shape(*case.shape)
+    config = job.architecture.config(shape.hidden, shape.layers, shape.classes)
+    torch.manual_seed(0)
+    with device:
+        model = require("transformers").AutoModelForCausalLM.from_config(config, dtype=case.torch_dtype)
+        if job.lora:
+            peft = require("peft")
+            # B is random too. At its usual zero, A would get no gradient and the adapters would change no output.
+            adapters = peft.LoraConfig(
+                task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False
+            )
+            model = peft.get_peft_model(model, adapters)
+    return model.train()
+
+
+def new_batch(case: Case, length: int, seed: int = 0) -> batches.Batch:
+    shape = Shape(*case.shape)
+    tokens = torch.randint(shape.classes, (shape.rows, length), generator=torch.Generator().manual_seed(seed))
+    return JOBS[case.variant].layout(tokens)

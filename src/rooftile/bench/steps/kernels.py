@@ -1,0 +1,41 @@
+"""Where a step's GPU time goes, by kind of kernel."""
+
+import re
+from collections.abc import Callable
+
+import torch
+
+from rooftile.bench.results import KernelTime
+from rooftile.bench.timing import synchronize
+
+KINDS = "matmul", "attention", "ours", "optimiser", "other"
+# A kernel's kind is that of the first pattern found in its name.
+_PATTERNS = (
+    # Inductor names its loops after the ops around them, which may be matmuls or attention.
+    ("other", r"^triton_(poi|red|per|for)"),
+    # Unless it is asked to autotune, its only templates are FlexAttention's.
+    ("attention", r"^triton_tem|flash|fmha|sdpa|cudnn|attention"),
+    ("matmul", r"nvjet|gemm|gemv|cutlass|cublas|splitk|^Cijk_"),
+    ("optimiser", r"adam|multi_tensor_apply"),
+)
+
+
+def kind_of(name: str, patched: bool) -> str:
+    """Our kernels' names begin with an underscore. So do Liger's, which is why they count only in a patched model."""
+    if patched and re.match(r"_[a-z]", name):
+        return "ours"
+    return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name, re.IGNORECASE)), "other")
+
+
+def profile(step: Callable[[], object], device: torch.device, patched: bool) -> dict[str, KernelTime]:
+    """Of one step. Tracing only the device, and reading the raw events, keeps it quick."""
+    synchronize(device)
+    with torch.autograd.profiler.profile(use_device=device.type, use_cpu=False, use_kineto=True) as trace:
+        step()
+        synchronize(device)
+    assert trace.kineto_results is not None
+    durations: dict[str, list[int]] = {kind: [] for kind in KINDS}
+    for event in trace.kineto_results.events():
+        if event.device_type().name != "CPU" and not event.is_user_annotation():
+            durations[kind_of(event.name(), patched)].append(event.duration_ns())
+    return {kind: KernelTime(sum(found) / 1e6, len(found)) for kind, found in durations.items() if found}

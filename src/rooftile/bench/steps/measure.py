@@ -1,0 +1,133 @@
+"""Check one provider on one job, then time its steps."""
+
+import gc
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from rooftile.bench import timing, training
+from rooftile.bench.results import Measurement, Step, Timing
+from rooftile.bench.steps import check, kernels
+from rooftile.bench.steps.batches import Batch
+from rooftile.bench.steps.floors import flops
+from rooftile.bench.steps.jobs import FORWARD_JOBS, JOBS, Shape, new_batch
+from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.workload import Case, Function, Unavailable
+
+_MIN_STEPS, _MAX_STEPS, _VARYING_STEPS = 5, 200, 7
+
+
+class Lengths(NamedTuple):
+    """Of the steps that follow the first, which has the job's full length."""
+
+    untimed: list[int]
+    timed: list[int]
+    profiled: int
+
+
+def lengths(case: Case, steps: int) -> Lengths:
+    """A varying job ignores `steps`, so that each provider gets the same lengths. None of them comes twice."""
+    longest = Shape(*case.shape).length
+    if not JOBS[case.variant].varying:
+        return Lengths([], [longest] * steps, longest)
+    if longest < 32:
+        raise Unavailable("it needs a length of at least 32")
+    # Compilers specialise on what divides a size, so each such class is met before the clock runs.
+    untimed = [longest - less for less in (1, 2, 8, 16)]
+    unseen = [length for length in range(longest // 2, longest) if length not in untimed]
+    timed = random.Random(0).sample(unseen, _VARYING_STEPS)
+    mean = statistics.mean(timed)
+    return Lengths(untimed, timed, min(set(unseen) - set(timed), key=lambda length: abs(length - mean)))
+
+
+def measure(
+    case: Case, provider: str, speed_up: Function, device: torch.device, ceilings: timing.Ceilings, seconds: float
+) -> Measurement:
+    expected = check.reference(case, device)
+    timing.free_memory(device)
+    held_before = _allocated(device)
+    trainer, first = Trainer(case, device), new_batch(case, Shape(*case.shape).length).to(device)
+    timing.synchronize(device)
+    start = time.perf_counter()
+    with speed_up(trainer.model):
+        loss = check.forward_backward(trainer, first)
+        timing.synchronize(device)
+        first_ms = 1e3 * (time.perf_counter() - start)
+        gap = check.worst_gap(case, check.fingerprint(trainer, loss), expected)
+        if gap.error > gap.allowed:
+            return Measurement(case, provider, "wrong", f"relative error {gap.error:.2g} in the {gap.name}")
+        first_ms += _wall_ms(trainer.update, device)
+
+        def peak_mib(run: Callable[[], object]) -> float:
+            gc.collect()
+            on_cpu = device.type == "cpu"
+            held = training.held_bytes(trainer.model, trainer.optimizer) if on_cpu else _allocated(device) - held_before
+            return (held + timing.peak_memory(run, device)) / 2**20
+
+        for batch in _batches(trainer, lengths(case, 0).untimed):
+            trainer.step(batch)
+        # Memory is that of the longest batch. The same step tells how many will fill `seconds`.
+        taken = []
+        step_mib = peak_mib(lambda: taken.append(_wall_ms(partial(trainer.step, first), device)))
+        plan = lengths(case, min(_MAX_STEPS, max(_MIN_STEPS, int(1e3 * seconds / taken[0]))))
+        *timed, profiled = _batches(trainer, [*plan.timed, plan.profiled])
+        times = _time_steps(trainer, timed)
+        floor_ms = 1e3 * statistics.mean(flops(trainer, batch).step for batch in timed) / ceilings.flops_per_s
+        whole = Timing(times.device, floor_ms, step_mib, times.host)
+
+        forward = None
+        if case.variant in FORWARD_JOBS:
+            evaluate = torch.no_grad()(partial(trainer.loss, first))
+            times = timing.median_ms(evaluate, device, seconds)
+            floor_ms = 1e3 * flops(trainer, first).forward / ceilings.flops_per_s
+            forward = Timing(times.device, floor_ms, peak_mib(evaluate), times.host)
+        by_kind = {}
+        if device.type != "cpu":
+            by_kind = kernels.profile(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
+    return Measurement(case, provider, "ok", "", gap.error, forward, whole, Step(first_ms, by_kind))
+
+
+def _batches(trainer: Trainer, lengths: list[int]) -> list[Batch]:
+    return [new_batch(trainer.case, length, seed).to(trainer.device) for seed, length in enumerate(lengths, 1)]
+
+
+def _time_steps(trainer: Trainer, batches: list[Batch]) -> timing.Times:
+    """Back to back, as in training. Each step's time is scaled to the mean length before the median is taken."""
+    on_cpu, module = trainer.device.type == "cpu", torch.get_device_module(trainer.device)
+    host_marks, events = [], []
+
+    def mark() -> None:
+        host_marks.append(time.perf_counter())
+        if not on_cpu:
+            events.append(module.Event(enable_timing=True))
+            events[-1].record()
+
+    def typical(times: list[float]) -> float:
+        per_position = statistics.median(ms / batch.length for ms, batch in zip(times, batches, strict=True))
+        return per_position * statistics.fmean(batch.length for batch in batches)
+
+    mark()
+    for batch in batches:
+        trainer.step(batch)
+        mark()
+    timing.synchronize(trainer.device)
+    host = typical([1e3 * (end - start) for start, end in itertools.pairwise(host_marks)])
+    return timing.Times(host if on_cpu else typical([a.elapsed_time(b) for a, b in itertools.pairwise(events)]), host)
+
+
+def _wall_ms(run: Callable[[], object], device: torch.device) -> float:
+    timing.synchronize(device)
+    start = time.perf_counter()
+    run()
+    timing.synchronize(device)
+    return 1e3 * (time.perf_counter() - start)
+
+
+def _allocated(device: torch.device) -> int:
+    return 0 if device.type == "cpu" else int(torch.get_device_module(device).memory_allocated(device))

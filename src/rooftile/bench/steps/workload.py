@@ -1,0 +1,90 @@
+"""`training_step` as a workload. Each provider is a way to speed a model up, for the length of a `with` block."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from rooftile.bench import training
+from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS
+from rooftile.bench.workload import Case, Function, Unavailable, Workload, require
+from rooftile.nn import Fp8Linear
+from rooftile.runtime.devices import default_device, fp8_formats
+
+
+def _ours(case: Case) -> Function:
+    if not JOBS[case.variant].fp8:
+        return training.patched
+    _require_fp8()
+    return _patched_in_fp8
+
+
+def _patched_in_fp8(model: Any) -> Any:
+    for module in list(model.model.layers.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, torch.nn.Linear):
+                setattr(module, name, Fp8Linear.from_linear(child))
+    return training.patched(model)
+
+
+def _compiled(case: Case) -> Function:
+    # With None, PyTorch compiles once more when a size first changes, and from then on takes that size as a variable.
+    return partial(training.compiled, dynamic=None if JOBS[case.variant].varying else False)
+
+
+def _compiled_with_flex(case: Case) -> Function:
+    if default_device().type == "cpu":
+        raise Unavailable("it needs a GPU")
+
+    def speed_up(model: Any) -> Any:
+        model.set_attn_implementation("flex_attention")
+        return _compiled(case)(model)
+
+    return speed_up
+
+
+def _torchao(case: Case) -> Function:
+    """Its default recipe, which has one scale a tensor."""
+    _require_fp8()
+    float8 = require("torchao.float8")
+    config = float8.Float8LinearConfig(emulate=default_device().type == "cpu")
+
+    def speed_up(model: Any) -> Any:
+        float8.convert_to_float8_training(model.model.layers, config=config)
+        return training.compiled(model)
+
+    return speed_up
+
+
+def _require_fp8() -> None:
+    if not fp8_formats(default_device()):
+        raise Unavailable("this device has no FP8")
+
+
+def _takes(case: Case, provider: str) -> bool:
+    """An FP8 job's only peer is torchao, since the others would repeat the 16-bit job."""
+    return provider.startswith("rooftile") or (provider == "torchao-compile") == JOBS[case.variant].fp8
+
+
+WORKLOADS = {
+    "training_step": Workload(
+        dims="BATCHxLENGTHxHIDDENxLAYERSxCLASSES",
+        ranks=range(5, 6),
+        variants=tuple(JOBS),
+        cases=[(tuple(job.shape), name) for name, job in DEFAULT_JOBS.items()],
+        cpu_shape=(2, 128, 64, 2, 4096),
+        cpu_variants=tuple(DEFAULT_JOBS),
+        ours=_ours,
+        eager=lambda case: training.unchanged,
+        compiled=_compiled,
+        peers={
+            "torch-compile-flex": _compiled_with_flex,
+            "liger-triton": lambda case: training.liger(),
+            "torchao-compile": _torchao,
+        },
+        takes=_takes,
+        # A process that has been profiled can launch more slowly, which a job bound by the host would show. And cuDNN
+        # keeps the plan that it made for each length, so a second provider would not find the lengths new.
+        isolated=("lora-small", "varying"),
+    )
+}

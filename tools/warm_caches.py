@@ -1,0 +1,201 @@
+"""Fill Inductor's and Triton's caches on disk for `rooftile bench training_step`, in many processes at once.
+
+Every job keeps its batch and its widths, but its model is cut so that a dozen fit on the card. Each provider is checked
+on the way, and each failure is printed with its traceback. The times are cold, and from a shared card.
+"""
+
+import argparse
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+import torch
+
+from rooftile.bench import timing
+from rooftile.bench.providers import WORKLOADS, providers
+from rooftile.bench.results import Measurement
+from rooftile.bench.runner import Runner
+from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS, Shape, new_batch, new_model
+from rooftile.bench.steps.measure import lengths, measure
+from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.workload import Case, Unavailable
+from rooftile.runtime.devices import default_device
+
+OP = "training_step"
+# Those that take longest to compile come first.
+PROVIDERS = "torch-compile-flex", "torchao-compile", "torch-compile", "rooftile-triton", "liger-triton", "torch-eager"
+# The providers whose loss has kernels of its own, and the bytes that each holds for a logit.
+HEADS = {"torch-compile": 6, "rooftile-triton": 1, "liger-triton": 1}
+FEW_CLASSES = 4096
+# Liger's experts autotune over some 200 variants of their kernels, which this many tasks share out.
+LIGER_SLICES = 6
+GIB = 2**30
+
+
+class Task(NamedTuple):
+    case: Case
+    provider: str
+    #: "layers" runs the whole benchmark on two layers and a small head. "head" runs the real head on one layer.
+    part: str
+    liger_slice: int = 0
+
+
+class Memory:
+    """Holds a task back until the card has room for it."""
+
+    def __init__(self, total):
+        self.total, self._free, self._changed = total, total, threading.Condition()
+
+    @contextmanager
+    def reserve(self, size):
+        size = min(size, self.total)
+        with self._changed:
+            self._changed.wait_for(lambda: size <= self._free)
+            self._free -= size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free += size
+                self._changed.notify_all()
+
+
+def tasks(jobs, names, device):
+    found, on_cpu = [], device.type == "cpu"
+    for provider in names:
+        for job in jobs:
+            shape = Shape(*WORKLOADS[OP].cpu_shape) if on_cpu else JOBS[job].shape
+            case = Case(OP, shape, job, "float32" if on_cpu else "bfloat16")
+            if not WORKLOADS[OP].takes(case, provider):
+                continue
+            layers = Task(replace(case, shape=shape._replace(layers=2, classes=FEW_CLASSES)), provider, "layers")
+            slices = LIGER_SLICES if (job, provider) == ("moe", "liger-triton") else 1
+            found += [layers._replace(liger_slice=number) for number in range(slices)]
+            if provider in HEADS:
+                found.append(Task(replace(case, shape=shape._replace(layers=1)), provider, "head"))
+    # By the time that a head runs, its layer is in the cache.
+    return sorted(found, key=lambda task: task.part == "head")
+
+
+def bytes_needed(task):
+    """A generous guess."""
+    shape = task.case.shape
+    try:
+        model = new_model(task.case, torch.device("meta"))
+    except Unavailable:
+        return 0
+    # A weight that trains has a gradient, and beyond a "head" task two moments as well.
+    copies = 2 if task.part == "head" else 4
+    weights = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
+    per_token = 150_000 * shape.layers + shape.classes * (HEADS[task.provider] if task.part == "head" else 14)
+    scores = shape.rows * model.config.num_attention_heads * shape.length**2
+    eager = model.config._attn_implementation == "eager"
+    return GIB + weights + shape.rows * shape.length * per_token + 7 * scores * shape.layers * eager
+
+
+def warm(case, provider, device, task):
+    """Runs in a worker. The result's reason is what to print."""
+    # What is fastest on a shared card is no guide, so Inductor must not keep its picks among a kernel's variants.
+    from torch._inductor import config
+
+    config.autotune_local_cache = False
+    try:
+        speed_up = providers(OP, device)[provider](case)
+        if (case.variant, provider) == ("moe", "liger-triton"):
+            keep_slice_of_liger(task.liger_slice)
+        if task.part == "head":
+            return Measurement(case, provider, "ok", f"first {run_head(case, speed_up, device):.1f} s")
+        row = measure(case, provider, speed_up, device, timing.Ceilings(1e12, 1e15), 0)
+        if row.status != "ok":
+            return row
+        launches = "/".join(str(found.launches) + kind[:2] for kind, found in row.step.kernels.items())
+        return Measurement(
+            case, provider, "ok", f"first {row.step.first_ms / 1e3:.1f} s, error {row.error:.2g} {launches}"
+        )
+    except Unavailable as error:
+        return Measurement(case, provider, "unavailable", str(error))
+    except Exception as error:
+        return Measurement(case, provider, "failed", f"{type(error).__name__}\n{traceback.format_exc()}")
+
+
+def keep_slice_of_liger(number):
+    from liger_kernel.ops import fused_moe_kernels
+    from triton.runtime import Autotuner
+
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, Autotuner):
+            every = vars(kernel).setdefault("every_config", kernel.configs)
+            kernel.configs = every[number::LIGER_SLICES] or every
+            kernel.cache.clear()
+
+
+def run_head(case, speed_up, device):
+    """Forward and backward at each length that the benchmark will use. Returns the seconds of the first."""
+    trainer, plan, seconds = Trainer(case, device), lengths(case, 0), []
+    with speed_up(trainer.model):
+        for length in dict.fromkeys([case.shape.length, *plan.untimed, *plan.timed, plan.profiled]):
+            start = time.perf_counter()
+            trainer.loss(new_batch(case, length).to(device)).backward()
+            timing.synchronize(device)
+            seconds.append(time.perf_counter() - start)
+            trainer.model.zero_grad()
+    return seconds[0]
+
+
+def work(pending, memory, device, start):
+    """One process's share of the tasks. Returns a report of each that went wrong."""
+    failures = []
+    with Runner(device) as runner:
+        for task in iter(pending.get, None):
+            for size in runner.call(bytes_needed, task), memory.total:
+                with memory.reserve(size):
+                    row = runner.attempt(warm, task.case, task.provider, task)
+                    runner.call(timing.free_memory, device)
+                # If the guess was too low, the task tries again with the card to itself.
+                if not row.reason.startswith("OutOfMemoryError"):
+                    break
+            title = f"{task.case.variant} {task.provider} {task.part}: {row.status}"
+            print(f"{time.perf_counter() - start:3.0f} s {title},", row.reason.partition("\n")[0], flush=True)
+            if row.status in ("failed", "wrong"):
+                failures.append(f"{title}, {row.reason}")
+    return failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(DEFAULT_JOBS)} (default: all)")
+    parser.add_argument("--provider", default="*", metavar="PATTERN", help="only these, such as 'rooftile-*'")
+    parser.add_argument("--processes", type=int, default=min(12, os.cpu_count()))
+    args = parser.parse_args()
+    for job in set(args.jobs) - set(DEFAULT_JOBS):
+        parser.error(f"there is no job {job}")
+    # The processes are the parallelism. Neither setting is part of a cache's key.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+    device, pending, start = default_device(), queue.SimpleQueue(), time.perf_counter()
+    names = [name for name in PROVIDERS if fnmatch(name, args.provider)]
+    for task in [*tasks(args.jobs or DEFAULT_JOBS, names, device), *[None] * args.processes]:
+        pending.put(task)
+    card = (
+        8 * GIB if device.type == "cpu" else torch.get_device_module(device).get_device_properties(device).total_memory
+    )
+    # The rest is for each process's context, and for guesses that fall short.
+    memory = Memory(0.85 * card)
+    with ThreadPoolExecutor(args.processes) as pool:
+        shares = [pool.submit(work, pending, memory, device, start) for _ in range(args.processes)]
+    failures = [failure for share in shares for failure in share.result()]
+    print(*failures, f"{len(failures)} went wrong, in {time.perf_counter() - start:.0f} s.", sep="\n\n")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
