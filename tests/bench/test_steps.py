@@ -77,6 +77,7 @@ def run_peer(monkeypatch):
 
 
 @pytest.mark.parametrize("job", jobs.JOBS)
+@pytest.mark.thin
 def test_each_job_is_checked_and_timed(job):
     # Triton's interpreter is too slow for so many steps.
     row = run(tiny(job), "rooftile-torch" if DEVICE.type == "cpu" else "rooftile-triton")
@@ -219,6 +220,7 @@ def test_kinds_of_kernel(name, kind):
     assert kernels.kind_of(name, patched=False) == kind.replace("ours", "other")
 
 
+@pytest.mark.slow
 def test_compiling_reaches_the_loss_under_peft():
     model = jobs.new_model(tiny("lora"), META)
     plain = model.get_base_model().loss_function

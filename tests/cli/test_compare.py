@@ -47,6 +47,7 @@ def test_fails_when_the_losses_part(monkeypatch, capsys, factor):
     assert "THE LOSSES PART" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_peer_adds_a_column(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     assert main([*SMALL, "--peer", "compile"]) == 0

@@ -66,6 +66,7 @@ def local_shards(name, dtype, frozen=()):
 
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.thin
 def test_local_shards(name, dtype, ranks, backend):
     ranks.run(local_shards, name, dtype, backend=backend)
 
@@ -189,6 +190,7 @@ def compiled(name):
 
 @pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy", "linear_grpo_loss"])
 @pytest.mark.parametrize("ranks", [2], indirect=True)
+@pytest.mark.slow
 def test_compiled(name, ranks):
     ranks.run(compiled, name)
 

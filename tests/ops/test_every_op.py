@@ -65,6 +65,7 @@ def test_any_strides(op, layout, width):
     layout=st.sampled_from(list(LAYOUTS)),
     seed=st.integers(0, 2**16),
 )
+@pytest.mark.thin
 def test_any_shape(op, rows, width, layout, seed):
     torch.manual_seed(seed)
     # Smaller values keep a row of two or three elements well conditioned.
@@ -83,6 +84,7 @@ def test_no_rows(op, rows):
 
 
 @kernels_only
+@pytest.mark.thin
 def test_capped_grid(op, profile, launches):
     profile("sm90", max_programs=2, **SMALL_TILES)
     check(op.function, op.reference, op.inputs((3, 5), 777, torch.bfloat16))
@@ -92,6 +94,7 @@ def test_capped_grid(op, profile, launches):
 
 @kernels_only
 @pytest.mark.parametrize("width", [64, 333])
+@pytest.mark.thin
 def test_later_calls_with_other_tensors(op, width, profile):
     """Such calls skip Triton's dispatch. Each layout comes twice, and after others of the same shape."""
     profile("sm90", **SMALL_TILES)
@@ -108,6 +111,7 @@ def test_any_inputs_frozen(op):
 
 
 @pytest.mark.parametrize("layout", ["broadcast", "spaced", "reversed"])
+@pytest.mark.thin
 def test_upstream_is_only_read(op, layout):
     inputs = op.inputs((3, 5), 320, torch.float32)
     _, dense = differentiate(op.function, inputs)
@@ -124,6 +128,7 @@ def test_upstream_of_a_partial_sum(op):
     check(summed(op.function), summed(op.reference), op.inputs((3, 5), 320, torch.float32))
 
 
+@pytest.mark.thin
 def test_upstream_of_a_sum(op):
     inputs = op.inputs((3, 5), 320, torch.float32)
     upstream = [randn().expand(g.shape) for g in differentiate(op.function, inputs)[1]]
@@ -157,6 +162,7 @@ def test_double_backward_raises(op):
             torch.autograd.grad(total + gradient.square().sum(), x)
 
 
+@pytest.mark.thin
 def test_same_bits_every_run(op):
     # Width makes room for races, and the interpreter has none.
     inputs = op.inputs((3, 5), 333 if DEVICE.type == "cpu" else 4099, torch.bfloat16)
@@ -198,11 +204,13 @@ def test_checkpointing(op, kind):
 
 
 @kernels_only
+@pytest.mark.thin
 def test_fullgraph_inductor(op):
     compiled = torch.compile(lambda **inputs: op.function(**inputs), fullgraph=True)
     check(compiled, op.reference, op.inputs((3, 5), 320, torch.bfloat16))
 
 
+@pytest.mark.thin
 def test_compiles_once_for_all_lengths(op):
     compiled = torch.compile(lambda **inputs: op.function(**inputs), fullgraph=True, backend="aot_eager")
     for length in range(3, 8):
@@ -212,6 +220,7 @@ def test_compiles_once_for_all_lengths(op):
 
 
 @kernels_only
+@pytest.mark.thin
 def test_opcheck(op):
     calls = []
 

@@ -102,6 +102,7 @@ def build(kernel, plan, args, target):
 
 @pytest.mark.parametrize("name", sorted(kernels_of("cutile")))
 @pytest.mark.parametrize("target", ["sm_90", "sm_100"])
+@pytest.mark.thin
 def test_compiles_with_no_gpu(name, target):
     own = [one for one in first_launches() if one.name == name]
     assert own

@@ -65,7 +65,7 @@ def test_tritons_own_interpreter_runs_every_op():
         import harness, specs, torch
         torch.manual_seed(0)
         for op in specs.SPECS.values():
-            harness.check(op.function, op.reference, op.inputs((3,), 77, torch.float32))
+            harness.check(op.function, op.reference, op.inputs((3, 5), 77, torch.float32))
     """
     run_script(script, ROOFTILE_BACKEND="triton", TRITON_INTERPRET="1")
 

@@ -129,6 +129,7 @@ def test_a_declined_op_runs_in_pytorch_and_info_says_why(profile, launches, caps
 
 
 @pytest.mark.parametrize("name", offline.TARGETS)
+@pytest.mark.thin
 def test_every_triton_kernel_compiles(name):
     env = {key: value for key, value in os.environ.items() if not key.startswith(("TRITON_INTERPRET", "ROOFTILE_"))}
     run = subprocess.run([sys.executable, offline.__file__, name], capture_output=True, text=True, env=env)

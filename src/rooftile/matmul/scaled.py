@@ -18,14 +18,17 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
         # No matrix unit takes these. Autocast leaves fp64 alone.
         exact = (left[:rows].double() @ right[:cols].double().T) * left_scale * right_scale
         return (exact if bias is None else exact + bias).to(dtype)
-    inside = None
-    if bias is not None and dtype != torch.float32:
+    # The CPU's version would round its operands to a 16-bit result's dtype.
+    inside, out_dtype = None, torch.float32 if left.is_cpu else dtype
+    if bias is not None and out_dtype != torch.float32:
         # It adds a bias only to a 16-bit result.
         inside, bias = F.pad(bias.to(dtype), (0, right.shape[0] - cols)).contiguous(), None
     # As is usual, only forward lets the matrix units keep their narrow sums.
     out = torch._scaled_mm(
-        left[:rows], right.T, left_scale, right_scale, inside, out_dtype=dtype, use_fast_accum=forward
+        left[:rows], right.T, left_scale, right_scale, inside, out_dtype=out_dtype, use_fast_accum=forward
     )
     if bias is not None:
-        return out[:, :cols] + bias
-    return out if cols == right.shape[0] else out[:, :cols].clone(memory_format=torch.contiguous_format)
+        out = out[:, :cols] + bias
+    elif cols < right.shape[0]:
+        out = out[:, :cols].clone(memory_format=torch.contiguous_format)
+    return out.to(dtype)

@@ -358,7 +358,7 @@ class TestOverwrite:
         ({"label_smoothing": 1.5}, ValueError, r"label_smoothing .* \[0, 1\], got 1.5"),
         ({"logit_scale": math.nan}, ValueError, "logit_scale must be a finite number"),
         ({"logit_scale": tensor(2.0)}, TypeError, "logit_scale must be a number, got Tensor"),
-        ({"softcap": 0}, ValueError, r"softcap .* \(0, inf\), got 0"),
+        ({"softcap": 0}, ValueError, r"softcap .* \[1e-37, 1e\+37\], got 0"),
         ({"z_loss": -1}, ValueError, "z_loss .* got -1"),
         ({"normalizer": 2, "reduction": "sum"}, ValueError, "normalizer needs reduction='mean'"),
         ({"normalizer": -2}, ValueError, "normalizer .* got -2"),

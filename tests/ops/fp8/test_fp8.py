@@ -194,6 +194,7 @@ def _rank(rank, store, backend):
 
 
 @kernels_only
+@pytest.mark.slow
 def test_a_process_group_shares_its_amax(backend, tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / "store", backend), nprocs=2)
 

@@ -90,7 +90,7 @@ def test_the_grid(backend, loss_type, level, pytestconfig):
     batch |= {"old_logprobs": now - shift, "ref_logprobs": now + randn(5, 3, scale=0.5)}
     on_policy = {name: x for name, x in batch.items() if name != "old_logprobs"}
     grid = [(batch, *point) for point in itertools.product([True, False], [None, 1.4], [None, "token", "sequence"])]
-    if backend != "torch" and pytestconfig.getoption("--sample"):
+    if backend != "torch" and pytestconfig.getoption("--quick"):
         # These three points still hold each value.
         grid = grid[::5]
 

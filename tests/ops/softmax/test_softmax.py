@@ -65,11 +65,13 @@ def test_each_path(name, path, dtype, result, launches, request):
 
 
 @pytest.mark.parametrize("layout", ["misaligned", "padded", "reversed"])
+@pytest.mark.thin
 def test_each_path_with_strides(path, layout):
     shape, dim, _, _ = path
     check_softmax("softmax", LAYOUTS[layout](randn(*shape)), dim=dim)
 
 
+@pytest.mark.thin
 def test_each_path_with_infinities(name, path):
     shape, dim, _, _ = path
     x = randn(*shape)
