@@ -1,0 +1,118 @@
+"""Time this checkout against an earlier one, in turns and in one process, so that both get the same card and host.
+
+    mkdir /tmp/before && git archive REVISION src | tar -xC /tmp/before
+    python tools/against.py /tmp/before [OP or JOB ...]
+
+Nothing is checked here: `rooftile bench` does that.
+"""
+
+import argparse
+import importlib
+import itertools
+import re
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from rooftile.bench import timing
+from rooftile.bench.providers import OP_WORKLOADS
+from rooftile.bench.steps.jobs import JOBS, new_batch
+from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.workload import Case
+from rooftile.runtime.devices import default_device
+
+PACKAGES = "earlier", "rooftile"
+DEVICE = default_device()
+ON_CPU = DEVICE.type == "cpu"
+
+
+def import_as_earlier(checkout, folder):
+    """Under another name, its modules and operators do not clash with ours."""
+    source = checkout / "src/rooftile"
+    for path in source.rglob("*.py"):
+        copy = folder / "earlier" / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(re.sub(r"\brooftile\b", "earlier", path.read_text()))
+    sys.path.insert(0, str(folder))
+
+
+def op_step(package, case, inputs):
+    function = importlib.import_module(f"{package}.bench.providers").WORKLOADS[case.op].ours(case)
+    sources, upstream = [x for x in inputs.values() if x.requires_grad], []
+
+    def step():
+        outputs = tree_leaves(function(**inputs))
+        if outputs[0].requires_grad:
+            upstream[:] = upstream or [torch.randn_like(y) for y in outputs]
+            torch.autograd.grad(outputs, sources, upstream)
+
+    return step
+
+
+def job_step(package, case):
+    trainer = Trainer(case, DEVICE)
+    importlib.import_module(package).patch(trainer.model)
+    return partial(trainer.step, new_batch(case, case.shape[1]).to(DEVICE))
+
+
+def in_turns(title, steps, measure, turns):
+    found = [[], []]
+    for side in [0, 1, 1, 0] * turns:
+        found[side].append(measure(steps[side]))
+    old, new = ([statistics.median(figures) for figures in zip(*side, strict=True)] for side in found)
+    cells = (f"{a:9.4g} {b:9.4g} {b / a:5.2f}" for a, b in zip(old, new, strict=True))
+    print(f"{title:58}", *cells, sep="  |", flush=True)
+
+
+def with_changing_lengths(turns):
+    """The host's time for a small norm whose row count is new at each call, as under packing without padding."""
+    lengths, x, weight = itertools.count(1), torch.randn(2**15, 64, device=DEVICE), torch.ones(64, device=DEVICE)
+
+    def measure(function):
+        inputs = [x[:rows].requires_grad_() for rows in itertools.islice(lengths, 300)]
+        start = time.perf_counter()
+        for input in inputs:
+            torch.autograd.grad(function(input, weight), (input, weight), input)
+        return [1e3 * (time.perf_counter() - start) / len(inputs)]
+
+    functions = [importlib.import_module(package).rms_norm for package in PACKAGES]
+    weight.requires_grad_()
+    for function in functions:
+        measure(function)
+    in_turns("rms_norm at a new length each call: host only", functions, measure, turns)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("names", nargs="*", help="ops, jobs of training_step, or 'lengths' (default: every op)")
+    parser.add_argument("--seconds", type=float, default=0.1)
+    parser.add_argument("--turns", type=int, default=1)
+    args = parser.parse_args()
+    measure = partial(timing.median_ms, device=DEVICE, seconds=args.seconds)
+    print("Milliseconds on the device, then on the host: earlier, now, and their ratio")
+    with tempfile.TemporaryDirectory() as folder:
+        import_as_earlier(args.checkout, Path(folder))
+        for name in args.names or OP_WORKLOADS:
+            if name == "lengths":
+                with_changing_lengths(args.turns)
+            elif name in JOBS:
+                case = Case("training_step", (2, 32, 64, 2, 512) if ON_CPU else JOBS[name].shape, name)
+                in_turns(name, [job_step(package, case) for package in PACKAGES], measure, args.turns)
+            else:
+                workload = OP_WORKLOADS[name]
+                for shape, variant in [(workload.cpu_shape, "plain")] if ON_CPU else workload.cases:
+                    case = Case(name, shape, variant, "float32" if ON_CPU else "bfloat16")
+                    inputs = workload.inputs(case, DEVICE)
+                    in_turns(case.title, [op_step(package, case, inputs) for package in PACKAGES], measure, args.turns)
+            timing.free_memory(DEVICE)
+
+
+if __name__ == "__main__":
+    main()
