@@ -3,7 +3,7 @@
 from rooftile import nn
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
 from rooftile.integrations.trl import patch_trl, unpatch_trl
-from rooftile.ops.attention.op import neighborhood_attention
+from rooftile.ops.attention.op import attention
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
@@ -17,6 +17,7 @@ from rooftile.ops.grpo.op import grpo_loss
 from rooftile.ops.logprobs.linear import linear_token_logprobs
 from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
+from rooftile.ops.neighborhood.op import neighborhood_attention
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.rope.op import rope
 from rooftile.ops.softmax.op import log_softmax, softmax
@@ -34,6 +35,7 @@ __all__ = [
     "PatchReport",
     "add_rms_norm",
     "amax",
+    "attention",
     "backend_for",
     "cross_entropy",
     "dyt",

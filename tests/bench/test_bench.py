@@ -18,6 +18,7 @@ SHAPES = {
     "grpo_loss": (3, 2, 40),
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
+    "attention": (2, 2, 1, 12, 8),
     "neighborhood_attention": (2, 1, 9, 8, 3),
     "rope": (3, 2, 1, 5, 16),
 }

@@ -32,6 +32,14 @@ def test_dense(dtype, frozen):
     )
 
 
+def test_compiled():
+    check(
+        torch.compile(lambda **x: glu_linear(*x.values(), SWIGLU, Dense(torch.float32)), backend="aot_eager"),
+        lambda gate, up, weight, bias: F.linear(reference.swiglu(gate, up), weight, bias),
+        operands(torch.float32),
+    )
+
+
 @pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
 def test_fp8():
     def apart(gate, up, weight, bias):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rooftile
-from rooftile.ops.attention import plans as bands
 from rooftile.ops.fp8 import plans as casts
+from rooftile.ops.neighborhood import plans as bands
 from rooftile.ops.norm import plans as norms
 from rooftile.ops.softmax import plans as lines
 from rooftile.runtime import backends, layout, profiles, tiling

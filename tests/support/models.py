@@ -20,13 +20,13 @@ FAMILIES = {
     "Gemma3Text": ({"layer_types": ["sliding_attention", "full_attention"]}, "head norm residual mlp rope"),
     "Phi3": ({}, "head norm residual mlp rope"),
     "Granite": ({"logits_scaling": 0.3}, "head norm residual mlp rope"),
-    "Cohere": ({"logit_scale": 2.5}, "head mlp"),
+    "Cohere": ({"logit_scale": 2.5}, "head mlp rope"),
     "Olmo2": ({}, "head norm mlp rope"),
-    "GptOss": (EXPERTS, "head norm residual"),
+    "GptOss": (EXPERTS, "head norm residual rope"),
     # A bias on the keys gets a gradient of zero, which has no relative error.
     "OPT": ({"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "enable_bias": False}, "head"),
     "Mamba": ({"state_size": 4}, "head norm"),
-    "DeepseekV3": (LATENT_ATTENTION, "head norm residual mlp"),
+    "DeepseekV3": (LATENT_ATTENTION, "head norm residual mlp rope"),
     "GPTNeoX": ({"attention_bias": False}, "head rope"),
     "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
 }

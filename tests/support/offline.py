@@ -20,6 +20,8 @@ from triton.runtime import KernelInterface, driver
 
 import rooftile
 from rooftile.matmul import dense
+from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, cutile, devices, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
@@ -70,8 +72,15 @@ def launches_of(step, language, profile):
 
 def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     for name, op in SPECS.items():
+        if rooftile.backend_for(op.function.func.__name__, DEVICE) == "torch":
+            continue
         # No head is as wide as a vocabulary.
         differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
+    heads = SPECS["rope"].inputs(rows, min(width, 512) // 2 * 2, dtype)
+    weight, cos = randn(heads["q"].shape[3], dtype=dtype).requires_grad_(), heads["cos"].chunk(2, -1)[0]
+    normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))[
+        0
+    ].sum().backward()
     x = randn(*rows, width, dtype=dtype)
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
@@ -92,8 +101,10 @@ def samples(language, profile):
     found = {}
     for width, dtype in (320, torch.bfloat16), (4099, torch.float32):
         for one in launches_of(partial(every_op, width, dtype), language, profile):
-            if width == 320 or "attention" not in one.name:
-                found.setdefault((one.name, width, one.named.get("grad") is None, one.named.get("PHASE")), one)
+            if width == 320 or not one.name.startswith(("attention", "neighborhood")):
+                found.setdefault(
+                    (one.name, width, one.named.get("grad", one.named.get("g_q")) is None, one.named.get("PHASE")), one
+                )
     return list(found.values())
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness import labels, randn
 
 import rooftile
+from rooftile.ops.attention import reference as attention
 from rooftile.ops.cross_entropy import reference as cross_entropy
 from rooftile.ops.glu import reference as glu
 from rooftile.ops.grpo import reference as grpo
@@ -93,6 +94,14 @@ def sequences(rows, width, dtype):
     return {name: randn(batch, length, 2, 2 + width % 50, dtype=dtype).transpose(1, 2) for name in "qkv"}
 
 
+def documents(rows, width, dtype):
+    """Grouped heads, and two documents, of which the first ends in the middle of the batch."""
+    inputs = sequences(rows, width, dtype)
+    batch, _, length, _ = inputs["q"].shape
+    cu_seqlens = torch.tensor([0, batch * length // 3, batch * length], dtype=torch.int32, device=inputs["q"].device)
+    return {"q": inputs["q"], "k": inputs["k"][:, :1], "v": inputs["v"][:, :1], "cu_seqlens": cu_seqlens}
+
+
 def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="truncate", causal=False):
     """PyTorch's own attention, under a mask that is written out query by query."""
     length = q.shape[2]
@@ -138,6 +147,7 @@ SPECS = {
     "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),
     "geglu": spec("geglu", glu, named("gate", "up")),
     "rope": spec("rope", rope, heads),
+    "attention": spec("attention", attention, documents, window=9),
     "neighborhood_attention": Spec(
         partial(rooftile.neighborhood_attention, kernel_size=5), partial(masked_attention, kernel_size=5), sequences
     ),

@@ -1,79 +1,141 @@
-"""Neighborhood attention as a workload, and its peers."""
+"""`attention` as a workload, and its peers."""
 
+import itertools
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from rooftile.bench.steps import batches
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable
 from rooftile.ops.attention import reference
-from rooftile.ops.attention.op import neighborhood_attention
+from rooftile.ops.attention.op import attention
 from rooftile.runtime.devices import default_device
+
+# The windows of Gemma 3 and of GPT-OSS, as shares of the length, and Gemma 2's softcap.
+_WINDOW_SHARES, _SOFTCAP = {"window": 16, "sinks": 32}, 50.0
 
 
 def _inputs(case: Case, device: torch.device) -> Inputs:
-    return {name: torch.randn(case.shape[:4], dtype=case.torch_dtype, device=device).requires_grad_() for name in "qkv"}
+    batch, heads, key_heads, length, channels = case.shape
+    inputs = {
+        name: torch.randn(batch, length, count, channels, dtype=case.torch_dtype, device=device).transpose(1, 2)
+        for name, count in {"q": heads, "k": key_heads, "v": key_heads}.items()
+    }
+    if case.variant == "sinks":
+        inputs["sinks"] = torch.randn(heads, dtype=case.torch_dtype, device=device)
+    return {name: x.requires_grad_() for name, x in inputs.items()}
+
+
+def _documents(case: Case) -> list[int]:
+    tokens = torch.zeros(case.shape[0], case.shape[3], dtype=torch.long)
+    return (batches.packed if case.variant == "packed" else batches.full)(tokens).documents
+
+
+def _window(case: Case) -> int | None:
+    share = _WINDOW_SHARES.get(case.variant)
+    return share and max(2, case.shape[3] // share)
+
+
+def _options(case: Case, device: torch.device) -> dict[str, Any]:
+    if case.variant == "packed":
+        bounds = list(itertools.accumulate(_documents(case), initial=0))
+        return {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=device)}
+    return {"window": _window(case), "softcap": _SOFTCAP if case.variant == "softcap" else None}
 
 
 def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Passes over one operand, or, for a wide window, two matmuls in forward and five in backward."""
-    once = inputs["q"].nbytes / ceilings.bytes_per_s
-    matmul = 2 * inputs["q"].numel() * min(case.shape[2], case.shape[4]) / ceilings.flops_per_s
-    return max(4 * once, 2 * matmul), max(12 * once, 7 * matmul)
+    """Two matmuls in forward and five in backward over the pairs that are seen, or the traffic if that takes longer."""
+    windows = [(size, min(size, _window(case) or size)) for size in _documents(case)]
+    pairs = sum(size * window - window * (window - 1) // 2 for size, window in windows)
+    matmul = 2 * pairs * case.shape[1] * case.shape[4] / ceilings.flops_per_s
+    once = 2 * (inputs["q"].nbytes + inputs["k"].nbytes) / ceilings.bytes_per_s
+    return max(once, 2 * matmul), max(3 * once, 7 * matmul)
 
 
-def _within_reach(case: Case, query: Tensor, key: Tensor) -> Tensor:
-    return (query - key).abs() <= case.shape[4] // 2
+def _mask_function(case: Case) -> Function:
+    sizes, window = torch.tensor(_documents(case)), _window(case)
+    document = torch.arange(len(sizes)).repeat_interleave(sizes).view(case.shape[0], -1).to(default_device())
+
+    def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        mask = (key <= query) & (query - key < window) if window else key <= query
+        return mask & (document[batch, query] == document[batch, key]) if case.variant == "packed" else mask
+
+    return seen
 
 
-def _check_length(case: Case) -> None:
-    if case.shape[2] > 16384:
-        raise Unavailable("its memory grows with the square of the length")
+def _sdpa(case: Case) -> Function:
+    """As transformers calls it: under a dense mask where it is not just causal."""
+    if case.variant in ("sinks", "softcap"):
+        raise Unavailable(f"it has no {case.variant}")
+    if case.variant == "plain":
+        return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    batch, positions = (torch.arange(case.shape[i], device=default_device()) for i in (0, 3))
+    mask = _mask_function(case)(batch[:, None, None, None], None, positions[:, None], positions)
+    repeated = partial(torch.repeat_interleave, repeats=case.shape[1] // case.shape[2], dim=1)
+    return lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
 
 
-def _masked(case: Case) -> Function:
-    _check_length(case)
-    positions = torch.arange(case.shape[2], device=default_device())
-    mask = _within_reach(case, positions[:, None], positions)
-    return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask)
+def _one_sdpa_kernel(backend: SDPBackend, case: Case) -> Function:
+    if default_device().type == "cpu":
+        raise Unavailable("it needs a GPU")
+    return sdpa_kernel(backend)(_sdpa(case))
 
 
 def _flex(case: Case) -> Function:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return _within_reach(case, query, key)
+    """Its block mask is built once, outside the timing."""
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
     if default_device().type == "cpu":
         raise Unavailable("it needs a GPU")
     torch.compiler.reset()
-    create: Any = create_block_mask if case.shape[2] <= 16384 else torch.compile(create_block_mask)
-    mask = create(seen, None, None, case.shape[2], case.shape[2], default_device())
-    compiled = torch.compile(flex_attention, dynamic=False)
-    return lambda q, k, v: compiled(q, k, v, block_mask=mask)
+    batch, length = case.shape[0], case.shape[3]
+    mask = create_block_mask(_mask_function(case), batch, None, length, length, default_device())
 
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return _SOFTCAP * torch.tanh(score / _SOFTCAP)
 
-def _liger(case: Case) -> Function:
-    function = liger("fused_neighborhood_attention", "LigerFusedNeighborhoodAttentionFunction", "triton")
-    _check_length(case)
-    return lambda q, k, v: function(q, k, v, case.shape[4], 1, None)
+    def run(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Any:
+        attend: Any = partial(flex_attention, q, k, v, capped if case.variant == "softcap" else None, mask)
+        if sinks is None:
+            return attend(enable_gqa=True)
+        output, found = attend(enable_gqa=True, return_aux=AuxRequest(lse=True))
+        return (output * torch.sigmoid(found.lse - sinks[:, None])[..., None]).to(q.dtype)
+
+    return torch.compile(run, dynamic=False)
 
 
 WORKLOADS = {
-    "neighborhood_attention": OpWorkload(
-        dims="BATCHxHEADSxLENGTHxCHANNELSxWINDOW",
+    "attention": OpWorkload(
+        dims="BATCHxHEADSxKEY_HEADSxLENGTHxCHANNELS",
         ranks=range(5, 6),
-        variants=("plain",),
-        cases=[(shape, "plain") for shape in ((4, 16, 4096, 64, 7), (4, 16, 4096, 64, 129), (1, 16, 65536, 64, 129))],
-        cpu_shape=(1, 4, 512, 32, 7),
+        variants=("plain", "packed", "window", "sinks", "softcap"),
+        cases=[
+            ((1, 32, 8, 8192, 64), "plain"),
+            ((1, 32, 8, 8192, 128), "plain"),
+            ((1, 32, 8, 16384, 64), "packed"),
+            ((1, 32, 8, 16384, 128), "packed"),
+            ((2, 4, 1, 8192, 256), "window"),
+            ((1, 64, 8, 4096, 64), "sinks"),
+            ((1, 8, 4, 8192, 256), "softcap"),
+        ],
+        cpu_shape=(1, 4, 2, 512, 32),
         inputs=_inputs,
         floors=_floors,
-        reference=lambda case, inputs: partial(reference.neighborhood_attention, kernel_size=case.shape[4]),
-        ours=lambda case: partial(neighborhood_attention, kernel_size=case.shape[4]),
-        eager=_masked,
-        peers={"flex-attention": _flex, "liger-triton": _liger},
+        reference=lambda case, inputs: partial(reference.attention, **_options(case, inputs["q"].device)),
+        ours=lambda case: partial(attention, **_options(case, default_device())),
+        eager=_sdpa,
+        peers={
+            "cudnn": partial(_one_sdpa_kernel, SDPBackend.CUDNN_ATTENTION),
+            "flash-attention": partial(_one_sdpa_kernel, SDPBackend.FLASH_ATTENTION),
+            "flex-attention": _flex,
+        },
+        takes=lambda case, provider: case.variant == "plain" or provider not in ("cudnn", "flash-attention"),
+        shared=("sinks",),
+        whole=True,
     )
 }

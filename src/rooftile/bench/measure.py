@@ -105,7 +105,7 @@ def _problem(case: Case, device: torch.device) -> _Problem:
     workload = OP_WORKLOADS[case.op]
     inputs = workload.inputs(case, device)
     reference = workload.reference(case, inputs)
-    shared = {name: _widen(inputs[name]) for name in workload.shared}
+    shared = {name: _widen(inputs[name]) for name in workload.shared if name in inputs}
     rows = next(iter(inputs.values()))
     step = max(1, _BLOCK // max(rows[0].numel(), rows[0].shape[:-1].numel() * case.shape[-1]))
     step = len(rows) if workload.whole else step

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import attention, cross_entropy, fp8, rl, row_ops
+from rooftile.bench import attention, cross_entropy, fp8, neighborhood, rl, row_ops
 from rooftile.bench.steps import workload as steps
-from rooftile.bench.workload import Case, Function, Unavailable, Workload
+from rooftile.bench.workload import Case, Function, OpWorkload, Unavailable, Workload
 from rooftile.ops import dispatch
 from rooftile.runtime import backends
 
-OP_WORKLOADS = cross_entropy.WORKLOADS | rl.WORKLOADS | row_ops.WORKLOADS | fp8.WORKLOADS | attention.WORKLOADS
+_FAMILIES = cross_entropy, rl, row_ops, fp8, attention, neighborhood
+OP_WORKLOADS: dict[str, OpWorkload] = {op: x for family in _FAMILIES for op, x in family.WORKLOADS.items()}
 WORKLOADS: dict[str, Workload] = {**OP_WORKLOADS, **steps.WORKLOADS}
 
 

@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # PyTorch
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+_HARMLESS_HOOKS = "torch.distributed.fsdp.", "transformers.utils.output_capturing"
 
 
 def has_global_hooks() -> bool:
@@ -48,9 +49,23 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def has_foreign_hooks(module: Module, keywords_only: bool = False) -> bool:
+    """Whether a hook sees the module's calls, or their keywords. FSDP's and transformers' own do not count."""
+    with_keywords = module._forward_pre_hooks_with_kwargs.keys() | module._forward_hooks_with_kwargs.keys()
+    for table in _HOOK_TABLES:
+        for key, hook in vars(module)[table].items():
+            if (key in with_keywords or not keywords_only) and not _home(hook).startswith(_HARMLESS_HOOKS):
+                return True
+    return False
+
+
+def _home(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
 def is_compiled(module: Module) -> bool:
-    """Whether `module.compile()` has been called."""
-    return module._compiled_call_impl is not None
+    """Whether `module.compile()` has been called, or it is the result of `torch.compile`."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def children(module: Module) -> dict[str, Any]:
@@ -121,6 +136,13 @@ COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"
 LOSS_FUNCTION = "_loss_function"
 #: In the closure of the forward that transformers' tensor parallelism installs: the style, and the forward it wraps.
 PARALLEL_STYLE, PARALLEL_INNER_FORWARD = "self", "original_forward"
+
+#: The config's attribute that names its functions in the attention and mask interfaces.
+IMPLEMENTATION = "_attn_implementation"
+MASKS_MODULE = "transformers.masking_utils"
+#: In the closures of that module's mask functions.
+MASK_PARTS, MASK_INNER = "mask_functions", "mask_function"
+MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
 
 # kernels, through which transformers replaces layers with those of the Hugging Face Hub
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rooftile.matmul.recipe import Operand, Product
 from rooftile.runtime.devices import has_widening_matmul
+from rooftile.runtime.library import cast
 
 # The side of the tiles that are widened at a time, so that no copy rivals a head's workspace.
 _WIDENED = 4096
@@ -24,7 +25,7 @@ class Dense(NamedTuple):
 
     def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
         assert a.data is not None and b.data is not None
-        return F.linear(a.data, b.data, None if bias is None else bias.to(self.dtype)).to(product.dtype)
+        return cast(F.linear(a.data, b.data, None if bias is None else bias.to(self.dtype)), product.dtype)
 
 
 def write(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:

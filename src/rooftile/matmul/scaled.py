@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.matmul.recipe import Operand, Product
+from rooftile.runtime.library import cast
 
 #: `torch._scaled_mm` takes only multiples of this, but for the rows of its first operand.
 MULTIPLE = 16
@@ -17,7 +18,7 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
     if dtype == torch.float64 or not (left.numel() and right.numel()):
         # No matrix unit takes these. Autocast leaves fp64 alone.
         exact = (left[:rows].double() @ right[:cols].double().T) * left_scale * right_scale
-        return (exact if bias is None else exact + bias).to(dtype)
+        return cast(exact if bias is None else exact + bias, dtype)
     # The CPU's version would round its operands to a 16-bit result's dtype.
     inside, out_dtype = None, torch.float32 if left.is_cpu else dtype
     if bias is not None and out_dtype != torch.float32:
@@ -31,4 +32,4 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
         out = out[:, :cols] + bias
     elif cols < right.shape[0]:
         out = out[:, :cols].clone(memory_format=torch.contiguous_format)
-    return out.to(dtype)
+    return cast(out, dtype)

@@ -15,6 +15,7 @@ from rooftile.ops.fp8 import plans as fp8
 from rooftile.ops.glu import plans as glu
 from rooftile.ops.grpo import plans as grpo
 from rooftile.ops.head import plans as head
+from rooftile.ops.neighborhood import plans as neighborhood
 from rooftile.ops.norm import plans as norm
 from rooftile.ops.rope import plans as rope
 from rooftile.ops.softmax import plans as softmax
@@ -40,6 +41,7 @@ FP8 = _family("fp8", fp8.TUNING, "triton")
 GLU = _family("glu", glu.TUNING, "triton", "cutile")
 GRPO = _family("grpo", grpo.TUNING, "triton", "cutile")
 HEAD = _family("head", head.TUNING, "triton", "cutile")
+NEIGHBORHOOD = _family("neighborhood", neighborhood.TUNING, "triton")
 NORM = _family("norm", norm.TUNING, "triton", "cutile")
 ROPE = _family("rope", rope.TUNING, "triton")
 SOFTMAX = _family("softmax", softmax.TUNING, "triton", "cutile")
@@ -60,6 +62,7 @@ class Op(NamedTuple):
 OPS = {
     "add_rms_norm": Op(NORM),
     "amax": Op(FP8),
+    "attention": Op(ATTENTION, attention.obstacle),
     "cross_entropy": Op(CROSS_ENTROPY),
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),
@@ -69,7 +72,7 @@ OPS = {
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
     "log_softmax": Op(SOFTMAX),
-    "neighborhood_attention": Op(ATTENTION, attention.obstacle),
+    "neighborhood_attention": Op(NEIGHBORHOOD, attention.obstacle),
     "poly_norm": Op(NORM),
     "quantize_fp8": Op(FP8),
     "rms_norm": Op(NORM),

@@ -77,3 +77,11 @@ def single(name: str, value: Tensor, dtypes: Sequence[torch.dtype] = FLOATS, *, 
     tensor(name, value, dtypes, device=device)
     if value.numel() != 1:
         raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")
+
+
+def require(valid: Tensor, error: type[Exception], message: str) -> None:
+    """Raise at once on the CPU, and else by an assert that waits for nothing."""
+    if not valid.is_cpu:
+        torch._assert_async(valid.all(), message)
+    elif not valid.all():
+        raise error(message)

@@ -15,12 +15,12 @@ def allocate_if(needed: bool, like: Tensor | None, dtype: torch.dtype | None = N
     return like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
 
 
-def allocate_heads(like: Tensor) -> Tensor:
+def allocate_heads(like: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
-    _, heads, length, channels = like.shape
+    _, heads, length, channels = shape = *like.shape[:3], like.shape[3] if channels is None else channels
     if like.stride(1) < like.stride(2):
-        return like.new_empty_strided(like.shape, (length * heads * channels, channels, heads * channels, 1))
-    return like.new_empty(like.shape)
+        return like.new_empty_strided(shape, (length * heads * channels, channels, heads * channels, 1), dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)
 
 
 def needs_gradients(*tensors: Tensor | None) -> list[bool]:
@@ -78,6 +78,15 @@ def record(cls: type[T]) -> type[T]:
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, for the output of a Function's forward.
+
+    Under PyTorch 2.11's compiler, an output gets a gradient of zero if the last call on it returned its own argument.
+    So a forward must not end with a needless `to` or `contiguous`, or with a call that works in place.
+    """
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def widen(x: Tensor) -> Tensor:

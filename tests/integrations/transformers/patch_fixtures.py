@@ -14,7 +14,8 @@ OPS = {
     "norm": (norm, ["rms_norm", "rms_norm_and_input", "add_rms_norm"]),
     "residual": (norm, ["add_rms_norm"]),
     "mlp": (mlp, ["swiglu", "geglu"]),
-    "rope": (rotary, ["rope"]),
+    "rope": (rotary, ["rope", "normed_rope"]),
+    "normed rope": (rotary, ["normed_rope"]),
 }
 
 

@@ -19,13 +19,17 @@ pytest_plugins = ["patch_fixtures"]
 def check_family(family, folder, calls):
     model = loaded(folder, family).train()
     expected, keys = results(model), list(model.state_dict())
-    report = rooftile.patch(model)
+    report = rooftile.patch(model, attention=False, unpad=False)
     same(results(model), expected)
+    # Each such call does two norms as well.
+    calls["norm"] += 2 * calls.pop("normed rope", 0)
+    calls += Counter()
     assert calls == Counter(entry.part for entry in report.patched)
     assert set(calls) == set(FAMILIES[family][1].split()), report
     assert [entry[:3] for entry in report.ran] == [entry[:3] for entry in report.patched]
     assert not report.fell_back
     assert list(model.state_dict()) == keys
+    same(results(patched(model)), expected)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

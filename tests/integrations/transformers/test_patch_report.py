@@ -48,9 +48,9 @@ def test_layers_of_other_formulas_are_skipped(monkeypatch):
     monkeypatch.setattr(norm, "forward", lambda self, x, forward=norm.forward: forward(self, x))
     monkeypatch.setattr(type(model.model.rotary_emb), "forward", lambda self, x, at: (torch.rand(1, 5, 16),) * 2)
     report = rooftile.patch(model)
-    assert [entry.part for entry in report.patched] == ["head"]
-    assert "skipped mlp       2 x LlamaMLP: its results differ" in str(report)
-    assert "two equal halves" in str(report)
+    assert [entry.part for entry in report.patched] == ["head", "attention", "unpad"]
+    assert "skipped mlp        2 x LlamaMLP: its results differ" in str(report)
+    assert "each angle twice" in str(report)
     original = norm.forward
     monkeypatch.setattr(norm, "forward", lambda self, x: original(self, x - x.mean(-1, keepdim=True)))
     assert "5 x LlamaRMSNorm: its results differ" in str(rooftile.patch(model))
@@ -65,7 +65,7 @@ def test_dropout_is_found_in_evaluation_mode():
 @pytest.mark.parametrize(
     ("family", "options", "layers"),
     [
-        ("DeepseekV3", {"rope_interleave": True}, []),
+        ("DeepseekV3", {"rope_interleave": True}, [0, 1]),
         ("DeepseekV3", {"rope_interleave": False}, [0, 1]),
         ("SmolLM3", {"no_rope_layers": [0, 1]}, [1]),
     ],
@@ -89,12 +89,18 @@ def test_what_really_ran():
             model(batch()["input_ids"])
     assert sum("rooftile" in str(warning.message) for warning in caught) == 1
     assert report.fell_back == (("mlp", "model.layers.0.mlp", "LlamaMLP", "its act_fn has changed"),)
-    assert Counter(part for part, _, _, _ in report.ran) == {"norm": 5, "residual": 2, "mlp": 1, "rope": 2}
-    assert "fell back mlp       1 x LlamaMLP: its act_fn has changed" in str(report)
-    assert "not run head      1 x LlamaForCausalLM" in str(report)
+    assert Counter(part for part, _, _, _ in report.ran) == {
+        "norm": 5,
+        "residual": 2,
+        "mlp": 1,
+        "rope": 2,
+        "attention": 1,
+    }
+    assert "fell back mlp        1 x LlamaMLP: its act_fn has changed" in str(report)
+    assert "not run head       1 x LlamaForCausalLM" in str(report)
     results(model)
     assert report.ran[0] == ("head", "", "LlamaForCausalLM", "linear_cross_entropy")
-    assert "not run" not in str(report)
+    assert [line.split()[2] for line in str(report).splitlines() if line.startswith("not run")] == ["unpad"]
 
 
 def test_an_obstacle_that_is_there_already():

@@ -1,7 +1,10 @@
+import itertools
+import math
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from harness import (
     DEVICE,
     DTYPES,
@@ -9,151 +12,325 @@ from harness import (
     check,
     close,
     differentiate,
-    error,
+    equal,
+    errors,
     kernels_only,
     laid_out,
+    poisoned,
     randn,
+    tensor,
     widened,
 )
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
-from specs import masked_attention
 
 import rooftile
 from rooftile.bench.timing import peak_memory
-from rooftile.ops.attention import reference
+from rooftile.ops.attention import op, reference
+from rooftile.ops.attention.reach import Reach, cut_at, cut_where_changed
 
 pytestmark = pytest.mark.usefixtures("backend")
-RULES = {"truncate": {}, "shift": {"border": "shift"}, "causal": {"causal": True}}
 
 
-@pytest.fixture(autouse=True)
-def _hoppers_tiles(profile, backend):
-    if DEVICE.type == "cpu":
-        profile("sm90")
-    if backend != "torch" and rooftile.backend_for("neighborhood_attention", DEVICE) == "torch":
-        pytest.skip("this profile declines the op")
+def qkv(batch, length, heads=(4, 2), channels=(16, 16), dtype=torch.float32, sinks=False):
+    sizes = {"q": (heads[0], channels[0]), "k": (heads[1], channels[0]), "v": (heads[1], channels[1])}
+    inputs = {name: randn(batch, length, *size, dtype=dtype).transpose(1, 2) for name, size in sizes.items()}
+    return inputs | ({"sinks": randn(heads[0]) + 1} if sinks else {})
 
 
-def qkv(*shape, dtype=torch.float32):
-    return {name: randn(*shape, dtype=dtype) for name in "qkv"}
+def cuts(*bounds):
+    return tensor(bounds, torch.int32)
+
+
+def written_out(q, k, v, sinks=None, *, causal=True, scale=None, window=None, softcap=None, cu_seqlens=None):
+    """The definition, under a mask that is filled in pair by pair. In 16 bits it rounds as eager models do."""
+    batch, heads, length, _ = q.shape
+    bounds = range(0, batch * length + 1, length) if cu_seqlens is None else cu_seqlens.tolist()
+    seen = torch.zeros(batch * length, batch * length, dtype=torch.bool)
+    for start, stop in itertools.pairwise(bounds):
+        for i in range(start, stop):
+            reach = window or stop
+            seen[i, max(start, i - reach + 1) : i + 1 if causal else min(stop, i + reach)] = True
+    q, k, v = (x.transpose(0, 1).flatten(1, 2).repeat_interleave(heads // x.shape[1], 0) for x in (q, k, v))
+    scores = (q @ k.mT * (q.shape[2] ** -0.5 if scale is None else scale)).to(torch.result_type(q, randn(1)))
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    scores = scores.where(seen.to(DEVICE), -1e30)
+    sink = scores.new_full((heads,), -1e20) if sinks is None else sinks.to(scores.dtype)
+    p = torch.cat([scores, sink[:, None, None].expand(-1, batch * length, 1)], 2).softmax(2)[..., :-1]
+    return (p.to(v.dtype) @ v).unflatten(1, (batch, length)).transpose(0, 1)
 
 
 def check_attention(inputs, **options):
-    return check(partial(rooftile.neighborhood_attention, **options), partial(masked_attention, **options), inputs)
+    return check(partial(rooftile.attention, **options), partial(written_out, **options), inputs)
 
 
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize(("length", "kernel_size", "dilation"), [(75, 7, 1), (101, 5, 3), (200, 71, 1), (131, 33, 2)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_rules(rule, length, kernel_size, dilation, dtype):
-    check_attention(qkv(1, 2, length, 32, dtype=dtype), kernel_size=kernel_size, dilation=dilation, **RULES[rule])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("window", [None, 8, 45])
+@pytest.mark.parametrize("softcap", [None, 1.5])
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("bounds", [None, (0, 3, 3, 100, 131)], ids=str)
+def test_every_combination(dtype, causal, window, softcap, sinks, bounds):
+    """The third document crosses from one row into the next."""
+    inputs = qkv(2, 70, dtype=dtype, sinks=sinks)
+    check_attention(inputs, causal=causal, window=window, softcap=softcap, cu_seqlens=bounds and cuts(*bounds))
 
 
 @given(
-    length=st.integers(2, 70),
-    reach=st.integers(1, 20),
-    dilation=st.integers(1, 4),
-    rule=st.sampled_from(list(RULES)),
+    batch=st.integers(1, 2),
+    length=st.integers(4, 100),
+    heads=st.sampled_from([(1, 1), (3, 1), (2, 2)]),
+    window=st.none() | st.integers(3, 110),
+    causal=st.booleans(),
+    shares=st.lists(st.floats(0, 1), max_size=4),
     layout=st.sampled_from(list(LAYOUTS)),
+    scale=st.sampled_from([None, -0.3]),
 )
-def test_any_window(length, reach, dilation, rule, layout):
-    assume(length >= (2 * reach + 1 if rule == "shift" else 2) * dilation)
-    inputs = laid_out(qkv(1, 1, length, 16), layout)
-    check_attention(inputs, kernel_size=2 * reach + 1, dilation=dilation, scale=-0.3, **RULES[rule])
+def test_any_shape(batch, length, heads, window, causal, shares, layout, scale):
+    # One document is long enough that no gradient is all zeros.
+    bounds = [0, 4, *sorted(4 + round(share * (batch * length - 4)) for share in shares)]
+    inputs = laid_out(qkv(batch, length, heads), layout)
+    check_attention(inputs, window=window, causal=causal, scale=scale, cu_seqlens=cuts(*bounds) if shares else None)
 
 
-@pytest.mark.parametrize("channels", [3, 64, 72, 128, 200, 256])
+@pytest.mark.parametrize(
+    "channels", [(3, 5), (64, 64), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)], ids=str
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_head_sizes(channels, dtype):
-    """The bound comes from fp32 rounded once, which is stricter than PyTorch's fused kernels."""
-    check(rooftile.neighborhood_attention, reference.neighborhood_attention, qkv(1, 2, 70, channels, dtype=dtype))
+    check_attention(qkv(1, 70, (2, 1), channels, dtype), cu_seqlens=cuts(0, 30, 70))
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("channels", [64, 128, 256])
 @pytest.mark.parametrize(
-    ("kernel_size", "dilation", "rule"), [(7, 1, "truncate"), (129, 1, "causal"), (513, 3, "shift")]
+    "options",
+    [{}, {"window": 512}, {"softcap": 5.0}, {"causal": False, "window": 300}, {"cu_seqlens": (0, 300, 2048, 4000)}],
+    ids=str,
 )
-def test_real_sizes(kernel_size, dilation, rule):
-    inputs = qkv(2, 3, 2053, 64, dtype=torch.bfloat16)
-    check_attention(inputs, kernel_size=kernel_size, dilation=dilation, **RULES[rule])
+def test_real_sizes(channels, options):
+    options = {name: cuts(*x) if name == "cu_seqlens" else x for name, x in options.items()}
+    check_attention(qkv(2, 2053, (8, 2), (channels, channels), torch.bfloat16), **options)
 
 
-def test_known_values():
-    """With equal scores, the output is the mean of the positions seen."""
-    v = torch.arange(6.0, device=DEVICE).view(1, 1, 6, 1)
-    means = partial(rooftile.neighborhood_attention, torch.zeros_like(v), v, v, 3)
-    close(means().flatten(), [0.5, 1, 2, 3, 4, 4.5])
-    close(means(border="shift").flatten(), [1, 1, 2, 3, 4, 4])
-    close(means(causal=True, border="shift").flatten(), [0, 0.5, 1, 2, 3, 4])
-    close(means(2).flatten(), [1, 2, 2, 3, 3, 4])
-    close(means(2, border="shift").flatten(), [2, 3, 2, 3, 2, 3])
+@pytest.mark.gpu
+@kernels_only
+@pytest.mark.parametrize("channels", [64, 80, 128, 256])
+@pytest.mark.parametrize("causal", [True, False])
+def test_plain_attention_runs_pytorchs_kernels(channels, causal, launches):
+    inputs = qkv(2, 1000, (8, 2), (channels, channels), torch.bfloat16)
+    found, upstream = differentiate(partial(rooftile.attention, causal=causal), inputs)
+    exact, theirs = (
+        differentiate(partial(written_out, causal=causal), x, upstream)[0] for x in (widened(inputs), inputs)
+    )
+    allowed = errors(theirs, exact)
+    assert all(gap <= 2 * allowed[name] for name, gap in errors(found, exact).items())
+    assert not launches
+    with poisoned():
+        rooftile.attention(**inputs, causal=causal)
+    rooftile.attention(**laid_out(inputs, "misaligned"), causal=causal)
+    assert len(launches) == 2
 
 
-@pytest.mark.parametrize(("length", "options"), [(1, {}), (9, {"kernel_size": 1}), (9, {"dilation": 2**40})])
-def test_a_query_that_sees_only_itself(length, options):
-    inputs = qkv(1, 2, length, 16)
-    results, upstream = differentiate(partial(rooftile.neighborhood_attention, **options), inputs)
-    close(results["output 0"], inputs["v"])
-    close(results["d v"], upstream[0])
-    close(results["d q"], 0, abs=1e-5)
+def test_the_reference_takes_blocks(monkeypatch):
+    monkeypatch.setattr(reference, "_BLOCK", 16)
+    options = {"window": 20, "cu_seqlens": cuts(0, 9, 50)}
+    check(partial(reference.attention, **options), partial(written_out, **options), qkv(2, 27, sinks=True))
 
 
-def test_a_window_wider_than_the_sequence():
+class TestKnownValues:
+    """With q = k = 0, an output is the mean of the values that it sees."""
+
+    @staticmethod
+    def means(values, dtype=torch.float32, function=rooftile.attention, upstream=None, sinks=None, **options):
+        v = tensor(values, dtype).view(1, 1, -1, 1)
+        inputs = {"q": torch.zeros_like(v), "k": torch.zeros_like(v), "v": v}
+        inputs |= {} if sinks is None else {"sinks": tensor(sinks)}
+        upstream = torch.ones_like(v) if upstream is None else tensor(upstream, dtype).view_as(v)
+        with poisoned():
+            found, _ = differentiate(partial(function, **options), inputs, [upstream])
+        return {name: x.flatten() for name, x in found.items()}
+
+    def test_a_window(self):
+        close(self.means([1, 2, 4, 8], window=2)["output 0"], [1, 1.5, 3, 6])
+        close(self.means([1, 2, 6, 8], window=2, causal=False)["output 0"], [1.5, 3, 16 / 3, 7])
+        close(self.means([1, 3, 5], window=2**62)["output 0"], [1, 2, 3])
+
+    def test_a_sink(self):
+        found = self.means([1], sinks=[0.0])
+        close(torch.cat([found["output 0"], found["d v"], found["d sinks"]]), [0.5, 0.5, -0.25])
+
+    def test_a_sink_of_minus_infinity_is_no_sink(self):
+        found = self.means([1, 3], sinks=[-math.inf])
+        close(torch.cat([found["output 0"], found["d sinks"]]), [1, 2, 0])
+
+    def test_an_empty_document_and_a_tail(self):
+        found = self.means([1, 3, 5, math.nan], cu_seqlens=cuts(0, 2, 2, 3))
+        close(found["output 0"], [1, 2, 5, 0])
+        close(found["d v"], [1.5, 0.5, 1, 0])
+        close(torch.cat([found["d q"], found["d k"]]), 0)
+
+    def test_tokens_before_the_first_document(self):
+        close(self.means([1, 3, 5], cu_seqlens=cuts(1, 3))["output 0"], [0, 3, 4])
+        close(self.means([1, 3, 5], cu_seqlens=cuts(0))["output 0"], 0)
+
+    def test_a_query_that_sees_no_key(self):
+        def attend(q, k, v):
+            return op.attend((q, k, v), None, Reach(present=tensor([[False, True]])), 1.0, None)
+
+        found = self.means([7, 3], torch.float16, attend, [0, 1])
+        close(found["output 0"], [0, 3])
+        close(found["d v"], [0, 1])
+        assert found["d q"].isfinite().all() and found["d k"].isfinite().all()
+
+    def test_a_softcap(self):
+        q, k, v = (tensor(x, torch.float32).view(1, 1, 2, 1) for x in ([10, 10], [0, 10], [0, 1]))
+        close(rooftile.attention(q, k, v, scale=1, softcap=2).flatten(), [0, 0.8808], rel=1e-4)
+
+    def test_a_scale_of_zero(self):
+        v = tensor([1.0, 3.0]).view(1, 1, 2, 1)
+        close(rooftile.attention(v, v, v, scale=0).flatten(), [1, 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("documents", [False, True])
+def test_absent_keys(dtype, documents):
+    present = torch.rand(2, 70, device=DEVICE) < 0.7
+    present[0, :40] = False
+    reach = Reach(True, 50, *(cut_at(cuts(0, 70, 90, 140), 140) if documents else (None, None)), present)
+    ours, theirs = (
+        lambda q, k, v, sinks, module=module: module.attend((q, k, v), sinks, reach, 0.3, None)
+        for module in (op, reference)
+    )
+    check(ours, theirs, qkv(2, 70, dtype=dtype, sinks=True))
+
+
+def test_documents_from_labels():
+    """With more documents than the grid has room for, and than a kernel searches at once."""
+    sizes = [1] * 255 + [3, 2, 40]
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(DEVICE)[None]
+    reach = Reach(True, None, *cut_where_changed(labels))
     check(
-        partial(rooftile.neighborhood_attention, kernel_size=2**40 + 1),
-        partial(masked_attention, kernel_size=41),
-        qkv(1, 1, 20, 16),
+        lambda q, k, v: op.attend((q, k, v), None, reach, 0.25, None),
+        partial(written_out, cu_seqlens=cuts(0, *itertools.accumulate(sizes))),
+        qkv(1, 300, (1, 1)),
+        frozen=() if DEVICE.type != "cpu" else "qkv",
     )
 
 
-def test_large_scores():
-    inputs = qkv(1, 1, 40, 16)
-    found, _ = differentiate(partial(rooftile.neighborhood_attention, scale=300), inputs)
+def test_a_new_row_starts_a_new_document():
+    bounds, documents = cut_where_changed(tensor([[0, 1, 1], [1, 1, 2]]))
+    assert bounds[: documents.item() + 1].tolist() == [0, 0, 1, 3, 5, 6, 6]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_changing_one_document_leaves_the_others_bits(causal, backend):
+    inputs = qkv(1, 150, dtype=torch.bfloat16)
+    attend = partial(rooftile.attention, causal=causal, cu_seqlens=cuts(0, 37, 100, 150))
+    before, upstream = differentiate(attend, inputs)
+    for x in *inputs.values(), *upstream:
+        x[:, :, 37:100] = 9.0 if backend == "torch" else math.nan
+    after, _ = differentiate(attend, inputs, upstream)
+    for part in slice(37), slice(100, None):
+        equal(*({name: x[:, :, part] for name, x in found.items()} for found in (after, before)))
+
+
+BAD_BOUNDS = [(0, 9, 3), (0, 21), (-1, 5), (0, 2**31 - 1)]
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="a device's assert would end the process")
+@pytest.mark.parametrize("bounds", BAD_BOUNDS, ids=str)
+def test_bad_bounds_raise(bounds):
+    with pytest.raises(ValueError, match="cu_seqlens must not decrease"):
+        rooftile.attention(**qkv(1, 20), cu_seqlens=cuts(*bounds))
+
+
+@pytest.mark.parametrize("bounds", BAD_BOUNDS, ids=str)
+def test_bad_bounds_read_nothing_outside(bounds, monkeypatch):
+    """As on a GPU, before its assert stops the stream. The tensors lie in the middle of NaNs."""
+    monkeypatch.setattr("rooftile.runtime.checks.require", lambda *_: None)
+    with poisoned():
+        found, _ = differentiate(partial(rooftile.attention, cu_seqlens=cuts(*bounds)), laid_out(qkv(1, 20), "sliced"))
     assert all(x.isfinite().all() for x in found.values())
-    assert error(found["output 0"], masked_attention(**widened(inputs), scale=300)) < 1e-5
-
-
-def test_autocast():
-    inputs = qkv(1, 2, 20, 16)
-    with torch.autocast(DEVICE.type, torch.bfloat16):
-        found, _ = differentiate(rooftile.neighborhood_attention, inputs)
-    assert [x.dtype for x in found.values()] == [torch.bfloat16] + [torch.float32] * 3
-    assert error(found["output 0"], reference.neighborhood_attention(**widened(inputs))) < 2**-6
-
-
-@kernels_only
-def test_saves_only_its_operands_and_a_number_for_each_row():
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-        rooftile.neighborhood_attention(*(x.requires_grad_() for x in qkv(1, 1, 20, 16).values()))
-    assert saved == [320] * 4 + [20]
-
-
-def test_memory_is_linear(backend):
-    if backend != "torch" and DEVICE.type == "cpu":
-        pytest.skip("too slow in the interpreter")
-    steps = [partial(differentiate, rooftile.neighborhood_attention, qkv(1, 1, length, 16)) for length in (1024, 8192)]
-    steps[0]()
-    short, long = (peak_memory(step, DEVICE) for step in steps)
-    assert long <= 8.5 * short
 
 
 @pytest.mark.parametrize(
-    ("change", "kind", "message"),
+    ("change", "error", "message"),
     [
-        ({"kernel_size": 4}, ValueError, "kernel_size must be odd, got 4"),
-        ({"kernel_size": -1}, ValueError, "kernel_size must be .* at least 1"),
-        ({"dilation": 0}, ValueError, "dilation must be .* at least 1"),
-        ({"border": "wrap"}, ValueError, "border must be one of 'truncate', 'shift'"),
-        ({"border": "shift", "dilation": 2}, ValueError, r"at least kernel_size \* dilation = 14, got 13"),
-        ({"k": randn(1, 1, 12, 4)}, ValueError, r"k must have shape \(1, 1, 13, 4\)"),
-        ({"v": randn(1, 1, 13, 4).half()}, TypeError, "v must have dtype torch.float32"),
-        ({"q": randn(13, 4)}, ValueError, r"q must have shape \(batch, heads, .* got \(13, 4\)"),
-        (qkv(1, 1, 2, 257), ValueError, "channels <= 256"),
+        ({"q": (4, 5, 8)}, ValueError, r"q must have shape \(batch, heads"),
+        ({"q": (1, 3, 5, 8)}, ValueError, "k must have a count of heads that divides q's 3, got 2"),
+        ({"k": (1, 2, 6, 8)}, ValueError, r"k must have shape \(1, 2, 5, 8\)"),
+        ({"v": (1, 1, 5, 8)}, ValueError, r"v must have shape \(1, 2, 5, 8\)"),
+        ({"v": (1, 2, 5, 513)}, ValueError, "channels <= 512"),
+        ({"sinks": (2,)}, ValueError, r"sinks must have shape \(4,\)"),
+        ({"cu_seqlens": (2,)}, TypeError, "cu_seqlens must have dtype torch.int32"),
+        ({"cu_seqlens": [0, 5]}, TypeError, "cu_seqlens must be a tensor"),
+        ({"window": 0}, ValueError, "window must be .* at least 1"),
+        ({"window": 2.5}, TypeError, "window must be an int"),
+        ({"softcap": 0}, ValueError, "softcap must be"),
+        ({"scale": math.nan}, ValueError, "scale must be"),
+        ({"causal": "no"}, TypeError, "causal must be a bool"),
+        ({"max_seqlen": -1}, ValueError, "max_seqlen must be"),
     ],
 )
-def test_bad_arguments(change, kind, message, launches):
-    with pytest.raises(kind, match=message):
-        rooftile.neighborhood_attention(**qkv(1, 1, 13, 4) | change)
+def test_bad_arguments(change, error, message, launches):
+    change = {name: randn(*x) if isinstance(x, tuple) else x for name, x in change.items()}
+    with pytest.raises(error, match=message):
+        rooftile.attention(**qkv(1, 5, channels=(8, 8)) | change)
     assert not launches
+
+
+def test_autocast():
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        found, _ = differentiate(rooftile.attention, qkv(1, 20, sinks=True))
+    assert [x.dtype for x in found.values()] == [torch.bfloat16] + [torch.float32] * 4
+
+
+def test_agrees_with_pytorchs_attention():
+    theirs = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    check(rooftile.attention, lambda q, k, v: theirs(q, k, v), qkv(2, 40))
+
+
+def test_the_output_needs_no_copy_to_join_its_heads(backend):
+    output = rooftile.attention(**qkv(2, 9), cu_seqlens=cuts(0, 4, 18))
+    assert output.transpose(1, 2).is_contiguous() or backend == "torch"
+
+
+@kernels_only
+def test_unseen_blocks_cost_nothing(monkeypatch):
+    if DEVICE.type != "cpu":
+        pytest.skip("it counts the interpreter's matmuls")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def matmuls(length, **options):
+        calls, dot = [], InterpreterBuilder.create_dot
+        with monkeypatch.context() as patch:
+            patch.setattr(InterpreterBuilder, "create_dot", lambda *args: calls.append(1) or dot(*args))
+            differentiate(partial(rooftile.attention, **options), qkv(1, length, (1, 1), dtype=torch.bfloat16))
+        return len(calls)
+
+    assert matmuls(192, cu_seqlens=cuts(0, 64, 128, 192)) == 3 * matmuls(64)
+    # Six tiles meet two blocks each, but for the first, in nine matmuls.
+    assert matmuls(192, window=33) == 11 * 9
+
+
+@pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
+def test_memory_is_linear_in_the_length():
+    short, long = (
+        peak_memory(partial(differentiate, partial(rooftile.attention, softcap=9.0), qkv(1, n, (2, 1))), DEVICE)
+        for n in (4096, 16384)
+    )
+    assert long < 5 * short
+
+
+@kernels_only
+def test_new_documents_compile_nothing(launches):
+    compiled = torch.compile(rooftile.attention, fullgraph=True, backend="aot_eager")
+    for number, bounds in enumerate([(0, 9, 40), (0, 5, 21, 40), (0, 1, 2, 16, 33), (0, 16, 32, 33, 34, 40)]):
+        with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
+            options = {"cu_seqlens": cuts(*bounds)}
+            check(partial(compiled, **options), partial(written_out, **options), qkv(1, 40, (2, 1)))
+    constants = {(name, *(x for x in args if not isinstance(x, torch.Tensor))) for name, _, args in launches}
+    assert len(constants) == 3

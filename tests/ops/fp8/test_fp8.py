@@ -182,6 +182,8 @@ def test_beyond_32_bits(strategy, transpose):
 
 
 def _rank(rank, store, backend):
+    import conftest  # noqa: F401 (it mends the interpreter)
+
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     quantize = partial(rooftile.quantize_fp8, process_group=torch.distributed.group.WORLD)
     with rooftile.use_backend(backend):

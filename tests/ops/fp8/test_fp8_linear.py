@@ -160,6 +160,14 @@ def test_compiles_once_for_all_lengths(compiler):
             check_linear(layer((tokens,), dtype=torch.bfloat16), function=compiled)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("outputs", [24, 32])
+@pytest.mark.parametrize("bias", [True, False])
+def test_compiled_gradients(dtype, outputs, bias):
+    inputs = {name: x for name, x in layer(outputs=outputs, dtype=dtype).items() if bias or name != "bias"}
+    check_linear(inputs, function=torch.compile(rooftile.fp8_linear, fullgraph=True, backend="aot_eager"))
+
+
 @pytest.mark.gpu
 def test_cuda_graph_replay():
     inputs, fresh = (layer(dtype=torch.bfloat16) for _ in range(2))

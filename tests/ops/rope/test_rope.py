@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import specs
 import torch
 from harness import check, randn
+from transformers.models.cohere import modeling_cohere
+from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import rooftile
@@ -63,3 +67,28 @@ def test_tables_with_no_batch_dimension():
     flat = inputs | {name: inputs[name][0] for name in ("cos", "sin")}
     torch.testing.assert_close(rooftile.rope(**flat), rooftile.rope(**inputs), rtol=0, atol=0)
     check(rooftile.rope, reference.rope, flat)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("half_tables", [False, True])
+@pytest.mark.parametrize(("channels", "rotated"), [(128, 128), (80, 24), (7, 2)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_other_layouts(interleaved, half_tables, channels, rotated, dtype):
+    given, form = inputs(5, 2, channels, rotated, dtype=dtype), {"interleaved": interleaved, "half_tables": half_tables}
+    if half_tables:
+        given |= {name: given[name][..., : rotated // 2] for name in ("cos", "sin")}
+    check(partial(rooftile.rope, **form), partial(reference.rope, **form), given)
+
+
+def test_interleaved_is_coheres():
+    given, angles = inputs(), randn(2, 7, 32).repeat_interleave(2, -1)
+    given |= {"cos": angles.cos(), "sin": angles.sin()}
+    torch.testing.assert_close(rooftile.rope(**given, interleaved=True), modeling_cohere.apply_rotary_pos_emb(**given))
+
+
+def test_half_tables_are_gpt_osss():
+    given = inputs()
+    given |= {name: given[name][..., :32] for name in ("cos", "sin")}
+    check(partial(rooftile.rope, half_tables=True), modeling_gpt_oss.apply_rotary_pos_emb, given)
+    with pytest.raises(ValueError, match="at most half of q's 64, got 64"):
+        rooftile.rope(**inputs(), half_tables=True)

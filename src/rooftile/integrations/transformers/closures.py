@@ -1,7 +1,10 @@
 """Everything that looks inside a Python function, or rebuilds one with other globals or another closure."""
 
+import ast
 import inspect
+import textwrap
 from collections.abc import Callable
+from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -15,18 +18,41 @@ def captured(function: Any) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
 
 
-def names_in(function: Any) -> set[str]:
+def names_in(function: Any) -> frozenset[str]:
     """The globals and attributes that a function names, not counting its decorators' code."""
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return set() if code is None else _names(code)
+    return frozenset() if code is None else _names(code)
 
 
-def _names(code: CodeType) -> set[str]:
+@cache
+def _names(code: CodeType) -> frozenset[str]:
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= _names(constant)
-    return names
+    return frozenset(names)
+
+
+def keys_in(function: Any) -> set[str]:
+    """The strings that a function might look up in its keywords."""
+    return {x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str) and x.isidentifier()}
+
+
+@cache
+def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
+    """Whether a method does nothing with a parameter, if it has it, but pass it to its children or to attention."""
+    if parameter not in inspect.signature(function).parameters:
+        return True
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        return False
+    calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call)]
+    callees = {x: ast.unparse(x.func) for x in calls}
+    children = [x for x, name in callees.items() if name.startswith("self.") and not hasattr(kind, name[5:])]
+    trusted = children + [x for x, name in callees.items() if name == "attention_interface"]
+    passed = {value for call in trusted for value in (*call.args, *(keyword.value for keyword in call.keywords))}
+    return all(x in passed for x in ast.walk(tree) if isinstance(x, ast.Name) and x.id == parameter)
 
 
 def strings_in(function: Any) -> set[str]:

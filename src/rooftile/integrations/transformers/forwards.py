@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
@@ -12,6 +12,8 @@ from torch.nn import Module
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers.report import Activity
 from rooftile.nn import Fp8Linear
+
+P = TypeVar("P", bound="Patch")
 
 _LINEAR_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, Fp8Linear)}
 
@@ -49,6 +51,9 @@ class Patch:
         if obstacle is not None:
             self.activity.fell_back(obstacle)
         return obstacle is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _picklable(vars(self))
 
     def undo(self, module: Any) -> None:
         """Revert whatever was installed beside the forward."""
@@ -97,10 +102,20 @@ def outermost(module: Module) -> Patch | None:
     return patch_behind(module, vars(module).get("forward"))
 
 
-def latest(module: Any) -> Patch:
-    """The patch that a patched module got last, whatever has wrapped it since."""
-    patch: Patch = module._rooftile_patches[-1]
-    return patch
+def find(module: Any, kind: type[P]) -> P | None:
+    """The module's patch of that kind, whatever has wrapped it since."""
+    for patch in getattr(module, "_rooftile_patches", ()):
+        if isinstance(patch, kind):
+            return patch
+    return None
+
+
+def beneath_patches(module: Module) -> Any:
+    """The forward that something else has given the instance, under or over any patches of ours."""
+    forward = foreign_forward(module)
+    while patch := patch_behind(module, forward):
+        forward = patch.previous
+    return forward
 
 
 def foreign_forward(module: Module) -> Any:
@@ -152,8 +167,11 @@ def _is_ours(forward: Any) -> bool:
 
 
 def _state(module: Module) -> dict[str, Any]:
-    """For pickling. A bound method is pickled by name, so ours would be loaded as the class's forward."""
-    state = type(module).__getstate__(module)
+    return _picklable(type(module).__getstate__(module))
+
+
+def _picklable(state: dict[str, Any]) -> dict[str, Any]:
+    """A bound method is pickled by name, so ours would be loaded as the class's forward."""
     return {name: _PickledMethod(x) if _is_ours(x) else x for name, x in state.items()}
 
 

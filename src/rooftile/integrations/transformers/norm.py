@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import trials
@@ -16,6 +16,7 @@ from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops.norm import reference
 from rooftile.ops.norm.op import add_rms_norm, rms_norm, rms_norm_and_input
+from rooftile.ops.rope.launches import Norm
 
 
 class NormPatch(Patch):
@@ -24,6 +25,8 @@ class NormPatch(Patch):
         self.eps_name, self.offset, self.casting = eps_name, offset, casting
         self.note = f"rms_norm, {casting} casting" + (", offset 1" if offset else "")
         self.assumptions = Assumptions(module, ignoring=[eps_name])
+        #: While RoPE's patch has set this, the norm of some heads is a stand-in.
+        self.deferring = False
 
     def obstacle(self, module: Any) -> str | None:
         return self.assumptions.broken(module)
@@ -36,8 +39,34 @@ class NormPatch(Patch):
                 x = x.compute()
             return self.original(module)(x)
         self.activity.ran("rms_norm")
+        weight, eps = module.weight, getattr(module, self.eps_name)
+        if self.deferring and type(x) is Tensor and type(weight) is Parameter and x.shape[3:] == weight.shape:
+            return Normed(x, weight, Norm(eps, self.offset, self.casting))
         norm = Stream.normalize if isinstance(x, Stream) else rms_norm
-        return norm(x, module.weight, getattr(module, self.eps_name), offset=self.offset, casting=self.casting)
+        return norm(x, weight, eps, offset=self.offset, casting=self.casting)
+
+
+class Normed(Deferred):
+    """The RMS norm of q or k, which waits for RoPE's kernel to do it."""
+
+    def __init__(self, input: Tensor, weight: Tensor, norm: Norm) -> None:
+        self.input, self.weight, self.norm, self.shape = input, weight, norm, input.shape
+        self._value: Tensor | None = None
+
+    @property
+    def is_pending(self) -> bool:
+        """Once it has been computed, it may also have been changed."""
+        return self._value is None
+
+    def compute(self) -> Tensor:
+        if self._value is None:
+            self._value = rms_norm(self.input, self.weight, **self.norm._asdict())
+        return self._value
+
+    def transpose(self, first: int, second: int) -> Any:
+        if self.is_pending and {first, second} == {1, 2}:
+            return Normed(self.input.transpose(1, 2), self.weight, self.norm)
+        return self.compute().transpose(first, second)
 
 
 class Stream(Deferred):

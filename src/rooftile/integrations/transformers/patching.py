@@ -4,14 +4,24 @@ from typing import Any
 
 from torch.nn import Module
 
-from rooftile.integrations.transformers import forwards, head, mixed_precision, mlp, norm, residual, rotary
+from rooftile.integrations.transformers import (
+    attention,
+    forwards,
+    head,
+    mixed_precision,
+    mlp,
+    norm,
+    residual,
+    rotary,
+    unpad,
+)
 from rooftile.integrations.transformers.report import Entry, PatchReport
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-# They are applied in this order. The residual's probe looks for patched norms.
-RULES: list[Rule[Any]] = [head.RULE, norm.RULE, residual.RULE, mlp.RULE, rotary.RULE]
+# They are applied in this order. The residual needs patched norms, and unpadding needs patched attention.
+RULES: list[Rule[Any]] = [head.RULE, norm.RULE, residual.RULE, mlp.RULE, rotary.RULE, attention.RULE, unpad.RULE]
 
 
 def patch(
@@ -21,20 +31,23 @@ def patch(
     norm: bool = True,
     mlp: bool = True,
     rope: bool = True,
+    attention: bool = True,
+    unpad: bool = True,
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
-    """Put the fused head, norms, MLP activations and RoPE into this one model, for when it trains.
+    """Put the fused head, norms, MLP activations, RoPE and attention into this one model, for when it trains.
 
     In training, a call with labels then returns no logits, unless it passes `skip_logits=False`. Another `patch`
     replaces this one.
 
     Args:
+        unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
     unpatch(model)
-    wanted = {"head": head, "norm": norm, "mlp": mlp, "rope": rope}
+    wanted = {"head": head, "norm": norm, "mlp": mlp, "rope": rope, "attention": attention, "unpad": unpad}
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
     with mixed_precision.wrappers_lifted(model):
         return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation)))

@@ -12,7 +12,7 @@ from rooftile.integrations import _compat
 
 
 class Entry(NamedTuple):
-    #: "head", "norm", "residual", "mlp" or "rope".
+    #: "head", "norm", "residual", "mlp", "rope", "attention" or "unpad".
     part: str
     #: The module's name in the model, and its class's.
     name: str
@@ -79,7 +79,7 @@ class PatchReport:
         lines = [] if self.patched else ["rooftile has nothing for this model"]
         for title, entries in sections.items():
             for (part, kind, note), count in Counter((e.part, e.kind, e.note) for e in entries).items():
-                lines.append(f"{title:7} {part:8}  {count} x {kind}: {note}")
+                lines.append(f"{title:7} {part:9}  {count} x {kind}: {note}")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -53,7 +53,9 @@ def _is_patched_norm(module: Module) -> bool:
 
 
 def _start(layer: Module, x: Tensor) -> Stream:
-    return Stream(forwards.latest(layer).activity, x)
+    patch = forwards.find(layer, ResidualPatch)
+    assert patch is not None
+    return Stream(patch.activity, x)
 
 
 def _start_trial(layer: Module, x: Tensor) -> Stream:

@@ -1,7 +1,9 @@
 """RoPE. Attention calls it as a global function, so the instance runs its class's own code with other globals.
 
-Our op reads only the first half of each table. So the module that makes the tables is patched too: while it is known
-to make them of two equal halves, it marks them, and attention gives our op only marked tables.
+Our op reads each angle once, where most tables hold it twice. So the module that makes those is patched too: while it
+is known to repeat them, it marks them, and attention gives our op only marked tables.
+
+Where the norms of q and k lead straight to the rotation, they put their work off, and one kernel does it all.
 """
 
 import inspect
@@ -15,25 +17,29 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import closures, forwards, trials
+from rooftile.integrations.transformers import closures, forwards, rotations, trials
 from rooftile.integrations.transformers.assumptions import Assumptions, Code
+from rooftile.integrations.transformers.deferred import computed
+from rooftile.integrations.transformers.norm import Normed, NormPatch
 from rooftile.integrations.transformers.report import Activity
+from rooftile.integrations.transformers.rotations import TOKENS, Form
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
-from rooftile.ops.rope import reference
+from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.normed import MAX_CHANNELS, normed_rope
 from rooftile.ops.rope.op import rope
 
-_FUNCTION = "apply_rotary_pos_emb"
-_TOKENS = 5
+_NORMS = "q_norm", "k_norm"
+_UNMARKED = "its tables are not known to hold each angle twice"
 
 
 class RopePatch(forwards.Patch):
     note = "rope"
 
-    def __init__(self, attention: Module, sources: list[Module], allows_narrow_tables: bool) -> None:
+    def __init__(self, attention: Module, forms: dict[str, Form], sources: list[Module], with_norms: bool) -> None:
         super().__init__()
-        self.code = Code(type(attention))
-        self.rebound = _Rebound(type(attention), self.activity, allows_narrow_tables)
-        #: The modules that make its tables, until `_install` has patched them.
+        self.code, self.with_norms = Code(type(attention)), with_norms
+        self.rebound = _Rebound(type(attention), self.activity, forms)
+        #: The modules whose tables must be marked, until `_install` has patched them.
         self.sources = sources
 
     def obstacle(self, module: Any) -> str | None:
@@ -42,57 +48,83 @@ class RopePatch(forwards.Patch):
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.applies(module):
             return self.original(module)(*args, **kwargs)
-        return self.rebound.forward(module, *args, **kwargs)
+        # The compiler cannot see through a stand-in.
+        norms = _unwatched_norms(module) if self.with_norms and not torch.compiler.is_compiling() else []
+        for norm in norms:
+            norm.deferring = True
+        try:
+            return self.rebound.forward(module, *args, **kwargs)
+        finally:
+            for norm in norms:
+                norm.deferring = False
+
+
+def _unwatched_norms(attention: Module) -> list[NormPatch]:
+    norms = [_compat.children(attention).get(name) for name in _NORMS]
+    patches = [forwards.outermost(x) for x in norms if x and not _compat.has_hooks(x) and not _compat.is_compiled(x)]
+    return [patch for patch in patches if isinstance(patch, NormPatch)]
 
 
 class _Rebound:
     """An attention class's forward, calling our RoPE. Such a function cannot be pickled, so it is made again."""
 
-    def __init__(self, kind: type[Module], activity: Activity, allows_narrow_tables: bool) -> None:
-        self.kind, self.activity, self.allows_narrow_tables = kind, activity, allows_narrow_tables
-        self.original = closures.globals_of(kind.forward).get(_FUNCTION)
-        self.forward = closures.with_globals(kind.forward, {_FUNCTION: self.rotate})
+    def __init__(self, kind: type[Module], activity: Activity, forms: dict[str, Form]) -> None:
+        self.kind, self.activity, self.forms = kind, activity, forms
+        self.originals = {name: closures.globals_of(kind.forward)[name] for name in forms}
+        self.forward = closures.with_globals(kind.forward, {name: partial(self.rotate, name) for name in forms})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Rebound, (self.kind, self.activity, self.allows_narrow_tables)
+        return _Rebound, (self.kind, self.activity, self.forms)
 
-    def rotate(self, *args: Any, **kwargs: Any) -> Any:
-        if not _fits(args, kwargs, self.allows_narrow_tables):
+    def rotate(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        form, original = self.forms[name], self.originals[name]
+        if not form.fits(args, kwargs):
             self.activity.fell_back("its tables have another shape, or need a gradient")
-        elif not (hasattr(args[2], "rooftile_equal_halves") and hasattr(args[3], "rooftile_equal_halves")):
-            self.activity.fell_back("its tables are not known to have two equal halves")
-        elif isinstance(self.original, Module) and _compat.has_hooks(self.original):
-            self.activity.fell_back(f"a hook watches {_FUNCTION}")
+        elif form.tables == "repeated" and not all(_is_marked(x, form) for x in args[-2:]):
+            self.activity.fell_back(_UNMARKED)
+        elif isinstance(original, Module) and _compat.has_hooks(original):
+            self.activity.fell_back(f"a hook watches {name}")
         else:
             self.activity.ran("rope")
-            return rope(*args)
-        return self.original(*args, **kwargs)  # type: ignore[misc]
+            if _can_join_norms(form, args):
+                (q, k), (cos, sin) = args[:2], form.by_pair(args[2:])
+                return normed_rope(NormedHeads(q.input, k.input, q.weight, k.weight), cos, sin, q.norm)
+            return form.run(rope, tuple([x.compute() if isinstance(x, Normed) else x for x in args]))
+        return original(*computed(args), **computed(kwargs))
+
+
+def _is_marked(table: Tensor, form: Form) -> bool:
+    return hasattr(table, "rooftile_equal_neighbours" if form.interleaved else "rooftile_equal_halves")
+
+
+def _can_join_norms(form: Form, args: tuple[Any, ...]) -> bool:
+    q, k, cos = args[:3]
+    if not (isinstance(q, Normed) and isinstance(k, Normed) and q.is_pending and k.is_pending and q.norm == k.norm):
+        return False
+    batch, _, _, channels = q.shape
+    if form._replace(partial=False) != Form() or not (q.input.numel() and k.input.numel()):
+        return False
+    same_batch = k.shape[0] == batch and cos.shape[0] in (1, batch) and args[3].shape == cos.shape
+    return bool(same_batch and cos.shape[2] == channels <= MAX_CHANNELS and cos.device == q.input.device)
 
 
 class _TablesPatch(forwards.Patch):
     def __init__(self, source: Module) -> None:
         super().__init__()
-        # Dynamic RoPE changes the scaling as it runs, which changes both halves alike.
+        # Dynamic RoPE changes the scaling as it runs, which changes both channels of a pair alike.
         self.assumptions = Assumptions(source, ignoring=["attention_scaling"])
+        self.halves, self.neighbours = _repeats(source, interleaved=False), _repeats(source, interleaved=True)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         tables = self.original(module)(*args, **kwargs)
         # A hook might change the tables in place.
         if not _compat.has_hooks(module) and self.assumptions.broken(module) is None:
             for table in tables:
-                table.rooftile_equal_halves = True
+                if self.halves:
+                    table.rooftile_equal_halves = True
+                if self.neighbours:
+                    table.rooftile_equal_neighbours = True
         return tables
-
-
-def _fits(args: tuple[Any, ...], kwargs: dict[str, Any], allows_narrow_tables: bool) -> bool:
-    """Whether our op takes these arguments of the model's function."""
-    if len(args) != 4 or kwargs:
-        return False
-    q, k, cos, sin = args
-    if q.dim() != 4 or cos.dim() != 3 or q.shape[2:] != k.shape[2:] or cos.requires_grad or sin.requires_grad:
-        return False
-    covers_heads = cos.shape[2] <= q.shape[3] if allows_narrow_tables else cos.shape[2] == q.shape[3]
-    return bool(cos.shape[1] == q.shape[2] and covers_heads)
 
 
 def _rotary_functions(module: Module) -> list[str]:
@@ -106,21 +138,19 @@ def _match(module: Module) -> bool:
 def _probe(attention: Module, request: Request) -> RopePatch:
     trials.require_own_forward(attention)
     forward = type(attention).forward
-    function = closures.globals_of(forward).get(_FUNCTION)
-    if _FUNCTION not in closures.names_in(forward) or function is None:
-        raise Unsuited(f"it does not call {_FUNCTION}")
-    if not _is_rotate_half(function, table_width=8):
-        raise Unsuited("its rotation is not rotate-half")
-    allows_narrow_tables = _is_rotate_half(function, table_width=4)
+    scope = closures.globals_of(forward)
+    forms = {name: form for name in _rotary_functions(attention) if (form := rotations.form_of(scope.get(name)))}
+    if not forms:
+        raise Unsuited("its rotation has none of the forms that rope takes")
     home = inspect.unwrap(forward).__module__
     sources = [m for m in request.model.modules() if "Rotary" in type(m).__name__ and type(m).__module__ == home]
-    tables = [pair for source in sources for pair in _tables(source)]
-    if not tables or not all(map(_has_equal_halves, tables)):
-        raise Unsuited("its tables are not known to have two equal halves")
-    obstacles = [_try_attention(attention, pair, allows_narrow_tables) for pair in tables]
-    if all(obstacles):
-        raise Unsuited(obstacles[0])
-    return RopePatch(attention, sources, allows_narrow_tables)
+    relying = [form for form in forms.values() if form.tables == "repeated"]
+    if not sources or not all(_repeats(source, form.interleaved) for form in relying for source in sources):
+        raise Unsuited(_UNMARKED)
+    found = [_Trial(attention, forms, tables) for source in sources for tables in _tables(source)]
+    if all(trial.obstacle for trial in found):
+        raise Unsuited(found[0].obstacle)
+    return RopePatch(attention, forms, sources if relying else [], any(trial.norms_arrive for trial in found))
 
 
 def _install(attention: Module, patch: RopePatch) -> None:
@@ -131,62 +161,55 @@ def _install(attention: Module, patch: RopePatch) -> None:
             forwards.install(source, _TablesPatch(source))
 
 
-def _is_rotate_half(function: Any, table_width: int) -> bool:
-    q, k = trials.sample(2, 3, _TOKENS, 8), trials.sample(2, 1, _TOKENS, 8)
-    angles = trials.sample(2, _TOKENS, table_width // 2).repeat(1, 1, 2)
-    arguments = q, k, angles.cos(), angles.sin()
-    try:
-        return all(map(trials.agrees, trials.run(function, *arguments), reference.rope(*arguments)))
-    except Unsuited:
-        return False
-
-
 def _tables(source: Any) -> list[Any]:
     """What it returns, for each type of layer that it serves."""
     if not isinstance(forwards.outermost(source), _TablesPatch):
         trials.require_own_forward(source)
-    inputs = trials.sample(1, _TOKENS, 8), torch.arange(_TOKENS, device="cpu")[None]
+    inputs = trials.sample(1, TOKENS, 8), torch.arange(TOKENS, device="cpu")[None]
     by_layer = "layer_type" in inspect.signature(source.forward).parameters
     kinds = [(kind,) for kind in set(source.config.layer_types)] if by_layer else [()]
     return [trials.run(trials.replica(source, {}).forward, *inputs, *kind) for kind in kinds]
 
 
-def _has_equal_halves(tables: Any) -> bool:
-    return isinstance(tables, tuple) and all(not x.is_meta and torch.equal(*x.chunk(2, -1)) for x in tables)
+def _repeats(source: Module, interleaved: bool) -> bool:
+    pairs = _tables(source)
+    return all(isinstance(pair, tuple) and all(rotations.repeats(x, interleaved) for x in pair) for pair in pairs)
 
 
-def _try_attention(attention: Module, tables: Any, allows_narrow_tables: bool) -> str | None:
-    """Why our op would never run, as far as the forward shows up to its rotation. If it fails before, a call tells."""
-    obstacle = None
+class _Trial:
+    """An attention module's forward, as far as its rotation. If it fails before that, a real call tells."""
 
-    def rotate(*args: Any, **kwargs: Any) -> NoReturn:
-        nonlocal obstacle
-        obstacle = (
-            None if _fits(args, kwargs, allows_narrow_tables) else "its tables have another shape than rope takes"
-        )
+    def __init__(self, attention: Module, forms: dict[str, Form], tables: Any) -> None:
+        #: Why our op would never run; and whether q and k come straight from their norms.
+        self.obstacle: str | None = None
+        self.norms_arrive = False
+        landmarks: dict[str, Any] = dict.fromkeys(_rotary_functions(attention), self._pass_by)
+        landmarks |= {name: partial(self._rotate, form) for name, form in forms.items()}
+        landmarks["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=self._pass_by)
+        stubs = {name: trials.Stub(partial(_stand_in_for, name, x, tables)) for name, x in attention.named_children()}
+        arguments: dict[str, Any] = trials.required_arguments(attention)
+        if "position_embeddings" in inspect.signature(attention.forward).parameters:
+            arguments["position_embeddings"] = tables
+        forward = closures.with_globals(type(attention).forward, landmarks)
+        with suppress(Unsuited):
+            trials.run(forward, trials.replica(attention, stubs), trials.sample(1, TOKENS, 8), **arguments)
+
+    def _rotate(self, form: Form, /, *args: Any, **kwargs: Any) -> NoReturn:
+        self.obstacle = None if form.fits(args, kwargs) else "its tables have another shape than rope takes"
+        self.norms_arrive = not self.obstacle and _can_join_norms(form, args)
         raise Unsuited("the trial is over")
 
-    def pass_by(*args: Any, **kwargs: Any) -> NoReturn:
-        nonlocal obstacle
-        obstacle = f"with its settings it does not call {_FUNCTION}"
+    def _pass_by(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.obstacle = "with its settings it rotates nothing, or does so in another form"
         raise Unsuited("the trial is over")
 
-    landmarks: dict[str, Any] = dict.fromkeys(_rotary_functions(attention), pass_by)
-    landmarks |= {_FUNCTION: rotate, "ALL_ATTENTION_FUNCTIONS": SimpleNamespace(get_interface=pass_by)}
-    stubs = {name: trials.Stub(partial(_stand_in_for, child, tables)) for name, child in attention.named_children()}
-    arguments: dict[str, Any] = trials.required_arguments(attention)
-    if "position_embeddings" in inspect.signature(attention.forward).parameters:
-        arguments["position_embeddings"] = tables
-    forward = closures.with_globals(type(attention).forward, landmarks)
-    with suppress(Unsuited):
-        trials.run(forward, trials.replica(attention, stubs), trials.sample(1, _TOKENS, 8), **arguments)
-    return obstacle
 
-
-def _stand_in_for(child: Any, tables: Any, x: Tensor, *_: Any) -> Any:
+def _stand_in_for(name: str, child: Any, tables: Any, x: Tensor, *_: Any) -> Any:
     """A result of the shape that a child of attention would give."""
     if "Rotary" in type(child).__name__:
         return tables
+    if name in _NORMS and x.dim() == 4 and isinstance(forwards.outermost(child), NormPatch):
+        return Normed(x, x.new_ones(x.shape[-1]), Norm(1e-6, 0.0, "llama"))
     return x.new_zeros(*x.shape[:-1], child.out_features) if hasattr(child, "out_features") else x
 
 

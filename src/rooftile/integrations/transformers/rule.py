@@ -23,6 +23,12 @@ class Request:
     skip_eval_logits: bool
     recompute_activation: bool
 
+    def holders_of(self, module: Module) -> list[Module]:
+        """The modules of the model that it lies within."""
+        name = next(name for name, x in self.model.named_modules() if x is module)
+        parts = name.split(".") if name else []
+        return [self.model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
+
 
 @dataclass(frozen=True)
 class Rule(Generic[P]):

@@ -1,1 +1,1 @@
-"""Neighborhood attention."""
+"""Attention with grouped heads, windows, documents, softcap and sinks."""

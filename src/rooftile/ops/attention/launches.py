@@ -1,75 +1,88 @@
-"""Flash attention over a band.
+"""Flash attention, document by document.
 
-Under dilation, the positions congruent to g are a sequence of their own: a group. A program owns `ROWS` positions of
-one group, and steps through those within their reach, `BLOCK` at a time. Backward has one kernel that owns queries and
-one that owns keys, so nothing is added by atomics.
+A program owns `ROWS` positions of one head of one document, and steps through those within their reach, `BLOCK` at a
+time. It never reads another document. Backward has one kernel that owns queries and one that owns keys, so nothing is
+added by atomics.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rooftile.ops.attention import plans
-from rooftile.runtime import layout
+from rooftile.ops.attention.heads import Saved, adjacent, with_strides
+from rooftile.ops.attention.reach import Reach
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
-from rooftile.runtime.tiling import ceil_div, next_power_of_2
+from rooftile.runtime.tiling import MIN_ROW, next_power_of_2
 
-_Launcher = Launcher[plans.BandTile]
+LOG2E = math.log2(math.e)
+# Up to this many heads run side by side. More would push each other's keys out of L2.
+_TOGETHER = 16
+_Launcher = Launcher[plans.Tiles]
 
 
-class Band(NamedTuple):
-    """The keys of its group that a query sees, on either side of it."""
-
-    before: int
-    after: int
-    #: Whether the window slides inward at the ends.
-    shift: bool
-    dilation: int
+class Scoring(NamedTuple):
+    #: It is positive.
     scale: float
+    softcap: float | None
 
 
-class Saved(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    output: Tensor
-    lse: Tensor
+def forward(
+    launcher: _Launcher,
+    out: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    reach: Reach,
+    scoring: Scoring,
+) -> None:
+    q, k, v = adjacent(q), adjacent(k), adjacent(v)
+    launch = partial(_launch, launcher, reach, scoring)
+    vectors = [out[1], None if sinks is None else sinks.contiguous()]
+    launch(launcher.kernels._attend, launcher.tiles.attend, q, [q, k, v, out[0]], vectors)
 
 
-def forward(launcher: _Launcher, out: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, band: Band) -> None:
-    _run(launcher, launcher.kernels._forward, [*map(_adjacent, (q, k, v)), out[0]], [out[1]], band)
+def backward(
+    launcher: _Launcher, out: Gradients, grad: Tensor, saved: Saved, reach: Reach, scoring: Scoring, needs: list[bool]
+) -> None:
+    """`needs` is of q, k, v and the sinks. The sinks' gradient is made of the means alone, so it needs exact ones."""
+    (d_q, d_k, d_v, sums), kernels, tiles = out, launcher.kernels, launcher.tiles
+    q, k, v, output, grad = map(adjacent, (*saved[:4], grad))
+    launch, vectors = partial(_launch, launcher, reach, scoring), [saved.lse.contiguous(), sums]
+    launch(kernels._query_gradient, tiles.query_gradient, q, [q, k, v, output, grad, d_q], vectors, EXACT=needs[3])
+    for key, value in [(d_k, None), (None, d_v)] if q.shape[3] > plans.BOTH_GRADIENTS else [(d_k, d_v)]:
+        if key is not None or value is not None:
+            launch(kernels._key_gradients, tiles.key_gradients, k, [q, k, v, grad, key, value], [sums])
 
 
-def backward(launcher: _Launcher, out: Gradients, grad: Tensor, saved: Saved, band: Band) -> None:
-    (d_q, d_k, d_v), sums = out, [saved.lse.contiguous(), saved.lse.new_empty(saved.lse.shape)]
-    q, k, v, output, grad = map(_adjacent, (*saved[:4], grad))
-    if d_q is not None or d_k is not None:
-        _run(launcher, launcher.kernels._query_gradient, [q, k, v, output, grad, d_q], sums, band)
-    if d_k is not None or d_v is not None:
-        _run(launcher, launcher.kernels._key_gradients, [q, k, v, grad, d_k, d_v], sums, band)
+def _launch(
+    launcher: _Launcher,
+    reach: Reach,
+    scoring: Scoring,
+    kernel: Any,
+    tiles: dict[int, plans.ScoreTile],
+    owned: Tensor,
+    heads: list[Any],
+    vectors: list[Any],
+    **constants: Any,
+) -> None:
+    """`heads` begins with q, k and v. The programs share out the positions of `owned`."""
+    (q, k, v), (scale, cap) = heads[:3], scoring
+    length, planes = q.shape[2], owned.shape[0] * owned.shape[1]
+    sizes = {"CHANNELS": q.shape[3], "PADDED": _padded(q), "V_CHANNELS": v.shape[3], "V_PADDED": _padded(v)}
+    tile = plans.tile_for(tiles, max(sizes.values()), q.itemsize)
+    plan = plans.plan(launcher.profile, tile, planes, length, 0 if reach.bounds is None else len(reach.bounds))
+    before = min(reach.window or length, length) - 1
+    args, vec = with_strides(heads)
+    args += *vectors, reach.bounds, reach.documents, None if reach.present is None else reach.present.contiguous()
+    args += planes, math.gcd(planes, _TOGETHER), q.shape[1], q.shape[1] // k.shape[1], length
+    args += before, 0 if reach.causal else before, scale, cap and scale / cap, (cap or scale) * LOG2E
+    launcher.launch(kernel, plan, *args, VEC=vec, **sizes, **constants)
 
 
-def _adjacent(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
-
-
-def _run(launcher: _Launcher, kernel: Any, tensors: list[Any], sums: list[Tensor], band: Band) -> None:
-    q = tensors[0]
-    if not q.numel():
-        return
-    batch, heads, length, channels = q.shape
-    args: list[Any] = []
-    common = channels
-    for x in tensors:
-        strides = (0, 0, 0) if x is None else x.stride()[:3]
-        args += x, *strides
-        common = math.gcd(common, *strides)
-    dilation = min(band.dilation, length)
-    lines, longest, padded = batch * heads * dilation, ceil_div(length, dilation), max(16, next_power_of_2(channels))
-    plan = plans.band(launcher.profile, launcher.tiles, lines, longest, padded, q.itemsize)
-    steps = ceil_div(longest, plan.rows)
-    args += *sums, ceil_div(lines * steps, plan.programs), lines * steps, heads, length, dilation, steps
-    args += min(band.before, longest), min(band.after, longest), (band.before + band.after) * band.shift, band.scale
-    launcher.launch(kernel, plan, *args, CHANNELS=channels, PADDED=padded, VEC=layout.vector(common))
+def _padded(x: Tensor) -> int:
+    return max(MIN_ROW, next_power_of_2(x.shape[3]))

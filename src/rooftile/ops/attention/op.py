@@ -1,4 +1,4 @@
-"""`neighborhood_attention`. Beside its inputs it saves the output and each row's logsumexp."""
+"""`attention`. Beside its inputs it saves the output and each query's logsumexp."""
 
 from typing import Any
 
@@ -6,86 +6,141 @@ import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
-from rooftile.ops.attention import launches, reference
-from rooftile.ops.attention.launches import Band, Saved
+from rooftile.ops.attention import launches, reference, vendor
+from rooftile.ops.attention.heads import MAX_LENGTH, Saved, as_one_row, as_rows
+from rooftile.ops.attention.launches import Scoring
+from rooftile.ops.attention.reach import Reach, cut_at
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
-_MAX_CHANNELS = 256
-# Kernels count positions, and windows around them, in 32 bits.
-_MAX_LENGTH = 2**29
+MAX_CHANNELS = 512
 
 
-def neighborhood_attention(
+def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    kernel_size: int = 7,
-    dilation: int = 1,
     *,
+    causal: bool = True,
     scale: float | None = None,
-    border: str = "truncate",
-    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
 ) -> Tensor:
-    """Attention in which query i sees the keys i + t * dilation, for |t| <= kernel_size // 2.
+    """Softmax attention that spends nothing on the keys that a query does not see.
 
     Args:
-        q, k, v: (batch, heads, length, channels), with at most 256 channels.
-        kernel_size: The keys that a query sees. It is odd.
+        q: (batch, heads, length, channels), with at most 512 channels.
+        k, v: (batch, key heads, length, channels), where adjacent heads of q share one. v may have other channels.
         scale: Multiplies the scores. The default is `channels ** -0.5`.
-        border: At the ends, "truncate" drops what falls outside and "shift" slides the window inward.
-        causal: A query sees the `kernel_size` keys that end with its own, or as many as there are.
+        window: Query i sees only keys j with |i - j| < window.
+        softcap: The scaled scores become `softcap * tanh(scores / softcap)`.
+        sinks: (heads,). Each adds its exponential to its softmaxes' denominators.
+        cu_seqlens: Cuts the batch's tokens, end to end, into documents that do not see each other. Tokens before its
+            first entry or past its last give zeros.
+        max_seqlen: A hint, which today's kernels do not need.
     """
+    q, k, v = checked_heads(q, k, v)
+    if not isinstance(causal, bool):
+        raise TypeError(f"causal must be a bool, got {type(causal).__name__}")
+    scale = max(1, q.shape[3]) ** -0.5 if scale is None else checks.number("scale", scale)
+    if window is not None:
+        checks.integer("window", window, 1)
+    if softcap is not None:
+        softcap = checks.divisor("softcap", softcap)
+        checks.number("scale / softcap", scale / softcap)
+    if sinks is not None:
+        checks.tensor("sinks", sinks, shape=q.shape[1:2], device=q.device)
+    if max_seqlen is not None:
+        checks.integer("max_seqlen", max_seqlen, 0)
+    if cu_seqlens is None:
+        return attend((q, k, v), sinks, Reach(causal, window), scale, softcap)
+    checks.tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), device=q.device)
+    if cu_seqlens.dim() != 1 or not cu_seqlens.shape[0]:
+        raise ValueError(f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}")
+    return attend((q, k, v), sinks, Reach(causal, window, *cut_at(cu_seqlens, q.shape[0] * q.shape[2])), scale, softcap)
+
+
+def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
+    """`attention` on checked arguments, with a reach that many layers can share."""
+    q, k, v = qkv
+    batch, _, length, _ = q.shape
+    backend = dispatch.select("attention", q)
+    if backend == "torch" or not (q.numel() and v.numel()):
+        return reference.attend(qkv, sinks, reach, scale, softcap)
+    if scale <= 0:
+        # The kernels scale a row's largest score, and need it to stay the largest.
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    if sinks is None and softcap is None and vendor.serves(q, k, v, reach):
+        return vendor.attend(q, k, v, reach.causal, scale)
+    joined = reach.bounds is not None and batch > 1
+    if joined:
+        q, k, v = as_one_row(q), as_one_row(k), as_one_row(v)
+    sinks = None if sinks is None else sinks.float()
+    output: Tensor = _Attention.apply(q, k, v, sinks, reach, Scoring(scale, softcap), backend)
+    return as_rows(output, batch, length) if joined else output
+
+
+def checked_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Autocast acts as on `scaled_dot_product_attention`."""
     for name, x in ("q", q), ("k", k), ("v", v):
         checks.tensor(name, x)
-    if q.dim() != 4 or q.shape[3] > _MAX_CHANNELS or q.shape[2] > _MAX_LENGTH:
-        limits = f"length <= {_MAX_LENGTH}, channels <= {_MAX_CHANNELS}"
-        raise ValueError(f"q must have shape (batch, heads, {limits}), got {tuple(q.shape)}")
+        if x.dim() != 4 or x.shape[3] > MAX_CHANNELS:
+            needed = f"(batch, heads, length, channels <= {MAX_CHANNELS})"
+            raise ValueError(f"{name} must have shape {needed}, got {tuple(x.shape)}")
+    batch, heads, length, channels = q.shape
+    if batch * length > MAX_LENGTH:
+        raise ValueError(f"q must have at most {MAX_LENGTH} tokens, got {batch} rows of {length}")
+    if heads % k.shape[1] if k.shape[1] else heads:
+        raise ValueError(f"k must have a count of heads that divides q's {heads}, got {k.shape[1]}")
     q, k, v = library.autocast(q), library.autocast(k), library.autocast(v)
-    for name, x in ("k", k), ("v", v):
-        checks.tensor(name, x, (q.dtype,), shape=q.shape, device=q.device)
-    if checks.integer("kernel_size", kernel_size, 1) % 2 == 0:
-        raise ValueError(f"kernel_size must be odd, got {kernel_size}")
-    checks.integer("dilation", dilation, 1)
-    checks.one_of("border", border, ("truncate", "shift"))
-    shift = border == "shift" and not causal
-    if shift and 0 < q.shape[2] < kernel_size * dilation:
-        needed = f"kernel_size * dilation = {kernel_size * dilation}"
-        raise ValueError(f"border='shift' needs a length of at least {needed}, got {q.shape[2]}")
-    scale = max(1, q.shape[3]) ** -0.5 if scale is None else checks.number("scale", scale)
-    backend = dispatch.select("neighborhood_attention", q)
-    if backend == "torch":
-        return reference.neighborhood_attention(
-            q, k, v, kernel_size, dilation, scale=scale, border=border, causal=causal
-        )
-    before, after = (kernel_size - 1, 0) if causal else (kernel_size // 2, kernel_size // 2)
-    output: Tensor = _Attention.apply(q, k, v, Band(before, after, shift, dilation, scale), backend)
-    return output
+    checks.tensor("k", k, (q.dtype,), shape=(batch, k.shape[1], length, channels), device=q.device)
+    checks.tensor("v", v, (q.dtype,), shape=(*k.shape[:3], v.shape[3]), device=q.device)
+    return q, k, v
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, band: Band, backend: Backend) -> Tensor:
-        output, lse = _attention_forward(backend, q, k, v, band)
-        ctx.save_for_backward(q, k, v, output, lse)
-        ctx.backend, ctx.band = backend, band
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        reach: Reach,
+        scoring: Scoring,
+        backend: Backend,
+    ) -> Tensor:
+        output, lse = _attention_forward(backend, q, k, v, sinks, reach, scoring)
+        ctx.save_for_backward(q, k, v, output, lse, sinks, reach.bounds, reach.documents, reach.present)
+        ctx.backend, ctx.scoring, ctx.causal, ctx.window = backend, scoring, reach.causal, reach.window
         return output
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        needs = list(ctx.needs_input_grad[:3])
-        return *_attention_backward(ctx.backend, grad, Saved(*saved), ctx.band, needs), None, None
+        heads, sinks, reach = Saved(*saved[:5]), saved[5], Reach(ctx.causal, ctx.window, *saved[6:])
+        needs, d_sinks = list(ctx.needs_input_grad[:4]), None
+        d_q, d_k, d_v, sums = _attention_backward(ctx.backend, grad, heads, reach, ctx.scoring, needs)
+        if needs[3]:
+            # A sink is a key whose value is zero.
+            d_sinks = -((sinks[:, None] * launches.LOG2E - heads.lse).exp2() * sums[..., 1]).sum((0, 2))
+        return d_q, d_k, d_v, d_sinks, None, None, None
 
 
 @dispatch.ATTENTION.operator(launches.forward)
-def _attention_forward(backend: Backend, q: Tensor, k: Tensor, v: Tensor, band: Band) -> tuple[Tensor, Tensor]:
-    return library.allocate_heads(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+def _attention_forward(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, reach: Reach, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    return library.allocate_heads(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @dispatch.ATTENTION.operator(launches.backward)
 def _attention_backward(
-    backend: Backend, grad: Tensor, saved: Saved, band: Band, needs: list[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    d_q, d_k, d_v = [library.allocate_heads(x) if need else None for x, need in zip(saved[:3], needs, strict=True)]
-    return d_q, d_k, d_v
+    backend: Backend, grad: Tensor, saved: Saved, reach: Reach, scoring: Scoring, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
+    """Last come two sums for each query: its logsumexp, and the mean gradient of its probabilities."""
+    d_q, d_k, d_v = [library.allocate_heads(x) if need else None for x, need in zip(saved[:3], needs, strict=False)]
+    return d_q, d_k, d_v, saved.lse.new_empty(*saved.lse.shape, 2)

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 from rooftile.runtime.profiles import Profile
-from rooftile.runtime.tiling import MIN_ROW, Plan, Tuning, ceil_div
+from rooftile.runtime.tiling import Plan, Tuning, ceil_div
+
+#: Up to this many channels, a program has the registers for the gradients of both its keys and its values.
+BOTH_GRADIENTS = 128
 
 
-class BandTile(NamedTuple):
-    """The positions that a program owns, and those that it meets at once. It suits 16-bit heads of 128 channels."""
+class ScoreTile(NamedTuple):
+    """The positions that a program owns, and those that it meets at once."""
 
     rows: int
     cols: int
@@ -15,19 +18,48 @@ class BandTile(NamedTuple):
     stages: int
 
 
-TUNING = Tuning({"generic": BandTile(32, 32, 2, 1), "sm80": BandTile(64, 32, 4, 3)})
+class Tiles(NamedTuple):
+    """Each kernel's tile, by the most channels of 16 bits that it serves."""
+
+    attend: dict[int, ScoreTile]
+    query_gradient: dict[int, ScoreTile]
+    key_gradients: dict[int, ScoreTile]
+    #: Up to this many channels, plain attention goes to PyTorch's own kernels.
+    vendor_channels: int = 0
+
+
+def _by_channels(*tiles: tuple[int, int, int, int]) -> dict[int, ScoreTile]:
+    return {64 << number: ScoreTile(*tile) for number, tile in enumerate(tiles)}
+
+
+_SMALL = _by_channels((32, 32, 2, 1), (32, 32, 4, 1), (16, 16, 4, 1))
+_AMPERE = _by_channels((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
+TUNING = Tuning(
+    {
+        "generic": Tiles(_SMALL, _SMALL, _SMALL),
+        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128),
+        "sm90": Tiles(
+            attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 1), (16, 16, 4, 1)),
+            query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 2), (16, 16, 4, 1)),
+            key_gradients=_by_channels((64, 64, 4, 3), (64, 64, 4, 2), (128, 32, 8, 2), (16, 16, 4, 1)),
+            vendor_channels=256,
+        ),
+    }
+)
 
 
 def obstacle(profile: Profile) -> str:
     return "" if profile.gathered_dot else "its kernels multiply gathered tiles, which this compiler may not take"
 
 
-def band(profile: Profile, tile: BandTile, lines: int, length: int, channels: int, itemsize: int) -> Plan:
-    """For attention over `lines` sequences."""
-    rows, cols, warps, stages = tile
-    # Without the matrix units, fp32 takes four times the registers.
-    excess = channels * (itemsize // 2) ** 2 // 128
-    if excess > 1:
-        rows, cols, stages = max(MIN_ROW, rows // excess), MIN_ROW, 1
-        warps = min(profile.max_warps, warps * (2 if excess > 4 else 1))
-    return Plan(min(lines * ceil_div(length, rows), profile.max_programs), cols, warps, stages, rows)
+def tile_for(tiles: dict[int, ScoreTile], channels: int, itemsize: int) -> ScoreTile:
+    """Without the matrix units, fp32 takes the registers of eight times the channels. The last tile serves any."""
+    load = channels * (8 if itemsize == 4 else 1)
+    return next((tile for most, tile in tiles.items() if load <= most), tiles[max(tiles)])
+
+
+def plan(profile: Profile, tile: ScoreTile, planes: int, length: int, documents: int) -> Plan:
+    """Each document may add a tile. Their count is only a bound, so beyond a likely one the programs loop."""
+    tiles = ceil_div(length, tile.rows)
+    programs = planes * (tiles + min(documents, 8 + tiles // 4))
+    return Plan(min(programs, profile.max_programs), tile.cols, tile.warps, tile.stages, tile.rows)

@@ -1,4 +1,8 @@
-"""The Triton kernels."""
+"""The Triton kernels.
+
+Positions count from their document's start. A query sees from `before` keys before its own to `after` keys after it.
+A raw score is q . k, or under a softcap tanh(`squash` * q . k). Times `unit`, it is in bits.
+"""
 
 from typing import Any
 
@@ -6,131 +10,144 @@ import triton
 import triton.language as tl
 
 from rooftile.tiles import triton as tiles
+from rooftile.tiles.triton_heads import dot, plane, store
+
+# The documents that are searched at once.
+_SEARCH = tl.constexpr(256)
 
 
 def _jit(*tensors: str) -> Any:
     strides = [name + part for name in tensors for part in ("_batch", "_head", "_step")]
-    sizes = ["tasks", "heads", "length", "dilation", "steps", "before", "after", "kept"]
-    return triton.jit(do_not_specialize=strides + sizes)
+    return triton.jit(do_not_specialize=[*strides, "planes", "together", "heads", "group", "length", "before", "after"])
+
+
+@triton.jit
+def _slots(documents: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The tiles of one head. Document d's begin at slot `bounds[d] // ROWS + d`, which leaves a few slots idle."""
+    if documents is None:
+        slots = tl.cdiv(length, ROWS)
+    else:
+        slots = length // ROWS + tl.load(documents)
+    return slots.to(tl.int64)
 
 
 @triton.jit
 def _task(
-    turn: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
-    steps: tl.tensor, ROWS: tl.constexpr,
+    task: tl.tensor, slots: tl.tensor, together: tl.tensor, heads: tl.tensor, bounds: tl.tensor, documents: tl.tensor,
+    length: tl.tensor, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The batch, head and group; the group's last number; and the first number that the program owns.
+    """The batch and head; the document's start, its size, and how much of it can be seen; the first position owned.
 
-    Unless the grid is capped `turns` is 1, which compiles the loop away. A task is short, so that matters, and so do
-    these divisions: they have as few bits as `tasks`. A turn too many repeats the program's first task.
+    Under a causal mask the tiles' costs differ, and the dearest should start first.
     """
-    task = tl.program_id(0).to(tasks.dtype)
-    stride = tl.cast(turn, tl.int64) * tl.num_programs(0)
-    task += tl.where(stride < tasks - task, stride, 0).to(tasks.dtype)
-    line, step = task // steps, task % steps
-    plane, group = line // dilation, (line % dilation).to(tl.int32)
-    batch, head = (plane // heads).to(tl.int64), (plane % heads).to(tl.int64)
-    return batch, head, group, (length - 1 - group) // dilation, step.to(tl.int32) * ROWS
+    section, rest = task // (slots * together), task % (slots * together)
+    line, slot = section * together + rest % together, (rest // together).to(tl.int32)
+    if LAST_FIRST:
+        slot = slots.to(tl.int32) - 1 - slot
+    if bounds is None:
+        begin, size, visible, first = tl.zeros_like(slot), length, length, slot * ROWS
+    else:
+        count, document = tl.load(documents), tl.zeros_like(slot) - 1
+        for searched in range(0, count, _SEARCH):
+            numbers = searched + tl.arange(0, _SEARCH)
+            starts = tl.load(bounds + tl.minimum(numbers, count)) // ROWS + numbers
+            document += tl.sum((starts <= slot).to(tl.int32), 0)
+        begin = tl.load(bounds + document)
+        size, first = tl.load(bounds + document + 1) - begin, (slot - begin // ROWS - document) * ROWS
+        visible = tl.where(tl.minimum(document, count - 1 - document) > 0, size, 0)
+    return line // heads, line % heads, begin.to(tl.int64), size, visible, first
 
 
 @triton.jit
-def _keys_of(
-    query: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last key that a query sees. At the ends they stay `kept` apart: 0, unless the window shifts."""
-    return tl.maximum(tl.minimum(query - before, last - kept), 0), tl.minimum(tl.maximum(query + after, kept), last)
-
-
-@triton.jit
-def _queries_of(
-    key: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last query that see a key."""
-    first = tl.where(key <= kept, 0, tl.maximum(key - after, 0))
-    return first, tl.where(key >= last - kept, last, tl.minimum(key + before, last))
-
-
-@triton.jit
-def _plane(
-    x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, batch: tl.tensor, head: tl.tensor, VEC: tl.constexpr
+def _origin(
+    x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, x_step: tl.tensor, batch: tl.tensor, head: tl.tensor,
+    begin: tl.tensor, VEC: tl.constexpr,
 ) -> tl.tensor:
-    return x + batch * (x_batch // VEC * VEC) + head * (x_head // VEC * VEC)
+    return plane(x, x_batch, x_head, batch, head, VEC) + begin * (x_step // VEC * VEC)
 
 
 @triton.jit
 def _load(
-    plane: tl.tensor, step: tl.tensor, at: tl.tensor, CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr
+    origin: tl.tensor, step: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr, VEC: tl.constexpr,
 ) -> tl.tensor:
-    """Positions past the end are given as the last one, so only padded channels need a mask."""
-    cols = tl.arange(0, PADDED)[None, :]
-    pointers = plane + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols
-    if CHANNELS == PADDED:
-        tile = tl.load(pointers)
-    else:
-        tile = tl.load(pointers, mask=cols < CHANNELS)
-        tile = tl.where(cols < CHANNELS, tile, tl.zeros_like(tile))
-    return tile
+    """`COUNT` positions from `first` on, with zeros from `stop` on."""
+    rows, cols, stride = tl.arange(0, COUNT)[:, None], tl.arange(0, PADDED)[None, :], step // VEC * VEC
+    mask = rows < stop - first
+    if CHANNELS != PADDED:
+        mask &= cols < CHANNELS
+    return tl.load(origin + tl.cast(first, tl.int64) * stride + (rows * stride + cols), mask=mask, other=0)
 
 
 @triton.jit
-def _store(
-    plane: tl.tensor, step: tl.tensor, at: tl.tensor, inside: tl.tensor, tile: tl.tensor, CHANNELS: tl.constexpr,
-    VEC: tl.constexpr,
-) -> None:
-    cols = tl.arange(0, tile.shape[1])[None, :]
-    tl.store(
-        plane + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols, tile, mask=inside[:, None] & (cols < CHANNELS)
-    )
+def _raw_scores(own: tl.tensor, other: tl.tensor, squash: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And the softcap's slope."""
+    raw, slope = dot(own, tl.trans(other)), 1.0
+    if squash is not None:
+        raw, slope = tiles.tanh_and_slope(raw * squash)
+    return raw, slope
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    if total is None:
-        total = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
-
-
-@triton.jit
-def _scores(
-    own: tl.tensor, other: tl.tensor, numbers: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor
+def _masked(
+    raw: tl.tensor, first: tl.tensor, number: tl.tensor, stop: tl.tensor, before: tl.tensor, after: tl.tensor,
+    present: tl.tensor,
 ) -> tl.tensor:
-    """In bits, and -inf where a number is outside its row's reach."""
-    seen = (numbers[None, :] >= low[:, None]) & (numbers[None, :] <= high[:, None])
-    return tl.where(seen, _dot(own, tl.trans(other)) * (scale * tiles.LOG2E), tiles.NEG_INF)
+    """-inf where a column is out of its row's reach. Only the blocks at the reach's edges pay for that."""
+    own, numbers = first + tl.arange(0, raw.shape[0]), number + tl.arange(0, raw.shape[1])
+    lowest_margin = number - (first + raw.shape[0] - 1 - before)
+    highest_margin = tl.minimum(first + after, stop - 1) - (number + raw.shape[1] - 1)
+    if tl.minimum(lowest_margin, highest_margin) < 0:
+        low, high = own - before, tl.minimum(own + after, stop - 1)
+        raw = tl.where((numbers[None, :] >= low[:, None]) & (numbers[None, :] <= high[:, None]), raw, tiles.NEG_INF)
+    if present is not None:
+        raw = tl.where(tl.load(present + numbers, mask=numbers < stop, other=0)[None, :] != 0, raw, tiles.NEG_INF)
+    return raw
 
 
 @_jit("q", "k", "v", "out")
-def _forward(
+def _attend(
     q: tl.tensor, q_batch: tl.tensor, q_head: tl.tensor, q_step: tl.tensor,
     k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
     v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
-    lse: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
-    steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor, CHANNELS: tl.constexpr,
-    PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    lse: tl.tensor, sinks: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
+    before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    for turn in range(0, turns):
-        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
-        own = first + tl.arange(0, ROWS)
-        at = group + dilation * tl.minimum(own, last)
-        low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
-        start, _ = _keys_of(first, last, before, after, kept)
-        _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
-        queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
-        k_plane, v_plane = _plane(k, k_batch, k_head, batch, head, VEC), _plane(v, v_batch, v_head, batch, head, VEC)
-        peak, total = tiles.softmax_start(ROWS, 1)
-        result = tl.zeros([ROWS, PADDED], tl.float32)
-        for number in range(start, stop + 1, BLOCK):
-            numbers = number + tl.arange(0, BLOCK)
-            there = group + dilation * tl.minimum(numbers, stop)
-            scores = _scores(queries, _load(k_plane, k_step, there, CHANNELS, PADDED, VEC), numbers, low, high, scale)
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            p, shrink = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-            result = _dot(p, _load(v_plane, v_step, there, CHANNELS, PADDED, VEC), result * shrink[:, None])
-            peak, total = higher, total * shrink + tl.sum(p, 1)
-        result *= (1 / total)[:, None]
-        _store(_plane(out, out_batch, out_head, batch, head, VEC), out_step, at, own <= last, result, CHANNELS, VEC)
-        tl.store(lse + (batch * heads + head) * length + at, peak + tl.log2(total), mask=own <= last)
+    slots = _slots(documents, length, ROWS)
+    for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
+        batch, head, begin, size, visible, first = _task(
+            task, slots, together, heads, bounds, documents, length, ROWS, True
+        )
+        if first < size:
+            own, stop = first + tl.arange(0, ROWS), tl.minimum(first + ROWS + after, visible)
+            q_origin = _origin(q, q_batch, q_head, q_step, batch, head, begin, VEC)
+            k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, begin, VEC)
+            v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, begin, VEC)
+            flags = present if present is None else present + batch * length + begin
+            queries = _load(q_origin, q_step, first, size, ROWS, CHANNELS, PADDED, VEC)
+            peak, total = tiles.softmax_start(ROWS, 1)
+            if sinks is not None:
+                sink = tl.load(sinks + head) * tiles.LOG2E
+                peak = tl.maximum(peak, sink)
+                total = tl.exp2(sink - peak)
+            result = tl.zeros([ROWS, V_PADDED], tl.float32)
+            for number in range(tl.maximum(first - before, 0), stop, BLOCK):
+                keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
+                raw = _masked(_raw_scores(queries, keys, squash)[0], first, number, stop, before, after, flags)
+                higher = tl.maximum(peak, tl.max(raw, 1) * unit)
+                p, shrink = tl.exp2(raw * unit - higher[:, None]), tl.exp2(peak - higher)
+                values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
+                result = dot(p, values, result * shrink[:, None])
+                peak, total = higher, total * shrink + tl.sum(p, 1)
+            # A query that saw nothing gives zeros, and needs a finite logsumexp.
+            peak, total = tl.where(total == 0, 0, peak), tl.where(total == 0, 1, total)
+            out_origin = _origin(out, out_batch, out_head, out_step, batch, head, begin, VEC)
+            store(out_origin, out_step, own, own < size, result * (1 / total)[:, None], V_CHANNELS, VEC)
+            tl.store(lse + (batch * heads + head) * length + begin + own, peak + tl.log2(total), mask=own < size)
 
 
 @_jit("q", "k", "v", "out", "grad", "d_q")
@@ -141,42 +158,47 @@ def _query_gradient(
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_q: tl.tensor, d_q_batch: tl.tensor, d_q_head: tl.tensor, d_q_step: tl.tensor,
-    lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
-    dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
-    CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    lse: tl.tensor, sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
+    before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
+    EXACT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream.
-
-    The output was rounded, so that is a little off. A row's `d_scores` should sum to 0, and their excess mends it.
-    """
-    for turn in range(0, turns):
-        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
-        own = first + tl.arange(0, ROWS)
-        at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
-        g = _load(_plane(grad, grad_batch, grad_head, batch, head, VEC), grad_step, at, CHANNELS, PADDED, VEC)
-        output = _load(_plane(out, out_batch, out_head, batch, head, VEC), out_step, at, CHANNELS, PADDED, VEC)
-        mean = tl.sum(g.to(tl.float32) * output.to(tl.float32), 1)
-        low, high = _keys_of(tl.minimum(own, last), last, before, after, kept)
-        start, _ = _keys_of(first, last, before, after, kept)
-        _, stop = _keys_of(first + ROWS - 1, last, before, after, kept)
-        queries = _load(_plane(q, q_batch, q_head, batch, head, VEC), q_step, at, CHANNELS, PADDED, VEC)
-        k_plane, v_plane = _plane(k, k_batch, k_head, batch, head, VEC), _plane(v, v_batch, v_head, batch, head, VEC)
-        log_total, excess = tl.load(lse + line + at), tl.zeros([ROWS], tl.float32)
-        result = tl.zeros([ROWS, PADDED], tl.float32)
-        mean_key = result
-        for number in range(start, stop + 1, BLOCK):
-            numbers = number + tl.arange(0, BLOCK)
-            there = group + dilation * tl.minimum(numbers, stop)
-            keys = _load(k_plane, k_step, there, CHANNELS, PADDED, VEC)
-            p = tl.exp2(_scores(queries, keys, numbers, low, high, scale) - log_total[:, None])
-            d_p = _dot(g, tl.trans(_load(v_plane, v_step, there, CHANNELS, PADDED, VEC)))
-            d_scores = p * (d_p - mean[:, None])
-            result, mean_key = _dot(d_scores, keys, result), _dot(p, keys, mean_key)
-            excess += tl.sum(d_scores, 1)
-        if d_q is not None:
-            result = (result - excess[:, None] * mean_key) * scale
-            _store(_plane(d_q, d_q_batch, d_q_head, batch, head, VEC), d_q_step, at, own <= last, result, CHANNELS, VEC)
-        tl.store(means + line + at, mean + excess, mask=own <= last)
+    """Also fills `sums`. A mean taken from the rounded output is a little off, so with `EXACT` it is summed anew."""
+    slots = _slots(documents, length, ROWS)
+    for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
+        batch, head, begin, size, visible, first = _task(
+            task, slots, together, heads, bounds, documents, length, ROWS, True
+        )
+        if first < size:
+            own, line = first + tl.arange(0, ROWS), (batch * heads + head) * length + begin
+            grad_origin = _origin(grad, grad_batch, grad_head, grad_step, batch, head, begin, VEC)
+            out_origin = _origin(out, out_batch, out_head, out_step, batch, head, begin, VEC)
+            g = _load(grad_origin, grad_step, first, visible, ROWS, V_CHANNELS, V_PADDED, VEC)
+            output = _load(out_origin, out_step, first, visible, ROWS, V_CHANNELS, V_PADDED, VEC)
+            mean = tl.sum(g.to(tl.float32) * output.to(tl.float32), 1)
+            exact, log_total = tl.zeros_like(mean), tl.load(lse + line + own, mask=own < size, other=0)
+            if EXACT or d_q is not None:
+                q_origin = _origin(q, q_batch, q_head, q_step, batch, head, begin, VEC)
+                k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, begin, VEC)
+                v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, begin, VEC)
+                flags = present if present is None else present + batch * length + begin
+                queries = _load(q_origin, q_step, first, size, ROWS, CHANNELS, PADDED, VEC)
+                result, stop = tl.zeros([ROWS, PADDED], tl.float32), tl.minimum(first + ROWS + after, visible)
+                for number in range(tl.maximum(first - before, 0), stop, BLOCK):
+                    keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
+                    values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
+                    raw, slope = _raw_scores(queries, keys, squash)
+                    p = tl.exp2(_masked(raw, first, number, stop, before, after, flags) * unit - log_total[:, None])
+                    d_p = dot(g, tl.trans(values))
+                    result = dot(p * (d_p - mean[:, None]) * slope, keys, result)
+                    if EXACT:
+                        exact += tl.sum(p * d_p, 1)
+                if d_q is not None:
+                    d_q_origin = _origin(d_q, d_q_batch, d_q_head, d_q_step, batch, head, begin, VEC)
+                    store(d_q_origin, d_q_step, own, own < size, result * scale, CHANNELS, VEC)
+            tl.store(sums + 2 * (line + own), log_total, mask=own < size)
+            tl.store(sums + 2 * (line + own) + 1, exact if EXACT else mean, mask=own < size)
 
 
 @_jit("q", "k", "v", "grad", "d_k", "d_v")
@@ -187,38 +209,49 @@ def _key_gradients(
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_k: tl.tensor, d_k_batch: tl.tensor, d_k_head: tl.tensor, d_k_step: tl.tensor,
     d_v: tl.tensor, d_v_batch: tl.tensor, d_v_head: tl.tensor, d_v_step: tl.tensor,
-    lse: tl.tensor, means: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor,
-    dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
-    CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
+    before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
+    CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    for turn in range(0, turns):
-        batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)
-        own = first + tl.arange(0, ROWS)
-        at, line = group + dilation * tl.minimum(own, last), (batch * heads + head) * length
-        low, high = _queries_of(own, last, before, after, kept)
-        start, _ = _queries_of(first, last, before, after, kept)
-        _, stop = _queries_of(first + ROWS - 1, last, before, after, kept)
-        keys = _load(_plane(k, k_batch, k_head, batch, head, VEC), k_step, at, CHANNELS, PADDED, VEC)
-        values = _load(_plane(v, v_batch, v_head, batch, head, VEC), v_step, at, CHANNELS, PADDED, VEC)
-        q_plane = _plane(q, q_batch, q_head, batch, head, VEC)
-        grad_plane = _plane(grad, grad_batch, grad_head, batch, head, VEC)
-        key_sum = tl.zeros([ROWS, PADDED], tl.float32)
-        value_sum = key_sum
-        for number in range(start, stop + 1, BLOCK):
-            numbers = number + tl.arange(0, BLOCK)
-            there = group + dilation * tl.minimum(numbers, stop)
-            queries = _load(q_plane, q_step, there, CHANNELS, PADDED, VEC)
-            g = _load(grad_plane, grad_step, there, CHANNELS, PADDED, VEC)
-            p = tl.exp2(_scores(keys, queries, numbers, low, high, scale) - tl.load(lse + line + there)[None, :])
-            if d_v is not None:
-                value_sum = _dot(p, g, value_sum)
+    """A program sums over all the heads of q that share its keys."""
+    slots = _slots(documents, length, ROWS)
+    for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
+        batch, head, begin, size, visible, first = _task(
+            task, slots, together, heads // group, bounds, documents, length, ROWS, False
+        )
+        if first < size:
+            own, stop = first + tl.arange(0, ROWS), tl.minimum(first + ROWS + before, visible)
+            k_origin = _origin(k, k_batch, k_head, k_step, batch, head, begin, VEC)
+            v_origin = _origin(v, v_batch, v_head, v_step, batch, head, begin, VEC)
+            keys = _load(k_origin, k_step, first, size, ROWS, CHANNELS, PADDED, VEC)
+            values = _load(v_origin, v_step, first, size, ROWS, V_CHANNELS, V_PADDED, VEC)
+            key_sum, value_sum = tl.zeros([ROWS, PADDED], tl.float32), tl.zeros([ROWS, V_PADDED], tl.float32)
+            for member in range(0, group):
+                sharer = head * group + member
+                q_origin = _origin(q, q_batch, q_head, q_step, batch, sharer, begin, VEC)
+                grad_origin = _origin(grad, grad_batch, grad_head, grad_step, batch, sharer, begin, VEC)
+                line = (batch * heads + sharer) * length + begin
+                for number in range(tl.maximum(first - after, 0), stop, BLOCK):
+                    numbers = number + tl.arange(0, BLOCK)
+                    queries = _load(q_origin, q_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
+                    g = _load(grad_origin, grad_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
+                    pairs = sums + 2 * line + (2 * numbers[:, None] + tl.arange(0, 2)[None, :])
+                    log_total, mean = tl.split(tl.load(pairs, mask=numbers[:, None] < stop, other=0))
+                    raw, slope = _raw_scores(keys, queries, squash)
+                    p = tl.exp2(_masked(raw, first, number, stop, after, before, None) * unit - log_total[None, :])
+                    if d_v is not None:
+                        value_sum = dot(p, g, value_sum)
+                    if d_k is not None:
+                        key_sum = dot(p * (dot(values, tl.trans(g)) - mean[None, :]) * slope, queries, key_sum)
+            if present is not None:
+                # Each key has a row of its own, so one that is absent can be dropped at the end.
+                seen = tl.load(present + batch * length + begin + own, mask=own < size, other=0)[:, None] != 0
+                key_sum, value_sum = tl.where(seen, key_sum, 0), tl.where(seen, value_sum, 0)
             if d_k is not None:
-                d_p = _dot(values, tl.trans(g))
-                key_sum = _dot(p * (d_p - tl.load(means + line + there)[None, :]), queries, key_sum)
-        if d_k is not None:
-            d_k_plane = _plane(d_k, d_k_batch, d_k_head, batch, head, VEC)
-            _store(d_k_plane, d_k_step, at, own <= last, key_sum * scale, CHANNELS, VEC)
-        if d_v is not None:
-            _store(
-                _plane(d_v, d_v_batch, d_v_head, batch, head, VEC), d_v_step, at, own <= last, value_sum, CHANNELS, VEC
-            )
+                d_k_origin = _origin(d_k, d_k_batch, d_k_head, d_k_step, batch, head, begin, VEC)
+                store(d_k_origin, d_k_step, own, own < size, key_sum * scale, CHANNELS, VEC)
+            if d_v is not None:
+                d_v_origin = _origin(d_v, d_v_batch, d_v_head, d_v_step, batch, head, begin, VEC)
+                store(d_v_origin, d_v_step, own, own < size, value_sum, V_CHANNELS, VEC)

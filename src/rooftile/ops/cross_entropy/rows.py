@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rooftile.runtime.checks import require
 from rooftile.runtime.library import compute_dtype
 
 #: The `ignore_index` of ops that take a mask instead.
@@ -65,14 +66,6 @@ def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = Fals
         like.new_empty(count, dtype=dtype) if extras.entropies else None,
         like.new_empty(count, dtype=torch.int64) if extras.predictions else None,
     )
-
-
-def require(valid: Tensor, error: type[Exception], message: str) -> None:
-    """Raise at once on the CPU, and else by an assert that waits for nothing."""
-    if not valid.is_cpu:
-        torch._assert_async(valid.all(), message)
-    elif not valid.all():
-        raise error(message)
 
 
 def check_labels(targets: Targets, classes: int, kernel_asserts: bool = False) -> None:

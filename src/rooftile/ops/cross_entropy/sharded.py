@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import gather
-from rooftile.ops.cross_entropy.rows import MASKED, Extras, Rows, Targets, allocate_rows, require
+from rooftile.ops.cross_entropy.rows import MASKED, Extras, Rows, Targets, allocate_rows
 from rooftile.ops.cross_entropy.scoring import score
 from rooftile.runtime.backends import Backend
+from rooftile.runtime.checks import require
 
 # Class numbers travel as fp32.
 _MAX_CLASSES = 2**24

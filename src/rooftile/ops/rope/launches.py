@@ -1,34 +1,99 @@
-"""One launch rotates q and k."""
+"""One launch serves both q and k. A tile is positions by heads by channels."""
 
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 from rooftile.runtime.tiling import Plan, Tile, ceil_div, next_power_of_2
 
+# Where programs loop and each leaves a partial sum, this many are at work on a core.
+_PER_CORE = 4
 
-def rope(
-    launcher: Launcher[Tile], out: Gradients, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, inverse: bool
+
+class Rotation(NamedTuple):
+    #: A column for each pair of channels.
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+    inverse: bool = False
+
+
+class NormedHeads(NamedTuple):
+    q: Tensor
+    k: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+
+
+class Norm(NamedTuple):
+    """`rms_norm`'s options."""
+
+    eps: float
+    offset: float
+    casting: str
+
+
+def rope(launcher: Launcher[Tile], out: Gradients, q: Tensor, k: Tensor, rotation: Rotation) -> None:
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.block, q, k, rotation)
+    channels, operands = q.shape[3], (*_operand(q, out[0]), *_operand(k, out[1]))
+    sizes |= {"CHANNELS": channels, "REST": next_power_of_2(channels - 2 * sizes["HALF"])}
+    sizes |= {"INVERSE": rotation.inverse, "INTERLEAVED": rotation.interleaved}
+    launcher.launch(launcher.kernels._rope, plan, *operands, *shared, **sizes)
+
+
+def normed_forward(
+    launcher: Launcher[Tile], out: Gradients, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
 ) -> None:
-    batch, q_heads, length, channels = q.shape
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.block, heads.q, heads.k, rotation)
+    q = *_operand(heads.q, out[0]), None, 0, 0, 0, heads.q_weight.contiguous(), None
+    k = *_operand(heads.k, out[1]), None, 0, 0, 0, heads.k_weight.contiguous(), None
+    launcher.launch(launcher.kernels._normed_rope, plan, *q, *k, *shared, norm.eps, norm.offset, **sizes)
+
+
+def normed_backward(
+    launcher: Launcher[Tile], out: Any, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+) -> None:
+    # It holds about twice the tiles that forward does.
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.block // 2, heads.q, heads.k, rotation)
+    (d_q, d_k, d_weights), partials = out, None
+    if d_weights is not None:
+        plan = plan._replace(programs=min(plan.programs, _PER_CORE * launcher.profile.cores))
+        partials = d_weights.new_empty(plan.programs, *d_weights.shape)
+    q_sums, k_sums = (None, None) if partials is None else partials.unbind(1)
+    q = *_operand(heads.q, d_q), *_strided(g_q), heads.q_weight.contiguous(), q_sums
+    k = *_operand(heads.k, d_k), *_strided(g_k), heads.k_weight.contiguous(), k_sums
+    launcher.launch(launcher.kernels._normed_rope, plan, *q, *k, *shared, norm.eps, norm.offset, **sizes)
+    if partials is not None:
+        torch.sum(partials, 0, out=d_weights)
+
+
+def _tiled(
+    launcher: Launcher[Tile], block: int, q: Tensor, k: Tensor, rotation: Rotation
+) -> tuple[Plan, tuple[Any, ...], dict[str, Any]]:
+    """The plan, and the arguments and constants that both kernels take."""
+    (batch, _, length, channels), (cos, sin) = q.shape, rotation[:2]
     if cos.stride(2) != 1 or cos.stride() != sin.stride():
         cos, sin = cos.contiguous(), sin.contiguous()
-    tables, _, turned = cos.shape
-    # A tile is positions by heads by channels.
-    room = max(1, launcher.tiles.block // next_power_of_2(channels))
-    q_heads, k_heads = min(room, next_power_of_2(q_heads)), min(room, next_power_of_2(k.shape[1]))
+    tables, _, pairs = cos.shape
+    room = max(1, block // next_power_of_2(channels))
+    q_heads, k_heads = min(room, next_power_of_2(q.shape[1])), min(room, next_power_of_2(k.shape[1]))
     rows = room // max(q_heads, k_heads)
     steps = ceil_div(length, rows)
     programs = min(batch * steps, launcher.profile.max_programs)
-    plan = Plan(programs, next_power_of_2(turned // 2), launcher.tiles.warps, rows=rows)
-    args = *_operand(q, out[0]), *_operand(k, out[1]), cos, sin, cos.stride(0) if tables > 1 else 0, cos.stride(1)
-    sizes = {"HALF": turned // 2, "CHANNELS": channels, "REST": next_power_of_2(channels - turned)}
-    sizes |= {"Q_HEADS": q_heads, "K_HEADS": k_heads, "INVERSE": inverse}
-    launcher.launch(launcher.kernels._rope, plan, *args, batch, length, steps, asserts=False, **sizes)
+    plan = Plan(programs, next_power_of_2(pairs), launcher.tiles.warps, rows=rows)
+    shared = cos, sin, cos.stride(0) if tables > 1 else 0, cos.stride(1), batch, length, steps
+    return plan, shared, {"HALF": pairs, "Q_HEADS": q_heads, "K_HEADS": k_heads}
+
+
+def _strided(x: Tensor) -> tuple[Tensor | int, ...]:
+    x = x if x.stride(3) == 1 else x.contiguous()
+    return x, *x.stride()[:3]
 
 
 def _operand(x: Tensor, out: Tensor | None) -> tuple[Tensor | int | None, ...]:
     if out is None or not out.numel():
         return None, 0, 0, 0, None, 0, 0, 0
-    x = x if x.stride(3) == 1 else x.contiguous()
-    return x, *x.stride()[:3], out, *out.stride()[1:3], x.shape[1]
+    return *_strided(x), out, *out.stride()[1:3], x.shape[1]

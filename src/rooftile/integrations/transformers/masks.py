@@ -1,0 +1,152 @@
+"""Our side of transformers' mask interface: a mask that says which keys each query sees, and is never built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, labels
+from rooftile.integrations.transformers.packing import Packing, Padding, Unpadding, survey
+from rooftile.integrations.transformers.report import Activity
+from rooftile.ops.attention.reach import Reach, cut_at, cut_where_changed
+from rooftile.runtime.devices import is_capturing
+
+#: Of our functions in transformers' attention and mask interfaces.
+NAME = "rooftile"
+
+
+class Mask(NamedTuple):
+    """What layers get in place of a mask. It is of the whole padded batch."""
+
+    reach: Reach
+    #: Builds the mask that the model would have had.
+    own: Callable[[], Any]
+    #: The tokens that a layer must compute, if those are not all.
+    packing: Packing | None = None
+    #: Whether the layer has been given only those.
+    packed: bool = False
+
+
+class ConfigView:
+    """A config, but for its attention implementation. One module has it for one call, so no shared config changes."""
+
+    def __init__(self, config: Any, step: "Step | None" = None) -> None:
+        object.__setattr__(self, "own", config.own if isinstance(config, ConfigView) else config)
+        object.__setattr__(self, "step", step)
+
+    def __getattr__(self, name: str) -> Any:
+        return NAME if name == _compat.IMPLEMENTATION else getattr(self.own, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.own, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.own, name)
+
+
+class _Pattern(NamedTuple):
+    """A mask function, taken apart."""
+
+    causal: bool = False
+    window: int | None = None
+    #: (batch, length): the number of each token's document.
+    documents: Tensor | None = None
+
+
+@dataclass
+class Step:
+    """One call of a decoder. Its masks, one for each kind of layer, share their padding and their documents."""
+
+    activity: Activity
+    #: Why a `Mask` may not be handed out. It is slow, and so is asked only if one is needed.
+    obstacle: Callable[[], str | None]
+    has_sinks: bool
+    cu_seqlens: Tensor | None
+    unpadding: Unpadding | None
+    made_a_mask: bool = False
+    #: Or the reason why there is none.
+    _reach: Reach | str | None = None
+
+    def mask(self, config: Any, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Any:
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+        self.made_a_mask, implementation = True, getattr(config, _compat.IMPLEMENTATION)
+        make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
+        own = cache(partial(make, config=config, mask_function=mask_function, attention_mask=attention_mask, **sizes))
+        pattern, shape = _read(mask_function, _Pattern()), (sizes["batch_size"], sizes["q_length"])
+        if pattern is None or not pattern.causal:
+            return self._declined(own, "its mask is not causal, windowed, padded or packed")
+        at_start = all(type(sizes.get(name)) is int and not sizes[name] for name in ("q_offset", "kv_offset"))
+        if not at_start or sizes["kv_length"] != shape[1]:
+            return self._declined(own, "it has cached keys")
+        if attention_mask is not None and attention_mask.shape != shape:
+            return self._declined(own, "its mask has another shape than its tokens")
+        if self._reach is None:
+            self._reach = self._find_reach(config, attention_mask, pattern.documents, shape[0] * shape[1])
+        if isinstance(self._reach, str):
+            return self._declined(own, self._reach)
+        reach = self._reach._replace(window=pattern.window if (pattern.window or 0) <= shape[1] else None)
+        if implementation == "sdpa" and sizes.get("allow_is_causal_skip") and _is_plain(reach):
+            # Given no mask, the model's own attention is already the fastest.
+            self.activity.ran("scaled_dot_product_attention")
+            return None
+        if obstacle := self.obstacle():
+            return self._declined(own, obstacle)
+        return Mask(reach, own, self.unpadding.packing if self.unpadding else None)
+
+    def _find_reach(self, config: Any, present: Tensor | None, documents: Tensor | None, tokens: int) -> Reach | str:
+        if present is not None and not is_capturing(present.device):
+            padding = survey(present, labels.CURRENT.get())
+            if padding.real_count == tokens:
+                present = None
+            elif self._has_no_formula(config, padding):
+                return "a label is predicted from padding that sees no token, where eager attention reads the future"
+            elif self.unpadding and self.cu_seqlens is None and padding.kept_count < tokens:
+                self.unpadding.packing = Packing(padding, present) if self.unpadding.allows(present) else None
+        if self.cu_seqlens is not None:
+            return Reach(True, None, *cut_at(self.cu_seqlens, tokens), present)
+        return Reach(present=present) if documents is None else Reach(True, None, *cut_where_changed(documents))
+
+    def _has_no_formula(self, config: Any, padding: Padding) -> bool:
+        """A query that sees no key gives zeros, except that eager attention with no sinks averages the whole row."""
+        length = padding.kept.shape[1]
+        blind = padding.widest_gap >= min(length, getattr(config, "sliding_window", None) or length)
+        return blind and getattr(config, _compat.IMPLEMENTATION) == "eager" and not self.has_sinks
+
+    def _declined(self, own: Callable[[], Any], reason: str) -> Any:
+        self.activity.fell_back(reason)
+        return own()
+
+
+def mask_function(*, config: ConfigView, **arguments: Any) -> Any:
+    assert config.step is not None
+    return config.step.mask(config.own, **arguments)
+
+
+def _is_plain(reach: Reach) -> bool:
+    return reach.window is None and reach.bounds is None and reach.present is None
+
+
+def _read(function: Any, pattern: _Pattern) -> _Pattern | None:
+    """The pattern, narrowed by one of transformers' mask functions. None for any that is not known."""
+    if getattr(function, "__module__", None) != _compat.MASKS_MODULE:
+        return None
+    maker, inside = function.__qualname__.partition(".")[0], closures.captured(function)
+    if maker == "causal_mask_function":
+        return pattern._replace(causal=True)
+    if maker == "sliding_window_overlay" and pattern.window is None and inside[_compat.MASK_WINDOW] > 0:
+        return pattern._replace(window=inside[_compat.MASK_WINDOW])
+    if maker == "packed_sequence_mask_function" and pattern.documents is None:
+        return pattern._replace(documents=inside[_compat.MASK_DOCUMENTS])
+    if maker == "remap_positions_for_packed_sequence":
+        # Within a document, positions are as far apart as tokens.
+        return _read(inside[_compat.MASK_INNER], pattern)
+    if maker != "and_masks":
+        return None
+    narrowed: _Pattern | None = pattern
+    for part in inside[_compat.MASK_PARTS]:
+        narrowed = None if narrowed is None else _read(part, narrowed)
+    return narrowed

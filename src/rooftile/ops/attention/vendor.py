@@ -1,0 +1,38 @@
+"""Attention with nothing special about it, which cuDNN and FlashAttention do faster than Triton can."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.ops.attention import plans
+from rooftile.ops.attention.reach import Reach
+from rooftile.runtime import backends, layout
+from rooftile.runtime.devices import profile_for
+
+
+def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
+    """Whether PyTorch is sure to pick a fused kernel. Otherwise it might hold all the scores."""
+    if reach.bounds is not None or reach.present is not None or (reach.window or q.shape[2]) < q.shape[2]:
+        return False
+    if not q.is_cuda or q.itemsize != 2 or q.shape[2] == 1 or q.shape[3] != v.shape[3]:
+        return False
+    return q.shape[3] <= _widest(q.device) and _is_aligned(q) and _is_aligned(k) and _is_aligned(v)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+
+
+@backends.constant
+def _widest(device: torch.device) -> int:
+    # Their backward passes add in no fixed order.
+    if torch.are_deterministic_algorithms_enabled() or not torch.backends.cuda.flash_sdp_enabled():
+        return 0
+    return plans.TUNING.tiles(profile_for(device), "triton").vendor_channels
+
+
+def _is_aligned(x: Tensor) -> bool:
+    """A compiled graph aligns these operands itself."""
+    if torch.compiler.is_compiling():
+        return x.stride(3) == 1 and x.shape[3] % 8 == 0
+    return x.stride(3) == 1 and layout.vector(int(x.storage_offset()), x.shape[3], *x.stride()[:3]) > 1

@@ -1,0 +1,64 @@
+"""The RMS norms of q and k and their rotate-half RoPE, as one pass in each direction. It saves only its inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.rope import launches, reference
+from rooftile.ops.rope.launches import Norm, NormedHeads, Rotation
+from rooftile.runtime import library
+from rooftile.runtime.backends import Backend
+
+# A program holds whole heads.
+MAX_CHANNELS = 512
+
+
+def normed_rope(heads: NormedHeads, cos: Tensor, sin: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """`rope` of `rms_norm`, on checked arguments. The tables have a column for each pair of a whole head's channels."""
+    backend = dispatch.select("rope", *heads, cos, sin)
+    if backend == "torch":
+        return reference.normed_rope(*heads, cos, sin, **norm._asdict())
+    rotation = Rotation(cos.detach(), sin.detach(), interleaved=False)
+    results: tuple[Tensor, Tensor] = _NormedRoPE.apply(*heads, rotation, norm, backend)
+    return results
+
+
+class _NormedRoPE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, rotation: Rotation, norm: Norm, on: Backend
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(q, k, q_weight, k_weight, rotation.cos, rotation.sin)
+        ctx.backend, ctx.norm = on, norm
+        return _normed_rope_forward(on, q, NormedHeads(q, k, q_weight, k_weight), rotation, norm)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], g_q: Tensor, g_k: Tensor) -> library.Gradients:
+        heads, rotation = NormedHeads(*saved[:4]), Rotation(saved[4], saved[5], interleaved=False)
+        trains = any(ctx.needs_input_grad[2:4])
+        d_q, d_k, d_weights = _normed_rope_backward(ctx.backend, g_q, g_k, heads, rotation, ctx.norm, trains)
+        if d_weights is None:
+            return d_q, d_k, None, None, None, None, None
+        return d_q, d_k, d_weights[0].to(heads.q_weight.dtype), d_weights[1].to(heads.k_weight.dtype), None, None, None
+
+
+@dispatch.ROPE.operator(launches.normed_forward)
+def _normed_rope_forward(
+    backend: Backend, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+) -> tuple[Tensor, Tensor]:
+    def allocate(x: Tensor, weight: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, weight.dtype) if norm.casting == "llama" else x.dtype
+        return library.allocate_heads(x, dtype=dtype)
+
+    return allocate(heads.q, heads.q_weight), allocate(heads.k, heads.k_weight)
+
+
+@dispatch.ROPE.operator(launches.normed_backward)
+def _normed_rope_backward(
+    backend: Backend, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm, trains: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    d_weights = g_q.new_empty((2, g_q.shape[3]), dtype=torch.float32) if trains else None
+    return library.allocate_heads(heads.q), library.allocate_heads(heads.k), d_weights

@@ -1,0 +1,61 @@
+"""Each form of RoPE, and the norms that join it."""
+
+import pytest
+import torch
+from models import CLASSES, LATENT_ATTENTION, patched, results, same, tiny
+
+import rooftile
+
+pytest_plugins = ["patch_fixtures"]
+FAMILIES = {
+    "GptOss": {},
+    "Cohere": {},
+    "Glm4": {},
+    "Llama4Text": {"intermediate_size_mlp": 48, "num_local_experts": 2},
+    "DeepseekV2": LATENT_ATTENTION | {"first_k_dense_replace": 2},
+    "DeepseekV3": {},
+    "Gemma4Text": {"vocab_size_per_layer_input": CLASSES, "hidden_size_per_layer_input": 8, "global_head_dim": 32},
+    "GPTNeoX": {},
+    "Qwen3_5Text": {"layer_types": ["full_attention"] * 2},
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_form(family, kernels, launches):
+    model = tiny(family, **FAMILIES[family])
+    expected = results(model)
+    report = rooftile.patch(model, head=False, norm=False, mlp=False, attention=False)
+    same(results(model), expected)
+    assert len(report.ran) == 2 and not report.fell_back
+    assert {name for name, _, _ in launches} == {"_rope"}
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma3Text"])
+def test_the_norms_join_the_rotation(family, kernels, launches):
+    model = patched(tiny(family), head=False, mlp=False, attention=False)
+    same(results(model), results(tiny(family)))
+    names = [name for name, _, _ in launches]
+    assert names.count("_normed_rope") == 4 and "_rope" not in names
+
+
+def test_a_hook_on_a_norm_gets_a_tensor(calls):
+    plain, model = tiny("Qwen3"), patched(tiny("Qwen3"))
+    for each in plain, model:
+        each.model.layers[0].self_attn.k_norm.register_forward_hook(lambda _, x, y: y * 2 if torch.is_tensor(y) else y)
+    same(results(model), results(plain))
+    assert calls["normed rope"] == 1 and calls["rope"] == 2
+
+
+def test_norms_of_another_eps_run_apart(calls):
+    plain, model = tiny("Qwen3"), patched(tiny("Qwen3"))
+    for each in plain, model:
+        each.model.layers[0].self_attn.k_norm.variance_epsilon = 0.5
+    same(results(model), results(plain))
+    assert calls["normed rope"] == 1
+
+
+def test_a_norm_called_alone_gives_a_tensor():
+    model = patched(tiny("Qwen3"))
+    results(model)
+    norm = model.model.layers[0].self_attn.q_norm
+    assert torch.is_tensor(norm(norm.weight.new_ones(1, 2, 3, 16)))
