@@ -16,6 +16,15 @@ def test_grpo_raises_the_reward():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_captured_step_follows_the_eager_one(lora):
+    train = runpy.run_path(str(EXAMPLES / "cuda_graph.py"))["train"]
+    eager, captured = (train(30, lora, graphed)[0] for graphed in (False, True))
+    assert captured == pytest.approx(eager, rel=0.02)
+    assert captured[-1] < 0.9 * captured[0]
+
+
+@pytest.mark.gpu
 @pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
 def test_fp8_follows_bf16():
     curve = list(runpy.run_path(str(EXAMPLES / "fp8.py"))["compare"](400))

@@ -99,7 +99,8 @@ def main():
     print("Milliseconds on the device, then on the host: earlier, now, and their ratio")
     with tempfile.TemporaryDirectory() as folder:
         import_as_earlier(args.checkout, Path(folder))
-        for name in args.names or OP_WORKLOADS:
+        known = importlib.import_module("earlier.bench.providers").WORKLOADS
+        for name in args.names or [op for op in OP_WORKLOADS if op in known]:
             if name == "lengths":
                 with_changing_lengths(args.turns)
             elif name in JOBS:

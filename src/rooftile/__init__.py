@@ -17,6 +17,7 @@ from rooftile.ops.grpo.op import grpo_loss
 from rooftile.ops.logprobs.linear import linear_token_logprobs
 from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
+from rooftile.ops.lora.op import lora_linear
 from rooftile.ops.neighborhood.op import neighborhood_attention
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.rope.op import rope
@@ -46,6 +47,7 @@ __all__ = [
     "linear_grpo_loss",
     "linear_token_logprobs",
     "log_softmax",
+    "lora_linear",
     "neighborhood_attention",
     "nn",
     "override_torch",

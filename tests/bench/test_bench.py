@@ -18,6 +18,7 @@ SHAPES = {
     "grpo_loss": (3, 2, 40),
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
+    "lora_linear": (6, 24, 40, 4),
     "attention": (2, 2, 1, 12, 8),
     "neighborhood_attention": (2, 1, 9, 8, 3),
     "rope": (3, 2, 1, 5, 16),
@@ -49,6 +50,8 @@ def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypa
         # The check needs one run, and timing the interpreter takes nine more.
         monkeypatch.setattr(timing, "median_ms", lambda *_: timing.Times(1, 1))
     case = Case(op, SHAPES.get(op, (6, 40)), variant, "float32")
+    if not WORKLOADS[op].takes(case, provider):
+        pytest.skip("this provider does not take the variant")
     row = measure.measure(case, provider, DEVICE, CEILINGS, 0.001)
     if "has no FP8" in row.reason or "declines" in row.reason:
         pytest.skip(row.reason)

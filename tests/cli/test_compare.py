@@ -9,7 +9,7 @@ from harness import KERNELS
 from rooftile.cli import main
 from rooftile.cli.arguments import UsageError
 from rooftile.cli.text import read_text
-from rooftile.integrations.transformers import head
+from rooftile.integrations.transformers import head, lora
 
 SMALL = ["compare", "--steps", "3", "--batch-size", "2", "--seq-len", "8"]
 WESTERN = (
@@ -32,6 +32,14 @@ def test_trains_through_the_kernels(kernels, launches, capsys):
     output = capsys.readouterr().out
     assert re.search(rf"{KERNELS} back end(.|\n)*tokens/s(.|\n)*peak MiB(.|\n)*The losses match", output)
     assert launches
+
+
+@pytest.mark.parametrize("flag", ["--lora", "--qlora"])
+def test_trains_adapters(flag, monkeypatch):
+    seen, block = [], lora.gated_mlp
+    monkeypatch.setattr(lora, "gated_mlp", lambda *args: seen.append(args[2].unpack) or block(*args))
+    assert main([*SMALL, flag]) == 0
+    assert {unpack is not None for unpack in seen} == {flag == "--qlora"}
 
 
 @pytest.mark.gpu

@@ -77,6 +77,23 @@ def test_frozen_operands(name, frozen, ranks):
     ranks.run(local_shards, name, torch.float32, [frozen])
 
 
+def adapter_on_the_head():
+    def on_merged_weight(linear_weight, lora_a, lora_b, **inputs):
+        return op.reference(linear_weight=linear_weight + 2 * lora_b @ lora_a, **inputs)
+
+    def on_shard(lora_a, lora_b, **inputs):
+        lora = lora_a, Cut.apply(lora_b, 0, *uneven(333)[dist.get_rank() :][:2]), 2
+        return sharded(partial(op.function, lora=lora), uneven(333))(**inputs)
+
+    op, adapter = SPECS["linear_cross_entropy"], {"lora_a": randn(4, 40, scale=0.1), "lora_b": randn(333, 4, scale=0.3)}
+    check(on_shard, on_merged_weight, op.inputs((2, 5), 333, torch.float32) | adapter, ["linear_weight"])
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+def test_an_adapter_on_the_head(ranks):
+    ranks.run(adapter_on_the_head)
+
+
 def options(name, reduction, empty):
     op, bounds = SPECS[name], [0, 0, 30, 101][-dist.get_world_size() - 1 :] if empty else uneven(333)
     bounds[0], bounds[1] = 0, bounds[1] * (not empty)

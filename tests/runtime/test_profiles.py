@@ -85,7 +85,8 @@ def test_no_launch_breaks_its_devices_limits(name):
             assert not named.get("ATOMIC") and named.get("STAGES", 1) == 1 and "matmul" not in one.name
     dtypes = {x.dtype for one in launches for x in one.args if isinstance(x, torch.Tensor)}
     assert (torch.bfloat16 in dtypes) == (name != "ascend-910b-fp32")
-    assert (torch.float8_e4m3fnuz in dtypes) == (name == "gfx942")
+    # A GPU keeps its own formats under any profile.
+    assert DEVICE.type != "cpu" or (torch.float8_e4m3fnuz in dtypes) == (name == "gfx942")
     assert torch.float64 not in dtypes
 
 

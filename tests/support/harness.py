@@ -133,9 +133,11 @@ def check(function, reference, inputs, frozen=(), upstream=None):
     for name, gap in errors(ours, exact).items():
         assert gap <= bounds[name], name
     # Among many rows, a wrong one hardly moves the whole tensor's error.
-    their_worst = errors(theirs, exact, _worst_row)
-    for name, gap in errors(ours, exact, _worst_row).items():
-        assert gap <= max(4 * bounds[name], 2 * their_worst[name]), f"a row of {name}"
+    our_worst, their_worst = errors(ours, exact, _worst_row), errors(theirs, exact, _worst_row)
+    for name in [name for name, gap in our_worst.items() if not gap <= max(4 * bounds[name], 2 * their_worst[name])]:
+        # One rounding can decide a row, and where PyTorch rounds depends on the strides. Ours do not.
+        dense, _ = differentiate(reference, {key: x.contiguous() for key, x in inputs.items()}, upstream, frozen)
+        assert our_worst[name] <= 2 * _worst_row(dense[name], exact[name]), f"a row of {name}"
     return ours
 
 

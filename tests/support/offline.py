@@ -78,9 +78,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
     heads = SPECS["rope"].inputs(rows, min(width, 512) // 2 * 2, dtype)
     weight, cos = randn(heads["q"].shape[3], dtype=dtype).requires_grad_(), heads["cos"].chunk(2, -1)[0]
-    normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))[
-        0
-    ].sum().backward()
+    rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))
+    rotated.sum().backward()
     x = randn(*rows, width, dtype=dtype)
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)

@@ -15,6 +15,7 @@ from rooftile.ops.cross_entropy import reference as cross_entropy
 from rooftile.ops.glu import reference as glu
 from rooftile.ops.grpo import reference as grpo
 from rooftile.ops.logprobs import reference as logprobs
+from rooftile.ops.lora import reference as lora
 from rooftile.ops.norm import reference as norm
 from rooftile.ops.rope import reference as rope
 from rooftile.ops.softmax import reference as softmax
@@ -39,6 +40,18 @@ def head(rows, classes, dtype, hidden=40, bias=False):
         "target": labels(rows, classes),
     }
     return inputs | ({"linear_bias": randn(classes, dtype=dtype)} if bias else {})
+
+
+def adapted(rows, width, dtype, outputs=24, rank=5):
+    """The adapter is fp32 whatever the layer's dtype, as PEFT makes it."""
+    wide = torch.promote_types(dtype, torch.float32)
+    return {
+        "input": randn(*rows, width, dtype=dtype),
+        "weight": randn(outputs, width, dtype=dtype, scale=width**-0.5),
+        "lora_a": randn(rank, width, dtype=wide, scale=width**-0.5),
+        "lora_b": randn(outputs, rank, dtype=wide, scale=0.3),
+        "bias": randn(outputs, dtype=dtype),
+    }
 
 
 def named(*names, mean=0, **vectors):
@@ -151,6 +164,7 @@ SPECS = {
     "neighborhood_attention": Spec(
         partial(rooftile.neighborhood_attention, kernel_size=5), partial(masked_attention, kernel_size=5), sequences
     ),
+    "lora_linear": spec("lora_linear", lora, adapted, scale=1.7),
     "tvd": spec("tvd", tvd, distributions),
     "tvd-none": spec("tvd", tvd, labelled_distributions, reduction="none"),
 }

@@ -70,8 +70,6 @@ def _mask_function(case: Case) -> Function:
 
 def _sdpa(case: Case) -> Function:
     """As transformers calls it: under a dense mask where it is not just causal."""
-    if case.variant in ("sinks", "softcap"):
-        raise Unavailable(f"it has no {case.variant}")
     if case.variant == "plain":
         return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     batch, positions = (torch.arange(case.shape[i], device=default_device()) for i in (0, 3))
@@ -109,6 +107,13 @@ def _flex(case: Case) -> Function:
     return torch.compile(run, dynamic=False)
 
 
+def _takes(case: Case, provider: str) -> bool:
+    """SDPA has no sinks and no softcap, and its fused kernels take no dense mask well."""
+    if provider in ("cudnn", "flash-attention"):
+        return case.variant == "plain"
+    return case.variant not in ("sinks", "softcap") or not provider.startswith("torch-")
+
+
 WORKLOADS = {
     "attention": OpWorkload(
         dims="BATCHxHEADSxKEY_HEADSxLENGTHxCHANNELS",
@@ -134,7 +139,7 @@ WORKLOADS = {
             "flash-attention": partial(_one_sdpa_kernel, SDPBackend.FLASH_ATTENTION),
             "flex-attention": _flex,
         },
-        takes=lambda case, provider: case.variant == "plain" or provider not in ("cudnn", "flash-attention"),
+        takes=_takes,
         shared=("sinks",),
         whole=True,
     )

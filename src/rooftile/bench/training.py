@@ -65,6 +65,29 @@ def liger() -> Function:
     return patched_by_liger
 
 
+def with_lora(model: Any, **options: Any) -> Any:
+    """Adapters of rank 16 on every linear layer but the head."""
+    peft = require("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", **options)
+    return peft.get_peft_model(model, config)
+
+
+def in_four_bits(model: Any, dtype: torch.dtype) -> Any:
+    """QLoRA's weights, NF4 with double quantisation, in every linear layer but the head. `dtype` is the matmuls'."""
+    bnb = require("bitsandbytes").nn
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is torch.nn.Linear and child is not model.get_output_embeddings():
+                layer = bnb.Linear4bit(child.in_features, child.out_features, False, dtype, device="meta")
+                # Moving it to a device is what quantises it.
+                layer.weight = bnb.Params4bit(child.weight.data.to(dtype), quant_type="nf4").to(child.weight.device)
+                layer.bias = child.bias
+                setattr(module, name, layer)
+    # This is how PEFT tells.
+    model.is_loaded_in_4bit = True
+    return model
+
+
 def _without_peft(model: Any) -> Any:
     """The transformers model, with any adapters still in its layers."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -80,7 +103,7 @@ def train(
 ) -> Training:
     """An AdamW step on each of `batches` (steps, batch, length). A 16-bit `dtype` is applied by autocast."""
     device = batches.device
-    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], learning_rate, fused=True)
     model.train()
 
     def step(tokens: Tensor) -> float:

@@ -36,15 +36,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=count, help="default: 20, or 5 for --model on a CPU")
     add("--batch-size", type=count, help="default: 8, or 1 for --model on a CPU")
     add("--seq-len", type=count, help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
-    add("--learning-rate", type=positive, help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model")
+    add("--learning-rate", type=positive, help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model; 2e-4 for adapters")
     add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
     add("--tolerance", type=positive, help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
     add("--peer", action="append", choices=("liger", "compile"), default=[], help="one more column; repeatable")
+    adapters = parser.add_mutually_exclusive_group().add_argument
+    adapters("--lora", action="store_true", help="train adapters of rank 16 on every linear layer; needs peft")
+    adapters("--qlora", action="store_true", help="the same on 4-bit weights; needs bitsandbytes too")
     add("--seed", type=integer(-(2**63), 2**64 - 1), default=0)
 
 
 def run(args: argparse.Namespace) -> int:
     require_extra("compare", "transformers", "rich", "charset_normalizer")
+    require_extra("lora", *["peft"] * (args.lora or args.qlora), *["bitsandbytes"] * args.qlora)
     from rich.console import Console
     from rich.progress import Progress
 
@@ -64,13 +68,14 @@ def run(args: argparse.Namespace) -> int:
     )
     backend = rooftile.backend_for("linear_cross_entropy", device)
     console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
-    learning_rate = args.learning_rate or (2e-5 if args.model else 5e-4 if on_cpu else 1e-4)
+    usual_rate = 2e-4 if args.lora or args.qlora else 2e-5 if args.model else 5e-4 if on_cpu else 1e-4
+    learning_rate = args.learning_rate or usual_rate
     runs = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
         advance = partial(progress.advance, progress.add_task("Training", total=len(ways) * len(batches)))
         for name, speed_up in ways.items():
             try:
-                twin = copy.deepcopy(model).to(device)
+                twin = _prepared(copy.deepcopy(model).to(device), args, getattr(torch, dtype))
                 with speed_up(twin) as report:
                     if report:
                         console.print(report)
@@ -85,6 +90,16 @@ def run(args: argparse.Namespace) -> int:
                     raise
                 raise UsageError("out of memory: lower --batch-size or --seq-len") from error
     return _report(console, runs, args.tolerance or _TOLERANCE[dtype])
+
+
+def _prepared(model: Any, args: argparse.Namespace, dtype: torch.dtype) -> Any:
+    """With adapters, if they are asked for. The frozen weights then need no fp32 copy."""
+    if not (args.lora or args.qlora):
+        return model
+    torch.manual_seed(args.seed)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return training.with_lora(training.in_four_bits(model, dtype) if args.qlora else model)
 
 
 def _peer(name: str, on_cpu: bool) -> Any:

@@ -51,6 +51,10 @@ class Shard(NamedTuple):
             raise ValueError(f"{name} must be sharded like linear_weight, since it needs a gradient")
         return self.local(name, x).narrow(0, *dtensor.part(classes, self.mesh, self.mesh_dim))
 
+    def shared(self, x: Any) -> Any:
+        """An operand that every rank holds whole. Its gradient will be summed over the ranks."""
+        return _Shared.apply(x, self.group) if self.group and isinstance(x, Tensor) and x.requires_grad else x
+
     def results(self, results: T) -> T:
         """DTensors for DTensors."""
         if self.mesh is None:
@@ -97,9 +101,7 @@ def split_head(
     if shard.mesh is not None:
         input = shard.local("input", input)
         linear_bias = shard.per_class("linear_bias", linear_bias, len(linear_weight))
-    if shard.group and isinstance(input, Tensor) and input.requires_grad:
-        input = _Shared.apply(input, shard.group)
-    return input, weight, linear_bias, shard
+    return shard.shared(input), weight, linear_bias, shard
 
 
 def _split_over(name: str, x: Any, dim: int) -> int | None:

@@ -42,7 +42,15 @@ def has_backward_hooks(module: Module) -> bool:
 
 def has_hooks(module: Module) -> bool:
     """Whether a call of the module runs any hook, its own or a process-wide one."""
-    return bool(module._forward_pre_hooks or module._forward_hooks) or has_backward_hooks(module) or has_global_hooks()
+    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(own) or has_global_hooks()
+
+
+def any_has_own_hooks(*modules: Module) -> bool:
+    for module in modules:
+        if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
+            return True
+    return False
 
 
 def forward_hooks(module: Module) -> list[Callable[..., Any]]:
@@ -187,6 +195,14 @@ ZERO3_MARK = "ds_id"
 TRL_HEAD_MODULE, TRL_HEAD = "trl.trainer.utils", "_ChunkedLogProbFunction"
 
 # PEFT
+
+
+def lora_state(layer: Any) -> tuple[bool, bool, list[Any]]:
+    """Whether a LoRA layer is merged, whether it is disabled, and each active adapter's name, A, B and dropout."""
+    parts, active = layer._modules, layer._active_adapter
+    a, b, dropouts = parts["lora_A"]._modules, parts["lora_B"]._modules, parts["lora_dropout"]._modules
+    names = [active] if isinstance(active, str) else active
+    return bool(layer.merged_adapters), layer._disable_adapters, [(x, a[x], b[x], dropouts[x]) for x in names if x in a]
 
 
 @run_while_tracing

@@ -15,6 +15,7 @@ from rooftile.ops.fp8 import plans as fp8
 from rooftile.ops.glu import plans as glu
 from rooftile.ops.grpo import plans as grpo
 from rooftile.ops.head import plans as head
+from rooftile.ops.lora import plans as lora
 from rooftile.ops.neighborhood import plans as neighborhood
 from rooftile.ops.norm import plans as norm
 from rooftile.ops.rope import plans as rope
@@ -41,6 +42,7 @@ FP8 = _family("fp8", fp8.TUNING, "triton")
 GLU = _family("glu", glu.TUNING, "triton", "cutile")
 GRPO = _family("grpo", grpo.TUNING, "triton", "cutile")
 HEAD = _family("head", head.TUNING, "triton", "cutile")
+LORA = _family("lora", lora.TUNING, "triton")
 NEIGHBORHOOD = _family("neighborhood", neighborhood.TUNING, "triton")
 NORM = _family("norm", norm.TUNING, "triton", "cutile")
 ROPE = _family("rope", rope.TUNING, "triton")
@@ -72,6 +74,7 @@ OPS = {
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
     "log_softmax": Op(SOFTMAX),
+    "lora_linear": Op(LORA, attention.obstacle),
     "neighborhood_attention": Op(NEIGHBORHOOD, attention.obstacle),
     "poly_norm": Op(NORM),
     "quantize_fp8": Op(FP8),
@@ -104,13 +107,13 @@ def explain(op_name: str, device: torch.device, dtype: torch.dtype) -> Choice:
 
 
 def _choose(op_name: str, device: torch.device, dtype: torch.dtype) -> tuple[Backend, str]:
-    name, on_cpu = backends.requested(device), device.type == "cpu"
+    name, kind = backends.requested(device), device.type
     if name == "torch":
         return "torch", "chosen by name"
     if dtype == torch.float64:
         return "torch", "the kernels compute in fp32, and the input is fp64"
-    if not (backends.is_interpreted(name) if on_cpu else device.type in _KERNEL_DEVICES):
-        return "torch", f"no kernels run on {device.type} tensors"
+    if not (backends.is_interpreted(name) if kind == "cpu" else kind in _KERNEL_DEVICES):
+        return "torch", f"no kernels run on {kind} tensors"
     language: Language = "cutile" if name == "cutile" else "triton"
     refusal = why_unsupported(op_name, language, device)
     if not refusal:

@@ -43,7 +43,8 @@ class Family(Generic[T]):
             if backend == "torch":
                 assert in_pytorch is not None
                 return in_pytorch(outputs, *args[:count])
-            launcher = self.launcher(backend, args[0].device)
+            device = args[0].device
+            launcher = _launcher(self, backend, device, profile_for(device))
             if not launcher.profile.widen_bf16:
                 return with_kernels(launcher, outputs, *args[:count])
             wide_outputs, *wide_args = records.map_tensors(_widen_bf16, (outputs, *args[:count]))

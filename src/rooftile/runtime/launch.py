@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import NoneType
 from typing import Any, Generic, TypeVar
 
@@ -65,24 +65,39 @@ class Launcher(Generic[T]):
 
     def _launch_directly(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> None:
         """Skip Triton's dispatch for a launch that differs from an earlier one only in where its tensors lie."""
-        signature, operands = values.copy(), values.copy()
-        for position, x in enumerate(values):
-            if type(x) in _SCALARS:
-                continue
-            if not isinstance(x, Tensor):
-                # A tensor descriptor or a tuple has addresses inside it.
-                self._dispatch(kernel, plan, values, asserts)
-                return
+        form = _form_of(*map(type, values))
+        if form is None:
+            self._dispatch(kernel, plan, values, asserts)
+            return
+        signature, operands = [form, self, kernel.fn, plan, asserts], values.copy()
+        for position in form.tensors:
+            x = values[position]
             operands[position] = address = x.data_ptr()
-            signature[position] = x.dtype, address % _ALIGNMENT
-        known = _known_launch(self, kernel.fn, plan, asserts, *signature)
+            signature += x.dtype, address % _ALIGNMENT
+        known = _known_launch(*signature, *map(values.__getitem__, form.scalars))
         if known:
             known[0](operands)
         elif compiled := self._dispatch(kernel, plan, values, asserts):
             known.append(_repeater(compiled, plan.programs, self.device))
 
 
-@lru_cache(4096, typed=True)
+@dataclass(frozen=True, eq=False)
+class _Form:
+    """Where a launch's tensors and scalars are. Each sequence of types has its own, so 1 differs from 1.0 and True."""
+
+    tensors: list[int]
+    scalars: list[int]
+
+
+@cache
+def _form_of(*kinds: type) -> _Form | None:
+    """None if an argument has addresses inside it, as a tensor descriptor or a tuple has."""
+    tensors = [position for position, kind in enumerate(kinds) if issubclass(kind, Tensor)]
+    scalars = [position for position, kind in enumerate(kinds) if kind in _SCALARS]
+    return _Form(tensors, scalars) if len(tensors) + len(scalars) == len(kinds) else None
+
+
+@lru_cache(4096)
 def _known_launch(*signature: Any) -> list[Callable[[list[Any]], None]]:
     """Room for what repeats such a launch. It is empty the first time."""
     return []

@@ -95,13 +95,13 @@ def widen(x: Tensor) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """What autocast would make of a matmul's operand."""
-    kind = x.device.type
-    enabled = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled else x.dtype
+    kind, dtype = "cuda" if x.is_cuda else x.device.type, x.dtype
+    enabled = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else dtype
 
 
 def autocast(x: Tensor) -> Tensor:
-    return x.to(autocast_dtype(x))
+    return cast(x, autocast_dtype(x))
 
 
 def may_overwrite_saved() -> bool:

@@ -44,8 +44,10 @@ def define(name: str, allocate: Callable[..., Any]) -> Callable[[F], F]:
         torch.library.register_fake(f"rooftile::{name}", flat(allocate), lib=_LIBRARY)
         operator = getattr(torch.ops.rooftile, name).default
 
+        holders = [i for i, part in enumerate(inputs) if {"Tensor", "Tensor?"} & set(records.leaves(part))]
+
         def call(*args: Any) -> Any:
-            if may_skip_dispatcher(args):
+            if may_skip_dispatcher([args[i] for i in holders]):
                 return function(*args)
             return records.refill(outputs, iter(records.leaves(operator(*records.leaves(args)))))
 

@@ -83,7 +83,8 @@ def test_loss_and_gradients(family, kind, unpad, shapes):
     report = compare(tiny(family, **FAMILIES[family]), batch(kind), unpad=unpad)
     if (family, kind) == ("Gemma2", "left"):
         assert "eager attention reads the future" in reasons(report, "attention") and not shapes
-    elif kind == "plain" and not FAMILIES[family]:
+    elif (kind == "plain" and not FAMILIES[family]) or ((family, kind) == ("OPT", "packed") and not shapes):
+        # In transformers 5.17, OPT's mask takes no notice of documents.
         assert ran(report, "attention") == {"scaled_dot_product_attention"}
     else:
         unpadded = unpad and kind in MASKS

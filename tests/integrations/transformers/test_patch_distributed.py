@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,9 +37,8 @@ def own_batch(rank):
 
 
 def gradients(model):
-    return {
-        name: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for name, p in model.named_parameters()
-    }
+    found = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in found.items()}
 
 
 def data_parallel(how, tied, patch_first, family="Llama"):
@@ -60,7 +60,7 @@ def data_parallel(how, tied, patch_first, family="Llama"):
     call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
     if not patch_first:
         report = rooftile.patch(call)
-        assert not report.skipped
+        assert [entry.part for entry in report.skipped] == ["lora"]
         assert report.patched[0].note == "linear_cross_entropy"
     for _ in range(2):
         model.zero_grad()
@@ -83,6 +83,31 @@ def test_data_parallel(how, tied, patch_first, ranks):
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 def test_a_capped_head_as_its_own_unit(ranks):
     ranks.run(data_parallel, "own", False, True, "Gemma2")
+
+
+def with_adapters(how):
+    def adapted():
+        model, targets = tiny(), ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
+        return peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", target_modules=targets, init_lora_weights=False))
+
+    plain, model = adapted(), adapted()
+    (sum(plain(**own_batch(rank)).loss for rank in range(dist.get_world_size())) / dist.get_world_size()).backward()
+    report = rooftile.patch(model)
+    for unit in [*model.base_model.model.model.layers, model] if how == "fsdp" else []:
+        fully_shard(unit, mesh=mesh())
+    call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+    for _ in range(2):
+        model.zero_grad()
+        call(**own_batch(dist.get_rank())).loss.backward()
+        same(gradients(model), gradients(plain))
+    assert {"lora_linear", "linear_cross_entropy"} <= {entry.note for entry in report.ran}
+    assert not report.fell_back
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_with_adapters(how, ranks):
+    ranks.run(with_adapters, how)
 
 
 def mixed_precision():

@@ -14,24 +14,24 @@ pytest_plugins = ["patch_fixtures"]
 @pytest.mark.filterwarnings("ignore:rooftile")
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize(
-    ("options", "loss"),
+    ("options", "without"),
     [
-        ({"target_modules": "all-linear"}, "head"),
-        ({"target_modules": ["gate_proj", "lm_head"]}, "loss"),
-        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "input_layernorm"]}, "loss"),
+        ({"target_modules": "all-linear"}, "mlp"),
+        ({"target_modules": ["gate_proj", "lm_head"]}, "mlp"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "input_layernorm"]}, "residual"),
     ],
     ids=["layers", "head", "saved"],
 )
-def test_lora(patch_first, options, loss, calls):
+def test_lora(patch_first, options, without, calls):
+    """An MLP with adapters runs as a block of its own, which is not counted here."""
+
     def adapted(model):
         torch.manual_seed(0)
         return peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", init_lora_weights=False, **options))
 
     model = adapted(patched(tiny())) if patch_first else patched(adapted(tiny()))
     same(results(model), results(adapted(tiny())))
-    assert calls == Counter(
-        {"norm": 5, "residual": 2 * ("modules_to_save" not in options), "mlp": 2, "rope": 2, loss: 1}
-    )
+    assert calls == Counter(EVERYTHING | {without: 0})
 
 
 @pytest.mark.parametrize("patch_first", [True, False])

@@ -23,7 +23,9 @@ def flops(trainer: Trainer, batch: Batch) -> Flops:
         if ".layers." in name and weight.dim() > 1 and not name.endswith("bias"):
             share = config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1
             share /= 2 if JOBS[trainer.case.variant].fp8 else 1
-            matmuls.append((sum(batch.documents) * weight.numel() * share, weight.requires_grad))
+            # A 4-bit weight's own shape is that of its bytes.
+            size = getattr(weight, "quant_state", weight).shape.numel()
+            matmuls.append((sum(batch.documents) * size * share, weight.requires_grad))
     for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:
         window = config.sliding_window if kind == "sliding_attention" else batch.length
         pairs = sum(_causal_pairs(length) - _causal_pairs(length - window) for length in batch.documents)

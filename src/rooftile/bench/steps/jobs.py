@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rooftile.bench import training
 from rooftile.bench.steps import architectures, batches
 from rooftile.bench.workload import Case, require
 
@@ -26,6 +27,7 @@ class Job:
     #: Fewer layers than the published model has, so that it fits on one card.
     cut_to: int | None = None
     lora: bool = False
+    four_bits: bool = False
     fp8: bool = False
     #: Each step has another length, of at most `length`.
     varying: bool = False
@@ -46,6 +48,7 @@ DEFAULT_JOBS = {
     "packed": Job(architectures.LLAMA_1B, 1, 16384, batches.packed),
     "window": Job(architectures.GEMMA3_1B, 2, 8192),
     "lora": Job(architectures.QWEN3_8B, 2, 2048, lora=True),
+    "qlora": Job(architectures.QWEN3_8B, 2, 2048, lora=True, four_bits=True),
     "moe": Job(architectures.QWEN3_30B_A3B, 2, 4096, cut_to=12),
     "gpt-oss": Job(architectures.GPT_OSS_20B, 1, 4096, cut_to=6),
     "dense-fp8": replace(_DENSE, fp8=True),
@@ -65,13 +68,11 @@ def new_model(case: Case, device: torch.device) -> Any:
     torch.manual_seed(0)
     with device:
         model = require("transformers").AutoModelForCausalLM.from_config(config, dtype=case.torch_dtype)
+        if job.four_bits and device.type != "meta":
+            model = training.in_four_bits(model, case.torch_dtype)
         if job.lora:
-            peft = require("peft")
             # B is random too. At its usual zero, A would get no gradient and the adapters would change no output.
-            adapters = peft.LoraConfig(
-                task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", init_lora_weights=False
-            )
-            model = peft.get_peft_model(model, adapters)
+            model = training.with_lora(model, init_lora_weights=False)
     return model.train()
 
 

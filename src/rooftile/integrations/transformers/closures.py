@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import textwrap
 from collections.abc import Callable
 from functools import cache
@@ -43,9 +44,8 @@ def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
     """Whether a method does nothing with a parameter, if it has it, but pass it to its children or to attention."""
     if parameter not in inspect.signature(function).parameters:
         return True
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
-    except (OSError, SyntaxError):
+    tree = _syntax_of(function)
+    if tree is None:
         return False
     calls = [x for x in ast.walk(tree) if isinstance(x, ast.Call)]
     callees = {x: ast.unparse(x.func) for x in calls}
@@ -53,6 +53,29 @@ def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
     trusted = children + [x for x, name in callees.items() if name == "attention_interface"]
     passed = {value for call in trusted for value in (*call.args, *(keyword.value for keyword in call.keywords))}
     return all(x in passed for x in ast.walk(tree) if isinstance(x, ast.Name) and x.id == parameter)
+
+
+@cache
+def called_on_input(function: Any) -> tuple[str, list[str]]:
+    """A method's first parameter, and the attributes of `self` that it is sure to call on just that, in order."""
+    name, tree = [*inspect.signature(function).parameters, ""][1], _syntax_of(function)
+    called: list[str] = []
+    for statement in tree.body if isinstance(tree, ast.FunctionDef) else ():
+        nodes = list(ast.walk(statement))
+        if not any(isinstance(x, ast.stmt | ast.IfExp | ast.BoolOp | ast.Lambda) for x in nodes[1:]):
+            calls = sorted((x for x in nodes if isinstance(x, ast.Call)), key=lambda x: (x.lineno, x.col_offset))
+            called += [found[1] for x in calls if (found := re.fullmatch(rf"self\.(\w+)\({name}\)", ast.unparse(x)))]
+        rebinds = any(isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Store) for x in nodes)
+        if rebinds or any(isinstance(x, ast.Return) for x in nodes):
+            break
+    return name, list(dict.fromkeys(called))
+
+
+def _syntax_of(function: Any) -> ast.stmt | None:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError):
+        return None
 
 
 def strings_in(function: Any) -> set[str]:

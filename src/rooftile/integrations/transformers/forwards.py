@@ -15,6 +15,7 @@ from rooftile.nn import Fp8Linear
 
 P = TypeVar("P", bound="Patch")
 
+_LINEAR = torch.nn.Linear
 _LINEAR_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, Fp8Linear)}
 
 
@@ -26,6 +27,8 @@ class Patch:
 
     #: What the report says that the module runs.
     note = ""
+    #: Whether it has nothing to do until the model changes. The report then lists it only once it has run.
+    dormant = False
     #: The forward that something else had given the instance before us.
     previous: Callable[..., Any] | None = None
 
@@ -112,8 +115,10 @@ def find(module: Any, kind: type[P]) -> P | None:
 
 def beneath_patches(module: Module) -> Any:
     """The forward that something else has given the instance, under or over any patches of ours."""
-    forward = foreign_forward(module)
-    while patch := patch_behind(module, forward):
+    forward = vars(module).get("forward")
+    if not _is_ours(forward):
+        return foreign_forward(module)
+    while forward is not None and (patch := patch_behind(module, forward)):
         forward = patch.previous
     return forward
 
@@ -128,12 +133,25 @@ def foreign_forward(module: Module) -> Any:
 
 def is_plain_linear(module: Any, kind: type[torch.nn.Linear] = torch.nn.Linear) -> bool:
     """Whether the module is of just that class, and a call of it only multiplies by its weight and adds its bias."""
-    if type(module) is not kind or type(module.weight) is not torch.nn.Parameter:
+    if type(module) is not kind or type(_compat.parameters(module).get("weight")) is not torch.nn.Parameter:
         return False
-    if kind.forward is not _LINEAR_FORWARDS[kind]:
-        return False
-    patch = outermost(module)
-    return not _compat.has_hooks(module) and (foreign_forward(module) if patch is None else patch.previous) is None
+    return kind.forward is _LINEAR_FORWARDS[kind] and runs_own_forward(module)
+
+
+def runs_own_forward(*modules: Module) -> bool:
+    """Whether a call of any of them runs no hook, and no forward but its class's and our patches."""
+    for module in modules:
+        if "forward" in module.__dict__ and beneath_patches(module) is not None:
+            return False
+    return not (_compat.any_has_own_hooks(*modules) or _compat.has_global_hooks())
+
+
+def plain_parameters(module: Any) -> dict[str, Any] | None:
+    """Its weight and bias, if it is a Linear as PyTorch made it. Hooks and the instance's forward are not looked at."""
+    if type(module) is not _LINEAR or _LINEAR.forward is not _LINEAR_FORWARDS[_LINEAR]:
+        return None
+    found = _compat.parameters(module)
+    return found if type(found.get("weight")) is torch.nn.Parameter else None
 
 
 def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations import _compat, peft
 from rooftile.integrations.transformers import closures, forwards, outputs, sharding, trials
 from rooftile.integrations.transformers.deferred import computed
 from rooftile.integrations.transformers.logits import USES_LOGITS, HeadCall, Logits
@@ -44,7 +44,7 @@ class ModelPatch(forwards.Patch):
             if _compat.has_hooks(model.get_submodule(name)):
                 return f"a hook watches its {name}, so cross_entropy gets the logits"
         head = model.get_output_embeddings()
-        if forwards.is_plain_linear(head) or (not torch.compiler.is_compiling() and sharding.is_sharded_linear(head)):
+        if _is_whole_linear(head) or (not torch.compiler.is_compiling() and sharding.is_sharded_linear(head)):
             return None
         return "the head has hooks or is not a plain Linear, so cross_entropy gets its logits"
 
@@ -58,7 +58,7 @@ class ModelPatch(forwards.Patch):
             return self.original(model)(*args, **kwargs)
         # The head is looked up on each call, since adapters and resizing replace it.
         head, obstacle = model.get_output_embeddings(), self.obstacle(model)
-        if obstacle is None and not forwards.is_plain_linear(head):
+        if obstacle is None and not _is_whole_linear(head):
             with _compat.replacing_call(head, lambda x: Logits(HeadCall(head, x, self.activity, sharded=True))):
                 return outputs.without_stand_ins(self.original(model)(*args, **kwargs))
         switch = _switch_of(head) if obstacle is None else None
@@ -93,8 +93,14 @@ class _Switch(forwards.Patch):
         return Logits(HeadCall(head, hidden, self.deferring_for))
 
 
+def _is_whole_linear(head: Module) -> bool:
+    """Whether it is a plain Linear, perhaps with a LoRA adapter or as PEFT's trainable copy."""
+    found = peft.projection_of(head)
+    return not isinstance(found, str) and found.unpack is None
+
+
 def _switch_of(head: Module) -> _Switch | None:
-    """A plain Linear's switch, which is installed if need be. That cannot be done while compiling."""
+    """The head's switch, which is installed if need be. That cannot be done while compiling."""
     if not isinstance(forwards.outermost(head), _Switch) and not torch.compiler.is_compiling():
         forwards.uninstall(head)
         forwards.install(head, _Switch())
@@ -156,7 +162,10 @@ class _Loss:
         call.fused = True
         if call.sharded:
             return sharding.loss_inside(call.head, call.hidden, loss)
-        return loss(call.hidden, call.head.weight, call.head.bias)
+        found = peft.projection_of(call.head)
+        assert not isinstance(found, str)
+        options["lora"] = found.adapter
+        return loss(call.hidden, found.weight, found.bias)
 
 
 def _loss_utils() -> Any:
@@ -189,7 +198,7 @@ def _probe(model: Any, request: Request) -> ModelPatch:
 def _install(model: Any, patch: ModelPatch) -> None:
     model.loss_function = patch.loss
     forwards.install(model, patch)
-    if forwards.is_plain_linear(model.get_output_embeddings()):
+    if _is_whole_linear(model.get_output_embeddings()):
         _switch_of(model.get_output_embeddings())
 
 

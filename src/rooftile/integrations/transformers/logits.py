@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.integrations import _compat
@@ -25,7 +24,7 @@ class HeadCall:
         self.activity.fell_back(USES_LOGITS)
         if self.sharded:
             return _compat.call_with_hooks(self.head, self.hidden)
-        return F.linear(self.hidden, self.head.weight, self.head.bias)
+        return type(self.head).forward(self.head, self.hidden)
 
 
 class Logits(Deferred):

@@ -1,7 +1,7 @@
 """Gated MLPs. One is patched only if its own forward equals `swiglu` or `geglu` between its projections."""
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,17 +19,17 @@ from rooftile.matmul.recipe import Recipe
 from rooftile.nn import Fp8Linear
 from rooftile.ops.fp8.linear import tensor_scaling
 from rooftile.ops.glu import reference
-from rooftile.ops.glu.op import GEGLU, SWIGLU, geglu, swiglu
+from rooftile.ops.glu.op import ACTIVATIONS, Name, geglu, swiglu
 
 
 class MlpPatch(Patch):
     """It calls the projections as modules, so that adapters and hooks on them stay at work."""
 
-    def __init__(self, module: Module, op: Literal["swiglu", "geglu"], recompute: bool) -> None:
+    def __init__(self, module: Module, op: Name, recompute: bool) -> None:
         super().__init__()
         self.note = self.op = op
-        self.packed, self.recompute = "gate_up_proj" in _projections(module), recompute
-        self.assumptions = Assumptions(module, ignoring=_projections(module))
+        self.packed, self.recompute = "gate_up_proj" in projections(module), recompute
+        self.assumptions = Assumptions(module, ignoring=projections(module))
 
     def obstacle(self, module: Any) -> str | None:
         return self.assumptions.broken(module)
@@ -42,7 +42,7 @@ class MlpPatch(Patch):
         gate, up = module.gate_up_proj(x).chunk(2, -1) if self.packed else (module.gate_proj(x), module.up_proj(x))
         if gate.dtype != up.dtype:
             gate, up = (y.to(torch.promote_types(gate.dtype, up.dtype)) for y in (gate, up))
-        down, activation = module.down_proj, SWIGLU if self.op == "swiglu" else GEGLU
+        down, activation = module.down_proj, ACTIVATIONS[self.op]
         recipe = _recipe(down, gate) if self.recompute else None
         if recipe is not None and can_recompute(gate, up, down.weight, activation):
             return glu_linear(gate, up, down.weight, down.bias, activation, recipe)
@@ -56,7 +56,7 @@ def _recipe(layer: Module, input: Tensor) -> Recipe | None:
     return Dense(input.dtype) if is_plain_linear(layer) else None
 
 
-def _projections(module: Module) -> list[str]:
+def projections(module: Module) -> list[str]:
     packed = "gate_up_proj" in _compat.children(module)
     return ["gate_up_proj", "down_proj"] if packed else ["gate_proj", "up_proj", "down_proj"]
 
@@ -66,7 +66,7 @@ def _match(module: Module) -> bool:
 
 
 def _probe(module: Module, request: Request) -> MlpPatch:
-    names = _projections(module)
+    names = projections(module)
     if not all(name in _compat.children(module) for name in names):
         raise Unsuited("it has no gate, up and down projection modules")
     trials.require_own_forward(module, arguments=1)
@@ -76,7 +76,7 @@ def _probe(module: Module, request: Request) -> MlpPatch:
     weights = [gate_up, down] if "gate_up_proj" in names else [*gate_up.chunk(2), down]
     stubs = {name: trials.Stub(partial(F.linear, weight=w)) for name, w in zip(names, weights, strict=True)}
     found = trials.run(trials.replica(module, stubs).forward, x)
-    for op in "swiglu", "geglu":
+    for op in ACTIVATIONS:
         if trials.agrees(found, getattr(reference, op)(*(x @ gate_up.T).chunk(2, -1)) @ down.T):
             return MlpPatch(module, op, request.recompute_activation)
     raise Unsuited("its results differ from swiglu's and geglu's")

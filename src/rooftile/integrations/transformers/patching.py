@@ -8,6 +8,7 @@ from rooftile.integrations.transformers import (
     attention,
     forwards,
     head,
+    lora,
     mixed_precision,
     mlp,
     norm,
@@ -21,7 +22,7 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 __all__ = ["PatchReport", "patch", "unpatch"]
 
 # They are applied in this order. The residual needs patched norms, and unpadding needs patched attention.
-RULES: list[Rule[Any]] = [head.RULE, norm.RULE, residual.RULE, mlp.RULE, rotary.RULE, attention.RULE, unpad.RULE]
+RULES: list[Rule[Any]] = [part.RULE for part in (head, norm, residual, mlp, rotary, lora, attention, unpad)]
 
 
 def patch(
@@ -33,21 +34,31 @@ def patch(
     rope: bool = True,
     attention: bool = True,
     unpad: bool = True,
+    lora: bool = True,
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
-    """Put the fused head, norms, MLP activations, RoPE and attention into this one model, for when it trains.
+    """Put the fused head, norms, MLP activations, RoPE, attention and LoRA into this one model, for when it trains.
 
     In training, a call with labels then returns no logits, unless it passes `skip_logits=False`. Another `patch`
     replaces this one.
 
     Args:
         unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
+        lora: PEFT's LoRA layers in attention and MLPs run as fused blocks, even those that are added later.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
     unpatch(model)
-    wanted = {"head": head, "norm": norm, "mlp": mlp, "rope": rope, "attention": attention, "unpad": unpad}
+    wanted = {
+        "head": head,
+        "norm": norm,
+        "mlp": mlp,
+        "rope": rope,
+        "attention": attention,
+        "unpad": unpad,
+        "lora": lora,
+    }
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
     with mixed_precision.wrappers_lifted(model):
         return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation)))
@@ -63,11 +74,9 @@ def unpatch(model: Module) -> None:
 
 
 def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
-    patched, skipped, activities = [], [], []
+    patched, skipped, watched = [], [], []
     for rule in rules:
         candidates = [(name, module) for name, module in request.model.named_modules() if rule.match(module)]
-        if not candidates:
-            skipped.append(Entry(rule.part, "", type(request.model).__name__, "it has none"))
         for name, module in candidates:
             try:
                 found = rule.probe(module, request)
@@ -78,6 +87,10 @@ def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
             rule.install(module, found)
             obstacle = found.obstacle(module)
             note = found.note if obstacle is None else f"not fused for now: {obstacle}"
-            patched.append(Entry(rule.part, name, type(module).__name__, note))
-            activities.append(found.activity)
-    return PatchReport(tuple(patched), tuple(skipped), activities)
+            entry = Entry(rule.part, name, type(module).__name__, note)
+            watched.append((entry, found.activity))
+            if not found.dormant:
+                patched.append(entry)
+        if not any(entry.part == rule.part for entry in (*patched, *skipped)):
+            skipped.append(Entry(rule.part, "", type(request.model).__name__, "it has none"))
+    return PatchReport(tuple(patched), tuple(skipped), watched)

@@ -12,7 +12,7 @@ from rooftile.integrations import _compat
 
 
 class Entry(NamedTuple):
-    #: "head", "norm", "residual", "mlp", "rope", "attention" or "unpad".
+    #: "head", "norm", "residual", "mlp", "rope", "lora", "attention" or "unpad".
     part: str
     #: The module's name in the model, and its class's.
     name: str
@@ -53,10 +53,10 @@ class PatchReport:
 
     patched: tuple[Entry, ...]
     skipped: tuple[Entry, ...]
-    #: One for each patched entry.
-    activities: InitVar[Sequence[Activity]] = ()
+    #: The patched entries, and those that wait for adapters, each with what it has run.
+    activities: InitVar[Sequence[tuple[Entry, Activity]]] = ()
 
-    def __post_init__(self, activities: Sequence[Activity]) -> None:
+    def __post_init__(self, activities: Sequence[tuple[Entry, Activity]]) -> None:
         vars(self)["_activities"] = tuple(activities)
 
     @property
@@ -70,12 +70,13 @@ class PatchReport:
         return tuple(entry._replace(note=why) for entry, seen in self._watched() for why in sorted(seen.fallbacks))
 
     def _watched(self) -> list[tuple[Entry, Activity]]:
-        return list(zip(self.patched, vars(self).get("_activities", ()), strict=False))
+        return list(vars(self).get("_activities", ()))
 
     def __str__(self) -> str:
         sections = {"patched": self.patched, "skipped": self.skipped, "ran": self.ran, "fell back": self.fell_back}
         if self.ran or self.fell_back:
-            sections["not run"] = tuple(entry for entry, seen in self._watched() if not (seen.ops or seen.fallbacks))
+            idle = {entry for entry, seen in self._watched() if not (seen.ops or seen.fallbacks)}
+            sections["not run"] = tuple(entry for entry in self.patched if entry in idle)
         lines = [] if self.patched else ["rooftile has nothing for this model"]
         for title, entries in sections.items():
             for (part, kind, note), count in Counter((e.part, e.kind, e.note) for e in entries).items():

@@ -165,7 +165,9 @@ def _tables(source: Any) -> list[Any]:
     """What it returns, for each type of layer that it serves."""
     if not isinstance(forwards.outermost(source), _TablesPatch):
         trials.require_own_forward(source)
-    inputs = trials.sample(1, TOKENS, 8), torch.arange(TOKENS, device="cpu")[None]
+    # A multimodal model's positions have three coordinates.
+    positions = torch.arange(3 * TOKENS, device="cpu").view(3, 1, TOKENS)
+    inputs = trials.sample(1, TOKENS, 8), positions if hasattr(source, "mrope_section") else positions[0]
     by_layer = "layer_type" in inspect.signature(source.forward).parameters
     kinds = [(kind,) for kind in set(source.config.layer_types)] if by_layer else [()]
     return [trials.run(trials.replica(source, {}).forward, *inputs, *kind) for kind in kinds]

@@ -69,7 +69,7 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     batch, _, length, _ = q.shape
     backend = dispatch.select("attention", q)
     if backend == "torch" or not (q.numel() and v.numel()):
-        return reference.attend(qkv, sinks, reach, scale, softcap)
+        return library.cast(reference.attend((q, k, library.widen(v)), sinks, reach, scale, softcap), v.dtype)
     if scale <= 0:
         # The kernels scale a row's largest score, and need it to stay the largest.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)

@@ -40,8 +40,8 @@ TUNING = Tuning(
         "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128),
         "sm90": Tiles(
             attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 1), (16, 16, 4, 1)),
-            query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 2), (16, 16, 4, 1)),
-            key_gradients=_by_channels((64, 64, 4, 3), (64, 64, 4, 2), (128, 32, 8, 2), (16, 16, 4, 1)),
+            query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
+            key_gradients=_by_channels((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
             vendor_channels=256,
         ),
     }

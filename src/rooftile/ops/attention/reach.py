@@ -31,7 +31,8 @@ def cut_at(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
             torch._assert_async((mended == cu_seqlens).all(), message)
         else:
             checks.require(mended == cu_seqlens, ValueError, message)
-    bounds = F.pad(F.pad(mended.int(), (1, 0)), (0, 1), value=tokens)
+    # As a padding value, the count of tokens would be compiled in.
+    bounds = torch.cat([F.pad(mended, (1, 0)), mended.new_full((1,), tokens)]).int()
     return bounds, bounds.new_full((1,), cu_seqlens.shape[0] + 1)
 
 

@@ -26,12 +26,14 @@ def attention(
     sinks: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
+    """As in flash attention and in eager models, the probabilities are rounded before they multiply v."""
     cuts = () if cu_seqlens is None else cut_at(cu_seqlens, q.shape[0] * q.shape[2])
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else scale
     return attend((q, k, v), sinks, Reach(causal, window, *cuts), scale, softcap)
 
 
 def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
+    """The result has v's dtype."""
     batch, _, length, _ = qkv[0].shape
     present, document = reach.present, None
     if reach.bounds is not None and reach.documents is not None:
@@ -57,7 +59,6 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
             scores = _grouped_matmul(widen(q), widen(k).mT) * scale
             if softcap is not None:
                 scores = softcap * torch.tanh(scores / softcap)
-            # As in flash attention, the probabilities are rounded before they multiply v.
             return _grouped_matmul(_softmax(scores, seen, sinks).to(v.dtype), v)
 
     q, k, v = qkv

@@ -21,7 +21,9 @@ _SETTLE_ROWS = 16
 
 def serves(projection: Projection) -> bool:
     input, weight, backend = projection.layer.input, projection.weight, projection.settings.backend
-    if backend == "torch" or projection.bias is not None or not input.dtype == weight.dtype == torch.bfloat16:
+    if projection.bias is not None or projection.expansion is not None:
+        return False
+    if backend == "torch" or not input.dtype == weight.dtype == torch.bfloat16:
         return False
     launcher = dispatch.CROSS_ENTROPY.launcher(backend, input.device)
     tile = launcher.tiles.matmul if launcher.profile.descriptors else None

@@ -11,7 +11,7 @@ from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_red
 from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import Extras, Options
 from rooftile.ops.head import autograd as head
-from rooftile.ops.head.layer import checked_layer, checked_settings
+from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 
 
 def linear_cross_entropy(
@@ -20,6 +20,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    lora: tuple[Any, ...] | None = None,
     max_workspace_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
     skip_ignored: bool = True,
@@ -42,6 +43,7 @@ def linear_cross_entropy(
         linear_weight: The head (classes, hidden).
         target: Labels (...), of any integer dtype.
         linear_bias: The head's bias (classes,).
+        lora: An adapter on the head, as `lora_linear`'s (a, b, scale) or (a, b, scale, dropout).
         max_workspace_bytes: Bounds the logits held at once. One token's are always held.
         accum_dtype: `torch.float32` sums a 16-bit weight's gradient in fp32, however few the chunks.
         skip_ignored: Keeps ignored tokens out of the matmuls, at the price of one wait for the device.
@@ -49,7 +51,7 @@ def linear_cross_entropy(
     The other arguments are `cross_entropy`'s.
     """
     input, local, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
-    layer = checked_layer(input, local, bias)
+    layer = with_adapter(checked_layer(input, local, bias), lora, shard)
     backend = dispatch.select("linear_cross_entropy", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
     target, normalizer = shard.locals(target=target, normalizer=normalizer)

@@ -1,7 +1,7 @@
 """`swiglu` and `geglu`. They save their inputs, and backward recomputes the activation."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
 SWIGLU, GEGLU = Activation("silu"), Activation("gelu")
+Name = Literal["swiglu", "geglu"]
+ACTIVATIONS: dict[Name, Activation] = {"swiglu": SWIGLU, "geglu": GEGLU}
 
 
 def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:

@@ -13,7 +13,7 @@ from rooftile.ops.grpo.arguments import Arguments
 from rooftile.ops.grpo.loss import PolicyLoss
 from rooftile.ops.grpo.objective import GRPOResult, Objective, Rollouts
 from rooftile.ops.head import autograd as head
-from rooftile.ops.head.layer import checked_layer, checked_settings
+from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Form, Upstream
 from rooftile.ops.logprobs.op import Request, check_tokens, transforms
@@ -29,6 +29,7 @@ def linear_grpo_loss(
     mask: Tensor | None = None,
     *,
     linear_bias: Tensor | None = None,
+    lora: tuple[Any, ...] | None = None,
     max_workspace_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
     skip_ignored: bool = True,
@@ -70,7 +71,7 @@ def linear_grpo_loss(
     input, weight, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
     tokens = shard.local("tokens", tokens)
     input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
-    layer = checked_layer(input, weight, bias)
+    layer = with_adapter(checked_layer(input, weight, bias), lora, shard)
     backend = dispatch.select("linear_grpo_loss", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
     request = Request(

@@ -24,6 +24,7 @@ from rooftile.runtime import library, operators, records
 L = TypeVar("L", bound=type[ChunkLoss])
 Way = Literal["formed", "held", "recomputed"]
 
+_OPERANDS = len(Layer._fields)
 _PASSES: dict[type, Callable[..., tuple[Any, LayerGradients]]] = {}
 _scale = dispatch.HEAD.filler(launches.scale, launches.scale_in_pytorch)
 
@@ -52,7 +53,7 @@ def chunk_loss(name: str) -> Callable[[L], L]:
 def apply(loss: ChunkLoss, layer: Layer, settings: Settings) -> tuple[Any, ...]:
     """`loss.outputs`, differentiable by the layer's operands."""
     needs = library.needs_gradients(*layer)
-    outputs: tuple[Any, ...] = _Head.apply(*layer, _Call(loss, loss.form(), settings, needs))
+    outputs: tuple[Any, ...] = _Head.apply(_Call(loss, loss.form(), settings, needs), *layer)
     return outputs
 
 
@@ -85,8 +86,8 @@ class _Call(NamedTuple):
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, call: _Call) -> tuple[Tensor | None, ...]:
-        layer = Layer(input, weight, bias)
+    def forward(ctx: Any, call: _Call, input: Tensor, *operands: Any) -> tuple[Tensor | None, ...]:
+        layer = Layer(input, *operands)
         way, unit, formed, held = call.way(layer), None, None, None
         if way == "formed":
             unit = input.new_ones((), dtype=library.compute_dtype(input.dtype))
@@ -99,28 +100,28 @@ class _Head(torch.autograd.Function):
             rows = held.hold()
         else:
             rows, _ = call.run(layer, (None, None))
-        ctx.save_for_backward(input, weight, bias, *records.tensors(call))
+        ctx.save_for_backward(*layer, *records.tensors(call))
         ctx.call, ctx.unit, ctx.formed, ctx.held = call, unit, formed, held
         return library.differentiable_first(ctx, call.form.differentiable, call.loss.outputs(rows))
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], *grads: Tensor | None) -> library.Gradients:
-        layer, call = Layer(*saved[:3]), records.with_tensors(ctx.call, saved[3:])
+        layer, call = Layer(*saved[:_OPERANDS]), records.with_tensors(ctx.call, saved[_OPERANDS:])
         first, second = grads[0], grads[1] if call.form.differentiable > 1 else None
         if first is None:
             if second is None:
-                return None, None, None, None
+                return (None,) * (1 + _OPERANDS)
             first = second.new_zeros(())
         formed, held = ctx.formed, ctx.held
         if not torch.compiler.is_compiling():
             # Both are used up, so a repeated backward starts anew.
             ctx.formed = ctx.held = None
         if formed is not None and second is None:
-            return *_scaled(formed, first / ctx.unit, call), None
+            return None, *_scaled(formed, first / ctx.unit, call)
         if held is not None:
-            return *held.release(Upstream(first, second)), None
-        return *call.run(layer, (first, second))[1], None
+            return None, *held.release(Upstream(first, second))
+        return None, *call.run(layer, (first, second))[1]
 
 
 def _scaled(formed: LayerGradients, factor: Tensor, call: _Call) -> library.Gradients:

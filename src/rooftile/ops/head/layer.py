@@ -1,10 +1,13 @@
 """A head's checked arguments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from rooftile.distributed.vocabulary import Shard
+from rooftile.ops.lora import adapter
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
@@ -15,6 +18,9 @@ class Layer(NamedTuple):
     input: Tensor
     weight: Tensor
     bias: Tensor | None
+    #: An adapter adds `reduced @ expansion.T` to the logits. They are (tokens, rank) and (classes, rank).
+    reduced: Tensor | None = None
+    expansion: Tensor | None = None
 
 
 class Settings(NamedTuple):
@@ -41,6 +47,19 @@ def checked_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | No
         linear_bias = library.autocast(linear_bias)
         checks.tensor("linear_bias", linear_bias, (input.dtype,))
     return Layer(input.reshape(input.shape[:-1].numel(), input.shape[-1]), linear_weight, linear_bias)
+
+
+def with_adapter(layer: Layer, lora: Any, shard: Shard) -> Layer:
+    """`lora` is an op's argument. Over a sharded vocabulary, each rank has all of A, and its own classes' rows of B."""
+    if lora is None:
+        return layer
+    if not isinstance(lora, tuple | list) or len(lora) not in (3, 4):
+        raise TypeError("lora must be (a, b, scale) or (a, b, scale, dropout)")
+    a, b, scale, dropout = adapter.checked(adapter.Adapter(*lora), layer.weight)
+    dtype = adapter.working_dtype(a, layer.input.dtype)
+    # An ignored token's NaN must not reach A's gradient. A kept token's still reaches the loss, through the weight.
+    input = F.dropout(layer.input.nan_to_num(0, 0, 0), dropout).to(dtype)
+    return Layer(*layer[:3], F.linear(input, shard.shared(a).to(dtype)) * scale, b)
 
 
 def checked_settings(

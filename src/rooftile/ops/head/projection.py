@@ -1,6 +1,7 @@
 """The head's three matmuls, a chunk of tokens at a time."""
 
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,19 +19,20 @@ _ROW_ALIGN = 64
 # cuBLAS runs up to five times slower unless the class count is a multiple of this, so the last few classes go apart.
 _CLASS_ALIGN = 8
 
-LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 class Projection:
     """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
 
-    `needs` says which of the input, the weight and the bias get a gradient.
+    `needs` says which of the layer's operands get a gradient.
     """
 
     def __init__(self, layer: Layer, form: Form, settings: Settings, needs: list[bool]) -> None:
         self.layer, self.settings, self.needs = layer, settings, needs
         self.weight = layer.weight.to(settings.dtype)
         self.bias = None if layer.bias is None else layer.bias.to(settings.dtype)
+        self.expansion = None if layer.expansion is None else layer.expansion.to(settings.dtype)
         #: The visited tokens' numbers, unless all are visited; and which are kept, unless all visited ones are.
         self.index: Tensor | None = None
         self.mask: Tensor | None = form.kept.flatten()
@@ -61,15 +63,21 @@ class Projection:
         """Unfilled room for a chunk's logits. All chunks share it."""
         return self._buffer[:tokens, : len(self.weight)]
 
-    def project(self, hidden: Tensor) -> Tensor:
-        logits = self.workspace(len(hidden))
+    def project(self, chunk: "Chunk") -> Tensor:
+        hidden, logits = chunk.hidden, self.workspace(len(chunk.hidden))
         for part in self._parts:
             dense.write(logits[:, part], hidden, self.weight[part].T, None if self.bias is None else self.bias[part])
+            if self.expansion is not None:
+                dense.add(logits[:, part], chunk.reduced, self.expansion[part].T)
         return logits
 
     def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
         """Add a chunk's share of the gradients, given that of its logits."""
-        (d_input, d_weight, d_bias), hidden, factors = self._sums, chunk.hidden, chunk.row_factors
+        (d_input, d_weight, d_bias, d_reduced, d_expansion), hidden, factors = (
+            self._sums,
+            chunk.hidden,
+            chunk.row_factors,
+        )
         if d_input is not None:
             d_hidden = d_input[chunk.visited] if self.index is None else d_input.new_empty(hidden.shape)
             product = d_hidden if factors is None else factors.new_empty(hidden.shape)
@@ -88,14 +96,19 @@ class Projection:
         if d_bias is not None:
             assert factors is None
             d_bias += grad.sum(0, dtype=d_bias.dtype)
+        for part in self._parts if self.expansion is not None else ():
+            assert self.expansion is not None and factors is None
+            if d_reduced is not None:
+                d_reduced[chunk.place] += dense.product(grad[:, part], self.expansion[part], d_reduced.dtype)
+            if d_expansion is not None:
+                dense.add(d_expansion[part], grad[:, part].T, chunk.reduced)
         self._accumulated = True
 
     def gradients(self) -> LayerGradients:
         """It frees the workspace first, so the caller must hold no chunk."""
         self.__dict__.pop("_buffer", None)
         pairs = zip(self._sums, self.layer, strict=True)
-        d_input, d_weight, d_bias = (None if total is None or x is None else total.to(x.dtype) for total, x in pairs)
-        return d_input, d_weight, d_bias
+        return cast(LayerGradients, tuple([None if g is None or x is None else g.to(x.dtype) for g, x in pairs]))
 
     @cached_property
     def _buffer(self) -> Tensor:
@@ -103,14 +116,18 @@ class Projection:
 
     @cached_property
     def _sums(self) -> LayerGradients:
-        (input, weight, _), wide = self.layer, library.compute_dtype(self.settings.dtype)
+        (input, weight, *small), wide = self.layer, library.compute_dtype(self.settings.dtype)
         few = len(self.spans) <= chunks.NARROW_CHUNKS and not self.settings.accumulate_wide
         allocate = input.new_empty if self.tokens == len(input) else input.new_zeros
         d_input = allocate(input.shape) if self.needs[0] else None
         allocate = weight.new_empty if self.tokens else weight.new_zeros
         dtype = weight.dtype if few and weight.dtype == self.settings.dtype else wide
         d_weight = allocate(weight.shape, dtype=dtype) if self.needs[1] else None
-        return d_input, d_weight, weight.new_zeros(len(weight), dtype=wide) if self.needs[2] else None
+        pairs = zip(small, self.needs[2:], strict=True)
+        d_bias, d_reduced, d_expansion = [
+            x.new_zeros(x.shape, dtype=wide) if x is not None and need else None for x, need in pairs
+        ]
+        return d_input, d_weight, d_bias, d_reduced, d_expansion
 
 
 class Span:
@@ -133,15 +150,22 @@ class Chunk(Span):
         super().__init__(projection, visited)
         #: Whether the workspace will be as `forward` leaves it when `backward` comes.
         self.backward_follows = backward_follows
-        input, place = projection.layer.input, self.place
-        hidden = input[place] if isinstance(place, slice) else input.index_select(0, place)
-        hidden = hidden.to(projection.settings.dtype)
-        # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
-        mask = projection.mask
-        self.hidden = hidden if mask is None else hidden.where(mask[visited, None], 0).contiguous()
+        self.hidden = self._rows_of(projection.layer.input)
         #: A loss may set these. They scale the rows of the gradient that it returns, at no cost.
         self.row_factors: Tensor | None = None
 
     @cached_property
     def logits(self) -> Tensor:
-        return self.projection.project(self.hidden)
+        return self.projection.project(self)
+
+    @cached_property
+    def reduced(self) -> Tensor:
+        assert self.projection.layer.reduced is not None
+        return self._rows_of(self.projection.layer.reduced)
+
+    def _rows_of(self, operand: Tensor) -> Tensor:
+        place, mask = self.place, self.projection.mask
+        rows = operand[place] if isinstance(place, slice) else operand.index_select(0, place)
+        rows = library.cast(rows, self.projection.settings.dtype)
+        # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
+        return rows if mask is None else rows.where(mask[self.visited, None], 0).contiguous()

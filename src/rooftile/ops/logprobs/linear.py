@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
-from rooftile.ops.head.layer import checked_layer, checked_settings
+from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 from rooftile.ops.logprobs.op import Request, check_tokens, transforms
 from rooftile.ops.logprobs.result import LogprobsResult
 
@@ -18,6 +18,7 @@ def linear_token_logprobs(
     tokens: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    lora: tuple[Any, ...] | None = None,
     max_workspace_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
     skip_ignored: bool = True,
@@ -36,7 +37,7 @@ def linear_token_logprobs(
     input, weight, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
     tokens = shard.local("tokens", tokens)
     input = input[..., :-1, :] if check_tokens("input", input, tokens) else input
-    layer = checked_layer(input, weight, bias)
+    layer = with_adapter(checked_layer(input, weight, bias), lora, shard)
     backend = dispatch.select("linear_token_logprobs", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
     options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)

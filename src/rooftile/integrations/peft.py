@@ -1,0 +1,100 @@
+"""Reading PEFT's layers. PEFT keeps owning them, so each call looks at what a layer holds and does at present."""
+
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Dropout, Identity
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import forwards
+from rooftile.ops.lora.adapter import Adapter
+from rooftile.ops.lora.group import Projection
+from rooftile.runtime import library
+
+_LORA = {("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")}
+_FOUR_BIT = "Linear4bit", "LinearNF4", "LinearFP4"
+_WATCHED = "a hook or another forward watches a linear layer or its adapter"
+
+
+def is_adapted(module: Any) -> bool:
+    """Whether it is a layer of any of PEFT's methods."""
+    return module is not None and type(module).__module__.startswith("peft.")
+
+
+def projection_of(layer: Any) -> Projection | str:
+    """What a call of a linear layer computes, with its adapter if it has one; or why that cannot be told."""
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) in _LORA and kind.forward.__module__ == kind.__module__:
+        return _lora(layer)
+    if not forwards.runs_own_forward(layer):
+        return _WATCHED
+    if not is_adapted(layer):
+        return _projection(layer)
+    if kind.__name__ != "ModulesToSaveWrapper":
+        return f"its adapters are of {kind.__module__}, and not plain LoRA"
+    names, copies = layer.active_adapters, layer.modules_to_save
+    copied = names and not layer.disable_adapters and all(name in copies for name in names)
+    return projection_of(copies[names[0]] if copied else layer.original_module)
+
+
+def projections_on(input: Any, layers: list[Any]) -> list[Projection] | str:
+    """What these layers compute on this input. Where that is a mistake, their own code is left to report it."""
+    if type(input) is not Tensor or not input.is_floating_point():
+        return "its input is not a plain tensor"
+    dtype, device, projections = library.autocast_dtype(input), input.device, []
+    for layer in layers:
+        found = projection_of(layer)
+        if isinstance(found, str):
+            return found
+        weight = found.weight
+        if found.unpack is None:
+            suits = weight.dtype == dtype or library.autocast_dtype(weight) == dtype
+        else:
+            base = layer.get_base_layer() if is_adapted(layer) else layer
+            suits = base.compute_dtype in (None, dtype) or torch.is_autocast_enabled(device.type)
+        if not suits or weight.device != device:
+            return "its weight is multiplied in another dtype than its input's, or on another device"
+        projections.append(found)
+    return projections
+
+
+def _lora(layer: Any) -> Projection | str:
+    base, (merged, disabled, active) = _compat.children(layer)["base_layer"], _compat.lora_state(layer)
+    if merged and disabled:
+        return "PEFT is about to unmerge its adapters"
+    if merged or disabled or not active:
+        return _projection(base) if forwards.runs_own_forward(layer, base) else _WATCHED
+    if len(active) > 1:
+        return "several adapters are active"
+    name, a, b, dropout = active[0]
+    if name in layer.lora_variant:
+        return "its adapter is a variant of LoRA, such as DoRA"
+    if not forwards.runs_own_forward(layer, base, a, b, dropout):
+        return _WATCHED
+    a, b, scale = forwards.plain_parameters(a), forwards.plain_parameters(b), layer.scaling[name]
+    plain = type(dropout) in (Identity, Dropout) and isinstance(scale, (int, float))
+    if a is None or b is None or a["bias"] is not None or not plain:
+        return "its adapter's own parts are sharded or replaced"
+    share = dropout.p if type(dropout) is Dropout and dropout.training else 0.0
+    found = _projection(base, Adapter(a["weight"], b["weight"], float(scale), share))
+    if b["bias"] is None or isinstance(found, str):
+        return found
+    bias = b["bias"] * scale + (0 if found.bias is None else found.bias)
+    return found._replace(bias=bias if found.unpack else bias.to(found.weight.dtype))
+
+
+def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
+    tensors = forwards.plain_parameters(layer)
+    if tensors is not None:
+        return Projection(tensors["weight"], tensors["bias"], adapter)
+    kind = type(layer)
+    if kind.__name__ in _FOUR_BIT and kind.forward.__module__ == "bitsandbytes.nn.modules":
+        # Sharding may take the state away, and inference on a CPU may reorder the weight.
+        state = getattr(layer.weight, "quant_state", None)
+        if state is not None and not getattr(state, "packing_format_for_cpu", False):
+            unpack = partial(sys.modules["bitsandbytes.functional"].dequantize_4bit, quant_state=state)
+            return Projection(layer.weight.data, layer.bias, adapter, unpack)
+    return f"its {kind.__name__} is not a plain or a 4-bit Linear"

@@ -1,0 +1,86 @@
+"""A group's three operators. Their tensors are dense, and the weights have the input's dtype."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.matmul import dense
+from rooftile.ops.dispatch import LORA
+from rooftile.ops.lora import launches
+from rooftile.ops.lora import torch as in_pytorch
+from rooftile.ops.lora.launches import Adapters, Sums
+from rooftile.runtime import operators
+from rooftile.runtime.backends import Backend
+
+
+def _unfilled_reduced(like: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
+    widest = max([0] + [a.shape[0] for a in adapters.a])
+    return like.new_empty((len(adapters.a), like.shape[:-1].numel(), widest), dtype=dtype)
+
+
+def _allocate_outputs(_: Backend, input: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
+    return [input.new_empty(*input.shape[:-1], w.shape[0]) for w in weights], _unfilled_reduced(input, *rest[1:])
+
+
+@operators.define("lora_forward", _allocate_outputs)
+def forward(
+    backend: Backend,
+    input: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    adapters: Adapters,
+    dtype: torch.dtype,
+) -> tuple[list[Tensor], Tensor]:
+    """The outputs, and what the adapters have reduced the input to, in `dtype`.
+
+    Each layer's own product is formed apart, so that a B of zeros leaves it the same to the bit.
+    """
+    outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    reduced = _unfilled_reduced(input, adapters, dtype)
+    _update(backend, reduced, input, outputs, adapters, False)
+    return outputs, reduced
+
+
+def _allocate_gradients(
+    _: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
+) -> tuple[Tensor | None, Tensor]:
+    d_input = grads[0].new_empty(*grads[0].shape[:-1], weights[0].shape[1]) if weights else None
+    return d_input, torch.empty_like(reduced)
+
+
+@operators.define("lora_backward", _allocate_gradients)
+def backward(
+    backend: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
+) -> tuple[Tensor | None, Tensor]:
+    """The gradients of the input, unless there are no `weights`, and of what it was reduced to."""
+    d_input, d_reduced = dense.input_gradient(grads, weights) if weights else None, torch.empty_like(reduced)
+    _update(backend, d_reduced, d_input, grads, adapters, True)
+    return d_input, d_reduced
+
+
+def _allocate_adapters(
+    _: Backend, sums: Sums, grads: list[Tensor], adapters: Adapters, needs: list[bool]
+) -> list[Tensor]:
+    matrices = [x for pair in zip(adapters.a, adapters.b, strict=True) for x in pair]
+    return [torch.empty_like(x) for x, need in zip(matrices, needs, strict=True) if need]
+
+
+@operators.define("lora_gradients", _allocate_adapters)
+def gradients(backend: Backend, sums: Sums, grads: list[Tensor], adapters: Adapters, needs: list[bool]) -> list[Tensor]:
+    """`needs` is of each adapter's A and B in turn. It returns just the gradients that are needed."""
+    found = _allocate_adapters(backend, sums, grads, adapters, needs)
+    remaining = iter(found)
+    out = [next(remaining) if need else None for need in needs]
+    if backend == "torch":
+        in_pytorch.gradients(out, grads, sums, adapters)
+    else:
+        launches.gradients(LORA.launcher(backend, sums.reduced.device), out, grads, sums, adapters)
+    return found
+
+
+def _update(backend: Backend, reduced: Tensor, *args: Any) -> None:
+    if backend == "torch" or not reduced.numel():
+        in_pytorch.update(reduced, *args)
+    else:
+        launches.update(LORA.launcher(backend, reduced.device), reduced, *args)

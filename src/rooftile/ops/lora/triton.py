@@ -1,0 +1,165 @@
+"""The Triton kernels. Each serves up to three adapters on one input, and rounds their matrices as it loads them.
+
+All tensors are dense. A is (rank, inputs) and B is (outputs, rank). Between them, a token is `reduced` to a few
+columns. That tensor is (adapters, tokens, `WIDEST` rank), in the dtype that the adapters are multiplied in.
+"""
+
+import triton
+import triton.language as tl
+
+from rooftile.tiles.triton_heads import dot
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers to a tile of a matrix, and which of them lie inside it. Only a scalar changes from tile to tile."""
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    corner = x + (tl.cast(top, tl.int64) * width + left)
+    return corner + (rows * width + cols), (rows < height - top) & (cols < width - left)
+
+
+@triton.jit
+def _load(
+    x: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+) -> tl.tensor:
+    pointers, inside = _tile(x, top, left, height, width, ROWS, COLS)
+    return tl.load(pointers, mask=inside, other=0)
+
+
+@triton.jit
+def _store(x: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor, tile: tl.tensor) -> None:
+    pointers, inside = _tile(x, top, left, height, width, tile.shape[0], tile.shape[1])
+    tl.store(pointers, tile, mask=inside)
+
+
+@triton.jit
+def _dropped(
+    tile: tl.tensor, kept: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    if kept is not None:
+        seen = _load(kept, top, left, height, width, tile.shape[0], tile.shape[1])
+        tile = tl.where(seen != 0, tile, tl.zeros_like(tile))
+    return tile
+
+
+@triton.jit
+def _adapt(
+    x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, kept: tl.tensor, reduced: tl.tensor, scale: tl.tensor,
+    top: tl.tensor, tokens: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, RANK: tl.constexpr, WIDEST: tl.constexpr,
+    PADDED: tl.constexpr, BACKWARD: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """Forward reduces x by A, expands that by B and adds it to y. Backward goes from y to x, if there is an x."""
+    dtype: tl.constexpr = reduced.dtype.element_ty
+    total = tl.zeros([ROWS, PADDED], tl.float32)
+    for left in range(0, outputs if BACKWARD else inputs, BLOCK):
+        if BACKWARD:
+            tile = _load(y, top, left, tokens, outputs, ROWS, BLOCK)
+            total = dot(tile, _load(b, left, 0, outputs, RANK, BLOCK, PADDED).to(dtype), total)
+        else:
+            tile = _dropped(_load(x, top, left, tokens, inputs, ROWS, BLOCK), kept, top, left, tokens, inputs)
+            total = dot(tile, tl.trans(_load(a, 0, left, RANK, inputs, PADDED, BLOCK).to(dtype)), total)
+    narrow = (total * scale).to(dtype)
+    _store(reduced, top, 0, tokens, WIDEST, narrow)
+    if x is not None:
+        # In backward, other threads may just have added another adapter's part to these rows.
+        tl.debug_barrier()
+        for left in tl.range(0, inputs if BACKWARD else outputs, BLOCK, num_stages=STAGES):
+            if BACKWARD:
+                update = dot(narrow, _load(a, 0, left, RANK, inputs, PADDED, BLOCK).to(dtype))
+                update = _dropped(update, kept, top, left, tokens, inputs)
+                _store(x, top, left, tokens, inputs, _load(x, top, left, tokens, inputs, ROWS, BLOCK) + update)
+            else:
+                update = dot(narrow, tl.trans(_load(b, left, 0, outputs, RANK, BLOCK, PADDED).to(dtype)))
+                _store(y, top, left, tokens, outputs, _load(y, top, left, tokens, outputs, ROWS, BLOCK) + update)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _lora_update(
+    x: tl.tensor, reduced: tl.tensor, tokens: tl.tensor, inputs: tl.tensor,
+    y0: tl.tensor, a0: tl.tensor, b0: tl.tensor, kept0: tl.tensor, scale0: tl.tensor, outputs0: tl.tensor,
+    RANK0: tl.constexpr,
+    y1: tl.tensor, a1: tl.tensor, b1: tl.tensor, kept1: tl.tensor, scale1: tl.tensor, outputs1: tl.tensor,
+    RANK1: tl.constexpr,
+    y2: tl.tensor, a2: tl.tensor, b2: tl.tensor, kept2: tl.tensor, scale2: tl.tensor, outputs2: tl.tensor,
+    RANK2: tl.constexpr,
+    WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """In forward each adapter has a lane of programs. In backward they all add to x, so they take turns in one."""
+    plane = tokens.to(tl.int64) * WIDEST
+    for task in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * LANES, tl.num_programs(0)):
+        top, lane = task // LANES * ROWS, task % LANES
+        if lane == 0:
+            _adapt(
+                x, y0, a0, b0, kept0, reduced, scale0, top, tokens, inputs, outputs0, RANK0,
+                WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+            )
+        if y1 is not None:
+            if lane == 1 % LANES:
+                _adapt(
+                    x, y1, a1, b1, kept1, reduced + plane, scale1, top, tokens, inputs, outputs1, RANK1,
+                    WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+                )
+        if y2 is not None:
+            if lane == 2 % LANES:
+                _adapt(
+                    x, y2, a2, b2, kept2, reduced + 2 * plane, scale2, top, tokens, inputs, outputs2, RANK2,
+                    WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+                )
+
+
+@triton.jit
+def _sum_over_tokens(
+    first: tl.tensor, out: tl.tensor, wide: tl.tensor, kept: tl.tensor, narrow: tl.tensor, tokens: tl.tensor,
+    width: tl.tensor, RANK: tl.constexpr, WIDEST: tl.constexpr, PADDED: tl.constexpr, OF_A: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Fills `out` with wide.T @ narrow, or A's with its transpose. It returns `first` for the next gradient.
+
+    The programs are dealt the tiles of all gradients in turn. `first` is this program's first of this gradient's.
+    """
+    if out is not None:
+        count = tl.cdiv(width, BLOCK)
+        while first < count:
+            left, total = first * BLOCK, tl.zeros([BLOCK, PADDED], tl.float32)
+            for top in range(0, tokens, ROWS):
+                tile = _dropped(_load(wide, top, left, tokens, width, ROWS, BLOCK), kept, top, left, tokens, width)
+                total = dot(tl.trans(tile), _load(narrow, top, 0, tokens, WIDEST, ROWS, PADDED), total)
+            if OF_A:
+                _store(out, 0, left, RANK, width, tl.trans(total))
+            else:
+                _store(out, left, 0, width, RANK, total)
+            first += tl.num_programs(0)
+        first -= count
+    return first
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _lora_gradients(
+    x: tl.tensor, reduced: tl.tensor, d_reduced: tl.tensor, tokens: tl.tensor, inputs: tl.tensor,
+    g0: tl.tensor, d_a0: tl.tensor, d_b0: tl.tensor, kept0: tl.tensor, outputs0: tl.tensor, RANK0: tl.constexpr,
+    g1: tl.tensor, d_a1: tl.tensor, d_b1: tl.tensor, kept1: tl.tensor, outputs1: tl.tensor, RANK1: tl.constexpr,
+    g2: tl.tensor, d_a2: tl.tensor, d_b2: tl.tensor, kept2: tl.tensor, outputs2: tl.tensor, RANK2: tl.constexpr,
+    WIDEST: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    first, plane = tl.program_id(0), tokens.to(tl.int64) * WIDEST
+    first = _sum_over_tokens(first, d_a0, x, kept0, d_reduced, tokens, inputs, RANK0, WIDEST, PADDED, True, ROWS, BLOCK)
+    first = _sum_over_tokens(
+        first, d_a1, x, kept1, d_reduced + plane, tokens, inputs, RANK1, WIDEST, PADDED, True, ROWS, BLOCK
+    )
+    first = _sum_over_tokens(
+        first, d_a2, x, kept2, d_reduced + 2 * plane, tokens, inputs, RANK2, WIDEST, PADDED, True, ROWS, BLOCK
+    )
+    first = _sum_over_tokens(
+        first, d_b0, g0, None, reduced, tokens, outputs0, RANK0, WIDEST, PADDED, False, ROWS, BLOCK
+    )
+    first = _sum_over_tokens(
+        first, d_b1, g1, None, reduced + plane, tokens, outputs1, RANK1, WIDEST, PADDED, False, ROWS, BLOCK
+    )
+    _sum_over_tokens(
+        first, d_b2, g2, None, reduced + 2 * plane, tokens, outputs2, RANK2, WIDEST, PADDED, False, ROWS, BLOCK
+    )
