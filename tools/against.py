@@ -94,7 +94,7 @@ def main():
     parser.add_argument("names", nargs="*", help="ops, jobs of training_step, or 'lengths' (default: every op)")
     parser.add_argument("--seconds", type=float, default=0.1)
     parser.add_argument("--turns", type=int, default=1)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     measure = partial(timing.median_ms, device=DEVICE, seconds=args.seconds)
     print("Milliseconds on the device, then on the host: earlier, now, and their ratio")
     with tempfile.TemporaryDirectory() as folder:

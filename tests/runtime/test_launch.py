@@ -5,12 +5,14 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import offline
 import pytest
 import torch
+import triton
 from harness import DEVICE, check, close, differentiate, equal, randn
 from specs import SPECS
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -23,6 +25,7 @@ from rooftile.runtime.profiles import PROFILES
 from rooftile.runtime.tiling import Plan
 
 pytestmark = pytest.mark.usefixtures("kernels")
+SOURCE = Path(rooftile.__file__).parent
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU runs the real launcher in every test")
@@ -36,20 +39,35 @@ def test_the_driver_gets_what_tritons_own_launch_gives_it():
 
 @pytest.mark.parametrize(
     ("first", "second", "dispatches"),
-    [(1, 1, 1), (1, 16, 2), (1, 1.0, 2), (1, True, 2), ((randn(2),), (randn(2),), 2)],
-    ids=["equal", "another", "float", "bool", "tuple"],
+    [
+        *((a, b, 1) for a, b in [(1, 1), (3, 77), (48, 80), (0.5, 2.0)]),
+        *((a, b, 2) for a, b in [(1, 3), (3, 16), (3, 2**31 + 3), (1, 1.0), (1, True), (None, 0)]),
+        pytest.param((randn(2),), (randn(2),), 2, id="tuple"),
+    ],
 )
-def test_only_an_equal_launch_skips_tritons_dispatch(first, second, dispatches, monkeypatch):
+def test_only_a_launch_of_the_same_variant_skips_tritons_dispatch(first, second, dispatches, monkeypatch):
     class Kernel:
-        fn, arg_names = object(), ("x", "BLOCK")
+        fn, arg_names = lambda x, BLOCK: None, ("x", "BLOCK")
 
     seen = []
     monkeypatch.setattr(Launcher, "_dispatch", lambda *args: seen.append(args) or "compiled")
-    monkeypatch.setattr("rooftile.runtime.launch._repeater", lambda *_: lambda operands: None)
+    monkeypatch.setattr("rooftile.runtime.launch._repeater", lambda *_: lambda programs, operands: None)
     launcher = Launcher(None, DEVICE, PROFILES["sm90"], None)
     for x in first, second:
         launcher.launch(Kernel, Plan(1, 16, 1), x)
     assert len(seen) == dispatches
+
+
+def test_just_the_constants_are_in_capitals():
+    """The direct launch relies on that to tell variants apart."""
+    modules = [
+        import_module(f"rooftile.ops.{path.parent.name}.{path.stem}") for path in SOURCE.glob("ops/*/triton*.py")
+    ]
+    kernels = [x.fn for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
+    assert len(kernels) > 30
+    for kernel in kernels:
+        for name, kind in kernel.__annotations__.items():
+            assert name.isupper() == (kind is triton.language.constexpr), (kernel.__name__, name)
 
 
 def test_one_tensor_as_two_arguments():

@@ -1,8 +1,10 @@
 """The one place where a kernel is launched."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from math import gcd
 from types import NoneType
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +17,7 @@ from rooftile.runtime.tiling import Plan
 
 T = TypeVar("T")
 _SCALARS = {NoneType, bool, int, float, str, torch.dtype}
-# Compilers specialise a kernel on whether 16 divides an address. This leaves room for one that looks further.
+# Compilers specialise a kernel on whether 16 divides an address or a size. This leaves room for more.
 _ALIGNMENT = 128
 
 
@@ -64,52 +66,65 @@ class Launcher(Generic[T]):
         return kernel[(plan.programs,)](*values, **options)
 
     def _launch_directly(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> None:
-        """Skip Triton's dispatch for a launch that differs from an earlier one only in where its tensors lie."""
-        form = _form_of(*map(type, values))
+        """Skip Triton's dispatch where an earlier launch shows which compiled kernel it would pick."""
+        form = _form_of(kernel.fn, *map(type, values))
         if form is None:
             self._dispatch(kernel, plan, values, asserts)
             return
-        signature, operands = [form, self, kernel.fn, plan, asserts], values.copy()
+        signature, operands = [form, self, plan.warps, plan.stages, plan.registers, asserts], values.copy()
         for position in form.tensors:
             x = values[position]
             operands[position] = address = x.data_ptr()
             signature += x.dtype, address % _ALIGNMENT
-        known = _known_launch(*signature, *map(values.__getitem__, form.scalars))
+        for position in form.sizes:
+            # Triton tells apart 1, the multiples of 16 and what exceeds 32 bits. So a new length is seldom new here.
+            size = values[position]
+            signature.append(2 * gcd(size, _ALIGNMENT) if 1 < size < 2**31 else size)
+        known = _known_launch(*signature, *map(values.__getitem__, form.constants))
         if known:
-            known[0](operands)
+            known[0](plan.programs, operands)
         elif compiled := self._dispatch(kernel, plan, values, asserts):
-            known.append(_repeater(compiled, plan.programs, self.device))
+            known.append(_repeater(compiled, self.device))
 
 
 @dataclass(frozen=True, eq=False)
 class _Form:
-    """Where a launch's tensors and scalars are. Each sequence of types has its own, so 1 differs from 1.0 and True."""
+    """The positions of the arguments that a kernel is compiled for: by alignment, by divisibility, and by value."""
 
     tensors: list[int]
-    scalars: list[int]
+    sizes: list[int]
+    constants: list[int]
 
 
 @cache
-def _form_of(*kinds: type) -> _Form | None:
+def _form_of(function: Any, *kinds: type) -> _Form | None:
     """None if an argument has addresses inside it, as a tensor descriptor or a tuple has."""
-    tensors = [position for position, kind in enumerate(kinds) if issubclass(kind, Tensor)]
-    scalars = [position for position, kind in enumerate(kinds) if kind in _SCALARS]
-    return _Form(tensors, scalars) if len(tensors) + len(scalars) == len(kinds) else None
+    form = _Form([], [], [])
+    for position, (name, kind) in enumerate(zip(inspect.signature(function).parameters, kinds, strict=True)):
+        if issubclass(kind, Tensor):
+            form.tensors.append(position)
+        elif kind not in _SCALARS:
+            return None
+        elif name.isupper() or kind not in (int, float, NoneType):
+            form.constants.append(position)
+        elif kind is int:
+            form.sizes.append(position)
+    return form
 
 
 @lru_cache(4096)
-def _known_launch(*signature: Any) -> list[Callable[[list[Any]], None]]:
+def _known_launch(*signature: Any) -> list[Callable[[int, list[Any]], None]]:
     """Room for what repeats such a launch. It is empty the first time."""
     return []
 
 
-def _repeater(compiled: Any, programs: int, device: torch.device) -> Callable[[list[Any]], None]:
+def _repeater(compiled: Any, device: torch.device) -> Callable[[int, list[Any]], None]:
     """The last step of Triton's launch alone, with no hooks, as PyTorch's compiler calls it."""
     from triton.runtime import driver
 
     run, stream, index = compiled.run, driver.active.get_current_stream, device.index
 
-    def repeat(operands: list[Any]) -> None:
+    def repeat(programs: int, operands: list[Any]) -> None:
         # Holding `compiled` keeps its function loaded.
         run(programs, 1, 1, stream(index), compiled.function, compiled.packed_metadata, None, None, None, *operands)
 

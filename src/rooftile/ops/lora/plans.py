@@ -32,7 +32,7 @@ TUNING = Tuning(
     {
         "generic": Tiles(StreamTile(32, 64, 4, 1), StreamTile(64, 64, 4, 1)),
         "sm80": Tiles(StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3)),
-        "sm90": Tiles(StreamTile(32, 128, 4, 5), StreamTile(128, 64, 4, 4)),
+        "sm90": Tiles(StreamTile(32, 128, 4, 5), StreamTile(64, 64, 4, 6)),
     }
 )
 
