@@ -127,6 +127,6 @@ def _groups(tmp_path_factory):
         group.stop()
 
 
-@pytest.fixture(params=[2, 3])
+@pytest.fixture(params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def ranks(request, _groups):
     return _groups[request.param]

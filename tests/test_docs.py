@@ -31,7 +31,7 @@ def test_an_example_trains(code):
 
 def _trained(value):
     if isinstance(value, torch.nn.Module):
-        return list(value.parameters())
+        return [x for x in value.parameters() if x.requires_grad]
     return [value] if isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf else []
 
 

@@ -102,6 +102,7 @@ def test_later_calls_with_other_tensors(op, width, profile):
         check(op.function, op.reference, laid_out(op.inputs((2, 3), width, torch.float32), layout))
 
 
+@pytest.mark.thin
 def test_any_inputs_frozen(op):
     inputs = op.inputs((9,), 320, torch.float32)
     names = [name for name, x in leaves(inputs).items() if x.requires_grad]

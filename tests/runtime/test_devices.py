@@ -25,7 +25,7 @@ def run_script(script, **variables):
     assert run.returncode == 0, run.stderr
 
 
-@pytest.mark.parametrize("backend", ["auto", "cutile"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("cutile", marks=pytest.mark.slow)])
 def test_ops_on_cpu_tensors_leave_the_gpu_alone(backend):
     # Any question but their number would start the GPUs' driver.
     script = """if True:

@@ -63,8 +63,10 @@ def test_just_the_constants_are_in_capitals():
     modules = [
         import_module(f"rooftile.ops.{path.parent.name}.{path.stem}") for path in SOURCE.glob("ops/*/triton*.py")
     ]
-    kernels = [x.fn for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
-    assert len(kernels) > 30
+    functions = [x for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
+    launched = offline.kernels_of("triton")
+    kernels = [x.fn for x in functions if offline.Launch(x, 0, (), {}).name in launched]
+    assert len(kernels) == len(launched)
     for kernel in kernels:
         for name, kind in kernel.__annotations__.items():
             assert name.isupper() == (kind is triton.language.constexpr), (kernel.__name__, name)

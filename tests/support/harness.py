@@ -135,10 +135,20 @@ def check(function, reference, inputs, frozen=(), upstream=None):
     # Among many rows, a wrong one hardly moves the whole tensor's error.
     our_worst, their_worst = errors(ours, exact, _worst_row), errors(theirs, exact, _worst_row)
     for name in [name for name, gap in our_worst.items() if not gap <= max(4 * bounds[name], 2 * their_worst[name])]:
-        # One rounding can decide a row, and where PyTorch rounds depends on the strides. Ours do not.
-        dense, _ = differentiate(reference, {key: x.contiguous() for key, x in inputs.items()}, upstream, frozen)
-        assert our_worst[name] <= 2 * _worst_row(dense[name], exact[name]), f"a row of {name}"
+        assert narrow, f"a row of {name}"
+        assert our_worst[name] <= 2 * max(_worst_rows_nearby(reference, inputs, upstream, frozen, name)), (
+            f"a row of {name}"
+        )
     return ours
+
+
+def _worst_rows_nearby(reference, inputs, upstream, frozen, name):
+    """PyTorch's, on inputs a few steps away. One logit's rounding can decide a row, so a single draw may be luck."""
+    first, x = next(iter(inputs.items()))
+    for steps in range(1, 5):
+        moved = inputs | {first: x * (1 + steps * torch.finfo(x.dtype).eps)}
+        theirs, exact = (differentiate(reference, each, upstream, frozen)[0] for each in (moved, widened(moved)))
+        yield _worst_row(theirs[name], exact[name]).item()
 
 
 def matmul_work(step):

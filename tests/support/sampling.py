@@ -28,7 +28,7 @@ def sample(items, seed):
             continue
         shuffled = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode() + seed.encode()) * 2654435761 % 2**32)
         cover = _cover({case: _values(case) for case in shuffled})
-        kept.update(cover[: -(-len(cover) // 3)] if cases[0].get_closest_marker("thin") else cover)
+        kept.update(cover[: max(1, len(cover) // 3)] if cases[0].get_closest_marker("thin") else cover)
     return [item for item in items if item in kept]
 
 

@@ -74,7 +74,7 @@ OPS = {
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
     "log_softmax": Op(SOFTMAX),
-    "lora_linear": Op(LORA, attention.obstacle),
+    "lora_linear": Op(LORA, lora.obstacle),
     "neighborhood_attention": Op(NEIGHBORHOOD, attention.obstacle),
     "poly_norm": Op(NORM),
     "quantize_fp8": Op(FP8),

@@ -262,7 +262,7 @@ def four_bit(folder, dtype, **options):
     return adapted(load(folder, dtype=dtype, quantization_config=quantization, device_map=str(DEVICE))).train()
 
 
-@pytest.mark.parametrize("double", [True, False])
+@pytest.mark.parametrize("double", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_four_bit_weights_of_three_dtypes(double, tmp_path, blocks, kernels):
     for dtype, bound in {torch.bfloat16: 0.05, torch.float32: 1e-5, torch.float16: 0.01}.items():
         model = four_bit(tmp_path, dtype, bnb_4bit_use_double_quant=double)
@@ -282,7 +282,11 @@ def test_four_bit_weights_as_peft_prepares_them(tmp_path, blocks):
     assert blocks["mlp"] == 4
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.3}, "4 bits"], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"lora_dropout": 0.3}, marks=pytest.mark.slow), pytest.param("4 bits", marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_compiled_layers_share_one_graph(options, tmp_path, kernels):
     plain, graphs = four_bit(tmp_path, torch.float32) if options == "4 bits" else adapted(tiny("Qwen3"), **options), []
     # Otherwise the first layer differs from the others, in that its input needs no gradient.

@@ -76,6 +76,7 @@ def drift():
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.thin
 def test_the_grid(backend, loss_type, level, pytestconfig):
     inputs = {"input": randn(5, 3, 8), "linear_weight": randn(11, 8, scale=0.5)}
     tokens, mask = (

@@ -1,5 +1,6 @@
 """A group's three operators. Their tensors are dense, and the weights have the input's dtype."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from rooftile.runtime.backends import Backend
 
 def _unfilled_reduced(like: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
     widest = max([0] + [a.shape[0] for a in adapters.a])
-    return like.new_empty((len(adapters.a), like.shape[:-1].numel(), widest), dtype=dtype)
+    return like.new_empty((len(adapters.a), math.prod(like.shape[:-1]), widest), dtype=dtype)
 
 
 def _allocate_outputs(_: Backend, input: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:

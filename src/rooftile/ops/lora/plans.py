@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from rooftile.ops.attention import plans as attention
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import MIN_ROW, Plan, Tuning, ceil_div, next_power_of_2
 
@@ -35,6 +36,12 @@ TUNING = Tuning(
         "sm90": Tiles(StreamTile(32, 128, 4, 5), StreamTile(64, 64, 4, 6)),
     }
 )
+
+
+def obstacle(profile: Profile) -> str:
+    if profile.widen_bf16:
+        return "its kernels add to bf16 tensors in place, and this compiler has no bf16"
+    return attention.obstacle(profile)
 
 
 @lru_cache(1024)
