@@ -18,6 +18,9 @@ from rooftile.ops.logprobs.linear import linear_token_logprobs
 from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
 from rooftile.ops.lora.op import lora_linear
+from rooftile.ops.moe.activation import ExpertActivation
+from rooftile.ops.moe.linear import grouped_linear
+from rooftile.ops.moe.op import moe
 from rooftile.ops.neighborhood.op import neighborhood_attention
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
 from rooftile.ops.rope.op import rope
@@ -30,6 +33,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyResult",
+    "ExpertActivation",
     "Fp8Tensor",
     "GRPOResult",
     "LogprobsResult",
@@ -42,12 +46,14 @@ __all__ = [
     "dyt",
     "fp8_linear",
     "geglu",
+    "grouped_linear",
     "grpo_loss",
     "linear_cross_entropy",
     "linear_grpo_loss",
     "linear_token_logprobs",
     "log_softmax",
     "lora_linear",
+    "moe",
     "neighborhood_attention",
     "nn",
     "override_torch",

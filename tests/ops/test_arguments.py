@@ -13,12 +13,13 @@ from rooftile.ops import dispatch
 
 # A bound past fp32's range binds nothing, as it should.
 UNBOUNDED = {"epsilon", "epsilon_high", "delta", "max_workspace_bytes"}
+ADAPTERS = {"gate_up_lora", "down_lora"}
 NEEDS = {"vespo_k_pos": {"loss_type": "vespo"}, "vespo_k_neg": {"loss_type": "vespo"}, "normalizer": {}}
 
 
 def float_options(op):
     parameters = inspect.signature(op.function.func).parameters.values()
-    return [p.name for p in parameters if "float" in str(p.annotation) and p.name not in UNBOUNDED]
+    return [p.name for p in parameters if "float" in str(p.annotation) and p.name not in UNBOUNDED | ADAPTERS]
 
 
 @pytest.mark.parametrize("name", SPECS)

@@ -20,7 +20,17 @@ from rooftile.runtime.profiles import PROFILES
 ct = pytest.importorskip("cuda.tile")
 tile_interpreter = pytest.importorskip("tile_interpreter")
 
-WITHOUT = {"rope", "attention", "neighborhood_attention", "lora_linear", "amax", "quantize_fp8", "fp8_linear"}
+WITHOUT = {
+    "rope",
+    "attention",
+    "neighborhood_attention",
+    "lora_linear",
+    "moe",
+    "grouped_linear",
+    "amax",
+    "quantize_fp8",
+    "fp8_linear",
+}
 
 
 @pytest.fixture

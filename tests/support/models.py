@@ -30,6 +30,24 @@ FAMILIES = {
     "GPTNeoX": ({"attention_bias": False}, "head rope"),
     "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
 }
+NARROW = {"num_experts": 4, "moe_intermediate_size": 24}
+GROUPED = {
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 24,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 0,
+}
+EXPERT_FAMILIES = {
+    "Mixtral": {},
+    "Qwen2Moe": NARROW | {"shared_expert_intermediate_size": 16},
+    "Qwen3Moe": NARROW | {"mlp_only_layers": []},
+    "Olmoe": {"num_experts": 4},
+    "DeepseekV3": GROUPED,
+    "Glm4Moe": GROUPED,
+    "GraniteMoe": {},
+    "GptOss": {},
+}
 CLASSES = 50
 # How often a tiny Llama runs each part's op in a step.
 EVERYTHING = {"head": 1, "norm": 5, "residual": 2, "mlp": 2, "rope": 2}
@@ -48,6 +66,12 @@ def tiny(family="Llama", **options):
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model.to(DEVICE).train()
+
+
+def with_experts(family, **options):
+    """Both layers have four experts, of which each token takes two. Most families add their balancing loss."""
+    routing = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
+    return tiny(family, **routing | EXPERT_FAMILIES[family] | options)
 
 
 def loaded(folder, family="Llama", **options):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from harness import labels, randn
+from harness import DEVICE, labels, randn
 
 import rooftile
 from rooftile.ops.attention import reference as attention
@@ -16,6 +16,7 @@ from rooftile.ops.glu import reference as glu
 from rooftile.ops.grpo import reference as grpo
 from rooftile.ops.logprobs import reference as logprobs
 from rooftile.ops.lora import reference as lora
+from rooftile.ops.moe import reference as moe
 from rooftile.ops.norm import reference as norm
 from rooftile.ops.rope import reference as rope
 from rooftile.ops.softmax import reference as softmax
@@ -51,6 +52,27 @@ def adapted(rows, width, dtype, outputs=24, rank=5):
         "lora_a": randn(rank, width, dtype=wide, scale=width**-0.5),
         "lora_b": randn(outputs, rank, dtype=wide, scale=0.3),
         "bias": randn(outputs, dtype=dtype),
+    }
+
+
+def routed(rows, width, dtype, experts=3, chosen=2, inner=24):
+    return {
+        "input": randn(*rows, width, dtype=dtype),
+        "expert_ids": torch.randint(experts, (*rows, chosen), device=DEVICE),
+        "expert_weights": randn(*rows, chosen, dtype=dtype, scale=0.2) + 0.5,
+        "gate_up_weight": randn(experts, 2 * inner, width, dtype=dtype, scale=width**-0.5),
+        "down_weight": randn(experts, width, inner, dtype=dtype, scale=inner**-0.5),
+    }
+
+
+def grouped(rows, width, dtype, outputs=24):
+    """The middle group is empty."""
+    count = math.prod(rows)
+    return {
+        "input": randn(*rows, width, dtype=dtype),
+        "weight": randn(3, outputs, width, dtype=dtype, scale=width**-0.5),
+        "offsets": torch.tensor([count // 3, count // 3, count], dtype=torch.int32, device=DEVICE),
+        "bias": randn(3, outputs, dtype=dtype),
     }
 
 
@@ -165,6 +187,8 @@ SPECS = {
         partial(rooftile.neighborhood_attention, kernel_size=5), partial(masked_attention, kernel_size=5), sequences
     ),
     "lora_linear": spec("lora_linear", lora, adapted, scale=1.7),
+    "moe": spec("moe", moe, routed),
+    "grouped_linear": spec("grouped_linear", moe, grouped),
     "tvd": spec("tvd", tvd, distributions),
     "tvd-none": spec("tvd", tvd, labelled_distributions, reduction="none"),
 }

@@ -23,6 +23,8 @@ _SHAPES = {
     "quantize_fp8": (((67, 1024), "transposed"), _ROWS[1]),
     "fp8_linear": (((64, 128, 96), "plain"), ((37, 40, 24), "plain")),
     "lora_linear": (((67, 256, 384, 16), "plain"), ((37, 40, 1001, 5), "plain")),
+    "moe": (((67, 256, 128, 4, 2), "plain"), ((37, 40, 101, 5, 3), "gpt-oss")),
+    "grouped_linear": (((67, 256, 384, 4), "plain"), ((37, 40, 101, 5), "plain")),
     "attention": (((1, 4, 2, 300, 64), "packed"), ((2, 3, 1, 77, 24), "softcap"), ((1, 8, 2, 200, 128), "sinks")),
     "neighborhood_attention": (((2, 2, 200, 64, 7), "plain"), ((1, 3, 77, 24, 33), "plain")),
 }

@@ -152,6 +152,10 @@ MASKS_MODULE = "transformers.masking_utils"
 MASK_PARTS, MASK_INNER = "mask_functions", "mask_function"
 MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
 
+#: The config's attribute that names its function in the experts interface, the method that those functions call for
+#: the activation, and the interface's name in the closure of an experts module's forward.
+EXPERTS_IMPLEMENTATION, APPLY_GATE, EXPERTS_INTERFACE = "_experts_implementation", "_apply_gate", "experts_interface"
+
 # kernels, through which transformers replaces layers with those of the Hugging Face Hub
 
 

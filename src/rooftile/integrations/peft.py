@@ -98,3 +98,26 @@ def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
             unpack = partial(sys.modules["bitsandbytes.functional"].dequantize_4bit, quant_state=state)
             return Projection(layer.weight.data, layer.bias, adapter, unpack)
     return f"its {kind.__name__} is not a plain or a 4-bit Linear"
+
+
+def wraps_parameter(module: Any) -> bool:
+    """Whether it is what PEFT makes of a module for one of the `target_parameters`."""
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+
+
+def factors_of(wrapper: Any) -> tuple[Tensor, Tensor, float] | str | None:
+    """Such a wrapper adds `scale * left @ right` to its parameter, or nothing. A string is why that cannot be told."""
+    if not wraps_parameter(wrapper) or not forwards.runs_own_forward(wrapper):
+        return _WATCHED
+    merged, disabled, active = _compat.lora_state(wrapper)
+    if merged and disabled:
+        return "PEFT is about to unmerge its adapters"
+    if merged or disabled or not active:
+        return None
+    if len(active) > 1:
+        return "several adapters are active"
+    name, a, b, _ = active[0]
+    if forwards.plain_parameters(a) is None or forwards.plain_parameters(b) is None:
+        return "its adapter's own parts are sharded or replaced"
+    left, right, scale = wrapper.get_delta_factors(name)
+    return left, right, scale

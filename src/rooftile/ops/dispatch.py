@@ -16,6 +16,7 @@ from rooftile.ops.glu import plans as glu
 from rooftile.ops.grpo import plans as grpo
 from rooftile.ops.head import plans as head
 from rooftile.ops.lora import plans as lora
+from rooftile.ops.moe import plans as moe
 from rooftile.ops.neighborhood import plans as neighborhood
 from rooftile.ops.norm import plans as norm
 from rooftile.ops.rope import plans as rope
@@ -43,6 +44,7 @@ GLU = _family("glu", glu.TUNING, "triton", "cutile")
 GRPO = _family("grpo", grpo.TUNING, "triton", "cutile")
 HEAD = _family("head", head.TUNING, "triton", "cutile")
 LORA = _family("lora", lora.TUNING, "triton")
+MOE = _family("moe", moe.TUNING, "triton")
 NEIGHBORHOOD = _family("neighborhood", neighborhood.TUNING, "triton")
 NORM = _family("norm", norm.TUNING, "triton", "cutile")
 ROPE = _family("rope", rope.TUNING, "triton")
@@ -69,12 +71,14 @@ OPS = {
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),
     "geglu": Op(GLU),
+    "grouped_linear": Op(MOE, attention.obstacle),
     "grpo_loss": Op(GRPO),
     "linear_cross_entropy": Op(CROSS_ENTROPY),
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
     "log_softmax": Op(SOFTMAX),
     "lora_linear": Op(LORA, lora.obstacle),
+    "moe": Op(MOE, attention.obstacle),
     "neighborhood_attention": Op(NEIGHBORHOOD, attention.obstacle),
     "poly_norm": Op(NORM),
     "quantize_fp8": Op(FP8),

@@ -8,6 +8,9 @@ from rooftile.runtime import layout
 ALIGN = tl.constexpr(layout.ALIGN)
 LOG2E = tl.constexpr(1.4426950408889634)
 NEG_INF = tl.constexpr(float("-inf"))
+# GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
+_LINEAR = tl.constexpr(1.5957691216057308)
+_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 # A running maximum starts here, not at -inf, so that a block of -inf gives exp(-inf) and not exp(NaN).
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -99,6 +102,17 @@ def store_tile(
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
     return tl.exp2(x * LOG2E)
+
+
+@triton.jit
+def sigmoid_gate(x: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """SiLU and GELU are both x times a sigmoid. It returns that sigmoid, and the slope of the whole."""
+    if GELU:
+        k, k_slope = x * (_LINEAR + _CUBIC * x * x), _LINEAR + 3 * _CUBIC * x * x
+    else:
+        k, k_slope = x, 1.0
+    sigmoid = 1 / (1 + exp(-k))
+    return sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * k_slope
 
 
 @triton.jit

@@ -1,7 +1,9 @@
 """A patched model under DDP, FSDP2 and tensor parallelism, against the plain one on every rank's batch."""
 
+import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import peft
@@ -9,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import DEVICE
-from models import CLASSES, batch, same, tiny
+from models import CLASSES, batch, same, tiny, with_experts
 from ranks import collectives, mesh
+from safetensors.torch import save_file
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
@@ -60,7 +63,7 @@ def data_parallel(how, tied, patch_first, family="Llama"):
     call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
     if not patch_first:
         report = rooftile.patch(call)
-        assert [entry.part for entry in report.skipped] == ["lora"]
+        assert [entry.part for entry in report.skipped] == ["experts", "lora"]
         assert report.patched[0].note == "linear_cross_entropy"
     for _ in range(2):
         model.zero_grad()
@@ -108,6 +111,48 @@ def with_adapters(how):
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_with_adapters(how, ranks):
     ranks.run(with_adapters, how)
+
+
+def sharded_experts(how, family):
+    plain, model = (with_experts(family, output_router_logits=False) for _ in range(2))
+    rank, ranks = dist.get_rank(), range(dist.get_world_size())
+    batches = [own_batch(i) for i in ranks] if how != "experts" else [batch()] * len(ranks)
+    (sum(plain(**inputs).loss for inputs in batches) / len(ranks)).backward()
+    if how == "experts":
+        model = expert_parallel(model)
+    report = rooftile.patch(model)
+    if how != "experts":
+        own_units = [layer.mlp.experts for layer in model.model.layers] if how == "own units" else []
+        for unit in *own_units, *model.model.layers, model:
+            fully_shard(unit, mesh=mesh())
+    model(**batches[rank]).loss.backward()
+    same(gradients(model), gradients(plain))
+    assert [entry.note for entry in report.ran if entry.part == "experts"] == ["moe"] * 2
+    assert not report.fell_back
+
+
+def expert_parallel(model):
+    """Loaded from disk under the model's own plan."""
+    from transformers.distributed import DistributedConfig
+
+    size = dist.get_world_size()
+    options = (
+        {"ep_size": size, "tp_plan": {}} if hasattr(DistributedConfig, "ep_size") else {"enable_expert_parallel": True}
+    )
+    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE=str(size))
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        save_file(model.state_dict(), f"{folder}/model.safetensors")
+        model = type(model).from_pretrained(folder, distributed_config=DistributedConfig(tp_size=size, **options))
+    assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == 2
+    return model.train()
+
+
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+@pytest.mark.parametrize("how", ["layers", "own units", "experts"])
+def test_experts(how, family, ranks):
+    ranks.run(sharded_experts, how, family)
 
 
 def mixed_precision():

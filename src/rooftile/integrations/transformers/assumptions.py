@@ -20,9 +20,9 @@ from rooftile.integrations.transformers import closures, forwards
 
 
 class Assumptions:
-    def __init__(self, module: Module, ignoring: Collection[str] = ()) -> None:
-        """`ignoring` names the attributes and children that the patch looks up on each call."""
-        self.code = Code(type(module))
+    def __init__(self, module: Module, ignoring: Collection[str] = (), methods: Collection[str] = ()) -> None:
+        """`ignoring` names what the patch looks up on each call, and `methods` what others call in place of forward."""
+        self.code = Code(type(module), also=tuple(methods))
         self.values: dict[str, Any] = {}
         self.config_values: dict[str, Any] = {}
         self.children: dict[str, Assumptions] = {}
@@ -63,19 +63,21 @@ class Assumptions:
 class Code:
     """A class's forward, with the methods and the globals that it reaches. Programs replace any of these."""
 
-    def __init__(self, kind: type[Module], already_changed: bool = False) -> None:
-        self.kind, self.already_changed = kind, already_changed
+    def __init__(self, kind: type[Module], already_changed: bool = False, also: tuple[str, ...] = ()) -> None:
+        self.kind, self.already_changed, self.also = kind, already_changed, also
         self.methods: dict[str, Any] = {}
         self.globals: list[tuple[Any, str, Any]] = []
         #: Every name in that code, and those among them that it reads only if they exist.
         self.names: set[str] = set()
         self.optional: set[str] = set()
-        self._follow_method("forward")
+        for name in "forward", *also:
+            self._follow_method(name)
 
     def changed(self, module: Any = None) -> bool:
         kind = self.kind if module is None else type(module)
         for name, method in self.methods.items():
-            if getattr(kind, name, None) is not method:
+            found = getattr(kind, name, None)
+            if found is not method and not _is_wrapped_again(found, method):
                 return True
             if name != "forward" and module is not None and name in vars(module):
                 return True
@@ -86,7 +88,7 @@ class Code:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Functions are pickled by name, which not all of them have, so a copy looks at the class again.
-        return Code, (self.kind, self.changed())
+        return Code, (self.kind, self.changed(), self.also)
 
     def _follow_method(self, name: str) -> None:
         self.methods[name] = getattr(self.kind, name)
@@ -115,6 +117,12 @@ class Code:
                     value = closures.captured(type(value).forward).get(_compat.HUB_INNER_FUNCTION)
                 if closures.globals_of(value) is scope:
                     self._follow(value)
+
+
+def _is_wrapped_again(function: Any, method: Any) -> bool:
+    """transformers puts the same decorator around a layer's forward in each subclass, such as FSDP2's."""
+    code = getattr(function, "__code__", None)
+    return getattr(function, "__wrapped__", None) is method and code is getattr(method, "__code__", False)
 
 
 def _comparable(value: Any) -> Any:

@@ -16,7 +16,8 @@ from torch.nn import Module, ModuleList
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import closures, forwards, labels, masks, trials
 from rooftile.integrations.transformers.assumptions import Code
-from rooftile.integrations.transformers.masks import ConfigView, Mask, Step
+from rooftile.integrations.transformers.config_view import NAME, ConfigView
+from rooftile.integrations.transformers.masks import Mask, Step
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops import dispatch
 from rooftile.ops.attention import op, reference
@@ -130,7 +131,7 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
 
 
 def _with_our_interfaces(patch: forwards.Patch, module: Any, step: Step | None, args: Any, kwargs: Any) -> Any:
-    view = module.config = ConfigView(module.config, step)
+    view = module.config = ConfigView(module.config, step=step, **{_compat.IMPLEMENTATION: NAME})
     try:
         return patch.original(module)(*args, **kwargs)
     finally:
@@ -148,8 +149,8 @@ def _register() -> None:
     """On each call, since a patched model may have been unpickled in a process that never patched."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(masks.NAME, attention_function)
-    AttentionMaskInterface.register(masks.NAME, masks.mask_function)
+    AttentionInterface.register(NAME, attention_function)
+    AttentionMaskInterface.register(NAME, masks.mask_function)
 
 
 def _keywords(function: Any) -> set[str]:

@@ -14,6 +14,7 @@ from rooftile.blocks.lora import gated_mlp
 from rooftile.integrations import _compat, peft
 from rooftile.integrations.transformers import closures, forwards, mlp
 from rooftile.integrations.transformers.attention import is_attention
+from rooftile.integrations.transformers.experts import is_experts
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops.lora.op import project
@@ -101,7 +102,11 @@ class _LayerPatch(forwards.Patch):
 
 def _linear_names(owner: Module) -> list[str]:
     children = _compat.children(owner).items()
-    return [name for name, x in children if isinstance(x, torch.nn.Linear) or peft.is_adapted(x)]
+    return [name for name, x in children if isinstance(x, torch.nn.Linear) or _has_adapters(x)]
+
+
+def _has_adapters(child: Any) -> bool:
+    return peft.is_adapted(child) and not (peft.wraps_parameter(child) and is_experts(child.get_base_layer()))
 
 
 def _match(module: Module) -> bool:

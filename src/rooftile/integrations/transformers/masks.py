@@ -9,13 +9,11 @@ from torch import Tensor
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import closures, labels
+from rooftile.integrations.transformers.config_view import ConfigView
 from rooftile.integrations.transformers.packing import Packing, Padding, Unpadding, survey
 from rooftile.integrations.transformers.report import Activity
 from rooftile.ops.attention.reach import Reach, cut_at, cut_where_changed
 from rooftile.runtime.devices import is_capturing
-
-#: Of our functions in transformers' attention and mask interfaces.
-NAME = "rooftile"
 
 
 class Mask(NamedTuple):
@@ -28,23 +26,6 @@ class Mask(NamedTuple):
     packing: Packing | None = None
     #: Whether the layer has been given only those.
     packed: bool = False
-
-
-class ConfigView:
-    """A config, but for its attention implementation. One module has it for one call, so no shared config changes."""
-
-    def __init__(self, config: Any, step: "Step | None" = None) -> None:
-        object.__setattr__(self, "own", config.own if isinstance(config, ConfigView) else config)
-        object.__setattr__(self, "step", step)
-
-    def __getattr__(self, name: str) -> Any:
-        return NAME if name == _compat.IMPLEMENTATION else getattr(self.own, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.own, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.own, name)
 
 
 class _Pattern(NamedTuple):

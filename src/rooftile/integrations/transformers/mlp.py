@@ -12,6 +12,7 @@ from rooftile.blocks.mlp import can_recompute, glu_linear
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import trials
 from rooftile.integrations.transformers.assumptions import Assumptions
+from rooftile.integrations.transformers.experts import is_experts
 from rooftile.integrations.transformers.forwards import Patch, is_plain_linear
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.matmul.dense import Dense
@@ -62,7 +63,7 @@ def projections(module: Module) -> list[str]:
 
 
 def _match(module: Module) -> bool:
-    return hasattr(module, "down_proj") or type(module).__name__.endswith("MLP")
+    return not is_experts(module) and (hasattr(module, "down_proj") or type(module).__name__.endswith("MLP"))
 
 
 def _probe(module: Module, request: Request) -> MlpPatch:

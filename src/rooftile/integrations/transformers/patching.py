@@ -6,6 +6,8 @@ from torch.nn import Module
 
 from rooftile.integrations.transformers import (
     attention,
+    expert_adapters,
+    experts,
     forwards,
     head,
     lora,
@@ -21,8 +23,11 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-# They are applied in this order. The residual needs patched norms, and unpadding needs patched attention.
-RULES: list[Rule[Any]] = [part.RULE for part in (head, norm, residual, mlp, rotary, lora, attention, unpad)]
+# They are applied in this order. The residual needs patched norms, adapters on experts need those
+# patched, and unpadding needs patched attention.
+RULES: list[Rule[Any]] = [
+    part.RULE for part in (head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, unpad)
+]
 
 
 def patch(
@@ -35,17 +40,18 @@ def patch(
     attention: bool = True,
     unpad: bool = True,
     lora: bool = True,
+    experts: bool = True,
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
-    """Put the fused head, norms, MLP activations, RoPE, attention and LoRA into this one model, for when it trains.
+    """Put the fused head, norms, MLP activations, RoPE, attention, LoRA and experts into this one model, for training.
 
     In training, a call with labels then returns no logits, unless it passes `skip_logits=False`. Another `patch`
     replaces this one.
 
     Args:
         unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
-        lora: PEFT's LoRA layers in attention and MLPs run as fused blocks, even those that are added later.
+        lora: PEFT's LoRA layers in attention, MLPs and experts run fused, even those that are added later.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
@@ -58,6 +64,7 @@ def patch(
         "attention": attention,
         "unpad": unpad,
         "lora": lora,
+        "experts": experts,
     }
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
     with mixed_precision.wrappers_lifted(model):
@@ -91,6 +98,7 @@ def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
             watched.append((entry, found.activity))
             if not found.dormant:
                 patched.append(entry)
-        if not any(entry.part == rule.part for entry in (*patched, *skipped)):
-            skipped.append(Entry(rule.part, "", type(request.model).__name__, "it has none"))
+    for part in dict.fromkeys(rule.part for rule in rules):
+        if not any(entry.part == part for entry in (*patched, *skipped)):
+            skipped.append(Entry(part, "", type(request.model).__name__, "it has none"))
     return PatchReport(tuple(patched), tuple(skipped), watched)

@@ -1,13 +1,9 @@
-"""The Triton kernel. Both activations are x * sigmoid(k(x))."""
+"""The Triton kernel."""
 
 import triton
 import triton.language as tl
 
 from rooftile.tiles import triton as tiles
-
-# GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x^3).
-_LINEAR = tl.constexpr(1.5957691216057308)
-_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks"])
@@ -21,14 +17,9 @@ def _glu(
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         x = tiles.load_tile(gate, gate_stride, row, cols, mask, VEC) * inner
         u = tiles.load_tile(up, up_stride, row, cols, mask, VEC)
-        if ACTIVATION == "gelu":
-            k, k_slope = x * (_LINEAR + _CUBIC * x * x), _LINEAR + 3 * _CUBIC * x * x
-        else:
-            k, k_slope = x, 1.0
-        sigmoid = 1 / (1 + tiles.exp(-k))
+        sigmoid, slope = tiles.sigmoid_gate(x, ACTIVATION == "gelu")
         if grad is not None:
             g = tiles.load_tile(grad, grad_stride, row, cols, mask, VEC) * outer
-            slope = sigmoid + x * sigmoid * (1 - sigmoid) * k_slope
             tiles.store_tile(d_gate, width, row, cols, mask, VEC, g * u * slope * inner)
             tiles.store_tile(d_up, width, row, cols, mask, VEC, g * (x * sigmoid))
         tiles.store_tile(out, width, row, cols, mask, VEC, x * sigmoid * u * outer)

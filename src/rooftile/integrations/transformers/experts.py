@@ -1,0 +1,179 @@
+"""Experts, through transformers' interface for them.
+
+During a call the module sees a config that names our function. So ours runs inside whatever wraps the module's
+forward, as expert parallelism does, and gets that rank's own weights.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, forwards, trials
+from rooftile.integrations.transformers.assumptions import Assumptions
+from rooftile.integrations.transformers.config_view import NAME, ConfigView
+from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
+from rooftile.ops import dispatch
+from rooftile.ops.moe import activation, reference
+from rooftile.ops.moe.activation import ExpertActivation, Gating
+from rooftile.ops.moe.op import moe
+from rooftile.ops.moe.stack import Lora
+from rooftile.runtime import checks, library
+
+_REPLACED = None, "eager", "auto", "grouped_mm", "batched_mm"
+# What is read on each call, or is changed by sharding and leaves the formula as it is.
+_NOT_ASSUMED = "config", "num_experts", "gate_up_proj", "up_proj", "down_proj"
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class ExpertsPatch(forwards.Patch):
+    note = "moe"
+
+    def __init__(self, experts: Module, gating: Gating) -> None:
+        super().__init__()
+        self.gating = gating
+        self.assumptions = Assumptions(experts, ignoring=_NOT_ASSUMED, methods=[_compat.APPLY_GATE])
+
+    def obstacle(self, experts: Any) -> str | None:
+        name = getattr(experts.config, _compat.EXPERTS_IMPLEMENTATION)
+        return self.assumptions.broken(experts) if name in _REPLACED else f"it runs {name}"
+
+    def forward(self, experts: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies(experts):
+            return self.original(experts)(*args, **kwargs)
+        if self.previous is None and len(args) == 3 and not kwargs:
+            # With nothing in between, there is no need to go through the config, which compilers cannot follow.
+            return experts_function(experts, *args)
+        _interface().register(NAME, experts_function)
+        view = experts.config = _naming(experts.config, NAME)
+        try:
+            return self.original(experts)(*args, **kwargs)
+        finally:
+            experts.config = view.own
+
+
+def experts_function(experts: Any, *args: Any, **kwargs: Any) -> Any:
+    """As transformers' own. Models differ in what they call the three arguments."""
+    hidden, ids, weights = *args, *kwargs.values()
+    obstacle = why_not(experts, hidden)
+    if obstacle is None:
+        return run(experts, {}, hidden, ids, weights)
+    _patch_of(experts).activity.fell_back(obstacle)
+    if isinstance(experts.config, ConfigView):
+        experts.config = experts.config.own
+    return type(experts).forward(experts, *args, **kwargs)
+
+
+def run(experts: Any, adapters: dict[str, Lora], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The adapters go by the names of their stacks."""
+    patch, (first, second) = _patch_of(experts), stack_names(experts)
+    patch.activity.ran("moe")
+    operands = _operands(experts, patch.gating)
+    result = moe(hidden, ids, weights, **operands, gate_up_lora=adapters.get(first), down_lora=adapters.get(second))
+    return library.cast(result, hidden.dtype)
+
+
+def _patch_of(experts: Any) -> ExpertsPatch:
+    patch = forwards.find(experts, ExpertsPatch)
+    assert patch is not None
+    return patch
+
+
+def why_not(experts: Any, hidden: Tensor) -> str | None:
+    """Why our op cannot take this input, with the weights as they are at present."""
+    for name in _parameter_names(experts):
+        x = getattr(experts, name)
+        if type(x) not in _PLAIN or type(hidden) not in _PLAIN or x.dtype not in checks.FLOATS:
+            return "its weights or its input are sharded or quantised"
+        if library.autocast_dtype(x) != library.autocast_dtype(hidden) or x.device != hidden.device:
+            return "its weights have another dtype than its input, or lie on another device"
+    if not hidden.is_cpu and dispatch.select("moe", hidden) == "torch":
+        return "our kernels do not run on these tensors"
+    return None
+
+
+def stack_names(experts: Any) -> list[str]:
+    return ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
+
+
+def _parameter_names(experts: Any) -> list[str]:
+    return [name + suffix for suffix in ["", "_bias"][: 1 + experts.has_bias] for name in stack_names(experts)]
+
+
+def _operands(experts: Any, gating: Gating) -> dict[str, Any]:
+    first, second, *biases = (getattr(experts, name) for name in _parameter_names(experts))
+    stacks = [first.mT, second.mT] if experts.is_transposed else [first, second]
+    names = "gate_up_weight", "down_weight", "gate_up_bias", "down_bias"
+    operands: dict[str, Any] = dict(zip(names, stacks + biases, strict=False))
+    return operands | {"activation": gating.activation, "interleaved": gating.interleaved}
+
+
+def _naming(config: Any, implementation: str) -> ConfigView:
+    return ConfigView(config, **{_compat.EXPERTS_IMPLEMENTATION: implementation})
+
+
+def _interface() -> Any:
+    """Imported late, since rooftile does not need transformers."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    return ExpertsInterface
+
+
+def is_experts(module: Module) -> bool:
+    return "is_concatenated" in vars(module) or type(module).__name__.endswith("Experts")
+
+
+def _probe(experts: Any, request: Request) -> ExpertsPatch:
+    interface = closures.captured(type(experts).forward).get(_compat.EXPERTS_INTERFACE)
+    if interface is None or type(interface) is not _interface():
+        raise Unsuited("it does not use transformers' experts interface")
+    wrapper = forwards.foreign_forward(experts)
+    if wrapper is not None and not getattr(wrapper, "__module__", "").startswith("transformers.distributed."):
+        raise Unsuited("something else has replaced its forward")
+    if getattr(experts, "has_post_expert_norm", False):
+        raise Unsuited("each expert has a norm after it")
+    if {name for name, _ in experts.named_parameters()} != set(_parameter_names(experts)):
+        raise Unsuited("it has other parameters than its two projections'")
+    replica, x = _small_replica(experts), trials.rows_of_every_scale(8)
+    routing = trials.sample(len(x), 3).topk(2).indices, trials.sample(len(x), 2)
+    found = trials.run(replica.forward, x, *routing)
+    for gating in _candidates(experts):
+        expected = trials.run(reference.moe, x, *routing, **_operands(replica, gating))
+        # The module's own loop and transformers' faster functions must both be this formula.
+        if trials.agrees(found, expected) and (not experts.has_gate or _gates_so(replica, gating)):
+            return ExpertsPatch(experts, gating)
+    raise Unsuited("its activation is none that moe has")
+
+
+def _small_replica(experts: Any) -> Any:
+    """Three experts, 8 wide outside and 16 inside, that run the model's own loop."""
+    width = 32 if experts.has_gate else 16
+    stacks = [trials.sample(3, width, 8), trials.sample(3, 8, 16)]
+    parameters = [x.mT if experts.is_transposed else x for x in stacks] + [trials.sample(3, width), trials.sample(3, 8)]
+    replica = trials.replica(experts, dict(zip(_parameter_names(experts), parameters, strict=False)))
+    replica.config, replica.num_experts = _naming(experts.config, "eager"), 3
+    return replica
+
+
+def _gates_so(replica: Any, gating: Gating) -> bool:
+    x = trials.rows_of_every_scale(32)
+    return trials.agrees(trials.run(getattr(replica, _compat.APPLY_GATE), x), activation.apply(x, gating))
+
+
+def _candidates(experts: Any) -> list[Gating]:
+    """Models name their constants freely, so each number that the gating reads is tried in each role."""
+    names = sorted(closures.names_in(getattr(type(experts), _compat.APPLY_GATE)))
+    numbers = [float(x) for name in names if type(x := getattr(experts, name, None)) in (int, float) and 0 < x < 1e9]
+    interleaved = experts.has_gate and not experts.is_concatenated
+    return [
+        Gating(ExpertActivation(function, experts.has_gate, alpha, limit, offset), interleaved)
+        for limit in [*numbers, None]
+        for alpha in [1.0, *numbers]
+        for offset in [0.0, 1.0][: 1 + experts.has_gate]
+        for function in activation.FUNCTIONS
+    ]
+
+
+RULE = Rule("experts", is_experts, _probe)

@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers, and the grouped linear layer that they are made of."""

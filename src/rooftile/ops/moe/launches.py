@@ -1,0 +1,74 @@
+"""A layer of experts takes three launches in forward and six in backward, beside the sort."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rooftile.ops.moe import plans
+from rooftile.ops.moe.activation import Gating
+from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Rows
+from rooftile.runtime import tiling
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.tiling import ceil_div, next_power_of_2
+
+_Launcher = Launcher[plans.Tiles]
+_PLAIN: dict[str, Any] = dict.fromkeys(["places", "before", "alpha", "limit", "up_offset", "FUNCTION"])
+_PLAIN |= {"LAYOUT": "single"}
+
+
+def multiply(launcher: _Launcher, out: Tensor, starts: Tensor, product: Product, places: Tensor | None) -> None:
+    _launch(launcher, _fitted(launcher.tiles.multiply, product), starts, product, out=out, places=places)
+
+
+def activate(
+    launcher: _Launcher, out: tuple[Tensor, Tensor | None], starts: Tensor, product: Product, gating: Gating
+) -> None:
+    tile = _fitted(launcher.tiles.activate, product)
+    _launch(launcher, tile, starts, product, gating.parts, out=out[0], before=out[1], **_gating(gating))
+
+
+def differentiate(
+    launcher: _Launcher, out: ActivationGradients, starts: Tensor, grad: Tensor, gating: Gating, activated: Activated
+) -> None:
+    plan = tiling.per_row(launcher.profile, launcher.tiles.differentiate, *grad.shape)
+    args = starts, len(starts) - 1, grad, *activated, *out, *grad.shape
+    launcher.launch(launcher.kernels._differentiate, plan, *args, **_gating(gating))
+
+
+def _fitted(tile: plans.ProductTile, product: Product) -> plans.ProductTile:
+    return plans.fitted(tile, product.weight.itemsize, product.weight.shape[1])
+
+
+def _gating(gating: Gating) -> dict[str, Any]:
+    function, gated, alpha, limit, up_offset = gating.activation
+    layout = "interleaved" if gating.interleaved else "halves" if gated else "single"
+    return {"alpha": alpha, "limit": limit, "up_offset": up_offset, "FUNCTION": function, "LAYOUT": layout}
+
+
+def _launch(
+    launcher: _Launcher, tile: plans.ProductTile, starts: Tensor, product: Product, parts: int = 1, **ending: Any
+) -> None:
+    """`parts` of the product's columns go into one of the result's."""
+    x, weight, bias, reduced, expansion = product
+    experts, width, depth = weight.shape
+    plan = plans.plan(launcher.profile, tile, plans.row_tiles(tile, x.height, experts) * ceil_div(width, tile.cols))
+    args = starts, experts, *x, x.data.stride(0), weight, *weight.stride(), width // parts, depth, bias
+    rank = 0 if reduced is None else reduced.shape[1]
+    constants = _PLAIN | ending | {"EXPERTS": max(tiling.MIN_ROW, next_power_of_2(experts)), "DEPTH": tile.depth}
+    launcher.launch(launcher.kernels._grouped_product, plan, *args, reduced, expansion, rank, **constants)
+
+
+def sum_outer_products(launcher: _Launcher, out: Tensor, starts: Tensor, left: Rows, right: Rows) -> None:
+    experts, height, width = out.shape
+    tile = plans.fitted(launcher.tiles.outer_products, out.itemsize, width, height)
+    plan = plans.plan(launcher.profile, tile, experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols))
+    args = starts, experts, *left, left.data.stride(0), *right, right.data.stride(0), out, height, width
+    launcher.launch(launcher.kernels._grouped_outer_products, plan, *args, tile.depth)
+
+
+def combine(
+    launcher: _Launcher, out: Tensor, by_slot: Tensor, ids: Tensor, scales: Tensor | None, experts: int
+) -> None:
+    (tokens, width), chosen = out.shape, ids.shape[1]
+    plan = tiling.per_row(launcher.profile, launcher.tiles.combine, tokens, width)
+    launcher.launch(launcher.kernels._combine, plan, by_slot, ids, scales, experts, out, tokens, width, chosen)

@@ -1,0 +1,111 @@
+"""`moe`. It saves the input, the first projection's result and the routing, and recomputes the activation."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.moe import activation as activations
+from rooftile.ops.moe import operators, stack
+from rooftile.ops.moe.activation import ExpertActivation, Gating
+from rooftile.ops.moe.operands import Activated, Product, Rows
+from rooftile.ops.moe.stack import Groups, Lora, Stack
+from rooftile.runtime import checks, layout, library
+from rooftile.runtime.backends import Backend
+
+
+def moe(
+    input: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str | ExpertActivation = "swiglu",
+    interleaved: bool = False,
+    gate_up_lora: Lora | None = None,
+    down_lora: Lora | None = None,
+) -> Tensor:
+    """Each token's weighted sum of its experts' MLPs. Autocast acts as on `F.linear`.
+
+    Args:
+        input: (..., hidden).
+        expert_ids, expert_weights: (..., chosen). An id past the last expert is skipped. A negative one is an error.
+        gate_up_weight: (experts, 2 * inner, hidden), or (experts, inner, hidden) if the activation is not gated.
+        down_weight: (experts, hidden, inner).
+        activation: "swiglu", "geglu" or an `ExpertActivation`.
+        interleaved: The gate has the even outputs of `gate_up_weight`, and not the first half.
+        gate_up_lora, down_lora: `(a, b, scale)`, where a is (experts, rank, inputs) and b is (experts, outputs, rank).
+    """
+    checks.tensor("input", input, min_dims=1)
+    checks.tensor("expert_ids", expert_ids, checks.INTEGERS, min_dims=1, device=input.device)
+    if expert_ids.shape[:-1] != input.shape[:-1] or expert_ids.numel() > stack.MAX_ROWS:
+        wanted = f"the input's leading shape {tuple(input.shape[:-1])} and at most {stack.MAX_ROWS} elements"
+        raise ValueError(f"expert_ids must have {wanted}, got {tuple(expert_ids.shape)}")
+    checks.tensor("expert_weights", expert_weights, shape=expert_ids.shape, device=input.device)
+    gating = activations.checked(activation, interleaved)
+    up = stack.checked("gate_up_", input, gate_up_weight, gate_up_bias, gate_up_lora)
+    down = stack.checked("down_", input, down_weight, down_bias, down_lora)
+    (experts, _, inner), hidden = down_weight.shape, input.shape[-1]
+    checks.tensor("down_weight", down_weight, shape=(experts, hidden, inner))
+    checks.tensor("gate_up_weight", gate_up_weight, shape=(experts, gating.parts * inner, hidden))
+
+    x, ids, scales = map(layout.matrix, (library.autocast(input), expert_ids.long(), expert_weights))
+    trains = any(library.needs_gradients(x, scales, *up, *down))
+    call = _Call(dispatch.select("moe", x, scales), gating, trains)
+    result: Tensor = _Moe.apply(call, ids.contiguous(), scales.contiguous(), x, *up, *down)
+    return result if input.dim() == 2 else result.view(input.shape)
+
+
+class _Call(NamedTuple):
+    backend: Backend
+    gating: Gating
+    trains: bool
+
+
+class _Moe(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, ids: Tensor, scales: Tensor, x: Tensor, *stacks: Any) -> Tensor:
+        up, down, experts = Stack(*stacks[:4]), Stack(*stacks[4:]), stacks[0].shape[0]
+        starts, slots, tokens = operators.sort(ids, experts)
+        groups = Groups(call.backend, starts)
+        first = groups.product(Rows(x, tokens), up)
+        inner, before = operators.experts_activate(*groups, first, call.gating, call.trains)
+        by_slot = groups.multiply(groups.product(Rows(inner), down), slots)
+        ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *stacks)
+        ctx.call = call
+        return operators.experts_combine(call.backend, by_slot, ids, scales, experts)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        ids, scales, x, before, starts, slots, tokens = saved[:7]
+        up, down, groups = Stack(*saved[7:11]), Stack(*saved[11:]), Groups(ctx.call.backend, starts)
+        needs, upstream = ctx.needs_input_grad, Rows(layout.matrix(grad), tokens)
+        scales_need, x_needs, up_needs, down_needs = needs[2], needs[3], needs[4:8], needs[8:]
+
+        second = groups.product(upstream, down.transposed())
+        wanted = [x_needs or any(up_needs), down_needs[0] or any(down_needs[2:]), scales_need]
+        d_before, scaled, d_scales = operators.experts_differentiate(
+            *groups, groups.multiply(second), ctx.call.gating, Activated(before, scales, slots), wanted
+        )
+        if d_scales is not None and down.bias is not None:
+            through_bias = groups.multiply(Product(upstream, down.bias[:, None]), slots, d_scales.dtype, zeroed=True)
+            d_scales = d_scales + through_bias.view_as(ids)
+        column = Rows(scales.to(x.dtype).view(ids.numel(), 1), slots) if down_needs[1] else None
+        d_down = groups.gradients(down, None if scaled is None else Rows(scaled), second, down_needs, column)
+        del scaled
+
+        d_x: Tensor | None = None
+        d_up: list[Tensor | None] = [None] * len(up)
+        if d_before is not None:
+            first = groups.product(Rows(d_before), up.transposed())
+            if x_needs:
+                by_slot = groups.multiply(first, slots)
+                d_x = operators.experts_combine(groups.backend, by_slot, ids, None, up.weight.shape[0])
+                del by_slot
+            d_up = groups.gradients(up, Rows(x, tokens), first, up_needs)
+        return None, None, None if d_scales is None else d_scales.to(scales.dtype), d_x, *d_up, *d_down

@@ -1,0 +1,56 @@
+"""The records that the operators take.
+
+A slot is one token's choice of one expert. The slots are sorted by expert, and expert e has the sorted rows from
+`starts[e]` to `starts[e + 1]`. Rows outside all of these belong to no expert, and are never read.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Routing(NamedTuple):
+    starts: Tensor
+    #: Each sorted row's slot, and that slot's token.
+    slots: Tensor
+    tokens: Tensor
+
+
+class Rows(NamedTuple):
+    """Sorted row i is `data[order[i]]`, or `data[i]` if there is no order. Its elements are adjacent."""
+
+    data: Tensor
+    order: Tensor | None = None
+
+    @property
+    def height(self) -> int:
+        return (self.data if self.order is None else self.order).shape[0]
+
+
+class Product(NamedTuple):
+    """`x @ weight.T + bias + reduced @ expansion.T`, each row with its expert's matrices. The last two are LoRA's."""
+
+    x: Rows
+    weight: Tensor
+    bias: Tensor | None = None
+    reduced: Tensor | None = None
+    expansion: Tensor | None = None
+
+
+class Activated(NamedTuple):
+    """What the activation's backward pass reads."""
+
+    #: The activation's input. The gate is its first half, even where the weight is interleaved. What a clamp
+    #: cuts is infinite.
+    before: Tensor
+    #: The routing weights by slot, and each sorted row's slot.
+    scales: Tensor
+    slots: Tensor
+
+
+class ActivationGradients(NamedTuple):
+    #: In the order of the weight's outputs.
+    d_before: Tensor | None
+    #: The activation's result again, times the routing weights.
+    scaled: Tensor | None
+    d_scales: Tensor | None

@@ -1,0 +1,77 @@
+"""The steps of a layer of experts, each as an operator."""
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.dispatch import MOE
+from rooftile.ops.moe import launches
+from rooftile.ops.moe import torch as in_pytorch
+from rooftile.ops.moe.activation import Gating
+from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Routing, Rows
+from rooftile.runtime import checks, library, operators
+from rooftile.runtime.backends import Backend
+
+
+def _allocate_routing(ids: Tensor, experts: int) -> Routing:
+    return Routing(
+        ids.new_empty(experts + 1, dtype=torch.int32), ids.new_empty(ids.numel()), ids.new_empty(ids.numel())
+    )
+
+
+@operators.define("experts_sort", _allocate_routing)
+def sort(ids: Tensor, experts: int) -> Routing:
+    """Negative ids come before the first expert's rows, and those too large after the last one's."""
+    # A radix sort takes a pass for each byte.
+    keys = ids.flatten().clamp(-1, experts).to(torch.int16 if experts < 2**15 - 1 else torch.int32)
+    keys, slots = keys.sort(stable=True)
+    starts = torch.searchsorted(keys, torch.arange(experts + 1, dtype=keys.dtype, device=ids.device), out_int32=True)
+    checks.require(starts[0] == 0, ValueError, "expert_ids must not be negative")
+    return Routing(starts, slots, slots // max(1, ids.shape[1]))
+
+
+@operators.define("grouped_starts", lambda bounds, rows: torch.empty_like(bounds, dtype=torch.int32))
+def checked_starts(bounds: Tensor, rows: int) -> Tensor:
+    """On a GPU the error comes later, so until then wrong bounds are mended."""
+    mended = bounds.clamp(0, rows).cummax(0).values
+    checks.require(mended == bounds, ValueError, "offsets must not decrease, and must lie within the input's rows")
+    return mended.int()
+
+
+@MOE.operator(launches.multiply, in_pytorch.multiply)
+def grouped_multiply(
+    backend: Backend, starts: Tensor, product: Product, places: Tensor | None, dtype: torch.dtype, zeroed: bool
+) -> Tensor:
+    """Sorted row i goes to row `places[i]`. The rows of no expert are left unfilled, unless `zeroed`."""
+    allocate = starts.new_zeros if zeroed else starts.new_empty
+    return allocate((product.x.height, product.weight.shape[1]), dtype=dtype)
+
+
+@MOE.operator(launches.activate, in_pytorch.activate)
+def experts_activate(
+    backend: Backend, starts: Tensor, product: Product, gating: Gating, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The activation of the product and, with `keep`, the product itself."""
+    rows, width, allocate = product.x.height, product.weight.shape[1], product.weight.new_empty
+    return allocate(rows, width // gating.parts), allocate(rows, width) if keep else None
+
+
+@MOE.operator(launches.differentiate, in_pytorch.differentiate)
+def experts_differentiate(
+    backend: Backend, starts: Tensor, grad: Tensor, gating: Gating, activated: Activated, needs: list[bool]
+) -> ActivationGradients:
+    """`grad` is that of the activation's result, but for the routing weights."""
+    before, scales, _ = activated
+    d_scales = library.allocate_if(needs[2], scales, library.compute_dtype(before.dtype))
+    return ActivationGradients(library.allocate_if(needs[0], before), library.allocate_if(needs[1], grad), d_scales)
+
+
+@MOE.operator(launches.sum_outer_products, in_pytorch.sum_outer_products)
+def grouped_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows) -> Tensor:
+    """Each expert's `left.T @ right`."""
+    return left.data.new_empty(starts.shape[0] - 1, left.data.shape[1], right.data.shape[1])
+
+
+@MOE.operator(launches.combine, in_pytorch.combine)
+def experts_combine(backend: Backend, by_slot: Tensor, ids: Tensor, scales: Tensor | None, experts: int) -> Tensor:
+    """Each token's sum over those of its slots that have an expert."""
+    return by_slot.new_empty(ids.shape[0], by_slot.shape[1])

@@ -1,0 +1,65 @@
+"""How the experts' kernels are tiled, for each profile."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ceil_div, next_power_of_2
+
+
+class ProductTile(NamedTuple):
+    """A tile of a product of 16-bit operands, and the terms that one step adds to each element."""
+
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+    #: If set, only this many programs are at work on a core, and they loop over the tiles.
+    per_core: int = 0
+    #: If set, a cap on each thread's registers, so that two programs fit a core.
+    registers: int = 0
+
+
+class Tiles(NamedTuple):
+    multiply: ProductTile
+    activate: ProductTile
+    outer_products: ProductTile
+    differentiate: Tile = Tile(1024, 4)
+    combine: Tile = Tile(2048, 4)
+
+
+_SMALL = ProductTile(64, 64, 32, 4, 1)
+_AMPERE = ProductTile(128, 128, 32, 8, 3)
+TUNING = Tuning(
+    {
+        "generic": Tiles(_SMALL, _SMALL, _SMALL),
+        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE),
+        "sm90": Tiles(
+            multiply=ProductTile(128, 256, 64, 8, 4),
+            activate=ProductTile(128, 256, 64, 8, 4),
+            outer_products=ProductTile(128, 128, 64, 4, 3),
+        ),
+    }
+)
+
+
+@lru_cache(1024)
+def fitted(tile: ProductTile, itemsize: int, width: int, height: int = 2**20) -> ProductTile:
+    """No larger than the result. Without the matrix units, fp32 takes a small tile."""
+    tile = _SMALL._replace(depth=MIN_ROW) if itemsize == 4 else tile
+    # A gate and its `up` each get half of the columns.
+    rows, cols = max(MIN_ROW, next_power_of_2(height)), max(2 * MIN_ROW, next_power_of_2(width))
+    if rows >= tile.rows and cols >= tile.cols:
+        return tile
+    return ProductTile(min(rows, tile.rows, 128), min(cols, tile.cols, 128), tile.depth, 4, min(tile.stages, 3))
+
+
+def plan(profile: Profile, tile: ProductTile, tiles: int) -> Plan:
+    programs = min(tiles, tile.per_core * profile.cores or tiles, profile.max_programs)
+    return Plan(programs, tile.cols, tile.warps, tile.stages, tile.rows, min(tile.registers, profile.lane_registers))
+
+
+def row_tiles(tile: ProductTile, rows: int, experts: int) -> int:
+    """At most. No tile spans two experts."""
+    return min(rows, ceil_div(rows, tile.rows) + experts - 1)

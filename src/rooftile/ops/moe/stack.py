@@ -1,0 +1,98 @@
+"""A linear layer for each expert: its checked arguments, its product and its gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.moe.operands import Product, Rows
+from rooftile.ops.moe.operators import grouped_multiply, grouped_outer_products
+from rooftile.runtime import checks, library
+from rooftile.runtime.backends import Backend
+
+Lora = tuple[Tensor, Tensor, float]
+#: Sorted rows are counted in 32 bits, with room for each expert's last tile.
+MAX_ROWS = 2**30
+
+
+class Stack(NamedTuple):
+    """The weight is (experts, outputs, inputs). It gains `b @ a`, which is never formed."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+
+    def transposed(self) -> "Stack":
+        """The layer that takes the output's gradient to the input's."""
+        if self.a is None or self.b is None:
+            return Stack(self.weight.mT)
+        return Stack(self.weight.mT, None, self.b.mT, self.a.mT)
+
+
+def checked(prefix: str, input: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None = None) -> Stack:
+    """In the dtype that autocast gives the input. `prefix` begins the arguments' names."""
+    dtype, device = library.autocast_dtype(input), input.device
+    checks.tensor(f"{prefix}weight", weight, device=device)
+    if weight.dim() != 3 or weight.shape[0] == 0:
+        raise ValueError(f"{prefix}weight must have shape (experts, outputs, inputs), got {tuple(weight.shape)}")
+    experts, outputs, inputs = weight.shape
+    if bias is not None:
+        checks.tensor(f"{prefix}bias", bias, shape=(experts, outputs), device=device)
+    for name, x in ("weight", weight), ("bias", bias):
+        if x is not None and library.autocast_dtype(x) != dtype:
+            raise TypeError(f"{prefix}{name} must have the input's dtype {input.dtype}, got {x.dtype}")
+    stack = Stack(weight.to(dtype), None if bias is None else bias.to(dtype).contiguous())
+    if lora is None:
+        return stack
+    if not isinstance(lora, tuple | list) or len(lora) != 3:
+        raise TypeError(f"{prefix}lora must be (a, b, scale), got {type(lora).__name__}")
+    a, b, scale = lora
+    checks.tensor(f"{prefix}lora's a", a, device=device)
+    if a.dim() != 3 or (a.shape[0], a.shape[2]) != (experts, inputs):
+        raise ValueError(f"{prefix}lora's a must have shape ({experts}, rank, {inputs}), got {tuple(a.shape)}")
+    checks.tensor(f"{prefix}lora's b", b, shape=(experts, outputs, a.shape[1]), device=device)
+    a = (a * checks.number(f"{prefix}lora's scale", scale)).to(dtype)
+    return Stack(stack.weight, stack.bias, a, b.to(dtype).contiguous())
+
+
+class Groups(NamedTuple):
+    """Which sorted rows are whose, and the back end that multiplies them."""
+
+    backend: Backend
+    starts: Tensor
+
+    def product(self, x: Rows, stack: Stack) -> Product:
+        if stack.a is None or stack.b is None:
+            return Product(x, stack.weight, stack.bias)
+        return Product(x, stack.weight, stack.bias, self.multiply(Product(x, stack.a)), stack.b.contiguous())
+
+    def multiply(
+        self, product: Product, places: Tensor | None = None, dtype: torch.dtype | None = None, zeroed: bool = False
+    ) -> Tensor:
+        return grouped_multiply(self.backend, self.starts, product, places, dtype or product.weight.dtype, zeroed)
+
+    def gradients(
+        self, stack: Stack, x: Rows | None, backward: Product, needs: Sequence[bool], scales: Rows | None = None
+    ) -> list[Tensor | None]:
+        """One for each of the stack's tensors. `backward` is the transposed stack's product with the output's gradient.
+
+        `scales` is a column that multiplies each row's bias. Without `x`, only the bias can get a gradient.
+        """
+        grad, d_weight, d_bias, d_a, d_b = backward.x, None, None, None, None
+        if x is not None and needs[0]:
+            # In the weight's own layout, or autograd would copy it.
+            transposed = stack.weight.stride(1) < stack.weight.stride(2)
+            d_weight = self._sum(x, grad).mT if transposed else self._sum(grad, x)
+        if needs[1]:
+            ones = Rows(grad.data.new_ones(1, 1).expand(grad.height, 1)) if scales is None else scales
+            d_bias = self._sum(grad, ones).squeeze(2)
+        if x is not None and backward.reduced is not None and needs[2]:
+            d_a = self._sum(Rows(backward.reduced), x)
+        if x is not None and stack.a is not None and needs[3]:
+            d_b = self._sum(grad, Rows(self.multiply(Product(x, stack.a))))
+        return [d_weight, d_bias, d_a, d_b]
+
+    def _sum(self, left: Rows, right: Rows) -> Tensor:
+        return grouped_outer_products(self.backend, self.starts, left, right)
