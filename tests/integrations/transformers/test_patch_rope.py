@@ -59,3 +59,12 @@ def test_a_norm_called_alone_gives_a_tensor():
     results(model)
     norm = model.model.layers[0].self_attn.q_norm
     assert torch.is_tensor(norm(norm.weight.new_ones(1, 2, 3, 16)))
+
+
+def test_a_layer_that_skips_its_rotation_gives_attention_tensors(calls):
+    plain, model = (tiny("Exaone4", layer_types=["sliding_attention"] * 2) for _ in range(2))
+    rooftile.patch(model)
+    for each in plain, model:
+        each.model.layers[0].self_attn.is_sliding = False
+    same(results(model), results(plain))
+    assert calls["normed rope"] == 1

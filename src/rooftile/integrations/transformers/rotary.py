@@ -29,6 +29,7 @@ from rooftile.ops.rope.normed import MAX_CHANNELS, normed_rope
 from rooftile.ops.rope.op import rope
 
 _NORMS = "q_norm", "k_norm"
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _UNMARKED = "its tables are not known to hold each angle twice"
 
 
@@ -53,7 +54,7 @@ class RopePatch(forwards.Patch):
         for norm in norms:
             norm.deferring = True
         try:
-            return self.rebound.forward(module, *args, **kwargs)
+            return (self.rebound.deferring_forward if norms else self.rebound.forward)(module, *args, **kwargs)
         finally:
             for norm in norms:
                 norm.deferring = False
@@ -71,7 +72,10 @@ class _Rebound:
     def __init__(self, kind: type[Module], activity: Activity, forms: dict[str, Form]) -> None:
         self.kind, self.activity, self.forms = kind, activity, forms
         self.originals = {name: closures.globals_of(kind.forward)[name] for name in forms}
-        self.forward = closures.with_globals(kind.forward, {name: partial(self.rotate, name) for name in forms})
+        ours = {name: partial(self.rotate, name) for name in forms}
+        interface = _Computing(closures.globals_of(kind.forward).get(_INTERFACE))
+        self.forward = closures.with_globals(kind.forward, ours)
+        self.deferring_forward = closures.with_globals(kind.forward, ours | {_INTERFACE: interface})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Rebound, (self.kind, self.activity, self.forms)
@@ -91,6 +95,23 @@ class _Rebound:
                 return normed_rope(NormedHeads(q.input, k.input, q.weight, k.weight), cos, sin, q.norm)
             return form.run(rope, tuple([x.compute() if isinstance(x, Normed) else x for x in args]))
         return original(*computed(args), **computed(kwargs))
+
+
+class _Computing:
+    """transformers' attention functions, for a call that may skip its rotation and so leave its norms undone."""
+
+    def __init__(self, interface: Any) -> None:
+        self.interface = interface
+
+    def __getitem__(self, name: str) -> Any:
+        return partial(_call_computed, self.interface[name])
+
+    def get_interface(self, *args: Any) -> Any:
+        return partial(_call_computed, self.interface.get_interface(*args))
+
+
+def _call_computed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*[x.compute() if isinstance(x, Normed) else x for x in args], **kwargs)
 
 
 def _is_marked(table: Tensor, form: Form) -> bool:
@@ -187,7 +208,7 @@ class _Trial:
         self.norms_arrive = False
         landmarks: dict[str, Any] = dict.fromkeys(_rotary_functions(attention), self._pass_by)
         landmarks |= {name: partial(self._rotate, form) for name, form in forms.items()}
-        landmarks["ALL_ATTENTION_FUNCTIONS"] = SimpleNamespace(get_interface=self._pass_by)
+        landmarks[_INTERFACE] = SimpleNamespace(get_interface=self._pass_by)
         stubs = {name: trials.Stub(partial(_stand_in_for, name, x, tables)) for name, x in attention.named_children()}
         arguments: dict[str, Any] = trials.required_arguments(attention)
         if "position_embeddings" in inspect.signature(attention.forward).parameters:
