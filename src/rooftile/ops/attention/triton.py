@@ -197,8 +197,8 @@ def _query_gradient(
                 if d_q is not None:
                     d_q_origin = _origin(d_q, d_q_batch, d_q_head, d_q_step, batch, head, begin, VEC)
                     store(d_q_origin, d_q_step, own, own < size, result * scale, CHANNELS, VEC)
-            tl.store(sums + 2 * (line + own), log_total, mask=own < size)
-            tl.store(sums + 2 * (line + own) + 1, exact if EXACT else mean, mask=own < size)
+            tl.store(sums + 2 * line + 2 * own, log_total, mask=own < size)
+            tl.store(sums + 2 * line + 1 + 2 * own, exact if EXACT else mean, mask=own < size)
 
 
 @_jit("q", "k", "v", "grad", "d_k", "d_v")
