@@ -45,7 +45,8 @@ EXPERT_FAMILIES = {
     "Olmoe": {"num_experts": 4},
     "DeepseekV3": GROUPED,
     "Glm4Moe": GROUPED,
-    "GraniteMoe": {},
+    # transformers 5.17 cannot compute this one's.
+    "GraniteMoe": {"output_router_logits": False},
     "GptOss": {},
 }
 CLASSES = 50

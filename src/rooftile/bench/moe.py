@@ -18,7 +18,7 @@ _GPT_OSS = ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0)
 
 
 def _stack(case: Case, device: torch.device, experts: int, outputs: int, inputs: int) -> Tensor:
-    weight = (torch.randn(experts, outputs, inputs, device=device) / inputs**0.5).to(case.torch_dtype)
+    weight: Tensor = (torch.randn(experts, outputs, inputs, device=device) / inputs**0.5).to(case.torch_dtype)
     return (weight.mT.contiguous().mT if case.variant == "gpt-oss" else weight).requires_grad_()
 
 

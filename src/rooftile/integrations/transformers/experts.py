@@ -165,7 +165,8 @@ def _gates_so(replica: Any, gating: Gating) -> bool:
 def _candidates(experts: Any) -> list[Gating]:
     """Models name their constants freely, so each number that the gating reads is tried in each role."""
     names = sorted(closures.names_in(getattr(type(experts), _compat.APPLY_GATE)))
-    numbers = [float(x) for name in names if type(x := getattr(experts, name, None)) in (int, float) and 0 < x < 1e9]
+    values: list[Any] = [getattr(experts, name, None) for name in names]
+    numbers = [float(x) for x in values if type(x) in (int, float) and 0 < x < 1e9]
     interleaved = experts.has_gate and not experts.is_concatenated
     return [
         Gating(ExpertActivation(function, experts.has_gate, alpha, limit, offset), interleaved)

@@ -54,8 +54,8 @@ def _launch(
     plan = plans.plan(launcher.profile, tile, plans.row_tiles(tile, x.height, experts) * ceil_div(width, tile.cols))
     args = starts, experts, *x, x.data.stride(0), weight, *weight.stride(), width // parts, depth, bias
     rank = 0 if reduced is None else reduced.shape[1]
-    constants = _PLAIN | ending | {"EXPERTS": max(tiling.MIN_ROW, next_power_of_2(experts)), "DEPTH": tile.depth}
-    launcher.launch(launcher.kernels._grouped_product, plan, *args, reduced, expansion, rank, **constants)
+    ending |= {"EXPERTS": max(tiling.MIN_ROW, next_power_of_2(experts)), "DEPTH": tile.depth}
+    launcher.launch(launcher.kernels._grouped_product, plan, *args, reduced, expansion, rank, **_PLAIN | ending)
 
 
 def sum_outer_products(launcher: _Launcher, out: Tensor, starts: Tensor, left: Rows, right: Rows) -> None:

@@ -34,6 +34,7 @@ _AMPERE = ProductTile(128, 128, 32, 8, 3)
 TUNING = Tuning(
     {
         "generic": Tiles(_SMALL, _SMALL, _SMALL),
+        "ascend-910b": Tiles(_SMALL, _SMALL._replace(rows=16), _SMALL),
         "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE),
         "sm90": Tiles(
             multiply=ProductTile(128, 256, 64, 8, 4),
@@ -47,7 +48,8 @@ TUNING = Tuning(
 @lru_cache(1024)
 def fitted(tile: ProductTile, itemsize: int, width: int, height: int = 2**20) -> ProductTile:
     """No larger than the result. Without the matrix units, fp32 takes a small tile."""
-    tile = _SMALL._replace(depth=MIN_ROW) if itemsize == 4 else tile
+    if itemsize == 4:
+        tile = _SMALL._replace(rows=min(tile.rows, _SMALL.rows), depth=MIN_ROW)
     # A gate and its `up` each get half of the columns.
     rows, cols = max(MIN_ROW, next_power_of_2(height)), max(2 * MIN_ROW, next_power_of_2(width))
     if rows >= tile.rows and cols >= tile.cols:
