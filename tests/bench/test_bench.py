@@ -19,6 +19,8 @@ SHAPES = {
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
     "lora_linear": (6, 24, 40, 4),
+    "moe": (6, 16, 8, 4, 2),
+    "grouped_linear": (12, 16, 8, 3),
     "attention": (2, 2, 1, 12, 8),
     "neighborhood_attention": (2, 1, 9, 8, 3),
     "rope": (3, 2, 1, 5, 16),

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
-from rooftile.integrations.transformers import head, mlp, norm, rotary
+from rooftile.integrations.transformers import experts, head, mlp, norm, rotary
 
 OPS = {
     "head": (head, ["linear_cross_entropy"]),
@@ -14,6 +14,7 @@ OPS = {
     "norm": (norm, ["rms_norm", "rms_norm_and_input", "add_rms_norm"]),
     "residual": (norm, ["add_rms_norm"]),
     "mlp": (mlp, ["swiglu", "geglu"]),
+    "experts": (experts, ["moe"]),
     "rope": (rotary, ["rope", "normed_rope"]),
     "normed rope": (rotary, ["normed_rope"]),
 }

@@ -108,7 +108,7 @@ def test_a_padded_batch():
 
 def test_adapters_that_come_later_are_fused_and_reported(blocks):
     report = rooftile.patch(model := tiny())
-    assert "skipped lora       1 x LlamaForCausalLM: it has none" in str(report)
+    assert not report.skipped and "lora" not in str(report)
     same(results(adapted(model)), results(adapted(tiny())))
     assert blocks == EVERY_BLOCK
     assert [entry.note for entry in report.ran if entry.part == "lora"] == ["lora_linear"] * 4

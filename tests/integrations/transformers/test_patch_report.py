@@ -39,7 +39,7 @@ def _adds_only_at_the_end(self, h, **_):
 def test_residuals_of_other_forms_are_skipped(forward, monkeypatch):
     model = tiny()
     monkeypatch.setattr(type(model.model.layers[0]), "forward", forward)
-    assert [entry.part for entry in rooftile.patch(model, lora=False).skipped] == ["residual"] * 2
+    assert [entry.part for entry in rooftile.patch(model).skipped] == ["residual"] * 2
 
 
 def test_layers_of_other_formulas_are_skipped(monkeypatch):
@@ -59,7 +59,7 @@ def test_layers_of_other_formulas_are_skipped(monkeypatch):
 def test_dropout_is_found_in_evaluation_mode():
     model = tiny()
     model.model.layers[0].mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Dropout(0.5))
-    assert [entry.name for entry in rooftile.patch(model.eval(), lora=False).skipped] == ["model.layers.0.mlp"]
+    assert [entry.name for entry in rooftile.patch(model.eval()).skipped] == ["model.layers.0.mlp"]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_rope_is_listed_where_the_settings_lead_to_it(family, options, layers, c
 
 def test_what_really_ran():
     model = tiny()
-    report = rooftile.patch(model, lora=False)
+    report = rooftile.patch(model)
     assert (report.ran, report.fell_back) == ((), ())
     assert {line.split()[0] for line in str(report).splitlines()} == {"patched"}
     model.model.layers[0].mlp.act_fn = torch.nn.ReLU()

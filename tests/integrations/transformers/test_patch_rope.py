@@ -24,7 +24,7 @@ FAMILIES = {
 def test_each_form(family, kernels, launches):
     model = tiny(family, **FAMILIES[family])
     expected = results(model)
-    report = rooftile.patch(model, head=False, norm=False, mlp=False, attention=False)
+    report = rooftile.patch(model, head=False, norm=False, mlp=False, attention=False, experts=False)
     same(results(model), expected)
     assert len(report.ran) == 2 and not report.fell_back
     assert {name for name, _, _ in launches} == {"_rope"}

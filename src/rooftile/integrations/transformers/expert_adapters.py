@@ -97,4 +97,4 @@ def _install(owner: Module, patch: _OwnerPatch) -> None:
     patch.patch_wrapper(owner)
 
 
-RULE = Rule("lora", _match, _probe, _install)
+RULE = Rule("lora", _match, _probe, _install, optional=True)

@@ -177,4 +177,4 @@ def _candidates(experts: Any) -> list[Gating]:
     ]
 
 
-RULE = Rule("experts", is_experts, _probe)
+RULE = Rule("experts", is_experts, _probe, optional=True)

@@ -125,4 +125,4 @@ def _install(owner: Module, patch: LoraPatch) -> None:
     patch.patch_layers(patch.adapted(owner))
 
 
-RULE = Rule("lora", _match, _probe, _install)
+RULE = Rule("lora", _match, _probe, _install, optional=True)

@@ -98,7 +98,7 @@ def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
             watched.append((entry, found.activity))
             if not found.dormant:
                 patched.append(entry)
-    for part in dict.fromkeys(rule.part for rule in rules):
+    for part in dict.fromkeys(rule.part for rule in rules if not rule.optional):
         if not any(entry.part == part for entry in (*patched, *skipped)):
             skipped.append(Entry(part, "", type(request.model).__name__, "it has none"))
     return PatchReport(tuple(patched), tuple(skipped), watched)

@@ -41,3 +41,5 @@ class Rule(Generic[P]):
     install: Callable[[Module, P], None] = forwards.install
     #: The keyword of `patch` that turns the part on, where that is not its name.
     keyword: str | None = None
+    #: Most models have no such part, so the report does not say that it is missing.
+    optional: bool = False
