@@ -139,6 +139,8 @@ def merges(monkeypatch):
     [("Qwen3Moe", STACKS, False), ("GptOss", STACKS, True), ("Mixtral", STACKS[1:], True)],
 )
 def test_adapters_equal_pefts(family, targets, patch_first, merges, backend):
+    if backend == "torch" and DEVICE.type != "cpu":
+        pytest.skip("without our kernels, a GPU runs the model's own experts")
     expected, model = results(adapted(with_experts(family), targets)), with_experts(family)
     assert merges
     merges.clear()

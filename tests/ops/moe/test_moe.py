@@ -85,7 +85,9 @@ def test_little_or_nothing(sizes):
 )
 def test_any_sizes(sizes, tokens, layout):
     torch.manual_seed(sum(sizes) + tokens)
-    agree(laid_out(specs.routed((tokens,), sizes[0], torch.float32, *sizes[1:]), layout))
+    # A lone routing weight's gradient is one sum, which may cancel and then has no bound on its relative error.
+    frozen = ("expert_weights",) if tokens * sizes[2] == 1 else ()
+    agree(laid_out(specs.routed((tokens,), sizes[0], torch.float32, *sizes[1:]), layout), frozen)
 
 
 def with_adapters(function, **options):

@@ -37,9 +37,9 @@ TUNING = Tuning(
         "ascend-910b": Tiles(_SMALL, _SMALL._replace(rows=16), _SMALL),
         "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE),
         "sm90": Tiles(
-            multiply=ProductTile(128, 256, 64, 8, 4),
-            activate=ProductTile(128, 256, 64, 8, 4),
-            outer_products=ProductTile(128, 128, 64, 4, 3),
+            multiply=ProductTile(128, 256, 64, 8, 4, per_core=1),
+            activate=ProductTile(128, 256, 64, 8, 4, per_core=1),
+            outer_products=ProductTile(128, 128, 64, 8, 3, registers=128),
         ),
     }
 )
