@@ -10,6 +10,7 @@ from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.dispatch import backend_for
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import Fp8Tensor, amax, quantize_fp8
+from rooftile.ops.fp8.scaling import Fp8Recipe
 from rooftile.ops.glu.op import geglu, swiglu
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.objective import GRPOResult
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CrossEntropyResult",
     "ExpertActivation",
+    "Fp8Recipe",
     "Fp8Tensor",
     "GRPOResult",
     "LogprobsResult",

@@ -8,6 +8,7 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.fp8 import scaling
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.glu.op import swiglu
 from rooftile.ops.grpo.objective import GRPOResult
@@ -130,17 +131,33 @@ class SwiGLUMLP(torch.nn.Module):
 class Fp8Linear(torch.nn.Linear):
     """`torch.nn.Linear`, with its arguments and state dict, through `fp8_linear`."""
 
+    #: A layer that was pickled without one has this.
+    recipe = scaling.DEFAULT
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: scaling.Fp8Recipe | str = "tensor",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = scaling.checked("recipe", recipe)
+
     @classmethod
-    def from_linear(cls, linear: torch.nn.Linear) -> Self:
+    def from_linear(cls, linear: torch.nn.Linear, *, recipe: scaling.Fp8Recipe | str = "tensor") -> Self:
         """A layer that shares the other's parameters, so that ties and optimizers hold."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         layer = cls(linear.in_features, linear.out_features, device="meta")
-        layer.weight, layer.bias = linear.weight, linear.bias
+        layer.weight, layer.bias, layer.recipe = linear.weight, linear.bias, scaling.checked("recipe", recipe)
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return fp8_linear(input, self.weight, self.bias)
+        return fp8_linear(input, self.weight, self.bias, recipe=self.recipe)
 
 
 class _Loss(torch.nn.Module):

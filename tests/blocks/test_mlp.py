@@ -8,7 +8,7 @@ from harness import DEVICE, DTYPES, check, differentiate, equal, randn
 import rooftile
 from rooftile.blocks.mlp import glu_linear
 from rooftile.matmul.dense import Dense
-from rooftile.ops.fp8.linear import tensor_scaling
+from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.glu import reference
 from rooftile.ops.glu.op import GEGLU, SWIGLU
 from rooftile.runtime.devices import fp8_formats
@@ -41,11 +41,12 @@ def test_compiled():
 
 
 @pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
-def test_fp8():
+@pytest.mark.parametrize("recipe", [rooftile.Fp8Recipe(), rooftile.Fp8Recipe("row", "bf16")], ids=str)
+def test_fp8(recipe):
     def apart(gate, up, weight, bias):
-        return rooftile.fp8_linear(rooftile.swiglu(gate, up), weight, bias)
+        return rooftile.fp8_linear(rooftile.swiglu(gate, up), weight, bias, recipe=recipe)
 
     inputs = operands(torch.bfloat16)
     expected, upstream = differentiate(apart, inputs)
-    recipe = tensor_scaling(inputs["gate"])
-    equal(differentiate(lambda **x: glu_linear(*x.values(), SWIGLU, recipe), inputs, upstream)[0], expected)
+    matmuls = scaling(recipe, rooftile.backend_for("fp8_linear", DEVICE), DEVICE)
+    equal(differentiate(lambda **x: glu_linear(*x.values(), SWIGLU, matmuls), inputs, upstream)[0], expected)

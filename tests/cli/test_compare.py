@@ -4,12 +4,13 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from harness import KERNELS
+from harness import DEVICE, KERNELS
 
 from rooftile.cli import main
 from rooftile.cli.arguments import UsageError
 from rooftile.cli.text import read_text
-from rooftile.integrations.transformers import head, lora
+from rooftile.integrations.transformers import fp8, head, lora
+from rooftile.runtime.devices import fp8_formats
 
 SMALL = ["compare", "--steps", "3", "--batch-size", "2", "--seq-len", "8"]
 WESTERN = (
@@ -40,6 +41,16 @@ def test_trains_adapters(flag, monkeypatch):
     monkeypatch.setattr(lora, "gated_mlp", lambda *args: seen.append(args[2].unpack) or block(*args))
     assert main([*SMALL, flag]) == 0
     assert {unpack is not None for unpack in seen} == {flag == "--qlora"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
+@pytest.mark.parametrize("recipe", [[], ["row"]], ids=str)
+def test_trains_in_fp8(recipe, monkeypatch):
+    seen, multiply = set(), fp8.multiply
+    monkeypatch.setattr(fp8, "multiply", lambda *args: seen.add(args[3].by_row) or multiply(*args))
+    assert main([*SMALL, "--fp8", *recipe]) == 0
+    assert seen == {bool(recipe)}
 
 
 @pytest.mark.gpu

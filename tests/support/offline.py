@@ -84,7 +84,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
     if devices.fp8_formats(DEVICE):
-        differentiate(rooftile.fp8_linear, {"input": x, "weight": randn(16, width, dtype=dtype)})
+        inputs = {"input": x, "weight": randn(16, width, dtype=dtype)}
+        for recipe in "tensor", "row":
+            differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
 
 
 def with_every_option(width, dtype):

@@ -35,7 +35,8 @@ class _GLULinear(torch.autograd.Function):
     ) -> Tensor:
         linear, activation, backend = ctx.how = how
         product = layout.matrix(glu.glu_forward(backend, gate, up, activation))
-        output, _, w_t = linear.forward(product, weight, bias, gate.dtype, save_input=False)
+        x, _ = linear.recipe.operands(product, True, False)
+        output, w_t = linear.forward(x, weight, bias, product.shape[0], gate.dtype)
         ctx.save_for_backward(gate, up, *w_t)
         return output
 

@@ -15,16 +15,19 @@ from torch import Tensor
 import rooftile
 from rooftile.bench import training
 from rooftile.bench.training import Training
-from rooftile.bench.workload import Unavailable
+from rooftile.bench.workload import Function, Unavailable
 from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra
 from rooftile.cli.text import read_text
-from rooftile.runtime.devices import device_name
+from rooftile.runtime.devices import device_name, fp8_formats
 
 # The largest gap between two losses, as a share of the plain one (or of 1, if that is less).
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 1e-2}
+_FP8_TOLERANCE = 3e-2
 # All the batches are held at once.
 _MAX_TOKENS = 2**31
 _CPU_LLAMA = {"vocab_size": 8192, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+# In a narrower model, `patch` would find no layer that is large enough for FP8.
+_CPU_FP8_LLAMA = _CPU_LLAMA | {"hidden_size": 512, "num_attention_heads": 8}
 _GPU_LLAMA = {"vocab_size": 128256, "hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16}
 
 
@@ -34,15 +37,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--text", metavar="FILE", type=Path, help="what to train on (default: Python's own help topics)")
     add("--encoding", help="the text's encoding (default: detected)")
     add("--steps", type=count, help="default: 20, or 5 for --model on a CPU")
-    add("--batch-size", type=count, help="default: 8, or 1 for --model on a CPU")
+    add("--batch-size", type=count, help="default: 8, or 1 for --model or --fp8 on a CPU")
     add("--seq-len", type=count, help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
-    add("--learning-rate", type=positive, help="default: 1e-4, or 5e-4 on a CPU; 2e-5 for --model; 2e-4 for adapters")
+    add(
+        "--learning-rate",
+        type=positive,
+        help="default: 1e-4, or 5e-4 on a CPU without --fp8; 2e-5 for --model; 2e-4 for adapters",
+    )
     add("--dtype", choices=_TOLERANCE, help="default: bfloat16 autocast on a GPU, float32 on a CPU")
-    add("--tolerance", type=positive, help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16)")
+    add("--tolerance", type=positive, help="relative loss gap allowed (default: 1e-3 float32, 1e-2 bfloat16, 3e-2 FP8)")
     add("--peer", action="append", choices=("liger", "compile"), default=[], help="one more column; repeatable")
     adapters = parser.add_mutually_exclusive_group().add_argument
     adapters("--lora", action="store_true", help="train adapters of rank 16 on every linear layer; needs peft")
     adapters("--qlora", action="store_true", help="the same on 4-bit weights; needs bitsandbytes too")
+    add("--fp8", nargs="?", const="tensor", choices=("tensor", "row"), help="train rooftile's side in FP8")
     add("--seed", type=integer(-(2**63), 2**64 - 1), default=0)
 
 
@@ -55,10 +63,15 @@ def run(args: argparse.Namespace) -> int:
     device = checked_device()
     on_cpu = device.type == "cpu"
     dtype = args.dtype or ("float32" if on_cpu else "bfloat16")
-    ways = {"plain": training.unchanged, "rooftile": training.patched} | {p: _peer(p, on_cpu) for p in args.peer}
+    if args.fp8 and not fp8_formats(device):
+        raise UsageError(f"--fp8 needs a device that has FP8, and {device_name(device)} has none")
+    ours = partial(training.patched, fp8=args.fp8 or False)
+    ways: dict[str, Function] = {"plain": training.unchanged, "rooftile": ours}
+    ways |= {name: _peer(name, on_cpu) for name in args.peer}
+    sizes = _GPU_LLAMA if not on_cpu else _CPU_FP8_LLAMA if args.fp8 else _CPU_LLAMA
     text, source = _text(args.text, args.encoding)
     torch.manual_seed(args.seed)
-    model, tokens = _pretrained(args.model, text) if args.model else _new_llama(on_cpu, text)
+    model, tokens = _pretrained(args.model, text) if args.model else _new_llama(sizes, text)
     batches = _batches(args, model, tokens, on_cpu).to(device)
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
@@ -68,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     )
     backend = rooftile.backend_for("linear_cross_entropy", device)
     console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
-    usual_rate = 2e-4 if args.lora or args.qlora else 2e-5 if args.model else 5e-4 if on_cpu else 1e-4
+    usual_rate = 2e-4 if args.lora or args.qlora else 2e-5 if args.model else 5e-4 if sizes is _CPU_LLAMA else 1e-4
     learning_rate = args.learning_rate or usual_rate
     runs = {}
     with Progress(console=Console(stderr=True), transient=True) as progress:
@@ -89,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
                 if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                     raise
                 raise UsageError("out of memory: lower --batch-size or --seq-len") from error
-    return _report(console, runs, args.tolerance or _TOLERANCE[dtype])
+    return _report(console, runs, args.tolerance or (_FP8_TOLERANCE if args.fp8 else _TOLERANCE[dtype]))
 
 
 def _prepared(model: Any, args: argparse.Namespace, dtype: torch.dtype) -> Any:
@@ -123,11 +136,10 @@ def _text(path: Path | None, encoding: str | None) -> tuple[str, str]:
     return text, f"{path} (read as {encoding})"
 
 
-def _new_llama(on_cpu: bool, text: str) -> tuple[Any, list[int]]:
+def _new_llama(sizes: dict[str, int], text: str) -> tuple[Any, list[int]]:
     """It needs no download: its tokens are the text's words, ranked by frequency."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = _CPU_LLAMA if on_cpu else _GPU_LLAMA
     config = LlamaConfig(**sizes, intermediate_size=4 * sizes["hidden_size"], max_position_embeddings=2**20)
     words = re.findall(r"[\u3000-\u9fff]|\w+|[^\w\s]|\n", text)
     rank = {word: min(i, config.vocab_size - 1) for i, (word, _) in enumerate(Counter(words).most_common())}
@@ -153,7 +165,7 @@ def _batches(args: argparse.Namespace, model: Any, tokens: list[int], on_cpu: bo
     if len(tokens) < 2:
         raise UsageError(f"the text must have at least 2 tokens, got {len(tokens)}")
     length = min(args.seq_len or (256 if on_cpu else 1024), limit, len(tokens))
-    steps, size = (5, 1) if on_cpu and args.model else (20, 8)
+    steps, size = (5, 1) if on_cpu and args.model else (20, 1 if on_cpu and args.fp8 else 8)
     steps, size = args.steps or steps, args.batch_size or size
     if steps * size * length > _MAX_TOKENS:
         raise UsageError(

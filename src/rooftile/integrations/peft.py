@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Dropout, Identity
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import forwards
+from rooftile.integrations.transformers import forwards, fp8
 from rooftile.ops.lora.adapter import Adapter
 from rooftile.ops.lora.group import Projection
 from rooftile.runtime import library
@@ -58,6 +58,9 @@ def projections_on(input: Any, layers: list[Any]) -> list[Projection] | str:
         if not suits or weight.device != device:
             return "its weight is multiplied in another dtype than its input's, or on another device"
         projections.append(found)
+    for layer, found in zip(layers, projections, strict=True):
+        if found.scaling and (patch := fp8.active(_compat.children(layer).get("base_layer", layer))):
+            patch.activity.ran("fp8_linear")
     return projections
 
 
@@ -89,7 +92,8 @@ def _lora(layer: Any) -> Projection | str:
 def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
     tensors = forwards.plain_parameters(layer)
     if tensors is not None:
-        return Projection(tensors["weight"], tensors["bias"], adapter)
+        patch = fp8.active(layer)
+        return Projection(tensors["weight"], tensors["bias"], adapter, None, patch.recipe.scaling if patch else "")
     kind = type(layer)
     if kind.__name__ in _FOUR_BIT and kind.forward.__module__ == "bitsandbytes.nn.modules":
         # Sharding may take the state away, and inference on a CPU may reorder the weight.

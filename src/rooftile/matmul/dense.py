@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.matmul.recipe import Operand, Product
+from rooftile.matmul.recipe import Operand, Product, Role
 from rooftile.runtime.devices import has_widening_matmul
 from rooftile.runtime.library import cast
 
@@ -19,7 +19,7 @@ class Dense(NamedTuple):
 
     dtype: torch.dtype
 
-    def operands(self, x: Tensor, plain: bool, transposed: bool, gradient: bool = False) -> tuple[Operand, Operand]:
+    def operands(self, x: Tensor, plain: bool, transposed: bool, role: Role = "input") -> tuple[Operand, Operand]:
         x = x.to(self.dtype)
         return Operand(x if plain else None), Operand(x.T if transposed else None)
 

@@ -20,18 +20,17 @@ class Linear(NamedTuple):
     bias_dtype: torch.dtype | None
 
     def forward(
-        self, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, save_input: bool = True
-    ) -> tuple[Tensor, Operand, Operand]:
-        """The output, then the transposes of the input and the weight, as far as backward needs them."""
-        x, x_t = self.recipe.operands(input, True, save_input and self.weight_dtype is not None)
-        w, w_t = self.recipe.operands(weight, True, self.input_dtype is not None)
-        return self.recipe.multiply(x, w, Product(input.shape[0], weight.shape[0], dtype, True), bias), x_t, w_t
+        self, x: Operand, weight: Tensor, bias: Tensor | None, tokens: int, dtype: torch.dtype
+    ) -> tuple[Tensor, Operand]:
+        """The output, then the weight's transpose, if backward needs it."""
+        w, w_t = self.recipe.operands(weight, True, self.input_dtype is not None, "weight")
+        return self.recipe.multiply(x, w, Product(tokens, weight.shape[0], dtype, True), bias), w_t
 
     def upstream(self, grad: Tensor) -> tuple[Operand, Operand]:
         """The operands for `input_gradient` and for `weight_gradient`."""
         if self.input_dtype is None and self.weight_dtype is None:
             return Operand(None), Operand(None)
-        return self.recipe.operands(grad, self.input_dtype is not None, self.weight_dtype is not None, gradient=True)
+        return self.recipe.operands(grad, self.input_dtype is not None, self.weight_dtype is not None, "gradient")
 
     def input_gradient(self, g: Operand, w_t: Operand, tokens: int) -> Tensor | None:
         dtype = self.input_dtype

@@ -1,13 +1,15 @@
 """A recipe says how a linear layer's three matmuls are done."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+Role = Literal["input", "weight", "gradient"]
+
 
 class Operand(NamedTuple):
-    """A matrix as a recipe multiplies it: `data` times `scale`, perhaps padded with zeros."""
+    """A matrix as a recipe multiplies it: `data` times its scale or its rows' scales, perhaps padded with zeros."""
 
     data: Tensor | None
     scale: Tensor | None = None
@@ -22,7 +24,7 @@ class Product(NamedTuple):
 
 
 class Recipe(Protocol):
-    def operands(self, x: Tensor, plain: bool, transposed: bool, gradient: bool = False) -> tuple[Operand, Operand]:
+    def operands(self, x: Tensor, plain: bool, transposed: bool, role: Role = "input") -> tuple[Operand, Operand]:
         """A matrix and its transpose. One that is not asked for has no data."""
 
     def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:

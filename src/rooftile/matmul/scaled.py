@@ -1,4 +1,4 @@
-"""Matmuls of FP8 operands, each with one scale."""
+"""Matmuls of FP8 operands, with one scale each or one for each row."""
 
 import torch
 import torch.nn.functional as F
@@ -15,15 +15,18 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
     """a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
     (left, left_scale), (right, right_scale), (rows, cols, dtype, forward) = a, b, product
     assert left is not None and right is not None and left_scale is not None and right_scale is not None
-    if dtype == torch.float64 or not (left.numel() and right.numel()):
-        # No matrix unit takes these. Autocast leaves fp64 alone.
-        exact = (left[:rows].double() @ right[:cols].double().T) * left_scale * right_scale
+    if by_row := left_scale.dim() > 0:
+        left_scale, right_scale = left_scale[:rows, None], right_scale[None]
+    if dtype == torch.float64 or not (left.numel() and right.numel()) or (by_row and left.is_cpu):
+        # `_scaled_mm` takes none of these. Autocast leaves fp64 alone.
+        exact = (left[:rows].double() @ right[:cols].double().T) * left_scale
+        exact = exact * (right_scale[:, :cols] if by_row else right_scale)
         return cast(exact if bias is None else exact + bias, dtype)
-    # The CPU's version would round its operands to a 16-bit result's dtype.
-    inside, out_dtype = None, torch.float32 if left.is_cpu else dtype
+    # The CPU's version would round its operands to a 16-bit result's dtype. The rows' version writes only bf16.
+    inside, out_dtype = None, torch.float32 if left.is_cpu else torch.bfloat16 if by_row else dtype
     if bias is not None and out_dtype != torch.float32:
         # It adds a bias only to a 16-bit result.
-        inside, bias = F.pad(bias.to(dtype), (0, right.shape[0] - cols)).contiguous(), None
+        inside, bias = F.pad(bias.to(out_dtype), (0, right.shape[0] - cols)).contiguous(), None
     # As is usual, only forward lets the matrix units keep their narrow sums.
     out = torch._scaled_mm(
         left[:rows], right.T, left_scale, right_scale, inside, out_dtype=out_dtype, use_fast_accum=forward

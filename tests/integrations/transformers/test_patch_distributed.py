@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -19,6 +20,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel, parallelize_module
 
 import rooftile
+from rooftile.integrations.transformers import fp8
 
 # gloo cannot reduce-scatter on a GPU, and NCCL needs one for each rank.
 pytestmark = [
@@ -63,7 +65,7 @@ def data_parallel(how, tied, patch_first, family="Llama"):
     call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
     if not patch_first:
         report = rooftile.patch(call)
-        assert [entry.part for entry in report.skipped] == ["experts", "lora"]
+        assert not report.skipped
         assert report.patched[0].note == "linear_cross_entropy"
     for _ in range(2):
         model.zero_grad()
@@ -111,6 +113,31 @@ def with_adapters(how):
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_with_adapters(how, ranks):
     ranks.run(with_adapters, how)
+
+
+@mock.patch.object(fp8, "BREAK_EVEN", 0)
+def in_fp8(how, patch_first):
+    """Each rank has its own scales, so the oracle takes the ranks' batches in turn."""
+    alone, model = tiny(), tiny()
+    rooftile.patch(alone, fp8=True)
+    for rank in range(dist.get_world_size()):
+        alone(**own_batch(rank)).loss.backward()
+    if patch_first:
+        report = rooftile.patch(model, fp8=True)
+    for module in [*model.model.layers, model] if how == "fsdp" else ():
+        fully_shard(module, mesh=mesh())
+    call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
+    if not patch_first:
+        report = rooftile.patch(call, fp8=True)
+    call(**own_batch(dist.get_rank())).loss.backward()
+    same({name: grad * dist.get_world_size() for name, grad in gradients(model).items()}, gradients(alone))
+    assert sum(entry.part == "fp8" for entry in report.ran) == 14 and not report.fell_back
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_fp8(how, patch_first, ranks):
+    ranks.run(in_fp8, how, patch_first)
 
 
 def sharded_experts(how, family):

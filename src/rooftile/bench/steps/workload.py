@@ -3,12 +3,9 @@
 from functools import partial
 from typing import Any
 
-import torch
-
 from rooftile.bench import training
 from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS
 from rooftile.bench.workload import Case, Function, Unavailable, Workload, require
-from rooftile.nn import Fp8Linear
 from rooftile.runtime.devices import default_device, fp8_formats
 
 
@@ -16,15 +13,7 @@ def _ours(case: Case) -> Function:
     if not JOBS[case.variant].fp8:
         return training.patched
     _require_fp8()
-    return _patched_in_fp8
-
-
-def _patched_in_fp8(model: Any) -> Any:
-    for module in list(model.model.layers.modules()):
-        for name, child in module.named_children():
-            if isinstance(child, torch.nn.Linear):
-                setattr(module, name, Fp8Linear.from_linear(child))
-    return training.patched(model)
+    return partial(training.patched, fp8=True)
 
 
 def _compiled(case: Case) -> Function:

@@ -16,6 +16,7 @@ from torch.nn import Module
 from rooftile.integrations import _compat, peft
 from rooftile.integrations.transformers import closures, forwards, outputs, sharding, trials
 from rooftile.integrations.transformers.deferred import computed
+from rooftile.integrations.transformers.fp8 import Fp8Patch
 from rooftile.integrations.transformers.logits import USES_LOGITS, HeadCall, Logits
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
@@ -44,6 +45,8 @@ class ModelPatch(forwards.Patch):
             if _compat.has_hooks(model.get_submodule(name)):
                 return f"a hook watches its {name}, so cross_entropy gets the logits"
         head = model.get_output_embeddings()
+        if _has_fp8(head):
+            return "the head is in FP8, so cross_entropy gets its logits"
         if _is_whole_linear(head) or (not torch.compiler.is_compiling() and sharding.is_sharded_linear(head)):
             return None
         return "the head has hooks or is not a plain Linear, so cross_entropy gets its logits"
@@ -97,6 +100,10 @@ def _is_whole_linear(head: Module) -> bool:
     """Whether it is a plain Linear, perhaps with a LoRA adapter or as PEFT's trainable copy."""
     found = peft.projection_of(head)
     return not isinstance(found, str) and found.unpack is None
+
+
+def _has_fp8(head: Module) -> bool:
+    return any(forwards.find(module, Fp8Patch) is not None for module in head.modules())
 
 
 def _switch_of(head: Module) -> _Switch | None:
@@ -198,8 +205,9 @@ def _probe(model: Any, request: Request) -> ModelPatch:
 def _install(model: Any, patch: ModelPatch) -> None:
     model.loss_function = patch.loss
     forwards.install(model, patch)
-    if _is_whole_linear(model.get_output_embeddings()):
-        _switch_of(model.get_output_embeddings())
+    head = model.get_output_embeddings()
+    if _is_whole_linear(head) and not _has_fp8(head):
+        _switch_of(head)
 
 
 def _uses_logits(model: Any) -> bool:

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from rooftile.blocks.mlp import can_recompute, glu_linear
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import trials
+from rooftile.integrations.transformers import fp8, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.experts import is_experts
 from rooftile.integrations.transformers.forwards import Patch, is_plain_linear
@@ -18,7 +18,8 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.matmul.dense import Dense
 from rooftile.matmul.recipe import Recipe
 from rooftile.nn import Fp8Linear
-from rooftile.ops.fp8.linear import tensor_scaling
+from rooftile.ops import dispatch
+from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.glu import reference
 from rooftile.ops.glu.op import ACTIVATIONS, Name, geglu, swiglu
 
@@ -50,11 +51,16 @@ class MlpPatch(Patch):
         return down(swiglu(gate, up) if self.op == "swiglu" else geglu(gate, up))
 
 
-def _recipe(layer: Module, input: Tensor) -> Recipe | None:
+def _recipe(layer: Any, input: Tensor) -> Recipe | None:
     """How the layer multiplies, if that is all that it does."""
     if is_plain_linear(layer, Fp8Linear):
-        return tensor_scaling(input)
-    return Dense(input.dtype) if is_plain_linear(layer) else None
+        return scaling(layer.recipe, dispatch.select("fp8_linear", input), input.device, saves_weight=True)
+    if not is_plain_linear(layer):
+        return None
+    if patch := fp8.active(layer):
+        patch.activity.ran("fp8_linear")
+        return patch.scaling_for(input)
+    return Dense(input.dtype)
 
 
 def projections(module: Module) -> list[str]:

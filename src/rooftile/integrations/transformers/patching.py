@@ -9,6 +9,7 @@ from rooftile.integrations.transformers import (
     expert_adapters,
     experts,
     forwards,
+    fp8,
     head,
     lora,
     mixed_precision,
@@ -18,15 +19,17 @@ from rooftile.integrations.transformers import (
     rotary,
     unpad,
 )
+from rooftile.integrations.transformers.fp8 import requested
 from rooftile.integrations.transformers.report import Entry, PatchReport
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
+from rooftile.ops.fp8.scaling import Fp8Recipe
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-# They are applied in this order. The residual needs patched norms, adapters on experts need those
-# patched, and unpadding needs patched attention.
+# They are applied in this order. The head must know whether it is in FP8, the residual needs patched norms,
+# adapters on experts need those patched, and unpadding needs patched attention.
 RULES: list[Rule[Any]] = [
-    part.RULE for part in (head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, unpad)
+    part.RULE for part in (fp8, head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, unpad)
 ]
 
 
@@ -41,6 +44,7 @@ def patch(
     unpad: bool = True,
     lora: bool = True,
     experts: bool = True,
+    fp8: bool | str | Fp8Recipe = False,
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
@@ -52,11 +56,15 @@ def patch(
     Args:
         unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
         lora: PEFT's LoRA layers in attention, MLPs and experts run fused, even those that are added later.
+        fp8: In training, the layers' large linear layers run in FP8. It is True, "tensor", "row" or an `Fp8Recipe`.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
+    _require_module(model)
+    recipe = requested(fp8, model)
     unpatch(model)
     wanted = {
+        "fp8": recipe is not None,
         "head": head,
         "norm": norm,
         "mlp": mlp,
@@ -68,16 +76,20 @@ def patch(
     }
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
     with mixed_precision.wrappers_lifted(model):
-        return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation)))
+        return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation), recipe))
 
 
 def unpatch(model: Module) -> None:
     """Undo `patch`. A model that has none is left as it is."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    _require_module(model)
     with mixed_precision.wrappers_lifted(model):
         for module in model.modules():
             forwards.uninstall(module)
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:

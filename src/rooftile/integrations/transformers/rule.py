@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from torch.nn import Module
 
 from rooftile.integrations.transformers import forwards
+from rooftile.ops.fp8.scaling import Fp8Recipe
 
 P = TypeVar("P", bound=forwards.Patch)
 
@@ -22,6 +23,7 @@ class Request:
     model: Module
     skip_eval_logits: bool
     recompute_activation: bool
+    fp8: Fp8Recipe | None = None
 
     def holders_of(self, module: Module) -> list[Module]:
         """The modules of the model that it lies within."""

@@ -20,6 +20,8 @@ class Cast(NamedTuple):
     power_of_two: bool = False
     #: Zeros pad a matrix's sizes to a multiple of this.
     multiple: int = 1
+    #: Whether an inf, which the cast saturates, lives on as the inverse scale.
+    keeps_inf: bool = False
 
 
 class Quantized(NamedTuple):
@@ -29,19 +31,26 @@ class Quantized(NamedTuple):
     amax: Tensor
 
 
+class QuantizedRows(NamedTuple):
+    data: Tensor | None
+    scale_inv: Tensor | None
+    transposed: Tensor | None
+    transposed_scale_inv: Tensor | None
+
+
 def amax(launcher: _Launcher, out: Tensor, input: Tensor, atomic: bool) -> None:
     partials = _first_stage(launcher, input, atomic, out)
     if partials is not out:
-        args = partials, partials.numel(), out, None, None, 0.0, 0.0
-        launcher.launch(launcher.kernels._finish, tiling.Plan(1, *launcher.tiles.finish), *args, POWER_OF_TWO=False)
+        args = partials, partials.numel(), out, None, None, 0.0, 0.0, False, False
+        launcher.launch(launcher.kernels._finish, tiling.Plan(1, *launcher.tiles.finish), *args)
 
 
 def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Tensor | None, cast: Cast) -> None:
-    profile, tiles, limit = launcher.profile, launcher.tiles, torch.finfo(cast.dtype).max
+    tiles, limit = launcher.tiles, torch.finfo(cast.dtype).max
     scale, data, transposed = out.scale_inv.new_empty(2), out.data, out.transposed is not None
     partials = _first_stage(launcher, input, cast.atomic, scale.new_empty(())) if known_amax is None else known_amax
     args = partials, partials.numel(), out.amax, scale, out.scale_inv, limit, cast.amax_epsilon
-    launcher.launch(launcher.kernels._finish, tiling.Plan(1, *tiles.finish), *args, POWER_OF_TWO=cast.power_of_two)
+    launcher.launch(launcher.kernels._finish, tiling.Plan(1, *tiles.finish), *args, cast.power_of_two, cast.keeps_inf)
     if not input.numel():
         return
     pieces: list[tuple[Tensor, Tensor | None]]
@@ -51,17 +60,50 @@ def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Ten
         pieces = [(input.view(1, -1)[:, part], data.view(1, -1)[:, part]) for part in layout.flat_parts(data.numel())]
     else:
         pieces = [(layout.matrix(input), data)]
-    rounding = {"LIMIT": None if profile.saturates_fp8 else limit, "ROUND_TO_ODD": not profile.rounds_fp8}
     for x, piece in pieces:
         rows, width = (size if flat else tiling.round_up(size, cast.multiple) for size in x.shape)
-        if transposed:
-            plan = plans.transposing(profile, tiles.transposing, rows, width)
-        else:
-            plan = tiling.tiled(profile, tiles.cast, rows, width)
-        operands, vec = layout.strided(x)
-        operands += *x.shape, scale, piece, out.transposed, rows, width, tiling.ceil_div(width, plan.block)
-        vectors = {"VEC": vec, "OUT_VEC": _vector(width), "TRANSPOSED_VEC": transposed and _vector(rows)}
-        launcher.launch(launcher.kernels._cast, plan, *operands, asserts=False, **rounding, **vectors)
+        _cast(launcher, (piece, out.transposed), x, scale, (rows, width), cast, by_row=False)
+
+
+def quantize_rows(launcher: _Launcher, out: QuantizedRows, input: Tensor, cast: Cast) -> None:
+    x, profile, tiles = layout.matrix(input), launcher.profile, launcher.tiles
+    rows, width = (tiling.round_up(size, cast.multiple) for size in x.shape)
+    plan = plans.transposing(profile, tiles.transposing, rows, width)
+    steps, blocks = tiling.ceil_div(rows, plan.rows), tiling.ceil_div(width, plan.block)
+    # Each tile leaves the largest magnitudes of its part of the rows, and of the columns.
+    of_rows = None if out.data is None else x.new_empty((blocks, rows), dtype=torch.int32)
+    of_cols = None if out.transposed is None else x.new_empty((steps, width), dtype=torch.int32)
+    operands, vec = layout.strided(x)
+    launcher.launch(launcher.kernels._line_magnitudes, plan, *operands, *x.shape, of_rows, of_cols, rows, width, vec)
+    scale = x.new_empty(rows + width, dtype=torch.float32)
+    for partials, own, inverse in (of_rows, scale, out.scale_inv), (of_cols, scale[rows:], out.transposed_scale_inv):
+        if partials is not None:
+            plan = plans.lines(profile, tiles.lines, partials.shape[1])
+            args = partials, *partials.shape, own, inverse, torch.finfo(cast.dtype).max, cast.keeps_inf
+            launcher.launch(launcher.kernels._finish_lines, plan, *args)
+    _cast(launcher, (out.data, out.transposed), x, scale, (rows, width), cast, by_row=True)
+
+
+def _cast(
+    launcher: _Launcher,
+    out: tuple[Tensor | None, Tensor | None],
+    x: Tensor,
+    scale: Tensor,
+    padded: tuple[int, int],
+    cast: Cast,
+    by_row: bool,
+) -> None:
+    """`out` is the data and its transpose."""
+    profile, transposed, (rows, width) = launcher.profile, out[1] is not None, padded
+    if transposed:
+        plan = plans.transposing(profile, launcher.tiles.transposing, rows, width)
+    else:
+        plan = tiling.tiled(profile, launcher.tiles.cast, rows, width)
+    operands, vec = layout.strided(x)
+    operands += *x.shape, scale, *out, rows, width, tiling.ceil_div(width, plan.block), by_row
+    limit = None if profile.saturates_fp8 else torch.finfo(cast.dtype).max
+    vectors = {"VEC": vec, "OUT_VEC": _vector(width), "TRANSPOSED_VEC": transposed and _vector(rows)}
+    launcher.launch(launcher.kernels._cast, plan, *operands, limit, not profile.rounds_fp8, asserts=False, **vectors)
 
 
 def _vector(size: int) -> int:

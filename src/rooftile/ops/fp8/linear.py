@@ -1,22 +1,24 @@
-"""`fp8_linear`: all three matmuls in FP8. It saves its operands' transposes, at a byte an element."""
+"""`fp8_linear`: a linear layer whose matmuls are in FP8."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rooftile.matmul import scaled
 from rooftile.matmul.linear import Linear
-from rooftile.matmul.recipe import Operand, Product
+from rooftile.matmul.recipe import Operand
 from rooftile.ops import dispatch
-from rooftile.ops.fp8.launches import Cast
-from rooftile.ops.fp8.op import checked_format, is_atomic, quantize
+from rooftile.ops.fp8.scaling import Fp8Recipe, Scaling, checked, scaling
 from rooftile.runtime import checks, library
-from rooftile.runtime.backends import Backend
+
+#: The input as an operand, and its transpose.
+QuantizedInput = tuple[Operand, Operand]
 
 
-def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` with a scale for each tensor: e4m3 for the input and the weight, and e5m2 for the upstream gradient.
+def fp8_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Fp8Recipe | str = "tensor"
+) -> Tensor:
+    """`F.linear` in FP8. By default each tensor has one scale, and the upstream gradient alone is e5m2.
 
     Under autocast the result has autocast's dtype, and the operands go to FP8 straight from their own.
     """
@@ -30,40 +32,32 @@ def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     for name, x in ("weight", weight), ("bias", bias):
         if x is not None and library.autocast_dtype(x) != dtype:
             checks.tensor(name, x, (dtype,))
+    backend = dispatch.select("fp8_linear", input)
+    return multiply(input, weight, bias, scaling(checked("recipe", recipe), backend, input.device, saves_weight=True))
+
+
+def multiply(
+    input: Tensor, weight: Tensor, bias: Tensor | None, recipe: Scaling, quantized: QuantizedInput | None = None
+) -> Tensor:
+    """`fp8_linear` on checked arguments. Another layer may have `quantized` the same input already."""
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-    linear = Linear(tensor_scaling(input), input.shape[-1], *library.gradient_dtypes(input, weight, bias))
-    output: Tensor = _Linear.apply(rows, weight, bias, dtype, linear)
+    linear = Linear(recipe, input.shape[-1], *library.gradient_dtypes(input, weight, bias))
+    output: Tensor = _Linear.apply(rows, weight, bias, (library.autocast_dtype(input), linear, quantized))
     return output.view(*input.shape[:-1], weight.shape[0])
-
-
-class TensorScaling(NamedTuple):
-    """The recipe of `fp8_linear`."""
-
-    backend: Backend
-    cast: Cast
-    gradient_cast: Cast
-
-    def operands(self, x: Tensor, plain: bool, transposed: bool, gradient: bool = False) -> tuple[Operand, Operand]:
-        out = quantize(self.backend, x, None, self.gradient_cast if gradient else self.cast, [plain, transposed])
-        return Operand(out.data, out.scale_inv), Operand(out.transposed, out.scale_inv)
-
-    def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
-        return scaled.multiply(a, b, product, bias)
-
-
-def tensor_scaling(input: Tensor) -> TensorScaling:
-    """The recipe for a layer with such an input."""
-    atomic, formats = is_atomic(None), [checked_format(input.device, None, wide) for wide in (False, True)]
-    casts = [Cast(dtype, atomic, multiple=scaled.MULTIPLE) for dtype in formats]
-    return TensorScaling(dispatch.select("fp8_linear", input), *casts)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, linear: Linear
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        how: tuple[torch.dtype, Linear, QuantizedInput | None],
     ) -> Tensor:
-        output, x_t, w_t = linear.forward(input, weight, bias, dtype)
+        dtype, linear, quantized = how
+        x, x_t = quantized or linear.recipe.operands(input, True, linear.weight_dtype is not None)
+        output, w_t = linear.forward(x, weight, bias, input.shape[0], dtype)
         ctx.save_for_backward(*x_t, *w_t)
         ctx.linear = linear
         return output
@@ -76,4 +70,4 @@ class _Linear(torch.autograd.Function):
         g, g_t = linear.upstream(grad)
         d_input = linear.input_gradient(g, Operand(*saved[2:]), tokens)
         d_weight = linear.weight_gradient(g_t, Operand(*saved[:2]), outputs)
-        return d_input, d_weight, linear.bias_gradient(grad), None, None
+        return d_input, d_weight, linear.bias_gradient(grad), None

@@ -11,7 +11,7 @@ from torch import Tensor
 from rooftile.ops import dispatch
 from rooftile.ops.fp8 import launches
 from rooftile.ops.fp8 import torch as in_pytorch
-from rooftile.ops.fp8.launches import Cast, Quantized
+from rooftile.ops.fp8.launches import Cast, Quantized, QuantizedRows
 from rooftile.runtime import backends, checks, library
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.devices import device_name, fp8_formats
@@ -111,3 +111,13 @@ def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: C
     data = input.new_empty(shape, dtype=cast.dtype) if needs[0] else None
     transposed = input.new_empty((shape[-1], math.prod(shape[:-1])), dtype=cast.dtype) if needs[1] else None
     return Quantized(data, transposed, *[input.new_empty((), dtype=torch.float32) for _ in range(2)])
+
+
+@dispatch.FP8.operator(launches.quantize_rows, in_pytorch.quantize_rows)
+def quantize_rows(backend: Backend, input: Tensor, cast: Cast, needs: list[bool]) -> QuantizedRows:
+    """`quantize` for a matrix, with a scale for each row of the data and for each of its transpose."""
+    shape, results = [(size + cast.multiple - 1) // cast.multiple * cast.multiple for size in input.shape], []
+    for need, (rows, width) in zip(needs, (shape, shape[::-1]), strict=True):
+        results.append(input.new_empty((rows, width), dtype=cast.dtype) if need else None)
+        results.append(input.new_empty(rows, dtype=torch.float32) if need else None)
+    return QuantizedRows(*results)

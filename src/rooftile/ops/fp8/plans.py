@@ -13,6 +13,8 @@ class Tiles(NamedTuple):
     #: The cast, without and with a transposed copy.
     cast: Tile = Tile()
     transposing: RowTile = RowTile(2048, 4, widest=64)
+    #: The second stage, where each row has a scale.
+    lines: RowTile = RowTile(1024, 4, widest=32)
 
 
 _NVIDIA = Tiles(RowTile(16384, 16, widest=16384, per_core=4), Tile(4096, 8), Tile(4096, 4), RowTile(8192, 4, 128))
@@ -24,6 +26,11 @@ def whole_tensor(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan
     """A few programs for each core, which loop over all the tiles."""
     plan = tiled(profile, Tile(tile.block, tile.warps), rows, width)
     return Plan(min(plan.programs, tile.per_core * profile.cores), *plan[1:])
+
+
+def lines(profile: Profile, tile: RowTile, count: int) -> Plan:
+    programs = min(ceil_div(count, tile.widest), profile.max_programs)
+    return Plan(programs, tile.widest, tile.warps, rows=tile.block // tile.widest)
 
 
 def transposing(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:

@@ -8,6 +8,10 @@ def amax(input: Tensor) -> Tensor:
     return input.detach().abs().amax().float() if input.numel() else input.new_zeros((), dtype=torch.float32)
 
 
+def row_amax(input: Tensor) -> Tensor:
+    return input.detach().abs().amax(1).float() if input.numel() else input.new_zeros(len(input), dtype=torch.float32)
+
+
 def scale(amax: Tensor, dtype: torch.dtype, amax_epsilon: float = 0.0, power_of_two: bool = False) -> Tensor:
     a = amax.clamp_min(amax_epsilon)
     # Between tensors: PyTorch divides a number by a tensor through the reciprocal, which rounds twice.

@@ -36,10 +36,26 @@ def _magnitudes(
         tl.store(slots + first + tl.program_id(0), tl.max(largest))
 
 
+@triton.jit
+def _scale_for(
+    a: tl.tensor, limit: tl.tensor, POWER_OF_TWO: tl.constexpr, KEEPS_INF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale for this largest magnitude, and its inverse."""
+    one = tl.full(a.shape, 1.0, tl.float32)
+    factor = tl.minimum(tl.div_rn(one * limit, a), -tiles.LOWEST)
+    if POWER_OF_TWO:
+        factor = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    factor = tl.where((a > 0) & (a < _INF), factor, 1.0)
+    inverse = tl.div_rn(one, factor)
+    if KEEPS_INF:
+        inverse = tl.where(a < _INF, inverse, a)
+    return factor, inverse
+
+
 @triton.jit(do_not_specialize=["count"])
 def _finish(
     partials: tl.tensor, count: tl.tensor, largest: tl.tensor, scale: tl.tensor, scale_inv: tl.tensor, limit: tl.tensor,
-    amax_epsilon: tl.tensor, POWER_OF_TWO: tl.constexpr, BLOCK: tl.constexpr,
+    amax_epsilon: tl.tensor, POWER_OF_TWO: tl.constexpr, KEEPS_INF: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     bits = tl.zeros([BLOCK], tl.int32)
     for first in range(0, count, BLOCK):
@@ -50,13 +66,41 @@ def _finish(
     a = tl.max(bits).to(tl.float32, bitcast=True)
     tl.store(largest, a)
     if scale is not None:
-        a = tl.where(a < amax_epsilon, amax_epsilon, a)
-        factor = tl.minimum(tl.div_rn(tl.cast(limit, tl.float32), a), -tiles.LOWEST)
-        if POWER_OF_TWO:
-            factor = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        factor = tl.where((a > 0) & (a < _INF), factor, 1.0)
+        factor, inverse = _scale_for(tl.where(a < amax_epsilon, amax_epsilon, a), limit, POWER_OF_TWO, KEEPS_INF)
         tl.store(scale + tl.arange(0, 2), factor)
-        tl.store(scale_inv, tl.div_rn(1.0, factor))
+        tl.store(scale_inv, inverse)
+
+
+@triton.jit(do_not_specialize=["x_stride", "rows", "width", "out_rows", "out_width"])
+def _line_magnitudes(
+    x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, of_rows: tl.tensor, of_cols: tl.tensor,
+    out_rows: tl.tensor, out_width: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(out_width, BLOCK)
+    for tile in range(tiles.program(), tiles.tile_count(out_rows, blocks, ROWS), tl.num_programs(0)):
+        step, block = tl.cast(tile // blocks, tl.int64), tl.cast(tile % blocks, tl.int64)
+        row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
+        bits = tiles.load_tile(x, x_stride, row, cols, mask, VEC).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        if of_rows is not None:
+            tl.store(of_rows + block * out_rows + row, tl.max(bits, 1)[:, None], mask=row < out_rows)
+        if of_cols is not None:
+            tl.store(of_cols + step * out_width + cols, tl.max(bits, 0)[None, :], mask=cols < out_width)
+
+
+@triton.jit(do_not_specialize=["count", "lines"])
+def _finish_lines(
+    partials: tl.tensor, count: tl.tensor, lines: tl.tensor, scale: tl.tensor, scale_inv: tl.tensor, limit: tl.tensor,
+    KEEPS_INF: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    for block in range(tiles.program(), tl.cdiv(lines, BLOCK), tl.num_programs(0)):
+        bits = tl.zeros([ROWS, BLOCK], tl.int32)
+        for step in range(tl.cdiv(count, ROWS)):
+            row, cols, mask = tiles.place(step, block, count, lines, ROWS, BLOCK, 1)
+            bits = tl.maximum(bits, tl.where(mask, tl.load(partials + row * lines + cols, mask=mask), 0))
+        factor, inverse = _scale_for(tl.max(bits, 0).to(tl.float32, bitcast=True), limit, False, KEEPS_INF)
+        own = block * BLOCK + tl.arange(0, BLOCK)
+        tl.store(scale + own, factor, mask=own < lines)
+        tl.store(scale_inv + own, inverse, mask=own < lines)
 
 
 @triton.jit
@@ -74,21 +118,26 @@ def _castable(x: tl.tensor, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr) -> 
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "out_rows", "out_width", "blocks"])
 def _cast(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, scale: tl.tensor, out: tl.tensor,
-    transposed: tl.tensor, out_rows: tl.tensor, out_width: tl.tensor, blocks: tl.tensor, LIMIT: tl.constexpr,
-    ROUND_TO_ODD: tl.constexpr, VEC: tl.constexpr, OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    transposed: tl.tensor, out_rows: tl.tensor, out_width: tl.tensor, blocks: tl.tensor, BY_ROW: tl.constexpr,
+    LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, VEC: tl.constexpr, OUT_VEC: tl.constexpr,
+    TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The tiles go backwards, so as to begin with what the first stage left in the cache."""
+    """`scale` holds that of `out` and then that of `transposed`, or with `BY_ROW` those of their rows.
+
+    The tiles go backwards, so as to begin with what the first stage left in the cache.
+    """
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
         _, _, mask = tiles.place(step, block, out_rows, out_width, ROWS, BLOCK, OUT_VEC)
-        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _castable(v * tl.load(scale), LIMIT, ROUND_TO_ODD))
+        factor = tl.load(scale + row, mask=row < out_rows) if BY_ROW else tl.load(scale)
+        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _castable(v * factor, LIMIT, ROUND_TO_ODD))
         if transposed is not None:
             # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
             # transposition, the assembler in Triton 3.6 gives the transposition garbage.
             row, cols, mask = tiles.place(block, step, out_width, out_rows, BLOCK, ROWS, TRANSPOSED_VEC)
-            flipped = _castable(tl.trans(v) * tl.load(scale + 1), LIMIT, ROUND_TO_ODD)
+            factor = tl.load(scale + out_rows + row, mask=row < out_width) if BY_ROW else tl.load(scale + 1)
+            flipped = _castable(tl.trans(v) * factor, LIMIT, ROUND_TO_ODD)
             tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)

@@ -26,6 +26,8 @@ class Projection(NamedTuple):
     adapter: Adapter | None = None
     #: Makes a matrix of a quantised weight. That is done in each direction, so that the matrix is never kept.
     unpack: Unpack | None = None
+    #: "tensor" or "row", if the output and the input's gradient are multiplied in FP8.
+    scaling: str = ""
 
 
 class Group(NamedTuple):
@@ -41,6 +43,7 @@ class Group(NamedTuple):
     #: Each one's place among the projections as they were given.
     order: list[int]
     unpacks: list[Unpack | None]
+    scalings: list[str]
     dropouts: list[float]
     scales: list[float]
     saves_input: bool
@@ -49,13 +52,14 @@ class Group(NamedTuple):
 def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, list[Any]]:
     order = [i for i, projection in enumerate(projections) if projection.adapter is not None]
     order += [i for i, projection in enumerate(projections) if projection.adapter is None]
-    weights, biases, unpacks, matrices, dropouts, scales = [], [], [], [], [], []
+    weights, biases, unpacks, scalings, matrices, dropouts, scales = [], [], [], [], [], [], []
     backend, dtype, saves_input = dispatch.select("lora_linear", input), input.dtype, False
     for i in order:
-        weight, bias, adapter, unpack = projections[i]
+        weight, bias, adapter, unpack, scaling = projections[i]
         weights += [weight]
         biases += [bias]
         unpacks += [unpack]
+        scalings += [scaling]
         saves_input |= weight.requires_grad
         if adapter is not None:
             a, b, scale, dropout = adapter
@@ -67,7 +71,7 @@ def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, li
             if wide or not 0 < rank <= plans.MAX_RANK or max(inputs, b.size(0)) > plans.MAX_WIDTH:
                 backend = "torch"
     adapter_dtype = working_dtype(matrices[0], dtype) if matrices else dtype
-    group = Group(backend, dtype, adapter_dtype, order, unpacks, dropouts, scales, saves_input)
+    group = Group(backend, dtype, adapter_dtype, order, unpacks, scalings, dropouts, scales, saves_input)
     return group, weights + biases + matrices
 
 
@@ -78,7 +82,9 @@ def forward(group: Group, input: Tensor, tensors: Sequence[Any]) -> tuple[list[T
     adapters = Adapters(list(tensors[2 * count :: 2]), list(tensors[2 * count + 1 :: 2]), kept, group.scales)
     biases = [None if bias is None else bias.to(dtype) for bias in tensors[count : 2 * count]]
     weights = _matrices(group, tensors)
-    outputs, reduced = operators.forward(group.backend, input, weights, biases, adapters, group.adapter_dtype)
+    outputs, reduced = operators.forward(
+        group.backend, input, weights, biases, adapters, group.adapter_dtype, group.scalings
+    )
     return [outputs[group.order.index(i)] for i in range(count)], [*tensors, *kept, reduced]
 
 
@@ -93,7 +99,9 @@ class Backward:
         self._group, self._saved, self._adapters = group, saved, adapters
         self._grads = [grads[i].contiguous() for i in group.order]
         weights = _matrices(group, saved) if input_needs else []
-        self.d_input, self._d_reduced = operators.backward(group.backend, saved[-1], self._grads, weights, adapters)
+        self.d_input, self._d_reduced = operators.backward(
+            group.backend, saved[-1], self._grads, weights, adapters, group.scalings
+        )
 
     def parameter_gradients(self, input: Tensor | None, needs: Sequence[bool]) -> list[Tensor | None]:
         """One for each of the group's tensors. `input` is needed if it `saves_input`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rooftile.matmul import dense
 from rooftile.ops.dispatch import LORA
-from rooftile.ops.lora import launches
+from rooftile.ops.lora import launches, products
 from rooftile.ops.lora import torch as in_pytorch
 from rooftile.ops.lora.launches import Adapters, Sums
 from rooftile.runtime import operators
@@ -21,7 +21,7 @@ def _unfilled_reduced(like: Tensor, adapters: Adapters, dtype: torch.dtype) -> T
 
 
 def _allocate_outputs(_: Backend, input: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
-    return [input.new_empty(*input.shape[:-1], w.shape[0]) for w in weights], _unfilled_reduced(input, *rest[1:])
+    return [input.new_empty(*input.shape[:-1], w.shape[0]) for w in weights], _unfilled_reduced(input, *rest[1:3])
 
 
 @operators.define("lora_forward", _allocate_outputs)
@@ -32,19 +32,23 @@ def forward(
     biases: list[Tensor | None],
     adapters: Adapters,
     dtype: torch.dtype,
+    scalings: list[str],
 ) -> tuple[list[Tensor], Tensor]:
     """The outputs, and what the adapters have reduced the input to, in `dtype`.
 
     Each layer's own product is formed apart, so that a B of zeros leaves it the same to the bit.
     """
-    outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    if any(scalings):
+        outputs = products.outputs(backend, input, weights, biases, scalings)
+    else:
+        outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     reduced = _unfilled_reduced(input, adapters, dtype)
     _update(backend, reduced, input, outputs, adapters, False)
     return outputs, reduced
 
 
 def _allocate_gradients(
-    _: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
+    _: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], *rest: Any
 ) -> tuple[Tensor | None, Tensor]:
     d_input = grads[0].new_empty(*grads[0].shape[:-1], weights[0].shape[1]) if weights else None
     return d_input, torch.empty_like(reduced)
@@ -52,10 +56,19 @@ def _allocate_gradients(
 
 @operators.define("lora_backward", _allocate_gradients)
 def backward(
-    backend: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
+    backend: Backend,
+    reduced: Tensor,
+    grads: list[Tensor],
+    weights: list[Tensor],
+    adapters: Adapters,
+    scalings: list[str],
 ) -> tuple[Tensor | None, Tensor]:
     """The gradients of the input, unless there are no `weights`, and of what it was reduced to."""
-    d_input, d_reduced = dense.input_gradient(grads, weights) if weights else None, torch.empty_like(reduced)
+    d_input, d_reduced = None, torch.empty_like(reduced)
+    if weights and any(scalings):
+        d_input = products.input_gradient(backend, grads, weights, scalings)
+    elif weights:
+        d_input = dense.input_gradient(grads, weights)
     _update(backend, d_reduced, d_input, grads, adapters, True)
     return d_input, d_reduced
 

@@ -1,0 +1,138 @@
+"""The linear layers inside a model's layers, in FP8. Each keeps its class and its parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Linear, Module
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, forwards
+from rooftile.integrations.transformers.experts import is_experts
+from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
+from rooftile.matmul import dense, scaled
+from rooftile.ops import dispatch
+from rooftile.ops.fp8.linear import QuantizedInput, multiply
+from rooftile.ops.fp8.scaling import Fp8Recipe, Scaling, checked, scaling
+from rooftile.runtime import library
+from rooftile.runtime.devices import device_name, fp8_formats
+
+#: A token's matmuls grow with inputs x outputs, and its casts with inputs + outputs. At an H200's rates, FP8 saves
+#: more than it costs from about this ratio on.
+BREAK_EVEN = 400
+
+
+class _SharedInput:
+    """Layers that are called one after another on one tensor, as q, k and v are, cast and save it once."""
+
+    def __init__(self) -> None:
+        self.source: Tensor | None = None
+        self.quantized: QuantizedInput | None = None
+
+
+class Fp8Patch(forwards.Patch):
+    def __init__(self, recipe: Fp8Recipe, shared: _SharedInput | None, first: bool, last: bool) -> None:
+        super().__init__()
+        self.recipe, self.shared, self.first, self.last = recipe, shared, first, last
+        self.note = f"fp8_linear, with a scale for each {recipe.scaling}"
+
+    def obstacle(self, layer: Any) -> str | None:
+        return None if forwards.plain_parameters(layer) else "its weight is sharded, or its code has changed"
+
+    def scaling_for(self, input: Tensor) -> Scaling:
+        return scaling(self.recipe, dispatch.select("fp8_linear", input), input.device)
+
+    def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.applies(layer):
+            return self.original(layer)(*args, **kwargs)
+        (x,), weight = (*args, *kwargs.values()), layer.weight
+        if not _suits(x, weight):
+            self.activity.fell_back("its input is not a plain tensor of its weight's width, dtype and device")
+            return self.original(layer)(x)
+        self.activity.ran("fp8_linear")
+        recipe = self.scaling_for(x)
+        # A compiler merges equal casts by itself.
+        quantized = None if torch.compiler.is_compiling() else self._shared_cast(layer, x, recipe)
+        return multiply(x, weight, layer.bias, recipe, quantized)
+
+    def _shared_cast(self, layer: Any, x: Tensor, recipe: Scaling) -> QuantizedInput | None:
+        shared = self.shared
+        if shared is None:
+            return None
+        source, found, shared.source, shared.quantized = shared.source, shared.quantized, None, None
+        # A hook could change the tensor in place.
+        if _compat.has_hooks(layer):
+            return None
+        trains = library.needs_gradients(layer.weight)[0]
+        if self.first or source is not x or found is None or (trains and found[1].data is None):
+            found = recipe.operands(dense.as_rows(x.detach()), True, trains)
+        if not self.last:
+            shared.source, shared.quantized = x, found
+        return found
+
+
+def active(layer: Module) -> Fp8Patch | None:
+    """The layer's patch, if a call would now run in FP8. Blocks that do a layer's work themselves must ask."""
+    return forwards.find(layer, Fp8Patch) if "forward" in layer.__dict__ and layer.training else None
+
+
+def requested(fp8: object, model: Module) -> Fp8Recipe | None:
+    """What `patch`'s argument stands for."""
+    if fp8 is False or fp8 is None:
+        return None
+    recipe = Fp8Recipe() if fp8 is True else checked("fp8", fp8)
+    for device in {parameter.device for parameter in model.parameters()}:
+        if not fp8_formats(device):
+            raise ValueError(f"fp8 needs a device that has FP8, and {device_name(device)} has none")
+    return recipe
+
+
+def _suits(x: Any, weight: Tensor) -> bool:
+    if type(x) is not Tensor or x.shape[-1:] != weight.shape[1:] or x.device != weight.device:
+        return False
+    return x.is_floating_point() and library.autocast_dtype(x) == library.autocast_dtype(weight)
+
+
+def _why_not_worth_it(layer: Any) -> str | None:
+    if type(layer) is not Linear or forwards.beneath_patches(layer) is not None:
+        return "it is not a plain Linear"
+    outputs, inputs = layer.weight.shape
+    if outputs * inputs <= BREAK_EVEN * (outputs + inputs):
+        return "it is too small to gain"
+    if outputs % scaled.MULTIPLE or inputs % scaled.MULTIPLE:
+        return f"its sizes are not multiples of {scaled.MULTIPLE}"
+    return None
+
+
+def _require_a_place_for_fp8(layer: Module, holders: list[Any], recipe: Fp8Recipe) -> None:
+    if any("base_layer" in _compat.children(x) and x.get_base_layer() is not layer for x in holders):
+        raise Unsuited("it is part of an adapter")
+    heads = [x.get_output_embeddings() for x in holders if hasattr(type(x), "get_output_embeddings")]
+    if any(head is layer or head in holders for head in heads):
+        if not recipe.head:
+            raise Unsuited("it is the head")
+        return
+    kinds = {name for x in holders for name in getattr(type(x), "_no_split_modules", None) or ()}
+    if not any(kind.__name__ in kinds for x in holders for kind in type(x).__mro__):
+        raise Unsuited("it lies outside the model's layers")
+    owner = next(x for x in reversed(holders) if "base_layer" not in _compat.children(x))
+    beside_experts = any(name == "experts" or is_experts(x) for name, x in owner.named_children())
+    if beside_experts or type(owner).__name__.endswith(("Router", "Gate", "Gating")):
+        raise Unsuited("it routes tokens to experts")
+
+
+def _probe(layer: Module, request: Request) -> Fp8Patch:
+    recipe, holders = request.fp8, request.holders_of(layer)
+    assert recipe is not None
+    _require_a_place_for_fp8(layer, holders, recipe)
+    if reason := _why_not_worth_it(layer):
+        raise Unsuited(reason)
+    children, (_, names) = _compat.children(holders[-1]), closures.called_on_input(type(holders[-1]).forward)
+    siblings = [children[name] for name in names if name in children and not _why_not_worth_it(children[name])]
+    if len(siblings) < 2 or layer not in siblings:
+        return Fp8Patch(recipe, None, True, True)
+    shared = next((patch.shared for x in siblings if (patch := forwards.find(x, Fp8Patch))), _SharedInput())
+    return Fp8Patch(recipe, shared, layer is siblings[0], layer is siblings[-1])
+
+
+RULE = Rule("fp8", lambda module: isinstance(module, Linear), _probe)

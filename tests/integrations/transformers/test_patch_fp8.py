@@ -1,0 +1,212 @@
+"""`patch(fp8=...)`. Its oracle is the same model with `Fp8Linear` put in by hand."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+from harness import DEVICE, equal, errors, tensor
+from models import batch, loaded, patched, results, same, tiny, with_experts
+from torch.utils.checkpoint import checkpoint
+
+import rooftile
+from rooftile import Fp8Recipe
+from rooftile.integrations.transformers import fp8
+from rooftile.ops.fp8 import scaling
+from rooftile.runtime.devices import fp8_formats
+
+pytestmark = pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
+RECIPES = [Fp8Recipe(), Fp8Recipe("row"), Fp8Recipe("row", "bf16")]
+LINEARS = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+
+
+@pytest.fixture(autouse=True)
+def _any_size_gains(monkeypatch):
+    monkeypatch.setattr(fp8, "BREAK_EVEN", 0)
+
+
+def by_hand(model, recipe="tensor", names=LINEARS):
+    for layer in model.model.layers:
+        for name in names:
+            layer.set_submodule(name, rooftile.nn.Fp8Linear.from_linear(layer.get_submodule(name), recipe=recipe))
+    return model
+
+
+def notes(entries):
+    return {entry.name.removeprefix("model.layers.0."): entry.note for entry in entries if entry.part == "fp8"}
+
+
+def near(found, plain):
+    """FP8 has run, and has moved each gradient by no more than its rounding does."""
+    gaps = errors(found, plain)
+    assert gaps.pop("loss") < 0.02
+    assert 0.01 < max(gaps.values()) < 0.3, gaps
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_loss_and_gradients(recipe, recompute, backend, tmp_path):
+    model = loaded(tmp_path, attention_bias=False, mlp_bias=True, num_hidden_layers=1).train()
+    plain, state = results(copy.deepcopy(model)), model.state_dict(keep_vars=True)
+    expected = results(patched(by_hand(copy.deepcopy(model), recipe)))
+    report = rooftile.patch(model, fp8=recipe, recompute_activation=recompute)
+    same(found := results(model), expected)
+    near(found, plain)
+    assert notes(report.ran) == dict.fromkeys(LINEARS, "fp8_linear") and not report.fell_back
+    assert notes(report.skipped) == {"lm_head": "it is the head"}
+    assert all(x is state[name] for name, x in model.state_dict(keep_vars=True).items())
+
+
+def test_a_padded_batch_of_any_token_count():
+    mask = tensor([[1] * 7, [1] * 4 + [0] * 3])
+    padded = {"attention_mask": mask, "labels": batch()["labels"].where(mask == 1, -100)}
+    report = rooftile.patch(model := tiny(), fp8=True)
+    same(results(model, **padded), results(patched(by_hand(tiny())), **padded))
+    assert "unpad" in {entry.part for entry in report.ran}
+
+
+def test_which_layers_gain(monkeypatch):
+    monkeypatch.undo()
+    sizes = {"hidden_size": 1024, "head_dim": 128, "num_attention_heads": 8, "intermediate_size": 2056}
+    report = rooftile.patch(tiny(**sizes, num_hidden_layers=1), fp8="row")
+    assert notes(report.patched) == dict.fromkeys(LINEARS[:4:3], "fp8_linear, with a scale for each row")
+    assert notes(report.skipped)["self_attn.k_proj"] == "it is too small to gain"
+    assert notes(report.skipped)["mlp.up_proj"] == "its sizes are not multiples of 16"
+
+
+def test_routers_stay_in_16_bits():
+    model = with_experts("Qwen2Moe", num_hidden_layers=1, shared_expert_intermediate_size=16)
+    report = rooftile.patch(model, fp8=True)
+    assert notes(report.skipped)["mlp.shared_expert_gate"] == "it routes tokens to experts"
+    assert "mlp.shared_expert.up_proj" in notes(report.patched)
+
+
+def test_an_input_is_cast_once_and_no_weight_is_saved_in_fp8(monkeypatch):
+    model, casts, saved, real = patched(tiny(num_hidden_layers=1), fp8=True), [], [], scaling.quantize
+    monkeypatch.setattr(scaling, "quantize", lambda *args: casts.append(args[1].shape) or real(*args))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model(**batch())
+    assert [width for tokens, width in casts if tokens == 14] == [32, 32, 32, 48]
+    in_fp8 = {x.data_ptr(): x.numel() for x in saved if x.dtype in fp8_formats(DEVICE)}
+    assert sum(in_fp8.values()) == 16 * (32 + 32 + 32 + 48)
+
+
+@pytest.mark.parametrize("frozen", ["q_proj", "v_proj"])
+def test_siblings_of_which_one_is_frozen(frozen):
+    models = patched(tiny(), fp8=True), patched(by_hand(tiny()))
+    for model in models:
+        model.model.layers[0].self_attn.get_submodule(frozen).requires_grad_(False)
+    same(*map(results, models))
+
+
+def test_a_hook_that_changes_the_shared_input_in_place():
+    models = patched(tiny(), fp8=True), patched(by_hand(tiny()))
+    for model in models:
+        model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _, args: args[0].mul_(2))
+    with torch.no_grad():
+        equal(*(model(batch()["input_ids"], use_cache=False).logits for model in models))
+
+
+def test_a_weight_is_never_stale():
+    layer = patched(tiny(hidden_size=16, intermediate_size=16), fp8=True).model.layers[0].mlp.down_proj
+    layer.weight.data.fill_(0.25)
+    x = torch.ones(3, 16, device=DEVICE, requires_grad=True)
+    for expected in 4, 8:
+        for y in [checkpoint(layer, x, use_reentrant=False) for _ in range(2)]:
+            found = torch.cat([y, *torch.autograd.grad(y.sum(), x)])
+            torch.testing.assert_close(found, torch.full_like(found, expected))
+        layer.weight.data.mul_(2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_accumulation(reentrant):
+    model = patched(tiny(), fp8=True)
+    expected = {name: 2 * x for name, x in results(model).items() if name != "loss"}
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.zero_grad()
+    for _ in range(2):
+        model(**batch()).loss.backward()
+    same({name: p.grad for name, p in model.named_parameters()}, expected)
+
+
+def test_autocast():
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        same(results(patched(tiny(), fp8=True)), results(patched(by_hand(tiny()))))
+
+
+@pytest.mark.parametrize("recipe", [RECIPES[0], pytest.param(RECIPES[2], marks=pytest.mark.slow)], ids=str)
+def test_compiled_layers(recipe):
+    model = patched(tiny(), fp8=recipe)
+    expected = results(model)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    same(results(model), expected)
+
+
+def adapted(model, targets="all-linear"):
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=targets, init_lora_weights=False))
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "row"])
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_under_adapters(recipe, patch_first, backend):
+    def one_layer():
+        return tiny(num_hidden_layers=1)
+
+    model = one_layer() if patch_first else adapted(one_layer())
+    report = rooftile.patch(model, fp8=recipe)
+    found = results(adapted(model) if patch_first else model)
+    same(found, results(patched(adapted(by_hand(one_layer(), recipe)), lora=False)))
+    near(found, results(adapted(one_layer())))
+    assert len(notes(report.ran)) == len(notes(report.patched)) == 7 and not report.fell_back
+    assert "lora_linear" in {entry.note for entry in report.ran}
+
+
+@pytest.mark.slow
+def test_compiled_adapters_beside_a_layer_that_is_too_small(monkeypatch):
+    monkeypatch.setattr(fp8, "BREAK_EVEN", 12)
+    names = [name for name in LINEARS if name[-6] not in "kv"]
+    model = patched(adapted(tiny()), fp8=True)
+    for layer in model.get_base_model().model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    same(results(model), results(patched(adapted(by_hand(tiny(), names=names)), lora=False)))
+
+
+def test_the_head():
+    model, twin = tiny(vocab_size=64).eval(), by_hand(tiny(vocab_size=64))
+    twin.lm_head = rooftile.nn.Fp8Linear.from_linear(twin.lm_head)
+    report = rooftile.patch(model, fp8=Fp8Recipe(head=True))
+    with pytest.warns(UserWarning, match="the head is in FP8"):
+        same(results(model.train()), results(patched(twin, head=False)))
+    assert notes(report.ran)["lm_head"] == "fp8_linear"
+
+
+def test_evaluation_copies_and_unpatching():
+    model, plain = patched(tiny(), fp8=True), tiny()
+    expected = results(model)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        same(results(twin), expected)
+    equal(model.eval()(**batch()).logits, plain.eval()(**batch()).logits)
+    rooftile.unpatch(model)
+    same(results(model.train()), results(plain.train()))
+
+
+def test_an_overflow_reaches_the_gradients():
+    model = patched(tiny(), fp8=True)
+    model.model.layers[1].mlp.register_full_backward_pre_hook(lambda _, grads: (grads[0].abs().add(1) / 0,))
+    assert not results(model)["model.layers.1.mlp.down_proj.weight"].isfinite().any()
+
+
+def test_a_bad_request_leaves_the_last_patch(monkeypatch):
+    model = patched(tiny(), fp8=True)
+    expected = results(model)
+    with pytest.raises(ValueError, match="fp8 must be 'tensor', 'row' or an Fp8Recipe, got 'block'"):
+        rooftile.patch(model, fp8="block")
+    with pytest.raises(ValueError, match="weight_gradient must be"):
+        rooftile.patch(model, fp8=Fp8Recipe(weight_gradient="fp16"))
+    with monkeypatch.context() as context, pytest.raises(ValueError, match="fp8 needs a device that has FP8"):
+        context.setenv("ROOFTILE_PROFILE", "sm80")
+        rooftile.patch(model, fp8=True)
+    same(results(model), expected)
