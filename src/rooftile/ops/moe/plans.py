@@ -39,7 +39,7 @@ TUNING = Tuning(
         "sm90": Tiles(
             multiply=ProductTile(128, 256, 64, 8, 4, per_core=1),
             activate=ProductTile(128, 256, 64, 8, 4, per_core=1),
-            outer_products=ProductTile(128, 128, 64, 8, 3, registers=128),
+            outer_products=ProductTile(128, 128, 64, 4, 3),
         ),
     }
 )
