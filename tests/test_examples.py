@@ -30,3 +30,13 @@ def test_fp8_follows_bf16():
     curve = list(runpy.run_path(str(EXAMPLES / "fp8.py"))["compare"](400))
     assert all(0 < abs(fp8 / plain - 1) < 0.03 for _, plain, fp8 in curve), curve
     assert curve[-1][2] < curve[0][2] / 2
+
+
+def test_dpo_learns_the_preference():
+    (first, _), *_, (last, accuracy) = runpy.run_path(str(EXAMPLES / "dpo.py"))["train"](12)
+    assert first == pytest.approx(0.6931, abs=1e-3) and last < first / 2 and accuracy == 1
+
+
+def test_distillation_nears_the_teacher():
+    first, *_, last = runpy.run_path(str(EXAMPLES / "distillation.py"))["train"](30)
+    assert last < first / 2

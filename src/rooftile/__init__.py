@@ -2,12 +2,15 @@
 
 from rooftile import nn
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
-from rooftile.integrations.trl import patch_trl, unpatch_trl
+from rooftile.integrations.trl.hooks import patch_trl, unpatch_trl
 from rooftile.ops.attention.op import attention
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.dispatch import backend_for
+from rooftile.ops.divergence.linear import linear_divergence
+from rooftile.ops.divergence.op import divergence
+from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import Fp8Tensor, amax, quantize_fp8
 from rooftile.ops.fp8.scaling import Fp8Recipe
@@ -24,6 +27,7 @@ from rooftile.ops.moe.linear import grouped_linear
 from rooftile.ops.moe.op import moe
 from rooftile.ops.neighborhood.op import neighborhood_attention
 from rooftile.ops.norm.op import add_rms_norm, dyt, poly_norm, rms_norm
+from rooftile.ops.preference.op import PreferenceResult, preference_loss
 from rooftile.ops.rope.op import rope
 from rooftile.ops.softmax.op import log_softmax, softmax
 from rooftile.ops.softmax.override import override_torch
@@ -34,23 +38,27 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CrossEntropyResult",
+    "DivergenceResult",
     "ExpertActivation",
     "Fp8Recipe",
     "Fp8Tensor",
     "GRPOResult",
     "LogprobsResult",
     "PatchReport",
+    "PreferenceResult",
     "add_rms_norm",
     "amax",
     "attention",
     "backend_for",
     "cross_entropy",
+    "divergence",
     "dyt",
     "fp8_linear",
     "geglu",
     "grouped_linear",
     "grpo_loss",
     "linear_cross_entropy",
+    "linear_divergence",
     "linear_grpo_loss",
     "linear_token_logprobs",
     "log_softmax",
@@ -62,6 +70,7 @@ __all__ = [
     "patch",
     "patch_trl",
     "poly_norm",
+    "preference_loss",
     "quantize_fp8",
     "rms_norm",
     "rope",

@@ -8,6 +8,9 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.divergence.linear import linear_divergence
+from rooftile.ops.divergence.op import divergence
+from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.ops.fp8 import scaling
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.glu.op import swiglu
@@ -207,6 +210,37 @@ class GRPOLoss(_Loss):
         self, logits: Tensor, tokens: Tensor, advantages: Tensor, mask: Tensor | None = None, **options: Any
     ) -> GRPOResult:
         return grpo_loss(logits, tokens, advantages, mask, **{**self.options, **options})
+
+
+class DivergenceLoss(_Loss):
+    """`divergence` with its keywords bound."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(divergence, options)
+
+    def forward(
+        self, student_logits: Tensor, teacher_logits: Tensor, mask: Tensor | None = None, **options: Any
+    ) -> Tensor | DivergenceResult:
+        return divergence(student_logits, teacher_logits, mask, **{**self.options, **options})
+
+
+class LinearDivergenceLoss(_Loss):
+    """`linear_divergence` with its keywords bound."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(linear_divergence, options)
+
+    def forward(
+        self,
+        student_hidden: Tensor,
+        student_weight: Tensor,
+        teacher_hidden: Tensor,
+        teacher_weight: Tensor,
+        mask: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor | DivergenceResult:
+        heads = student_hidden, student_weight, teacher_hidden, teacher_weight
+        return linear_divergence(*heads, mask, **{**self.options, **options})
 
 
 class TVDLoss(_Loss):

@@ -19,6 +19,7 @@ SHAPES = {
     "linear_grpo_loss": (3, 2, 16, 40),
     "fp8_linear": (32, 48, 32),
     "lora_linear": (6, 24, 40, 4),
+    "linear_divergence": (6, 16, 24, 40),
     "moe": (6, 16, 8, 4, 2),
     "grouped_linear": (12, 16, 8, 3),
     "attention": (2, 2, 1, 12, 8),

@@ -78,7 +78,9 @@ def run_peer(monkeypatch):
 
 @pytest.mark.parametrize("job", jobs.JOBS)
 @pytest.mark.thin
-def test_each_job_is_checked_and_timed(job):
+def test_each_job_is_checked_and_timed(job, monkeypatch):
+    # So small a model has no layer that gains from FP8.
+    monkeypatch.setattr("rooftile.integrations.transformers.fp8.BREAK_EVEN", 0)
     # Triton's interpreter is too slow for so many steps.
     row = run(tiny(job), "rooftile-torch" if DEVICE.type == "cpu" else "rooftile-triton")
     assert (row.status, row.reason) == ("ok", "")

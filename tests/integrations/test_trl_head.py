@@ -1,5 +1,6 @@
 """Our head in the place of TRL's function. These need no trainer, and so no `datasets`."""
 
+import inspect
 import itertools
 from types import SimpleNamespace
 
@@ -8,20 +9,20 @@ import torch
 from harness import DEVICE, equal, error, randn
 
 import rooftile
-from rooftile.integrations import trl as hook
+from rooftile.integrations.trl import hooks
 
-original = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
+HEAD = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
+DIVERGENCE = pytest.importorskip("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
+original, original_divergence = SimpleNamespace(apply=HEAD.apply), DIVERGENCE.apply
 pytestmark = pytest.mark.usefixtures("backend")
 OPTIONAL = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 
 
-@pytest.fixture
-def utils(monkeypatch):
-    """Stands for the module that holds TRL's function."""
-    module = SimpleNamespace(_ChunkedLogProbFunction=original)
-    monkeypatch.setattr(hook, "import_module", lambda name: module)
+@pytest.fixture(autouse=True)
+def _hooked():
     rooftile.patch_trl()
-    return module
+    yield
+    rooftile.unpatch_trl()
 
 
 def run(function, hidden, weight, tokens, outputs=(), bias=None, scored=None):
@@ -34,33 +35,77 @@ def exactly(hidden, weight, bias, tokens):
     return log_p.gather(1, tokens[:, None])[:, 0], -(log_p.exp() * log_p).sum(1)
 
 
-def test_every_output_equals_trls(utils, monkeypatch):
+def test_every_output_equals_trls(monkeypatch):
     hidden, weight = randn(9, 8), randn(20, 8)
     tokens = (hidden @ weight.T).argmax(1).where(torch.arange(9, device=DEVICE) < 5, 0)
     expected = [run(original, hidden, weight, tokens, outputs) for outputs in [(), OPTIONAL, OPTIONAL[1::2]]]
-    monkeypatch.setattr(utils._ChunkedLogProbFunction, "original", None)
-    found = [run(utils._ChunkedLogProbFunction, hidden, weight, tokens, x) for x in [(), OPTIONAL, OPTIONAL[1::2]]]
+    monkeypatch.setattr(HEAD.apply, "original", None)
+    found = [run(HEAD, hidden, weight, tokens, x) for x in [(), OPTIONAL, OPTIONAL[1::2]]]
     torch.testing.assert_close(found, expected)
 
 
-def test_what_is_passed_on_and_unpatching(utils):
+def test_what_is_passed_on_and_unpatching():
     hidden, weight, tokens = randn(3, 8), randn(20, 8), torch.arange(3, device=DEVICE)
     rooftile.patch_trl()
-    equal(*(run(f, hidden, weight, tokens, scored=tokens[:, None]) for f in (utils._ChunkedLogProbFunction, original)))
+    with pytest.warns(UserWarning, match="TRL runs its own head, because the call has a sampling mask") as caught:
+        for _ in range(2):
+            equal(*(run(f, hidden, weight, tokens, scored=tokens[:, None]) for f in (HEAD, original)))
+    assert sum("rooftile" in str(warning.message) for warning in caught) == 1
     rooftile.unpatch_trl()
-    assert utils._ChunkedLogProbFunction is original
+    assert (HEAD.apply, DIVERGENCE.apply) == (original.apply, original_divergence)
 
 
-def test_a_policy_and_an_equal_reference_agree_to_the_bit(utils, profile):
+@pytest.mark.parametrize("beta", [0.0, 0.4, 1.0])
+def test_the_divergence_equals_trls(beta, monkeypatch):
+    monkeypatch.setattr(DIVERGENCE.apply, "original", None)
+    student, teacher = ([randn(9, width), randn(20, width), randn(20)] for width in (8, 12))
+    sources, upstream, found = [x.requires_grad_() for x in student], randn(9), []
+    for function in DIVERGENCE.apply, original_divergence:
+        losses, entropies = function(*student, *teacher, beta, 1.5, 1.0, None, 1.0, None)
+        found.append([losses, entropies, *torch.autograd.grad(losses, sources, upstream)])
+    torch.testing.assert_close(*found)
+
+
+def with_another_argument(ctx, hidden, weight, bias, targets, temperature, chunk_size, top_k):
+    raise NotImplementedError
+
+
+def at_another_temperature(ctx, *args, real=HEAD.forward):
+    return real(ctx, *args[:4], 1.0, *args[5:])
+
+
+at_another_temperature.__signature__ = inspect.signature(HEAD.forward)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [(with_another_argument, "takes other arguments"), (at_another_temperature, "other results")],
+)
+def test_a_trl_that_differs_is_refused(forward, message, monkeypatch):
+    rooftile.unpatch_trl()
+    monkeypatch.setattr(HEAD, "forward", staticmethod(forward))
+    with pytest.raises(RuntimeError, match=message):
+        rooftile.patch_trl()
+    assert (HEAD.apply, DIVERGENCE.apply) == (original.apply, original_divergence)
+
+
+def test_without_trl(monkeypatch):
+    monkeypatch.setattr(hooks._compat, "TRL_HEAD", ("trl.absent", "Function"))
+    with pytest.raises(RuntimeError, match="patch_trl needs TRL"):
+        rooftile.patch_trl()
+    monkeypatch.undo()
+
+
+def test_a_policy_and_an_equal_reference_agree_to_the_bit(profile):
     profile("sm90")
     tokens, classes, width = (5, 320, 64) if DEVICE.type == "cpu" else (5000, 151936, 896)
     hidden, weight = randn(tokens, width, dtype=torch.bfloat16), randn(classes, width, dtype=torch.bfloat16, scale=0.2)
     labels = torch.randint(classes, (tokens,), device=DEVICE)
     with torch.no_grad():
-        reference = run(utils._ChunkedLogProbFunction, hidden, weight, labels)[0]
+        reference = run(HEAD, hidden, weight, labels)[0]
     for outputs, trains in itertools.product([(), OPTIONAL[:1], OPTIONAL[2:], OPTIONAL], [False, True]):
         operands = hidden.requires_grad_(), weight.requires_grad_(trains), labels
-        equal(run(utils._ChunkedLogProbFunction, *operands, outputs)[0].detach(), reference)
+        equal(run(HEAD, *operands, outputs)[0].detach(), reference)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +113,7 @@ def test_a_policy_and_an_equal_reference_agree_to_the_bit(utils, profile):
     [("fff", True), ("bff", True), ("bbf", False), ("bfb", False), ("fff", False)],
     ids=["autocast", "bf16 hidden", "fp32 bias", "fp32 head", "fp32"],
 )
-def test_gradients_keep_their_parameters_precision(dtypes, autocast, utils):
+def test_gradients_keep_their_parameters_precision(dtypes, autocast):
     kinds = [{"f": torch.float32, "b": torch.bfloat16}[letter] for letter in dtypes]
     operands = [
         randn(*shape, dtype=kind, scale=0.5) for shape, kind in zip([(33, 16), (200, 16), (200,)], kinds, strict=True)
@@ -81,7 +126,7 @@ def test_gradients_keep_their_parameters_precision(dtypes, autocast, utils):
             outputs = function(*operands)[:2]
         return torch.autograd.grad(outputs, operands, [g.to(outputs[0].dtype) for g in upstream])
 
-    ours = gradients(lambda h, w, b: run(utils._ChunkedLogProbFunction, h, w, tokens, OPTIONAL, b), operands)
+    ours = gradients(lambda h, w, b: run(HEAD, h, w, tokens, OPTIONAL, b), operands)
     exact = gradients(lambda *x: exactly(*x, tokens), [x.double() for x in operands])
     narrow = autocast or kinds[0] == torch.bfloat16
     plain = gradients(lambda *x: exactly(*(y.bfloat16() if narrow else y for y in x), tokens), operands)

@@ -21,6 +21,8 @@ ct = pytest.importorskip("cuda.tile")
 tile_interpreter = pytest.importorskip("tile_interpreter")
 
 WITHOUT = {
+    "divergence",
+    "linear_divergence",
     "rope",
     "attention",
     "neighborhood_attention",

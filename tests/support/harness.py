@@ -74,6 +74,7 @@ def poisoned():
 def leaves(inputs, frozen=()):
     """The same memory, as fresh leaves. Some inputs never get a gradient."""
     frozen = (*frozen, "cos", "sin", "advantages", "old_logprobs", "ref_logprobs", "vllm_is_ratio")
+    frozen += "teacher_logits", "teacher_hidden", "teacher_weight", "teacher_bias"
     return {name: x.detach().requires_grad_(x.is_floating_point() and name not in frozen) for name, x in inputs.items()}
 
 

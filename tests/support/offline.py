@@ -92,6 +92,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
 def with_every_option(width, dtype):
     options = {"label_smoothing": 0.1, "softcap": 30.0, "logit_scale": 0.5, "z_loss": 1e-4, "return_stats": True}
     differentiate(partial(rooftile.cross_entropy, weight=randn(width), **options), specs.logits((4,), width, dtype))
+    for beta in 0.8, 1.0:
+        capped = {"student_softcap": 30.0, "teacher_softcap": 30.0, "labels": specs.labels((4,), width)}
+        differentiate(partial(rooftile.divergence, beta=beta, **capped), specs.two_logits((4,), width, dtype))
     for loss_type in "dapo", "cispo", "vespo":
         inputs = specs.completions(specs.logits, (2, 3), 128, dtype) | {"vllm_is_ratio": randn(2, 3)}
         differentiate(partial(rooftile.grpo_loss, loss_type=loss_type, beta=0.1), inputs)

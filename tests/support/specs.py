@@ -12,6 +12,7 @@ from harness import DEVICE, labels, randn
 import rooftile
 from rooftile.ops.attention import reference as attention
 from rooftile.ops.cross_entropy import reference as cross_entropy
+from rooftile.ops.divergence import reference as divergence
 from rooftile.ops.glu import reference as glu
 from rooftile.ops.grpo import reference as grpo
 from rooftile.ops.logprobs import reference as logprobs
@@ -105,6 +106,19 @@ def labelled_distributions(rows, classes, dtype):
     return distributions(rows, classes, dtype) | {"labels": labels(rows, classes)}
 
 
+def two_logits(rows, classes, dtype):
+    sides = {f"{side}_logits": randn(*rows, classes, dtype=dtype, scale=2) for side in ("student", "teacher")}
+    return sides | {"mask": labels(rows, classes) != -100}
+
+
+def two_heads(rows, classes, dtype):
+    inputs = {}
+    for side, hidden in ("student", 24), ("teacher", 40):
+        own = head(rows, classes, dtype, hidden)
+        inputs |= {f"{side}_hidden": own["input"], f"{side}_weight": own["linear_weight"]}
+    return inputs | {"labels": own["target"]}
+
+
 def sampled(source, rows, classes, dtype):
     names = {"input": "logits"} if source is logits else {}
     return {(names | {"target": "tokens"}).get(k, k): x for k, x in source(rows, classes, dtype).items()}
@@ -172,6 +186,8 @@ SPECS = {
     "linear_grpo_loss": spec(
         "linear_grpo_loss", grpo, partial(completions, head), loss_type="sapo", importance_sampling_level="sequence"
     ),
+    "divergence": spec("divergence", divergence, two_logits, beta=0.3, temperature=2.0, reduction="none"),
+    "linear_divergence": spec("linear_divergence", divergence, two_heads, alpha=0.2),
     "softmax": spec("softmax", softmax, named("input")),
     "log_softmax": spec("log_softmax", softmax, named("input")),
     "softmax-middle": spec("softmax", softmax, columns, dim=-2),

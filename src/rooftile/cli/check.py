@@ -17,6 +17,8 @@ _SHAPES = {
     "softmax": (*_ROWS, ((3, 301, 72), "dim-1")),
     "linear_cross_entropy": _HEAD,
     "linear_token_logprobs": _HEAD,
+    "divergence": (_ROWS[0], ((5, 40003), "jsd"), ((7, 3000), "reverse")),
+    "linear_divergence": (((67, 64, 96, 1024), "plain"), ((37, 40, 24, 9001), "jsd")),
     "grpo_loss": (((3, 9, 1024), "plain"), ((2, 3, 40003), "sequence")),
     "linear_grpo_loss": (((3, 9, 64, 1024), "plain"), ((2, 7, 40, 9001), "sequence")),
     "rope": (((2, 8, 2, 67, 64), "plain"), ((1, 3, 1, 37, 24), "plain")),

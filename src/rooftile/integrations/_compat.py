@@ -195,8 +195,9 @@ ZERO3_MARK = "ds_id"
 
 # TRL
 
-#: The autograd Function through which every trainer runs the head.
-TRL_HEAD_MODULE, TRL_HEAD = "trl.trainer.utils", "_ChunkedLogProbFunction"
+#: The autograd Functions through which the trainers run their heads.
+TRL_HEAD = "trl.kernels", "ChunkedLogProbFunction"
+TRL_DIVERGENCE = "trl.kernels.chunked_divergence", "ChunkedDivergenceFunction"
 
 # PEFT
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rooftile.ops.attention import plans as attention
 from rooftile.ops.cross_entropy import plans as cross_entropy
+from rooftile.ops.divergence import plans as divergence
 from rooftile.ops.fp8 import plans as fp8
 from rooftile.ops.glu import plans as glu
 from rooftile.ops.grpo import plans as grpo
@@ -39,6 +40,7 @@ def _family(folder: str, tuning: Tuning[T], *languages: Language) -> Family[T]:
 
 ATTENTION = _family("attention", attention.TUNING, "triton")
 CROSS_ENTROPY = _family("cross_entropy", cross_entropy.TUNING, "triton", "cutile")
+DIVERGENCE = _family("divergence", divergence.TUNING, "triton")
 FP8 = _family("fp8", fp8.TUNING, "triton")
 GLU = _family("glu", glu.TUNING, "triton", "cutile")
 GRPO = _family("grpo", grpo.TUNING, "triton", "cutile")
@@ -68,12 +70,14 @@ OPS = {
     "amax": Op(FP8),
     "attention": Op(ATTENTION, attention.obstacle),
     "cross_entropy": Op(CROSS_ENTROPY),
+    "divergence": Op(DIVERGENCE),
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),
     "geglu": Op(GLU),
     "grouped_linear": Op(MOE, attention.obstacle),
     "grpo_loss": Op(GRPO),
     "linear_cross_entropy": Op(CROSS_ENTROPY),
+    "linear_divergence": Op(DIVERGENCE),
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
     "log_softmax": Op(SOFTMAX),

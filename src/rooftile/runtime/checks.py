@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+MASKS = (torch.bool, *INTEGERS, *FLOATS)
 
 _FP32_MAX = torch.finfo(torch.float32).max
 # Within this and its inverse, a number and its reciprocal both fit fp32 with room to spare.

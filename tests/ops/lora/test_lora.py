@@ -52,7 +52,7 @@ def projection(tensors, name, dropout=0.0):
 
 
 def plainly(x, layer):
-    weight, bias, adapter, _ = layer
+    weight, bias, adapter = layer[:3]
     if adapter is None:
         return F.linear(x, weight, bias)
     return reference.lora_linear(x, weight, *adapter[:3], bias=bias)

@@ -14,7 +14,7 @@ from rooftile.runtime import checks
 from rooftile.runtime.library import compute_dtype, record
 
 # Kernels count columns in 32 bits.
-_MAX_CLASSES = 2**30
+MAX_CLASSES = 2**30
 
 
 @record
@@ -34,8 +34,8 @@ class CrossEntropyResult:
 def checked_targets(
     input: Tensor, classes: int, target: Tensor, weight: Tensor | None, options: Options, shard: vocabulary.Shard
 ) -> Targets:
-    if not (0 if shard.group else 1) <= classes <= _MAX_CLASSES:
-        raise ValueError(f"the logits must have 1 to {_MAX_CLASSES} classes, got {classes}")
+    if not (0 if shard.group else 1) <= classes <= MAX_CLASSES:
+        raise ValueError(f"the logits must have 1 to {MAX_CLASSES} classes, got {classes}")
     checks.tensor("target", target, checks.INTEGERS, shape=input.shape[:-1], device=input.device)
     if weight is not None:
         checks.tensor("weight", weight, shape=(classes,), device=input.device)

@@ -79,7 +79,7 @@ def _checked_rollouts(given: Rollouts, objective: Objective, like: Tensor, token
     if objective.beta and ref is None:
         raise ValueError(f"ref_logprobs must be a tensor when beta is not 0, got None with beta={objective.beta}")
     if mask is not None:
-        checks.tensor("mask", mask, (torch.bool, *checks.INTEGERS, *checks.FLOATS), shape=shape, device=like.device)
+        checks.tensor("mask", mask, checks.MASKS, shape=shape, device=like.device)
     advantages = per_token("advantages", advantages, True)
     old = None if old is None else per_token("old_logprobs", old)
     ref = None if ref is None else per_token("ref_logprobs", ref)

@@ -33,20 +33,24 @@ class Settings(NamedTuple):
     skip_ignored: bool = False
 
 
-def checked_layer(input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Layer:
-    """Autocast acts as on `F.linear`."""
-    checks.tensor("input", input, min_dims=1)
-    checks.tensor("linear_weight", linear_weight, device=input.device)
-    if linear_weight.dim() != 2 or linear_weight.shape[1] != input.shape[-1]:
-        needed = f"(classes, {input.shape[-1]})"
-        raise ValueError(f"linear_weight must have shape {needed}, got {tuple(linear_weight.shape)}")
-    input, linear_weight = library.autocast(input), library.autocast(linear_weight)
-    checks.tensor("linear_weight", linear_weight, (input.dtype,))
-    if linear_bias is not None:
-        checks.tensor("linear_bias", linear_bias, shape=linear_weight.shape[:1], device=input.device)
-        linear_bias = library.autocast(linear_bias)
-        checks.tensor("linear_bias", linear_bias, (input.dtype,))
-    return Layer(input.reshape(input.shape[:-1].numel(), input.shape[-1]), linear_weight, linear_bias)
+def checked_layer(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
+) -> Layer:
+    """Autocast acts as on `F.linear`. `names` are what the op calls the three."""
+    checks.tensor(names[0], input, min_dims=1)
+    checks.tensor(names[1], weight, device=input.device)
+    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+        raise ValueError(f"{names[1]} must have shape (classes, {input.shape[-1]}), got {tuple(weight.shape)}")
+    input, weight = library.autocast(input), library.autocast(weight)
+    checks.tensor(names[1], weight, (input.dtype,))
+    if bias is not None:
+        checks.tensor(names[2], bias, shape=weight.shape[:1], device=input.device)
+        bias = library.autocast(bias)
+        checks.tensor(names[2], bias, (input.dtype,))
+    return Layer(input.reshape(input.shape[:-1].numel(), input.shape[-1]), weight, bias)
 
 
 def with_adapter(layer: Layer, lora: Any, shard: Shard) -> Layer:

@@ -47,7 +47,10 @@ class Projection:
         cut = classes // _CLASS_ALIGN * _CLASS_ALIGN
         self._parts = [slice(cut, None), slice(cut)] if 0 < cut < classes else [slice(None)]
         self._row_stride = round_up(max(1, classes), _ROW_ALIGN)
-        row_bytes, limit = self._row_stride * settings.dtype.itemsize, settings.max_workspace_bytes
+        row_bytes, limit = (
+            self._row_stride * (settings.dtype.itemsize + form.bytes_beside),
+            settings.max_workspace_bytes,
+        )
         #: Each chunk's place among the visited tokens, in groups of coupled ones.
         self.groups = chunks.groups(lengths, form, row_bytes, limit, trains=any(needs[1:]))
         self.spans = [span for group in self.groups for span in group]
@@ -69,6 +72,14 @@ class Projection:
             dense.write(logits[:, part], hidden, self.weight[part].T, None if self.bias is None else self.bias[part])
             if self.expansion is not None:
                 dense.add(logits[:, part], chunk.reduced, self.expansion[part].T)
+        return logits
+
+    def project_beside(self, span: "Span", other: Layer) -> Tensor:
+        """Another head's logits for these tokens, over the same classes and in its own dtype."""
+        hidden = span.take(other.input)
+        logits = hidden.new_empty((len(hidden), self._row_stride))[:, : len(self.weight)]
+        for part in self._parts:
+            dense.write(logits[:, part], hidden, other.weight[part].T, None if other.bias is None else other.bias[part])
         return logits
 
     def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
@@ -153,10 +164,17 @@ class Chunk(Span):
         self.hidden = self._rows_of(projection.layer.input)
         #: A loss may set these. They scale the rows of the gradient that it returns, at no cost.
         self.row_factors: Tensor | None = None
+        self._beside: Tensor | None = None
 
     @cached_property
     def logits(self) -> Tensor:
         return self.projection.project(self)
+
+    def logits_beside(self, other: Layer) -> Tensor:
+        """Those of a second head, which gets no gradient. They are computed once."""
+        if self._beside is None:
+            self._beside = self.projection.project_beside(self, other)
+        return self._beside
 
     @cached_property
     def reduced(self) -> Tensor:

@@ -23,6 +23,8 @@ class Form(NamedTuple):
     differentiable: int = 1
     #: What a scalar output's sum is divided by.
     divisor: Tensor | None = None
+    #: The bytes that the loss holds beside each logit, which count towards the workspace.
+    bytes_beside: int = 0
 
 
 class Upstream(NamedTuple):

@@ -87,12 +87,15 @@ def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
     raise ValueError(f"tokens must have shape {tuple(x.shape[:-1])} or one position fewer, got {tuple(tokens.shape)}")
 
 
-def transforms(ignore_index: int, logit_scale: float, softcap: float | None, temperature: float) -> Options:
-    """Dividing capped logits is the same as dividing both their scale and their cap."""
+def transforms(
+    ignore_index: int, logit_scale: float, softcap: float | None, temperature: float, side: str = ""
+) -> Options:
+    """Dividing capped logits is the same as dividing both their scale and their cap. `side` begins their names."""
     temperature, cap = checks.divisor("temperature", temperature), None
     if softcap is not None:
-        cap = checks.divisor("softcap / temperature", checks.divisor("softcap", softcap) / temperature)
-    scale = checks.number("logit_scale / temperature", checks.number("logit_scale", logit_scale) / temperature)
+        cap = checks.divisor(f"{side}softcap / temperature", checks.divisor(f"{side}softcap", softcap) / temperature)
+    scale = checks.number(f"{side}logit_scale", logit_scale)
+    scale = checks.number(f"{side}logit_scale / temperature", scale / temperature)
     return Options(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
 
 

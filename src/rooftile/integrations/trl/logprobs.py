@@ -1,12 +1,11 @@
-"""TRL's trainers never call a model's loss. They share one private function for the head, which this replaces."""
+"""Tokens' log-probabilities from a head, with the statistics that TRL's trainers ask for."""
 
-from importlib import import_module, metadata
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
-from rooftile.integrations import _compat
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.arguments import checked_targets
 from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
@@ -18,56 +17,48 @@ from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Form, Upstream
 from rooftile.ops.logprobs.op import transforms
-from rooftile.runtime.checks import is_dtensor
 from rooftile.runtime.library import autocast_dtype
 
-_VERSION = "1.20."
-_OUTPUTS = {"log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"}
+_OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _Rows = tuple[Rows, Tensor | None, Tensor | None]
 
 
-def patch_trl() -> None:
-    """Make TRL's trainers, in this whole process, take log-probabilities from our fused head."""
-    try:
-        version = metadata.version("trl")
-    except metadata.PackageNotFoundError:
-        version = "none"
-    if not version.startswith(_VERSION):
-        raise RuntimeError(f"patch_trl needs TRL {_VERSION}x, got {version}: pip install 'trl=={_VERSION}*'")
-    utils = import_module(_compat.TRL_HEAD_MODULE)
-    current = getattr(utils, _compat.TRL_HEAD)
-    if not isinstance(current, _Head):
-        setattr(utils, _compat.TRL_HEAD, _Head(current))
+def compute(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None,
+    logit_scale: float,
+    outputs: tuple[str, ...],
+    support_ids: None,
+    score_ids: None,
+) -> tuple[Tensor | None, ...]:
+    backend = dispatch.select("linear_token_logprobs", hidden)
+    options = transforms(-100, logit_scale, final_logit_softcapping, temperature)
+    labels = checked_targets(hidden, len(weight), targets, None, options, Shard())
+    # A policy and an equal reference model must agree to the bit, whatever each is asked for and whichever trains.
+    # So every call runs the same kernel on the same chunks.
+    surprise = CrossEntropy(backend, labels, Extras(True, True), Reduction(), "entropy" in outputs)
+    settings = Settings(backend, autocast_dtype(hidden), PER_TOKEN_BYTES)
+    loss = _Statistics(surprise, "log_sum_sq_probs" in outputs, "mean_logits" in outputs)
+    losses, entropy, log_sum_sq, mean, predictions = head.apply(loss, Layer(hidden, weight, bias), settings)
+    is_top1 = predictions == targets if "is_top1" in outputs else None
+    return -losses, entropy if "entropy" in outputs else None, log_sum_sq, mean, is_top1, None
 
 
-def unpatch_trl() -> None:
-    utils = import_module(_compat.TRL_HEAD_MODULE)
-    current = getattr(utils, _compat.TRL_HEAD)
-    if isinstance(current, _Head):
-        setattr(utils, _compat.TRL_HEAD, current.original)
+def obstacle(*arguments: Any) -> str | None:
+    outputs, support_ids, score_ids = arguments[-3:]
+    if support_ids is not None or score_ids is not None:
+        return "the call has a sampling mask or scored ids"
+    unknown = sorted(set(outputs).difference(_OUTPUTS))
+    return f"the call asks for {', '.join(unknown)}" if unknown else None
 
 
-class _Head:
-    def __init__(self, original: Any) -> None:
-        self.original = original
-
-    def apply(self, *args: Any) -> Any:
-        hidden, weight, bias, tokens, temperature, _, softcap, logit_scale, outputs, *restrictions = args
-        # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
-        sharded = hasattr(weight, _compat.ZERO3_MARK) or is_dtensor(weight)
-        if sharded or any(x is not None for x in restrictions) or not set(outputs) <= _OUTPUTS:
-            return self.original.apply(*args)
-        backend = dispatch.select("linear_token_logprobs", hidden)
-        options = transforms(-100, logit_scale, softcap, temperature)
-        targets = checked_targets(hidden, len(weight), tokens, None, options, Shard())
-        # A policy and an equal reference model must agree to the bit, whatever each is asked for and whichever trains.
-        # So every call runs the same kernel on the same chunks.
-        surprise = CrossEntropy(backend, targets, Extras(True, True), Reduction(), "entropy" in outputs)
-        settings = Settings(backend, autocast_dtype(hidden), PER_TOKEN_BYTES)
-        loss = _Statistics(surprise, "log_sum_sq_probs" in outputs, "mean_logits" in outputs)
-        losses, entropy, log_sum_sq, mean, predictions = head.apply(loss, Layer(hidden, weight, bias), settings)
-        is_top1 = predictions == tokens if "is_top1" in outputs else None
-        return -losses, entropy if "entropy" in outputs else None, log_sum_sq, mean, is_top1, None
+def trial_arguments(sample: Callable[..., Tensor]) -> tuple[Any, ...]:
+    return sample(5, 8), sample(16, 8), sample(16), sample(5, 16).argmax(1), 0.7, 8, 9.0, 1.2, _OUTPUTS, None, None
 
 
 @head.chunk_loss("trl_statistics")

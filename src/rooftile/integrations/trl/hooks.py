@@ -1,0 +1,96 @@
+"""`patch_trl` and `unpatch_trl`. A function of TRL's is replaced only if ours gives its results on a small input."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.integrations import _compat
+from rooftile.integrations.trl import distillation, logprobs
+from rooftile.runtime.backends import use_backend
+from rooftile.runtime.checks import is_dtensor
+
+_ADVICE = "pip install 'trl==1.20.*', which is known to work"
+
+
+def patch_trl() -> None:
+    """Make TRL's trainers, in this whole process, take log-probabilities and divergences from our fused heads."""
+    hooks = {}
+    for place, ours in (_compat.TRL_HEAD, logprobs), (_compat.TRL_DIVERGENCE, distillation):
+        function = _function(*place)
+        if function is None and ours is logprobs:
+            raise RuntimeError(f"patch_trl needs TRL with {'.'.join(place)}: {_ADVICE}")
+        if function is not None and not isinstance(function.apply, _Hook):
+            _require_agreement(function, ours)
+            hooks[function] = _Hook(function, ours.compute, ours.obstacle)
+    # Trainers may have imported the classes already, so these stay, and only their `apply` changes.
+    for function, hook in hooks.items():
+        function.apply = hook
+
+
+def unpatch_trl() -> None:
+    for place in _compat.TRL_HEAD, _compat.TRL_DIVERGENCE:
+        function = _function(*place)
+        if function is not None and isinstance(function.apply, _Hook):
+            del function.apply
+
+
+class _Hook:
+    def __init__(self, function: Any, compute: Callable[..., Any], obstacle: Callable[..., str | None]) -> None:
+        self.original, self._compute, self._obstacle = function.apply, compute, obstacle
+        self._signature = inspect.signature(function.forward)
+        self._reported: set[str] = set()
+
+    def __call__(self, *args: Any) -> Any:
+        bound = self._signature.bind(None, *args)
+        bound.apply_defaults()
+        arguments = bound.args[1:]
+        # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
+        sharded = any(hasattr(x, _compat.ZERO3_MARK) or is_dtensor(x) for x in arguments)
+        reason = "the head is sharded" if sharded else self._obstacle(*arguments)
+        if reason is None:
+            return self._compute(*arguments)
+        if reason not in self._reported:
+            self._reported.add(reason)
+            warnings.warn(f"rooftile: TRL runs its own head, because {reason}", stacklevel=2)
+        return self.original(*args)
+
+
+def _function(module: str, name: str) -> Any:
+    """None if TRL, or that part of it, is not installed."""
+    try:
+        return getattr(import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] != "trl":
+            raise
+        return None
+
+
+def _require_agreement(function: Any, ours: Any) -> None:
+    names, needed = list(inspect.signature(function.forward).parameters)[1:], inspect.signature(ours.compute).parameters
+    if names != list(needed):
+        raise RuntimeError(f"this TRL's {function.__name__} takes other arguments than patch_trl knows: {_ADVICE}")
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), use_backend("torch"):
+        found, expected = (_trial(run, ours.trial_arguments) for run in (ours.compute, function.apply))
+    try:
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    except (AssertionError, TypeError) as error:
+        raise RuntimeError(f"this TRL's {function.__name__} gives other results than ours: {_ADVICE}") from error
+
+
+def _trial(run: Callable[..., Any], arguments: Callable[..., tuple[Any, ...]]) -> list[Any]:
+    """The outputs, and the gradients of the first three arguments. It leaves the user's random state alone."""
+    generator = torch.Generator().manual_seed(0)
+
+    def sample(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    args = arguments(sample)
+    sources = [x.requires_grad_() for x in args[:3]]
+    outputs = run(*args)
+    ends = [y for y in outputs if y is not None and y.requires_grad]
+    return [*outputs, *torch.autograd.grad(ends, sources, [sample(*y.shape) for y in ends])]

@@ -1,0 +1,1 @@
+"""The divergence between a student's and a teacher's distributions."""

@@ -1,0 +1,57 @@
+"""The arguments that both divergences share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.cross_entropy.arguments import MAX_CLASSES, as_divisor
+from rooftile.ops.divergence.rows import Targets, Transform
+from rooftile.ops.logprobs.op import transforms
+from rooftile.runtime import checks
+
+
+class Mixture(NamedTuple):
+    """What the loss is made of, as the user gave it."""
+
+    beta: float
+    temperature: float
+    labels: Tensor | None
+    alpha: float | None
+    ignore_index: int
+    #: The student's logit scale and softcap, and the teacher's.
+    student: tuple[float, float | None]
+    teacher: tuple[float, float | None]
+
+
+def checked_targets(student: Tensor, classes: tuple[int, int], mask: Tensor | None, mixture: Mixture) -> Targets:
+    """`student` is its logits or its hidden states, and `classes` has both sides' counts."""
+    (beta, temperature, labels, alpha, ignore_index), shape, device = mixture[:5], student.shape[:-1], student.device
+    if classes[0] != classes[1]:
+        raise ValueError(f"the student has {classes[0]} classes and the teacher {classes[1]}: they need one vocabulary")
+    if not 1 <= classes[0] <= MAX_CLASSES:
+        raise ValueError(f"the logits must have 1 to {MAX_CLASSES} classes, got {classes[0]}")
+    if mask is not None:
+        checks.tensor("mask", mask, checks.MASKS, shape=shape, device=device)
+    kept = student.new_ones(shape.numel(), dtype=torch.bool) if mask is None else (mask != 0).reshape(-1).contiguous()
+    if labels is None and alpha:
+        raise ValueError("alpha needs labels")
+    alpha = 0.0 if labels is None else checks.number("alpha", 0.5 if alpha is None else alpha, 0, 1)
+    sides = (("student_", mixture.student), ("teacher_", mixture.teacher))
+    options = [transforms(ignore_index, scale, cap, temperature, side) for side, (scale, cap) in sides]
+    if labels is not None:
+        checks.tensor("labels", labels, checks.INTEGERS, shape=shape, device=device)
+        kept = kept & (labels.long().reshape(-1) != ignore_index)
+        labels = labels.long().reshape(-1).where(kept, 0).contiguous()
+    of_student, of_teacher = [Transform(x.logit_scale, x.softcap) for x in options]
+    beta = checks.number("beta", beta, 0, 1)
+    return Targets(kept, labels if alpha else None, of_student, of_teacher, beta, float(temperature), alpha)
+
+
+def checked_divisor(like: Tensor, kept: Tensor, reduction: str, normalizer: float | Tensor | None) -> Tensor | None:
+    checks.one_of("reduction", reduction, ("mean", "sum", "none"))
+    if normalizer is None:
+        return kept.sum().clamp_min(1) if reduction == "mean" else None
+    if reduction != "mean":
+        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
+    return as_divisor(normalizer, like)

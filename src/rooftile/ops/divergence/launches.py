@@ -1,0 +1,46 @@
+"""Forward takes a row at a time, and backward a block of a row."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rooftile.ops.divergence.rows import Rows, Targets
+from rooftile.runtime import layout, tiling
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.tiling import Tile
+
+
+def forward(launcher: Launcher[Tile], out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
+    targets.check_labels(student.shape[-1])
+    plan = tiling.per_row(launcher.profile, launcher.tiles, len(targets.kept), student.shape[-1])
+    args = *_arguments(student, teacher, targets), *out, targets.kind, _vector(student, teacher)
+    launcher.launch(launcher.kernels._divergences, plan, *args)
+
+
+def backward(
+    launcher: Launcher[Tile],
+    out: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    targets: Targets,
+    stats: Tensor,
+    upstream: Tensor,
+) -> None:
+    rows, classes = len(targets.kept), student.shape[-1]
+    plan, matrix = tiling.per_row(launcher.profile, launcher.tiles, rows, classes), out.view(rows, classes)
+    plan = plan._replace(programs=min(rows * tiling.ceil_div(classes, plan.block), launcher.profile.max_programs))
+    args = *_arguments(student, teacher, targets), stats, upstream, layout.step(upstream), matrix, matrix.stride(0)
+    launcher.launch(launcher.kernels._divergence_gradients, plan, *args, targets.kind, _vector(student, teacher, out))
+
+
+def _arguments(student: Tensor, teacher: Tensor, targets: Targets) -> list[Any]:
+    """Those that both kernels begin with."""
+    kept, labels, of_student, of_teacher, _, temperature, alpha = targets
+    sides = student, *layout.rows_of(student), *of_student, teacher, *layout.rows_of(teacher), *of_teacher
+    weights = [(1 - alpha) * share for share in targets.shares]
+    return [*sides, kept, labels, len(kept), student.shape[-1], min(targets.shares), *weights, alpha, temperature]
+
+
+def _vector(*tensors: Tensor) -> int:
+    strides = [stride for x in tensors for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
+    return layout.vector(tensors[0].shape[-1], *strides)
