@@ -92,7 +92,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
 def with_every_option(width, dtype):
     options = {"label_smoothing": 0.1, "softcap": 30.0, "logit_scale": 0.5, "z_loss": 1e-4, "return_stats": True}
     differentiate(partial(rooftile.cross_entropy, weight=randn(width), **options), specs.logits((4,), width, dtype))
-    for beta in 0.8, 1.0:
+    for beta in 0.3, 0.8:
         capped = {"student_softcap": 30.0, "teacher_softcap": 30.0, "labels": specs.labels((4,), width)}
         differentiate(partial(rooftile.divergence, beta=beta, **capped), specs.two_logits((4,), width, dtype))
     for loss_type in "dapo", "cispo", "vespo":

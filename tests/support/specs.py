@@ -186,7 +186,7 @@ SPECS = {
     "linear_grpo_loss": spec(
         "linear_grpo_loss", grpo, partial(completions, head), loss_type="sapo", importance_sampling_level="sequence"
     ),
-    "divergence": spec("divergence", divergence, two_logits, beta=0.3, temperature=2.0, reduction="none"),
+    "divergence": spec("divergence", divergence, two_logits, beta=1.0, temperature=0.9, reduction="none"),
     "linear_divergence": spec("linear_divergence", divergence, two_heads, alpha=0.2),
     "softmax": spec("softmax", softmax, named("input")),
     "log_softmax": spec("log_softmax", softmax, named("input")),

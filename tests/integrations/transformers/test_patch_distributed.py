@@ -193,7 +193,8 @@ def mixed_precision():
         loss.backward()
         losses.append({"loss": loss.detach()} | gradients(model))
     same(*losses, 0.05)
-    assert len(report.ran) == len(report.patched)
+    # The batch has no padding to skip.
+    assert {entry[:2] for entry in report.patched} - {entry[:2] for entry in report.ran} == {("unpad", "model")}
     assert not report.fell_back
 
 
