@@ -8,6 +8,8 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 # The tools share the tests' harness.
 export PYTHONPATH := tests/support
+# Many containers set this, and uv installs no bytecode, so each process of the tests would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-oldest lock lint bench sanitize check-ascend
 

@@ -58,5 +58,7 @@ def mend():
     interpreter._convert_float = convert_rounding
     interpreter.InterpreterBuilder.create_dot = dot_widening
     interpreter._patch_lang_tensor = patch_tensor_index
+    # It tests each integer sum and product for overflow, and outside debug mode throws the answer away.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     # Masked lanes may hold anything, and a GPU does not warn of what comes of them.
     np.seterr(all="ignore")
