@@ -17,9 +17,9 @@ class Case:
 @pytest.mark.parametrize("thin", [False, True])
 def test_the_sample_comes_round_to_every_case(thin):
     cases = [Case(thin, op=op, dtype=dtype) for op in range(9) for dtype in range(4)]
-    samples = [sample(cases, f"{seed:08x}") for seed in range(100)]
+    samples = [sample(cases, f"{seed:08x}") for seed in range(200)]
     assert set().union(*samples) == set(cases)
-    assert {len({case.callspec.params["op"] for case in one}) for one in samples} == {3 if thin else 9}
+    assert {len({case.callspec.params["op"] for case in one}) for one in samples} == {2 if thin else 9}
     assert max(map(len, samples)) <= 9
 
 

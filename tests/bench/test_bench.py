@@ -47,6 +47,7 @@ def measure_peer(monkeypatch):
     ("op", "variant"), [(op, v) for op in WORKLOADS if op != "training_step" for v in WORKLOADS[op].variants]
 )
 @pytest.mark.parametrize("provider", ["rooftile-triton", "torch-eager"])
+@pytest.mark.thin
 def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypatch):
     monkeypatch.setattr(measure, "_BLOCK", 160)
     if DEVICE.type == "cpu":

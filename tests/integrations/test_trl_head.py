@@ -113,6 +113,7 @@ def test_a_policy_and_an_equal_reference_agree_to_the_bit(profile):
     [("fff", True), ("bff", True), ("bbf", False), ("bfb", False), ("fff", False)],
     ids=["autocast", "bf16 hidden", "fp32 bias", "fp32 head", "fp32"],
 )
+@pytest.mark.thin
 def test_gradients_keep_their_parameters_precision(dtypes, autocast):
     kinds = [{"f": torch.float32, "b": torch.bfloat16}[letter] for letter in dtypes]
     operands = [

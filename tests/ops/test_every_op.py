@@ -55,6 +55,7 @@ def test_matches_reference(op, dtype, width):
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "dense"])
 @pytest.mark.parametrize("width", [320, 333])
+@pytest.mark.thin
 def test_any_strides(op, layout, width):
     check(op.function, op.reference, laid_out(op.inputs((2, 3, 3), width, torch.bfloat16), layout))
 
@@ -122,6 +123,7 @@ def test_upstream_is_only_read(op, layout):
     equal(upstream, before)
 
 
+@pytest.mark.thin
 def test_upstream_of_a_partial_sum(op):
     def summed(function):
         return lambda **inputs: sum(y.sum(0).square().sum() for y in pytree.tree_leaves(function(**inputs)))
@@ -137,6 +139,7 @@ def test_upstream_of_a_sum(op):
     torch.testing.assert_close(differentiate(op.function, inputs, upstream)[0], dense)
 
 
+@pytest.mark.thin
 def test_repeated_backward(op):
     inputs = leaves(op.inputs((9,), 320, torch.float32))
     sources = [x for x in inputs.values() if x.requires_grad]
@@ -150,6 +153,7 @@ def test_repeated_backward(op):
 
 
 @kernels_only
+@pytest.mark.thin
 def test_double_backward_raises(op):
     inputs = leaves(op.inputs((9,), 320, torch.float32))
     x = next(iter(inputs.values()))
@@ -172,6 +176,7 @@ def test_same_bits_every_run(op):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.thin
 def test_without_gradients(op, mode):
     inputs = leaves(op.inputs((9,), 320, torch.bfloat16))
     with mode():
@@ -181,6 +186,7 @@ def test_without_gradients(op, mode):
 
 
 @pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
+@pytest.mark.thin
 def test_checkpointing(op, kind):
     inputs = op.inputs((9,), 320, torch.float32)
     name, x = next(iter(inputs.items()))

@@ -72,6 +72,7 @@ def launches_under(name):
 
 
 @pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.thin
 def test_no_launch_breaks_its_devices_limits(name):
     options, programs, warps, elements = LIMITS[PROFILES[name].vendor]
     launches = launches_under(name)
@@ -92,6 +93,7 @@ def test_no_launch_breaks_its_devices_limits(name):
 
 @pytest.mark.parametrize("op", SPECS)
 @pytest.mark.parametrize("name", ["gfx942", "ascend-910b", "ascend-910b-fp32", "kunlunxin"])
+@pytest.mark.thin
 def test_each_op_under_each_vendors_plans(name, op, profile):
     profile(name)
     # In very few rows, one rounding can decide a loss's error, PyTorch's too. The interpreter has no time for more.

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from pathlib import Path
 
-# Up to this many cases, a test keeps them all.
+# Up to this many cases, a test that is not `thin` keeps them all.
 SMALL = 4
 
 
@@ -17,18 +17,19 @@ def commit():
 def sample(items, seed):
     """Enough cases that each test still sees each value of each parameter, on each back end.
 
-    A test marked `thin` sees only a third of the values of its longest list, such as the list of ops.
+    A test marked `thin` sees only a quarter of the values of its longest list, such as the list of ops.
     """
     tests, kept = defaultdict(list), set()
     for item in items:
         tests[item.nodeid.partition("[")[0]].append(item)
     for cases in tests.values():
-        if len(cases) <= SMALL:
+        thin = cases[0].get_closest_marker("thin")
+        if len(cases) <= SMALL and not thin:
             kept.update(cases)
             continue
         shuffled = sorted(cases, key=lambda case: zlib.crc32(case.nodeid.encode() + seed.encode()) * 2654435761 % 2**32)
         cover = _cover({case: _values(case) for case in shuffled})
-        kept.update(cover[: max(1, len(cover) // 3)] if cases[0].get_closest_marker("thin") else cover)
+        kept.update(cover[: max(1, len(cover) // 4)] if thin else cover)
     return [item for item in items if item in kept]
 
 

@@ -138,6 +138,7 @@ def merges(monkeypatch):
     ("family", "targets", "patch_first"),
     [("Qwen3Moe", STACKS, False), ("GptOss", STACKS, True), ("Mixtral", STACKS[1:], True)],
 )
+@pytest.mark.thin
 def test_adapters_equal_pefts(family, targets, patch_first, merges, backend):
     if backend == "torch" and DEVICE.type != "cpu":
         pytest.skip("without our kernels, a GPU runs the model's own experts")

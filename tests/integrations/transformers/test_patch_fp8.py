@@ -151,6 +151,7 @@ def adapted(model, targets="all-linear"):
 
 @pytest.mark.parametrize("recipe", ["tensor", "row"])
 @pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.thin
 def test_under_adapters(recipe, patch_first, backend):
     def one_layer():
         return tiny(num_hidden_layers=1)

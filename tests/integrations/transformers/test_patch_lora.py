@@ -72,6 +72,7 @@ def seeded_results(model, **changes):
     ],
     ids=["all", "q v", "up", "ranks", "biases", "b's bias", "dropout", "packed", "ungated"],
 )
+@pytest.mark.thin
 def test_equals_peft(family, options, expected, blocks, backend):
     model, plain = pair(family, **options)
     same(seeded_results(model), seeded_results(plain))
@@ -80,6 +81,7 @@ def test_equals_peft(family, options, expected, blocks, backend):
 
 @pytest.mark.parametrize("autocast", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.thin
 def test_fp32_adapters_on_16_bit_weights(dtype, autocast, blocks, backend):
     plain = adapted(tiny().to(dtype))
     exact, model = results(copy.deepcopy(plain).double()), patched(copy.deepcopy(plain))

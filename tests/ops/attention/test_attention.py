@@ -98,6 +98,7 @@ def test_any_shape(batch, length, heads, window, causal, shares, layout, scale):
     "channels", [(3, 5), (64, 64), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512)], ids=str
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.thin
 def test_head_sizes(channels, dtype):
     check_attention(qkv(1, 70, (2, 1), channels, dtype), cu_seqlens=cuts(0, 30, 70))
 
@@ -195,6 +196,7 @@ class TestKnownValues:
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("documents", [False, True])
+@pytest.mark.thin
 def test_absent_keys(dtype, documents):
     present = torch.rand(2, 70, device=DEVICE) < 0.7
     present[0, :40] = False
@@ -225,6 +227,7 @@ def test_a_new_row_starts_a_new_document():
 
 
 @pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.thin
 def test_changing_one_document_leaves_the_others_bits(causal, backend):
     inputs = qkv(1, 150, dtype=torch.bfloat16)
     attend = partial(rooftile.attention, causal=causal, cu_seqlens=cuts(0, 37, 100, 150))

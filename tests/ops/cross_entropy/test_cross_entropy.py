@@ -61,6 +61,7 @@ OPTIONS = {
 @pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.thin
 def test_options(name, dtype, options):
     inputs = specs.SPECS[name].inputs((3, 7), 4099, dtype)
     if "weight" in options:
@@ -71,6 +72,7 @@ def test_options(name, dtype, options):
 
 
 @pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, 2047, 2048, 2049, 4095, 4096, 4097, 8209])
+@pytest.mark.thin
 def test_widths_around_each_block(classes):
     inputs = specs.logits((17,), classes, torch.float32)
     inputs["target"][:2] = tensor([0, classes - 1])
@@ -108,6 +110,7 @@ def test_stats(loss, reduction):
         result.loss = None
 
 
+@pytest.mark.thin
 def test_stats_compile(loss):
     x, target = randn(6, 333).requires_grad_(), labels((6,), 333)
     options = {"z_loss": 0.1, "softcap": 5.0, "normalizer": 4, "return_stats": True}
@@ -124,6 +127,7 @@ def test_ties_take_the_lowest_class():
     assert result.predictions.tolist() == [0, 1, 2000, 4098, 20, 9]
 
 
+@pytest.mark.thin
 def test_a_changing_token_count_compiles_twice(loss):
     x, target = randn(6, 33), labels((6,), 33)
     compiled = torch.compile(lambda n: loss(x, target, normalizer=n), fullgraph=True, backend="aot_eager")
@@ -132,6 +136,7 @@ def test_a_changing_token_count_compiles_twice(loss):
             close(compiled(count), F.cross_entropy(x, target, reduction="sum") / count)
 
 
+@pytest.mark.thin
 def test_changing_options_compile(loss):
     x, target = randn(6, 33), labels((6,), 33)
     compiled = torch.compile(lambda **options: loss(x, target, **options), fullgraph=True, backend="aot_eager")
@@ -326,12 +331,13 @@ class TestOverwrite:
     @pytest.mark.parametrize(
         "wrap",
         [
-            partial(torch.compile, fullgraph=True),
+            pytest.param(partial(torch.compile, fullgraph=True), marks=pytest.mark.slow),
             partial(torch.compile, fullgraph=True, backend="aot_eager"),
             lambda f: partial(torch.utils.checkpoint.checkpoint, f, use_reentrant=False),
         ],
         ids=["inductor", "aot_eager", "checkpoint"],
     )
+    @pytest.mark.thin
     def test_preserves_where_versions_are_not_checked(self, wrap):
         x, target = tensor([[1.0, 2, 3]], grad=True), tensor([0])
         wrap(lambda x: rooftile.cross_entropy(x.softmax(-1), target, overwrite_input=True))(x).backward()

@@ -155,6 +155,7 @@ def test_near_the_plain_layer():
 
 
 @each_recipe
+@pytest.mark.thin
 def test_any_inputs_frozen_and_no_bias(recipe):
     for count in range(4):
         for frozen in itertools.combinations(layer(), count):
@@ -204,8 +205,9 @@ def test_autocast():
 
 
 @kernels_only
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("recipe", [RECIPES[0], RECIPES[3]], ids=["tensor", "row"])
+@pytest.mark.thin
 def test_compiles_once_for_all_lengths(compiler, recipe):
     compiled = torch.compile(lambda **inputs: rooftile.fp8_linear(**inputs), fullgraph=True, backend=compiler)
     for tokens in 19, 21, 32, 45:
@@ -216,6 +218,7 @@ def test_compiles_once_for_all_lengths(compiler, recipe):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("outputs", [24, 32])
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.thin
 def test_compiled_gradients(dtype, outputs, bias):
     inputs = {name: x for name, x in layer(outputs=outputs, dtype=dtype).items() if bias or name != "bias"}
     check_linear(inputs, function=torch.compile(rooftile.fp8_linear, fullgraph=True, backend="aot_eager"))

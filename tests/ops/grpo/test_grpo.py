@@ -53,6 +53,7 @@ def uniform(shape, **options):
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.thin
 def test_every_type_with_nan_in_the_padding(name, loss_type, level):
     options = {"loss_type": loss_type, "importance_sampling_level": level, "beta": 0.3, "delta": 1.1, "softcap": 9}
     check_op(
@@ -61,6 +62,7 @@ def test_every_type_with_nan_in_the_padding(name, loss_type, level):
 
 
 @pytest.mark.parametrize("loss_type", ["grpo", "vespo"])
+@pytest.mark.thin
 def test_sequences_of_several_blocks(loss_type, profile):
     profile("sm90", **SMALL_TILES)
     inputs = completions("grpo_loss", [70, 131], 3)

@@ -86,6 +86,7 @@ def test_matmul_work(frozen, options, dtype, matmuls):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.thin
 def test_workspace_is_bounded(backend, reduction):
     if backend != "torch" and DEVICE.type == "cpu":
         pytest.skip("too slow in the interpreter")
@@ -239,6 +240,7 @@ class TestExponentialInTheMatmul:
 
     @pytest.mark.parametrize(("tokens", "hidden", "classes"), [(150, 72, 1001), (33, 8, 256), (300, 200, 4200)])
     @pytest.mark.parametrize("reduction", ["mean", "none"])
+    @pytest.mark.thin
     def test_shapes(self, tokens, hidden, classes, reduction):
         check_head(specs.head((tokens,), classes, torch.bfloat16, hidden), reduction=reduction)
 

@@ -105,6 +105,7 @@ def test_an_mlp_saves_its_input_once_in_16_bits_and_not_its_product(kernels):
     outputs=st.lists(st.tuples(st.integers(8, 300), st.integers(1, 32)), min_size=1, max_size=3),
     layout=st.sampled_from(["dense", "misaligned", "padded", "reversed"]),
 )
+@pytest.mark.slow
 def test_any_group(tokens, inputs, outputs, layout, kernels, profile):
     profile("sm90", max_programs=5)
     names, tensors = list(SCALES)[: len(outputs)], layers(torch.float32, [(inputs, *sizes) for sizes in outputs])

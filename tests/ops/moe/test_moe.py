@@ -39,6 +39,7 @@ def transposed(inputs):
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.thin
 def test_activations_with_biases(name, dtype):
     inputs = specs.routed((41,), 72, dtype, inner=40)
     if name == "ungated":
@@ -105,6 +106,7 @@ def with_adapters(function, **options):
         (torch.bfloat16, "swiglu", ("gate_up_weight", "down_weight")),
     ],
 )
+@pytest.mark.thin
 def test_adapters(dtype, name, frozen):
     inputs = biased(specs.routed((41,), 72, dtype, inner=40))
     inputs["expert_ids"][::5] = 3

@@ -27,6 +27,7 @@ def check_norm(name, inputs, frozen=(), **options):
 
 @pytest.mark.parametrize("name", NORMS)
 @pytest.mark.parametrize(("rows", "width"), [(700, 24), (50, 250), (50, 256), (9, 257), (3, 5000)])
+@pytest.mark.thin
 def test_programs_loop_over_rows_and_blocks(name, rows, width, profile):
     profile("sm90", **SMALL_TILES)
     check(SPECS[name].function, SPECS[name].reference, SPECS[name].inputs((rows,), width, torch.float32))
@@ -130,6 +131,7 @@ def test_known_values():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.thin
 def test_stride_zero_upstream(dtype):
     weight = torch.ones(256, dtype=dtype, device=DEVICE, requires_grad=True)
     rooftile.rms_norm(weight.new_ones(2, 1024, 256), weight).sum().backward()

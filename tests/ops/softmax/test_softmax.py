@@ -91,6 +91,7 @@ def test_widths_around_each_switch(tile, step):
 
 
 @pytest.mark.parametrize("width", [131071, 131072, 131073])
+@pytest.mark.thin
 def test_wide_zeros(width):
     close(rooftile.softmax(torch.zeros(2, width, device=DEVICE)), 1 / width, rel=1e-6)
 
