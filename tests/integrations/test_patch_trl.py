@@ -64,6 +64,6 @@ def test_a_trainer(kind, tmp_path, calls):
     assert not calls and expected_moves.any()
     moves, logs = train(kind, tmp_path, True)
     assert sum(layer.input.requires_grad and len(layer.weight) == 384 for layer in calls) == 2
-    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected_logs]
+    assert logs == [pytest.approx(step, rel=1e-5, abs=1e-6) for step in expected_logs]
     # A move is the difference of two rounded weights.
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)
