@@ -155,8 +155,8 @@ class Fp8Linear(torch.nn.Linear):
         """A layer that shares the other's parameters, so that ties and optimizers hold."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
-        layer = cls(linear.in_features, linear.out_features, device="meta")
-        layer.weight, layer.bias, layer.recipe = linear.weight, linear.bias, scaling.checked("recipe", recipe)
+        layer = cls(linear.in_features, linear.out_features, device="meta", recipe=recipe)
+        layer.weight, layer.bias = linear.weight, linear.bias
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:

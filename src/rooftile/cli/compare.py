@@ -18,6 +18,7 @@ from rooftile.bench.training import Training
 from rooftile.bench.workload import Function, Unavailable
 from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra
 from rooftile.cli.text import read_text
+from rooftile.ops.fp8 import scaling
 from rooftile.runtime.devices import device_name, fp8_formats
 
 # The largest gap between two losses, as a share of the plain one (or of 1, if that is less).
@@ -50,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     adapters = parser.add_mutually_exclusive_group().add_argument
     adapters("--lora", action="store_true", help="train adapters of rank 16 on every linear layer; needs peft")
     adapters("--qlora", action="store_true", help="the same on 4-bit weights; needs bitsandbytes too")
-    add("--fp8", nargs="?", const="tensor", choices=("tensor", "row"), help="train rooftile's side in FP8")
+    add("--fp8", nargs="?", const="tensor", choices=scaling.BY_NAME, help="train rooftile's side in FP8")
     add("--seed", type=integer(-(2**63), 2**64 - 1), default=0)
 
 

@@ -14,7 +14,7 @@ from rooftile.runtime import checks
 from rooftile.runtime.library import compute_dtype, record
 
 # Kernels count columns in 32 bits.
-MAX_CLASSES = 2**30
+_MAX_CLASSES = 2**30
 
 
 @record
@@ -31,11 +31,16 @@ class CrossEntropyResult:
     predictions: Tensor
 
 
+def check_classes(classes: int, sharded: bool = False) -> None:
+    """A rank's shard may have none."""
+    if not (0 if sharded else 1) <= classes <= _MAX_CLASSES:
+        raise ValueError(f"the logits must have 1 to {_MAX_CLASSES} classes, got {classes}")
+
+
 def checked_targets(
     input: Tensor, classes: int, target: Tensor, weight: Tensor | None, options: Options, shard: vocabulary.Shard
 ) -> Targets:
-    if not (0 if shard.group else 1) <= classes <= MAX_CLASSES:
-        raise ValueError(f"the logits must have 1 to {MAX_CLASSES} classes, got {classes}")
+    check_classes(classes, sharded=bool(shard.group))
     checks.tensor("target", target, checks.INTEGERS, shape=input.shape[:-1], device=input.device)
     if weight is not None:
         checks.tensor("weight", weight, shape=(classes,), device=input.device)
@@ -58,9 +63,7 @@ def checked_reduction(
     checks.one_of("reduction", reduction, ("mean", "sum", "none"))
     z_loss = checks.number("z_loss", z_loss, 0)
     if normalizer is not None:
-        if reduction != "mean":
-            raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
-        divisor = as_divisor(normalizer, input)
+        divisor = checked_normalizer(normalizer, reduction, input)
         return Reduction(reduction, z_loss, divisor, divisor)
     if reduction != "mean":
         return Reduction(reduction, z_loss)
@@ -86,6 +89,12 @@ def result(loss: CrossEntropy, shape: torch.Size, outputs: tuple[Any, ...]) -> T
     accuracy = ((predictions == labels) & kept).sum(dtype=value.dtype) / kept.sum().clamp_min(1)
     penalty = torch.zeros_like(value) if penalty is None else penalty.detach().view_as(value)
     return CrossEntropyResult(value, penalty, accuracy, predictions.where(kept, -1).view(shape))
+
+
+def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor) -> Tensor:
+    if reduction != "mean":
+        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
+    return as_divisor(normalizer, like)
 
 
 def as_divisor(normalizer: float | Tensor, like: Tensor) -> Tensor:

@@ -69,10 +69,10 @@ class CrossEntropy(NamedTuple):
 
     def outputs(self, rows: Rows) -> tuple[Tensor | None, ...]:
         kind, z_loss, divisor, z_divisor = self.reduction
-        loss, penalty = rows.losses if kind == "none" else _divided(rows.losses.sum(), divisor), None
+        loss, penalty = rows.losses if kind == "none" else divided(rows.losses.sum(), divisor), None
         if z_loss:
             penalty = rows.stats[:, :2].sum(1).square() * z_loss
-            penalty = penalty if kind == "none" else _divided(penalty.sum(), z_divisor)
+            penalty = penalty if kind == "none" else divided(penalty.sum(), z_divisor)
             loss = loss + penalty
         return loss, rows.entropies, penalty, rows.predictions
 
@@ -80,7 +80,7 @@ class CrossEntropy(NamedTuple):
         """Carry the gradients of the outputs back to the rows."""
         (_, z_loss, divisor, z_divisor), (d_loss, d_entropy) = self.reduction, upstream
         entropy = None if d_entropy is None or entropies is None else torch.stack([d_entropy, entropies], 1)
-        return Slopes(_divided(d_loss, divisor), _divided(d_loss, z_divisor) * z_loss if z_loss else None, entropy)
+        return Slopes(divided(d_loss, divisor), divided(d_loss, z_divisor) * z_loss if z_loss else None, entropy)
 
     def _targets_of(self, span: Span) -> Targets:
         return Targets(span.take(self.targets.labels), *self.targets[1:])
@@ -95,5 +95,5 @@ def write_gradient(
         fill_gradient(backend, out, logits, own, stats, slopes)
 
 
-def _divided(x: Tensor, divisor: Tensor | None) -> Tensor:
+def divided(x: Tensor, divisor: Tensor | None) -> Tensor:
     return x if divisor is None else x / divisor

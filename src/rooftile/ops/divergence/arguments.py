@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.cross_entropy.arguments import MAX_CLASSES, as_divisor
+from rooftile.ops.cross_entropy.arguments import check_classes, checked_normalizer
 from rooftile.ops.divergence.rows import Targets, Transform
 from rooftile.ops.logprobs.op import transforms
 from rooftile.runtime import checks
@@ -29,8 +29,7 @@ def checked_targets(student: Tensor, classes: tuple[int, int], mask: Tensor | No
     (beta, temperature, labels, alpha, ignore_index), shape, device = mixture[:5], student.shape[:-1], student.device
     if classes[0] != classes[1]:
         raise ValueError(f"the student has {classes[0]} classes and the teacher {classes[1]}: they need one vocabulary")
-    if not 1 <= classes[0] <= MAX_CLASSES:
-        raise ValueError(f"the logits must have 1 to {MAX_CLASSES} classes, got {classes[0]}")
+    check_classes(classes[0])
     if mask is not None:
         checks.tensor("mask", mask, checks.MASKS, shape=shape, device=device)
     kept = student.new_ones(shape.numel(), dtype=torch.bool) if mask is None else (mask != 0).reshape(-1).contiguous()
@@ -52,6 +51,4 @@ def checked_divisor(like: Tensor, kept: Tensor, reduction: str, normalizer: floa
     checks.one_of("reduction", reduction, ("mean", "sum", "none"))
     if normalizer is None:
         return kept.sum().clamp_min(1) if reduction == "mean" else None
-    if reduction != "mean":
-        raise ValueError(f"normalizer needs reduction='mean', got reduction={reduction!r}")
-    return as_divisor(normalizer, like)
+    return checked_normalizer(normalizer, reduction, like)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
 from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy.loss import divided
 from rooftile.ops.divergence import launches
 from rooftile.ops.divergence import torch as in_pytorch
 from rooftile.ops.divergence.arguments import Mixture, checked_divisor, checked_targets
-from rooftile.ops.divergence.op import divergence_forward, reduced
+from rooftile.ops.divergence.op import divergence_forward
 from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.ops.divergence.rows import Rows, Targets, allocate_rows
 from rooftile.ops.head import autograd as head
@@ -98,12 +99,12 @@ class Divergence(NamedTuple):
         return found
 
     def backward(self, chunk: Chunk, rows: Rows, upstream: Upstream) -> Tensor:
-        slope = upstream.first if self.divisor is None else upstream.first / self.divisor
+        slope = divided(upstream.first, self.divisor)
         _fill_gradient(self.backend, chunk.logits, *self._operands(chunk), rows.stats, slope)
         return chunk.logits
 
     def outputs(self, rows: Rows) -> tuple[Tensor | None, ...]:
-        return rows.losses if self.per_token else reduced(rows.losses, self.divisor), rows.entropies
+        return rows.losses if self.per_token else divided(rows.losses.sum(), self.divisor), rows.entropies
 
     def _operands(self, chunk: Chunk) -> tuple[Tensor, Tensor, Targets]:
         return chunk.logits, chunk.logits_beside(self.teacher), records.map_tensors(chunk.take, self.targets)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy.loss import divided
 from rooftile.ops.divergence import launches
 from rooftile.ops.divergence import torch as in_pytorch
 from rooftile.ops.divergence.arguments import Mixture, checked_divisor, checked_targets
@@ -54,12 +55,8 @@ def divergence(
     divisor = checked_divisor(student_logits, targets.kept, reduction, normalizer)
     backend = dispatch.select("divergence", student_logits, teacher_logits)
     losses, entropies = _Divergence.apply(student_logits, teacher_logits.detach(), targets, backend)
-    loss: Tensor = losses.view(shape) if reduction == "none" else reduced(losses, divisor)
+    loss: Tensor = losses.view(shape) if reduction == "none" else divided(losses.sum(), divisor)
     return DivergenceResult(loss, entropies.view(shape)) if return_entropy else loss
-
-
-def reduced(losses: Tensor, divisor: Tensor | None) -> Tensor:
-    return losses.sum() if divisor is None else losses.sum() / divisor
 
 
 class _Divergence(torch.autograd.Function):

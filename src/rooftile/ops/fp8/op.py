@@ -107,7 +107,7 @@ def _amax(backend: Backend, input: Tensor, atomic: bool) -> Tensor:
 @dispatch.FP8.operator(launches.quantize, in_pytorch.quantize)
 def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: Cast, needs: list[bool]) -> Quantized:
     """`needs` says whether to write the data, and whether its transpose."""
-    shape = [(size + cast.multiple - 1) // cast.multiple * cast.multiple for size in input.shape]
+    shape = _padded_shape(input, cast)
     data = input.new_empty(shape, dtype=cast.dtype) if needs[0] else None
     transposed = input.new_empty((shape[-1], math.prod(shape[:-1])), dtype=cast.dtype) if needs[1] else None
     return Quantized(data, transposed, *[input.new_empty((), dtype=torch.float32) for _ in range(2)])
@@ -116,8 +116,12 @@ def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: C
 @dispatch.FP8.operator(launches.quantize_rows, in_pytorch.quantize_rows)
 def quantize_rows(backend: Backend, input: Tensor, cast: Cast, needs: list[bool]) -> QuantizedRows:
     """`quantize` for a matrix, with a scale for each row of the data and for each of its transpose."""
-    shape, results = [(size + cast.multiple - 1) // cast.multiple * cast.multiple for size in input.shape], []
+    shape, results = _padded_shape(input, cast), []
     for need, (rows, width) in zip(needs, (shape, shape[::-1]), strict=True):
         results.append(input.new_empty((rows, width), dtype=cast.dtype) if need else None)
         results.append(input.new_empty(rows, dtype=torch.float32) if need else None)
     return QuantizedRows(*results)
+
+
+def _padded_shape(input: Tensor, cast: Cast) -> list[int]:
+    return [(size + cast.multiple - 1) // cast.multiple * cast.multiple for size in input.shape]

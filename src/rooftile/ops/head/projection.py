@@ -47,12 +47,9 @@ class Projection:
         cut = classes // _CLASS_ALIGN * _CLASS_ALIGN
         self._parts = [slice(cut, None), slice(cut)] if 0 < cut < classes else [slice(None)]
         self._row_stride = round_up(max(1, classes), _ROW_ALIGN)
-        row_bytes, limit = (
-            self._row_stride * (settings.dtype.itemsize + form.bytes_beside),
-            settings.max_workspace_bytes,
-        )
+        row_bytes = self._row_stride * (settings.dtype.itemsize + form.bytes_beside)
         #: Each chunk's place among the visited tokens, in groups of coupled ones.
-        self.groups = chunks.groups(lengths, form, row_bytes, limit, trains=any(needs[1:]))
+        self.groups = chunks.groups(lengths, form, row_bytes, settings.max_workspace_bytes, trains=any(needs[1:]))
         self.spans = [span for group in self.groups for span in group]
         self._accumulated = False
 
@@ -67,10 +64,10 @@ class Projection:
         return self._buffer[:tokens, : len(self.weight)]
 
     def project(self, chunk: "Chunk") -> Tensor:
-        hidden, logits = chunk.hidden, self.workspace(len(chunk.hidden))
-        for part in self._parts:
-            dense.write(logits[:, part], hidden, self.weight[part].T, None if self.bias is None else self.bias[part])
-            if self.expansion is not None:
+        logits = self.workspace(len(chunk.hidden))
+        self._write_logits(logits, chunk.hidden, self.weight, self.bias)
+        if self.expansion is not None:
+            for part in self._parts:
                 dense.add(logits[:, part], chunk.reduced, self.expansion[part].T)
         return logits
 
@@ -78,9 +75,12 @@ class Projection:
         """Another head's logits for these tokens, over the same classes and in its own dtype."""
         hidden = span.take(other.input)
         logits = hidden.new_empty((len(hidden), self._row_stride))[:, : len(self.weight)]
-        for part in self._parts:
-            dense.write(logits[:, part], hidden, other.weight[part].T, None if other.bias is None else other.bias[part])
+        self._write_logits(logits, hidden, other.weight, other.bias)
         return logits
+
+    def _write_logits(self, out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        for part in self._parts:
+            dense.write(out[:, part], hidden, weight[part].T, None if bias is None else bias[part])
 
     def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
         """Add a chunk's share of the gradients, given that of its logits."""

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.matmul import dense
 from rooftile.ops.dispatch import LORA
 from rooftile.ops.lora import launches, products
 from rooftile.ops.lora import torch as in_pytorch
@@ -38,10 +37,7 @@ def forward(
 
     Each layer's own product is formed apart, so that a B of zeros leaves it the same to the bit.
     """
-    if any(scalings):
-        outputs = products.outputs(backend, input, weights, biases, scalings)
-    else:
-        outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    outputs = products.outputs(backend, input, weights, biases, scalings)
     reduced = _unfilled_reduced(input, adapters, dtype)
     _update(backend, reduced, input, outputs, adapters, False)
     return outputs, reduced
@@ -64,11 +60,8 @@ def backward(
     scalings: list[str],
 ) -> tuple[Tensor | None, Tensor]:
     """The gradients of the input, unless there are no `weights`, and of what it was reduced to."""
-    d_input, d_reduced = None, torch.empty_like(reduced)
-    if weights and any(scalings):
-        d_input = products.input_gradient(backend, grads, weights, scalings)
-    elif weights:
-        d_input = dense.input_gradient(grads, weights)
+    d_input = products.input_gradient(backend, grads, weights, scalings) if weights else None
+    d_reduced = torch.empty_like(reduced)
     _update(backend, d_reduced, d_input, grads, adapters, True)
     return d_input, d_reduced
 

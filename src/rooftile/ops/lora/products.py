@@ -1,4 +1,4 @@
-"""The products with the layers' own weights, where some of those are in FP8.
+"""The products with the layers' own weights, any of which may be in FP8.
 
 `scalings` has each weight's kind of scaling, or "" for one that is multiplied as it is.
 """
@@ -15,12 +15,12 @@ from rooftile.runtime.backends import Backend
 def outputs(
     backend: Backend, input: Tensor, weights: list[Tensor], biases: list[Tensor | None], scalings: list[str]
 ) -> list[Tensor]:
-    rows, found, quantized = dense.as_rows(input), [], {}
+    found, quantized = [], {}
     for weight, bias, name in zip(weights, biases, scalings, strict=True):
         if not name:
             found.append(dense.linear(input, weight, bias))
             continue
-        recipe = scaling(BY_NAME[name], backend, input.device)
+        recipe, rows = scaling(BY_NAME[name], backend, input.device), dense.as_rows(input)
         if name not in quantized:
             quantized[name], _ = recipe.operands(rows, True, False)
         operand, _ = recipe.operands(weight, True, False, "weight")
@@ -31,6 +31,8 @@ def outputs(
 
 
 def input_gradient(backend: Backend, grads: list[Tensor], weights: list[Tensor], scalings: list[str]) -> Tensor:
+    if not any(scalings):
+        return dense.input_gradient(grads, weights)
     total, *others = (_input_gradient(backend, *layer) for layer in zip(grads, weights, scalings, strict=True))
     for other in others:
         total += other
