@@ -8,6 +8,9 @@ from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS
 from rooftile.bench.workload import Case, Function, Unavailable, Workload, require
 from rooftile.runtime.devices import default_device, fp8_formats
 
+# FlexAttention can win only where attention needs a mask. Without one, PyTorch has cuDNN's faster kernel.
+_MASKED = "padded", "packed", "window", "gpt-oss", "varying"
+
 
 def _ours(case: Case) -> Function:
     if not JOBS[case.variant].fp8:
@@ -52,6 +55,8 @@ def _require_fp8() -> None:
 
 def _takes(case: Case, provider: str) -> bool:
     """An FP8 job's only peer is torchao, since the others would repeat the 16-bit job."""
+    if provider == "torch-compile-flex":
+        return case.variant in _MASKED
     return provider.startswith("rooftile") or (provider == "torchao-compile") == JOBS[case.variant].fp8
 
 
