@@ -20,6 +20,7 @@ from sampling import commit, sample
 from tuning import forced
 
 import rooftile
+from rooftile.ops.head import projection
 from rooftile.runtime.launch import Launcher
 
 if KERNELS == "cutile" and DEVICE.type == "cpu":
@@ -75,6 +76,13 @@ def pytest_runtest_setup(item):
 def _seeded():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _no_head_is_small(request, monkeypatch):
+    """Else no test's head would be large enough to skip tokens on a GPU."""
+    if not request.node.get_closest_marker("small_head"):
+        monkeypatch.setattr(projection, "SMALL_WORK", 0)
 
 
 @pytest.fixture(params=[KERNELS, "torch"])

@@ -10,14 +10,19 @@ T = TypeVar("T")
 
 def leaves(record: Any) -> list[Any]:
     """A list is one leaf."""
-    return [leaf for part in record for leaf in leaves(part)] if isinstance(record, tuple) else [record]
+    if not isinstance(record, tuple):
+        return [record]
+    found = []
+    for part in record:
+        found += leaves(part) if isinstance(part, tuple) else [part]
+    return found
 
 
 def refill(template: T, values: Iterator[Any]) -> T:
     """A record of the template's form, with these leaves."""
     filled: Any
     if isinstance(template, tuple):
-        parts = [refill(part, values) for part in template]
+        parts = [refill(part, values) if isinstance(part, tuple) else next(values) for part in template]
         filled = tuple(parts) if type(template) is tuple else type(template)(*parts)
     else:
         filled = next(values)

@@ -52,6 +52,20 @@ def test_frozen_head(dtype, reduction):
     check_head(specs.head((21,), 320, dtype), ["linear_weight"], reduction=reduction, z_loss=0.01)
 
 
+@pytest.mark.gpu
+@pytest.mark.small_head
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_small_head_does_not_wait_for_the_gpu(dtype, kernels):
+    inputs = specs.head((61,), 320, dtype)
+    inputs["input"][inputs["target"] == -100] = math.nan
+    check_head(inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fused(**inputs | {"input": inputs["input"].requires_grad_()}).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_stats_over_chunks():
     inputs = specs.head((21,), 320, torch.float32)
     result = fused(**inputs, return_stats=True, max_workspace_bytes=5000)

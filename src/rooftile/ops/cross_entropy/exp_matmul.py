@@ -21,7 +21,7 @@ _SETTLE_ROWS = 16
 
 def serves(projection: Projection) -> bool:
     input, weight, backend = projection.layer.input, projection.weight, projection.settings.backend
-    if projection.bias is not None or projection.expansion is not None:
+    if projection.is_small or projection.bias is not None or projection.expansion is not None:
         return False
     if backend == "torch" or not input.dtype == weight.dtype == torch.bfloat16:
         return False

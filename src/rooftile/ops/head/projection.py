@@ -18,6 +18,8 @@ from rooftile.runtime.tiling import round_up
 _ROW_ALIGN = 64
 # cuBLAS runs up to five times slower unless the class count is a multiple of this, so the last few classes go apart.
 _CLASS_ALIGN = 8
+#: Below this many multiplications a matmul, a GPU is done with the whole head before the host has launched it.
+SMALL_WORK = 2**36
 
 LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
@@ -37,7 +39,9 @@ class Projection:
         self.index: Tensor | None = None
         self.mask: Tensor | None = form.kept.flatten()
         lengths = [form.kept.shape[1]] * len(form.kept)
-        if settings.skip_ignored and not is_capturing(layer.input.device):
+        #: Whether the host sets the pace, so that a wait or a further launch costs more than it can save.
+        self.is_small = not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
+        if settings.skip_ignored and not self.is_small and not is_capturing(layer.input.device):
             lengths, self.mask = form.kept.sum(1).tolist(), None
         self.tokens = sum(lengths)
         if self.tokens < len(layer.input):

@@ -1,0 +1,72 @@
+"""Time and profile the Python of a patched training step, with no GPU.
+
+The job keeps its layers but is so narrow that PyTorch's own ops cost next to nothing, and our kernels are launched into
+a driver that does nothing. The results of the step are therefore garbage. Only its time means something.
+"""
+
+import argparse
+import cProfile
+import pstats
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+
+import rooftile
+from rooftile.bench.steps.jobs import JOBS, new_batch
+from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.workload import Case
+from rooftile.runtime import backends, devices, launch
+from rooftile.runtime.profiles import PROFILES
+
+
+def idle_driver():
+    stack = ExitStack()
+    for owner, name, value in (
+        (launch.Launcher, "_dispatch", lambda *_: True),
+        (launch, "_repeater", lambda *_: lambda *_: None),
+        (devices, "_resolve", lambda *_: PROFILES["sm90"]),
+        (backends, "is_interpreted", lambda name: True),
+    ):
+        stack.enter_context(patch.object(owner, name, value))
+    stack.enter_context(rooftile.use_backend("triton"))
+    return stack
+
+
+def fastest_ms(run, repeats=15):
+    """The least time, which other work on the machine disturbs least."""
+    times = []
+    for _ in range(repeats):
+        start = time.thread_time()
+        run()
+        times.append(time.thread_time() - start)
+    return 1e3 * min(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", nargs="?", default="lora-small", choices=JOBS)
+    parser.add_argument("--sort", default="tottime", choices=["tottime", "cumtime", "ncalls"])
+    parser.add_argument("--lines", type=int, default=40)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    case = Case("training_step", (1, 4, 64, JOBS[args.job].shape.layers, 64), args.job, "float32")
+    trainer, batch = Trainer(case, torch.device("cpu")), new_batch(case, 4)
+
+    def passes():
+        trainer.loss(batch).backward()
+        trainer.model.zero_grad()
+
+    plain = fastest_ms(passes)
+    rooftile.patch(trainer.model)
+    with idle_driver():
+        patched = fastest_ms(passes)
+        with cProfile.Profile() as profile:
+            passes()
+    pstats.Stats(profile).strip_dirs().sort_stats(args.sort).print_stats(args.lines)
+    print(f"Forward and backward take {plain:.1f} ms plain, and {patched:.1f} ms patched.")
+
+
+if __name__ == "__main__":
+    main()
