@@ -11,6 +11,7 @@ from offline import Launch, every_op, kernels_of, with_every_option
 from tuning import SMALL_TEAMS, SMALL_TILES, forced
 
 import rooftile
+from rooftile.ops.head import projection
 from rooftile.runtime import devices
 from rooftile.runtime.launch import Launcher
 
@@ -54,6 +55,7 @@ def main():
         seen.add(Launch(kernel, 0, (), {}).name)
         launch(launcher, kernel, *args, **constants)
 
+    projection.SMALL_WORK = 0
     with patch.object(Launcher, "launch", noting), rooftile.use_backend(KERNELS):
         for step in own_plans():
             step()

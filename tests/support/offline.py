@@ -19,7 +19,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import KernelInterface, driver
 
 import rooftile
+from rooftile.blocks.fp8_mlp import Weights, fp8_mlp
 from rooftile.matmul import dense
+from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.rope.launches import Norm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, cutile, devices, profiles
@@ -87,6 +89,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         inputs = {"input": x, "weight": randn(16, width, dtype=dtype)}
         for recipe in "tensor", "row":
             differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
+        weights = [randn(*shape, dtype=dtype).requires_grad_() for shape in ((48, width), (48, width), (width, 48))]
+        recipe = scaling(rooftile.Fp8Recipe(), rooftile.backend_for("fp8_linear", DEVICE), DEVICE)
+        differentiate(partial(fp8_mlp, weights=Weights(*weights), op="swiglu", recipe=recipe), {"input": x})
 
 
 def with_every_option(width, dtype):

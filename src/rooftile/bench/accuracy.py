@@ -1,5 +1,7 @@
 """Hold one small case to its fp64 reference. That runs on the CPU, since some devices have no fp64."""
 
+from unittest.mock import patch
+
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -9,6 +11,7 @@ from rooftile.bench.providers import OP_WORKLOADS
 from rooftile.bench.results import Measurement
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable
 from rooftile.ops import dispatch
+from rooftile.ops.head import projection
 
 OPS = [op for op in OP_WORKLOADS if op in dispatch.OPS]
 _FP32 = 1e-5
@@ -23,7 +26,9 @@ def check(case: Case, provider: str, device: torch.device) -> Measurement:
         inputs = workload.inputs(case, torch.device("cpu"))
         reference = workload.reference(case, inputs)
         exact = _results(reference, {k: x.double() if x.is_floating_point() else x for k, x in inputs.items()}, case)
-        found = _results(ours, {name: x.to(device) for name, x in inputs.items()}, case)
+        # A small head must take the kernels of a large one, or nothing would check those.
+        with patch.object(projection, "SMALL_WORK", 0):
+            found = _results(ours, {name: x.to(device) for name, x in inputs.items()}, case)
         bounds = [workload.tolerance or max(_FP32, 2 * e) for e in _errors(_results(reference, inputs, case), exact)]
     except Unavailable as error:
         return Measurement(case, provider, "unavailable", first_line(error))

@@ -58,6 +58,15 @@ def test_loss_and_gradients(recipe, recompute, backend, tmp_path):
     assert all(x is state[name] for name, x in model.state_dict(keep_vars=True).items())
 
 
+@pytest.mark.parametrize("watched", [False, True])
+def test_an_mlp_is_one_block_unless_a_hook_watches_a_projection(watched, kernels, launches):
+    model, twin = patched(tiny(num_hidden_layers=1), fp8=True), patched(by_hand(tiny(num_hidden_layers=1)))
+    for each in (model, twin) if watched else ():
+        each.model.layers[0].mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2])
+    same(results(model), results(twin))
+    assert [name for name, *_ in launches].count("_gated_cast") == (0 if watched else 2)
+
+
 def test_a_padded_batch_of_any_token_count():
     mask = tensor([[1] * 7, [1] * 4 + [0] * 3])
     padded = {"attention_mask": mask, "labels": batch()["labels"].where(mask == 1, -100)}
@@ -82,14 +91,14 @@ def test_routers_stay_in_16_bits():
     assert "mlp.shared_expert.up_proj" in notes(report.patched)
 
 
-def test_an_input_is_cast_once_and_no_weight_is_saved_in_fp8(monkeypatch):
+def test_an_input_is_cast_once_and_neither_weight_nor_activation_is_saved_in_fp8(monkeypatch, kernels):
     model, casts, saved, real = patched(tiny(num_hidden_layers=1), fp8=True), [], [], scaling.quantize
     monkeypatch.setattr(scaling, "quantize", lambda *args: casts.append(args[1].shape) or real(*args))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         model(**batch())
-    assert [width for tokens, width in casts if tokens == 14] == [32, 32, 32, 48]
+    assert [width for tokens, width in casts if tokens == 14] == [32, 32, 32]
     in_fp8 = {x.data_ptr(): x.numel() for x in saved if x.dtype in fp8_formats(DEVICE)}
-    assert sum(in_fp8.values()) == 16 * (32 + 32 + 32 + 48)
+    assert sum(in_fp8.values()) == 16 * (32 + 32 + 32)
 
 
 @pytest.mark.parametrize("frozen", ["q_proj", "v_proj"])
@@ -136,7 +145,7 @@ def test_autocast():
 
 
 @pytest.mark.parametrize("recipe", [RECIPES[0], pytest.param(RECIPES[2], marks=pytest.mark.slow)], ids=str)
-def test_compiled_layers(recipe):
+def test_compiled_layers(recipe, backend):
     model = patched(tiny(), fp8=recipe)
     expected = results(model)
     for layer in model.model.layers:

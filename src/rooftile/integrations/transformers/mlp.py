@@ -41,6 +41,9 @@ class MlpPatch(Patch):
             return self.original(module)(*args, **kwargs)
         self.activity.ran(self.op)
         (x,) = *args, *kwargs.values()
+        children = _compat.children(module)
+        if (output := fp8.whole_mlp([children[name] for name in projections(module)], x, self.op)) is not None:
+            return output
         gate, up = module.gate_up_proj(x).chunk(2, -1) if self.packed else (module.gate_proj(x), module.up_proj(x))
         if gate.dtype != up.dtype:
             gate, up = (y.to(torch.promote_types(gate.dtype, up.dtype)) for y in (gate, up))

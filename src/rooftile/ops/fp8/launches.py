@@ -46,11 +46,9 @@ def amax(launcher: _Launcher, out: Tensor, input: Tensor, atomic: bool) -> None:
 
 
 def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Tensor | None, cast: Cast) -> None:
-    tiles, limit = launcher.tiles, torch.finfo(cast.dtype).max
     scale, data, transposed = out.scale_inv.new_empty(2), out.data, out.transposed is not None
     partials = _first_stage(launcher, input, cast.atomic, scale.new_empty(())) if known_amax is None else known_amax
-    args = partials, partials.numel(), out.amax, scale, out.scale_inv, limit, cast.amax_epsilon
-    launcher.launch(launcher.kernels._finish, tiling.Plan(1, *tiles.finish), *args, cast.power_of_two, cast.keeps_inf)
+    find_scale(launcher, out, scale, partials, cast)
     if not input.numel():
         return
     pieces: list[tuple[Tensor, Tensor | None]]
@@ -63,6 +61,18 @@ def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Ten
     for x, piece in pieces:
         rows, width = (size if flat else tiling.round_up(size, cast.multiple) for size in x.shape)
         _cast(launcher, (piece, out.transposed), x, scale, (rows, width), cast, by_row=False)
+
+
+def find_scale(launcher: _Launcher, out: Quantized, scale: Tensor, partials: Tensor, cast: Cast) -> None:
+    """From the largest of some magnitudes. It fills `out`'s two scalars, and writes the scale twice."""
+    args = partials, partials.numel(), out.amax, scale, out.scale_inv, torch.finfo(cast.dtype).max, cast.amax_epsilon
+    plan = tiling.Plan(1, *launcher.tiles.finish)
+    launcher.launch(launcher.kernels._finish, plan, *args, cast.power_of_two, cast.keeps_inf)
+
+
+def clamp_for(launcher: _Launcher, cast: Cast) -> float | None:
+    """What a kernel must clamp to, where the device's own cast does not saturate."""
+    return None if launcher.profile.saturates_fp8 else torch.finfo(cast.dtype).max
 
 
 def quantize_rows(launcher: _Launcher, out: QuantizedRows, input: Tensor, cast: Cast) -> None:
@@ -101,7 +111,7 @@ def _cast(
         plan = tiling.tiled(profile, launcher.tiles.cast, rows, width)
     operands, vec = layout.strided(x)
     operands += *x.shape, scale, *out, rows, width, tiling.ceil_div(width, plan.block), by_row
-    limit = None if profile.saturates_fp8 else torch.finfo(cast.dtype).max
+    limit = clamp_for(launcher, cast)
     vectors = {"VEC": vec, "OUT_VEC": _vector(width), "TRANSPOSED_VEC": transposed and _vector(rows)}
     launcher.launch(launcher.kernels._cast, plan, *operands, limit, not profile.rounds_fp8, asserts=False, **vectors)
 

@@ -46,6 +46,12 @@ def multiply(
     return output.view(*input.shape[:-1], weight.shape[0])
 
 
+def refuse_second_order() -> None:
+    """For a backward that has saved only FP8 copies, from which no graph leads to the inputs."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError("double backward through fp8_linear is unsupported, and so is create_graph=True")
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -64,8 +70,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> library.Gradients:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError("double backward through fp8_linear is unsupported, and so is create_graph=True")
+        refuse_second_order()
         linear, saved, (tokens, outputs) = ctx.linear, ctx.saved_tensors, grad.shape
         g, g_t = linear.upstream(grad)
         d_input = linear.input_gradient(g, Operand(*saved[2:]), tokens)

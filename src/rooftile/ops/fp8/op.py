@@ -106,6 +106,10 @@ def _amax(backend: Backend, input: Tensor, atomic: bool) -> Tensor:
 
 @dispatch.FP8.operator(launches.quantize, in_pytorch.quantize)
 def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: Cast, needs: list[bool]) -> Quantized:
+    return allocate_quantized(input, cast, needs)
+
+
+def allocate_quantized(input: Tensor, cast: Cast, needs: list[bool]) -> Quantized:
     """`needs` says whether to write the data, and whether its transpose."""
     shape = _padded_shape(input, cast)
     data = input.new_empty(shape, dtype=cast.dtype) if needs[0] else None

@@ -15,9 +15,21 @@ class Tiles(NamedTuple):
     transposing: RowTile = RowTile(2048, 4, widest=64)
     #: The second stage, where each row has a scale.
     lines: RowTile = RowTile(1024, 4, widest=32)
+    #: A gated activation's amax, its cast, and the cast of its gradients.
+    gated_whole: RowTile = RowTile(1024, 4, widest=1024, per_core=2)
+    gated: RowTile = RowTile(1024, 4, widest=64)
+    gated_backward: RowTile = RowTile(1024, 4, widest=32)
 
 
-_NVIDIA = Tiles(RowTile(16384, 16, widest=16384, per_core=4), Tile(4096, 8), Tile(4096, 4), RowTile(8192, 4, 128))
+_NVIDIA = Tiles(
+    whole=RowTile(16384, 16, widest=16384, per_core=4),
+    finish=Tile(4096, 8),
+    cast=Tile(4096, 4),
+    transposing=RowTile(8192, 4, 128),
+    gated_whole=RowTile(4096, 8, widest=4096, per_core=8),
+    gated=RowTile(2048, 4, 256),
+    gated_backward=RowTile(4096, 8, 64),
+)
 
 TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(whole=ascend_rows(12, per_core=1))})
 

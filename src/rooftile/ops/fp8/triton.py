@@ -115,6 +115,26 @@ def _castable(x: tl.tensor, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr) -> 
     return x
 
 
+@triton.jit
+def _store_cast(
+    v: tl.tensor, step: tl.tensor, block: tl.tensor, scale: tl.tensor, out: tl.tensor, transposed: tl.tensor,
+    out_rows: tl.tensor, out_width: tl.tensor, BY_ROW: tl.constexpr, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr,
+    OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr,
+) -> None:
+    """`scale` holds that of `out` and then that of `transposed`, or with `BY_ROW` those of their rows."""
+    if out is not None:
+        row, cols, mask = tiles.place(step, block, out_rows, out_width, v.shape[0], v.shape[1], OUT_VEC)
+        factor = tl.load(scale + row, mask=row < out_rows) if BY_ROW else tl.load(scale)
+        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _castable(v * factor, LIMIT, ROUND_TO_ODD))
+    if transposed is not None:
+        # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
+        # transposition, the assembler in Triton 3.6 gives the transposition garbage.
+        row, cols, mask = tiles.place(block, step, out_width, out_rows, v.shape[1], v.shape[0], TRANSPOSED_VEC)
+        factor = tl.load(scale + out_rows + row, mask=row < out_width) if BY_ROW else tl.load(scale + 1)
+        flipped = _castable(tl.trans(v) * factor, LIMIT, ROUND_TO_ODD)
+        tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)
+
+
 @triton.jit(do_not_specialize=["x_stride", "rows", "width", "out_rows", "out_width", "blocks"])
 def _cast(
     x: tl.tensor, x_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, scale: tl.tensor, out: tl.tensor,
@@ -122,22 +142,82 @@ def _cast(
     LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, VEC: tl.constexpr, OUT_VEC: tl.constexpr,
     TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`scale` holds that of `out` and then that of `transposed`, or with `BY_ROW` those of their rows.
-
-    The tiles go backwards, so as to begin with what the first stage left in the cache.
-    """
+    """The tiles go backwards, so as to begin with what the first stage left in the cache."""
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
-        _, _, mask = tiles.place(step, block, out_rows, out_width, ROWS, BLOCK, OUT_VEC)
-        factor = tl.load(scale + row, mask=row < out_rows) if BY_ROW else tl.load(scale)
-        tiles.store_tile(out, out_width, row, cols, mask, OUT_VEC, _castable(v * factor, LIMIT, ROUND_TO_ODD))
-        if transposed is not None:
-            # A second copy of the scale keeps the two casts apart. Where one cast feeds both a wide store and a
-            # transposition, the assembler in Triton 3.6 gives the transposition garbage.
-            row, cols, mask = tiles.place(block, step, out_width, out_rows, BLOCK, ROWS, TRANSPOSED_VEC)
-            factor = tl.load(scale + out_rows + row, mask=row < out_width) if BY_ROW else tl.load(scale + 1)
-            flipped = _castable(tl.trans(v) * factor, LIMIT, ROUND_TO_ODD)
-            tiles.store_tile(transposed, out_rows, row, cols, mask, TRANSPOSED_VEC, flipped)
+        _store_cast(
+            v, step, block, scale, out, transposed, out_rows, out_width, BY_ROW, LIMIT, ROUND_TO_ODD, OUT_VEC,
+            TRANSPOSED_VEC,
+        )
+
+
+@triton.jit
+def _gated(
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, at: tl.tensor, mask: tl.tensor, GELU: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A gated activation and its two gradients. They are zero outside the mask."""
+    x, u = tl.load(gate + at, mask=mask).to(tl.float32), tl.load(up + at, mask=mask).to(tl.float32)
+    g = 0.0
+    if grad is not None:
+        g = tl.load(grad + at, mask=mask).to(tl.float32)
+    sigmoid, slope = tiles.sigmoid_gate(x, GELU)
+    return tl.where(mask, x * sigmoid * u, 0), tl.where(mask, g * u * slope, 0), tl.where(mask, g * (x * sigmoid), 0)
+
+
+@triton.jit
+def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """As if it had been stored, so that results do not depend on whether the cast is fused."""
+    return value.to(like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _raised(largest: tl.tensor, value: tl.tensor) -> tl.tensor:
+    bits = value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    return tl.maximum(largest, tl.max(tl.reshape(bits, [largest.shape[0], 8]), 1))
+
+
+@triton.jit
+def _gated_magnitudes(
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, size: tl.tensor, partials: tl.tensor, GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`partials` has a row for the activation, or given `grad` for each of the gradients."""
+    first, second = tl.zeros([BLOCK // 8], tl.int32), tl.zeros([BLOCK // 8], tl.int32)
+    for block in range(tiles.program(), tl.cdiv(tl.cast(size, tl.int64), BLOCK), tl.num_programs(0)):
+        at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        product, d_gate, d_up = _gated(gate, up, grad, at, at < size, GELU)
+        if grad is None:
+            first = _raised(first, product)
+        else:
+            first, second = _raised(first, d_gate), _raised(second, d_up)
+    own = partials + tl.program_id(0)
+    tl.store(own, _rounded(tl.max(first).to(tl.float32, bitcast=True), gate))
+    if grad is not None:
+        tl.store(own + tl.num_programs(0), _rounded(tl.max(second).to(tl.float32, bitcast=True), gate))
+
+
+@triton.jit(do_not_specialize=["rows", "width", "out_rows"])
+def _gated_cast(
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, rows: tl.tensor, width: tl.tensor, out_rows: tl.tensor,
+    scales: tl.tensor, product: tl.tensor, product_t: tl.tensor, d_gate: tl.tensor, d_gate_t: tl.tensor,
+    d_up: tl.tensor, d_up_t: tl.tensor, GELU: tl.constexpr, LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr,
+    ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """16 divides `width` and `out_rows`. As in `_cast`, each result has two scales, and the tiles go backwards."""
+    blocks = tl.cdiv(width, BLOCK)
+    count = tiles.tile_count(out_rows, blocks, ROWS)
+    for turn in range(tiles.program(), count, tl.num_programs(0)):
+        step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
+        row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, 16)
+        y, dg, du = _gated(gate, up, grad, row * (width // 16 * 16) + cols, mask, GELU)
+        y, dg, du = _rounded(y, gate), _rounded(dg, gate), _rounded(du, gate)
+        _store_cast(y, step, block, scales, product, product_t, out_rows, width, False, LIMIT, ROUND_TO_ODD, 16, 16)
+        _store_cast(
+            dg, step, block, scales + 2, d_gate, d_gate_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
+        )
+        _store_cast(
+            du, step, block, scales + 4, d_up, d_up_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
+        )

@@ -1,0 +1,95 @@
+"""A gated activation and its gradients, written straight to FP8 with one scale each.
+
+One pass finds the largest magnitude and a second casts. Both compute the activation, since that costs less than
+writing it in 16 bits and reading it twice. The operands are dense matrices, whose width 16 divides.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.fp8 import plans
+from rooftile.ops.fp8.launches import Cast, Quantized, clamp_for, find_scale
+from rooftile.ops.fp8.op import allocate_quantized
+from rooftile.runtime import tiling
+from rooftile.runtime.backends import Backend
+from rooftile.runtime.launch import Launcher
+
+_Launcher = Launcher[plans.Tiles]
+
+
+class Gating(NamedTuple):
+    #: The activation is GELU's tanh form, or else SiLU.
+    gelu: bool
+    cast: Cast
+    gradient_cast: Cast
+
+
+def _forward(launcher: _Launcher, out: Quantized, gate: Tensor, up: Tensor, gating: Gating) -> None:
+    operands, scales = (gate, up, None), out.amax.new_empty(2)
+    find_scale(launcher, out, scales, _magnitudes(launcher, operands, gating)[0], gating.cast)
+    _cast(launcher, launcher.tiles.gated, [out.data, *[None] * 5], operands, scales, gating)
+
+
+def _backward(
+    launcher: _Launcher,
+    out: tuple[Quantized, ...],
+    gate: Tensor,
+    up: Tensor,
+    grad: Tensor,
+    amax: Tensor,
+    gating: Gating,
+) -> None:
+    operands, scales = (gate, up, grad), amax.new_empty(3, 2)
+    find_scale(launcher, out[0], scales[0], amax, gating.cast)
+    for result, scale, partials in zip(out[1:], scales[1:], _magnitudes(launcher, operands, gating), strict=True):
+        find_scale(launcher, result, scale, partials, gating.gradient_cast)
+    outputs = [x for result in out for x in (result.data, result.transposed)]
+    _cast(launcher, launcher.tiles.gated_backward, outputs, operands, scales, gating)
+
+
+_Operands = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _magnitudes(launcher: _Launcher, operands: _Operands, gating: Gating) -> Tensor:
+    (gate, _, grad), tile, profile = operands, launcher.tiles.gated_whole, launcher.profile
+    programs = min(tiling.ceil_div(gate.numel(), tile.block), tile.per_core * profile.cores, profile.max_programs)
+    partials = gate.new_empty((1 if grad is None else 2, programs), dtype=torch.float32)
+    plan = tiling.Plan(programs, tile.block, tile.warps)
+    launcher.launch(launcher.kernels._gated_magnitudes, plan, *operands, gate.numel(), partials, gating.gelu)
+    return partials
+
+
+def _cast(
+    launcher: _Launcher,
+    tile: tiling.RowTile,
+    out: list[Tensor | None],
+    operands: _Operands,
+    scales: Tensor,
+    gating: Gating,
+) -> None:
+    rows, width = operands[0].shape
+    padded = tiling.round_up(rows, gating.cast.multiple)
+    plan = plans.transposing(launcher.profile, tile, padded, width)
+    limits = clamp_for(launcher, gating.cast), clamp_for(launcher, gating.gradient_cast)
+    args = *operands, rows, width, padded, scales, *out, gating.gelu, *limits, not launcher.profile.rounds_fp8
+    launcher.launch(launcher.kernels._gated_cast, plan, *args)
+
+
+@dispatch.FP8.operator(_forward)
+def quantize_gated(backend: Backend, gate: Tensor, up: Tensor, gating: Gating) -> Quantized:
+    return allocate_quantized(gate, gating.cast, [True, False])
+
+
+@dispatch.FP8.operator(_backward)
+def quantize_gated_backward(
+    backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, amax: Tensor, gating: Gating, needs: list[bool]
+) -> tuple[Quantized, Quantized, Quantized]:
+    """The activation, of this `amax`, and the two gradients. `needs` is of the data and the transpose of each."""
+    return (
+        allocate_quantized(gate, gating.cast, needs[:2]),
+        allocate_quantized(gate, gating.gradient_cast, needs[2:4]),
+        allocate_quantized(gate, gating.gradient_cast, needs[4:]),
+    )
