@@ -8,7 +8,7 @@ from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.dispatch import backend_for
-from rooftile.ops.divergence.linear import linear_divergence
+from rooftile.ops.divergence.linear import linear_divergence, linear_tvd
 from rooftile.ops.divergence.op import divergence
 from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.ops.fp8.linear import fp8_linear
@@ -61,6 +61,7 @@ __all__ = [
     "linear_divergence",
     "linear_grpo_loss",
     "linear_token_logprobs",
+    "linear_tvd",
     "log_softmax",
     "lora_linear",
     "moe",

@@ -26,6 +26,7 @@ def spread(x, placement):
 def class_dims(inputs):
     """The inputs that run over the classes."""
     dims = {"linear_weight": 0, "linear_bias": 0} if "linear_weight" in inputs else {"input": -1, "logits": -1}
+    dims |= {"student_logits": -1, "teacher_logits": -1, "student_weight": 0, "teacher_weight": 0}
     return {name: dim % inputs[name].dim() for name, dim in (dims | {"weight": 0}).items() if name in inputs}
 
 
@@ -116,6 +117,53 @@ def options(name, reduction, empty):
 @pytest.mark.parametrize(("reduction", "empty"), [("mean", False), ("none", False), ("mean", True)])
 def test_options(name, reduction, empty, ranks, backend):
     ranks.run(options, name, reduction, empty, backend=backend)
+
+
+def divergences(name, beta, empty):
+    op, bounds = SPECS[name], [0, 0, 30, 333][-dist.get_world_size() - 1 :] if empty else uneven(333)
+    bounds[0], bounds[1] = 0, bounds[1] * (not empty)
+    inputs = op.inputs((2, 5), 333, torch.float32) | {"labels": specs.labels((2, 5), 333)}
+    settings = {"beta": beta, "temperature": 1.7, "student_softcap": 4.0, "return_entropy": True}
+    # Left to itself, each rank would cut its own count of chunks.
+    room = {"max_workspace_bytes": 8192} if "linear" in name else {}
+    check(sharded(partial(op.function, **settings, **room), bounds), partial(op.reference, **settings), inputs)
+
+
+@pytest.mark.parametrize("name", ["divergence", "linear_divergence"])
+@pytest.mark.parametrize(("beta", "empty"), [(0.0, False), (0.4, False), (1.0, True)])
+@pytest.mark.thin
+def test_divergences(name, beta, empty, ranks, backend):
+    ranks.run(divergences, name, beta, empty, backend=backend)
+
+
+def divergence_of_dtensors(name):
+    op, inputs = SPECS[name], leaves(SPECS[name].inputs((2, 5), 101, torch.float32))
+    expected, upstream = differentiate(op.reference, widened(inputs))
+    dims = class_dims(inputs)
+    spread_out = {k: spread(x, Shard(dims[k]) if k in dims else Replicate()) for k, x in inputs.items()}
+    (loss := op.function(**spread_out)).backward(spread(upstream[0].float(), Replicate()))
+    assert error(loss.to_local(), expected["output 0"]) < 1e-5
+    for key, x in spread_out.items():
+        assert not x.requires_grad or error(x.grad.full_tensor(), expected[f"d {key}"]) < 1e-5
+    teacher = next(key for key in dims if key.startswith("teacher"))
+    with pytest.raises(ValueError, match="need one vocabulary"):
+        op.function(**spread_out | {teacher: spread(inputs[teacher], Replicate())})
+
+
+@pytest.mark.parametrize("name", ["divergence", "linear_divergence"])
+def test_divergence_of_dtensors(name, ranks):
+    ranks.run(divergence_of_dtensors, name)
+
+
+def logged_figures(name):
+    op, wanted = SPECS[name], {"return_mean_logits": True, "return_log_sum_sq_probs": True}
+    inputs = op.inputs((2, 5), 333, torch.float32)
+    check(sharded(partial(op.function, **wanted), uneven(333)), partial(op.reference, **wanted), inputs)
+
+
+@pytest.mark.parametrize("name", ["token_logprobs", "linear_token_logprobs"])
+def test_logged_figures(name, ranks):
+    ranks.run(logged_figures, name)
 
 
 def edge_cases():

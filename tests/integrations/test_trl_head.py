@@ -2,11 +2,12 @@
 
 import inspect
 import itertools
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import DEVICE, equal, error, randn
+from harness import DEVICE, close, equal, error, randn, tensor
 
 import rooftile
 from rooftile.integrations.trl import hooks
@@ -25,8 +26,8 @@ def _hooked():
     rooftile.unpatch_trl()
 
 
-def run(function, hidden, weight, tokens, outputs=(), bias=None, scored=None):
-    return function.apply(hidden, weight, bias, tokens, 0.7, 128, 9.0, 1.2, ("log_probs", *outputs), None, scored)
+def run(function, hidden, weight, tokens, outputs=(), bias=None, scored=None, support=None):
+    return function.apply(hidden, weight, bias, tokens, 0.7, 128, 9.0, 1.2, ("log_probs", *outputs), support, scored)
 
 
 def exactly(hidden, weight, bias, tokens):
@@ -44,12 +45,34 @@ def test_every_output_equals_trls(monkeypatch):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize(("masked", "scored"), [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_sampling_masks_and_scored_ids_equal_trls(masked, scored, trains, monkeypatch):
+    monkeypatch.setattr(HEAD.apply, "original", None)
+    hidden, weight, ranked = randn(9, 8).requires_grad_(), randn(20, 8).requires_grad_(trains), randn(9, 20).argsort(1)
+    ranked[0, 1:], ranked[1, 3:], ranked[2, 2] = -1, -1, ranked[2, 1]
+    options = {"support": ranked[:, :7] if masked else None, "scored": ranked[:, :4] if scored else None}
+    upstream, found = [randn(9), randn(9), randn(9, 4)], []
+    for function in HEAD, original:
+        outputs = run(function, hidden, weight, ranked[:, 0].contiguous(), OPTIONAL, **options)
+        ends = [y for y in outputs if y is not None and y.requires_grad]
+        found.append([*outputs, *torch.autograd.grad(ends, [hidden, weight][: 1 + trains], upstream[: len(ends)])])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_a_sure_token_keeps_its_gradient_under_a_sampling_mask():
+    """In bf16, the target's own term and its share of the support would cancel to nothing."""
+    hidden, weight = tensor([[1.0]], torch.bfloat16), tensor([[8.0], [0], [9]], torch.bfloat16, grad=True)
+    HEAD.apply(hidden, weight, None, tensor([0]), 1.0, 8, None, 1.0, (), tensor([[0, 1]]), None)[0].backward()
+    close(weight.grad[:, 0], [1 / (1 + math.exp(8)), -1 / (1 + math.exp(8)), 0], rel=0.01, abs=1e-6)
+
+
 def test_what_is_passed_on_and_unpatching():
     hidden, weight, tokens = randn(3, 8), randn(20, 8), torch.arange(3, device=DEVICE)
     rooftile.patch_trl()
-    with pytest.warns(UserWarning, match="TRL runs its own head, because the call has a sampling mask") as caught:
+    with pytest.warns(UserWarning, match="TRL runs its own head, because the call asks for novelty") as caught:
         for _ in range(2):
-            equal(*(run(f, hidden, weight, tokens, scored=tokens[:, None]) for f in (HEAD, original)))
+            equal(*(run(f, hidden, weight, tokens, ["novelty"]) for f in (HEAD, original)))
     assert sum("rooftile" in str(warning.message) for warning in caught) == 1
     rooftile.unpatch_trl()
     assert (HEAD.apply, DIVERGENCE.apply) == (original.apply, original_divergence)

@@ -82,6 +82,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     weight, cos = randn(heads["q"].shape[3], dtype=dtype).requires_grad_(), heads["cos"].chunk(2, -1)[0]
     rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
+    differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     x = randn(*rows, width, dtype=dtype)
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)

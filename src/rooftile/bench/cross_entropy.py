@@ -134,7 +134,7 @@ def _torch_linear(case: Case) -> Function:
     return partial(require("torch.nn.functional").linear_cross_entropy, reduction=reduction, options=options)
 
 
-def trl_logprobs(softcap: float | None = None) -> Function:
+def trl_logprobs(softcap: float | None = None, outputs: tuple[str, ...] = ()) -> Function:
     """TRL's chunked head, from hidden states, a weight and tokens."""
     function = require("trl.kernels.chunked_logprob").ChunkedLogProbFunction.apply
     # Its backward imports one ZeRO-3 helper, a null context on one GPU, from a module that needs all of TRL's stack.
@@ -142,7 +142,7 @@ def trl_logprobs(softcap: float | None = None) -> Function:
         utils: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: nullcontext())
         sys.modules.setdefault("trl.trainer.utils", utils)
     return lambda input, weight, tokens: function(
-        input, weight, None, tokens, 1.0, 32768, softcap, 1.0, (), None, None
+        input, weight, None, tokens, 1.0, 32768, softcap, 1.0, outputs, None, None
     )[0]
 
 

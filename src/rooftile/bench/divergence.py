@@ -6,7 +6,7 @@ import torch
 
 from rooftile.bench.cross_entropy import SPREAD, head_floors, head_operands
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, require
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, liger, require
 from rooftile.ops.divergence import reference
 from rooftile.ops.divergence.linear import linear_divergence
 from rooftile.ops.divergence.op import divergence
@@ -56,6 +56,11 @@ def _trl(case: Case) -> Function:
     )[0].sum()
 
 
+def _liger(case: Case) -> Function:
+    function, beta = liger("fused_linear_jsd", "LigerFusedLinearJSDFunction", "triton"), _BETAS[case.variant]
+    return lambda **heads: len(heads["student_hidden"]) * function(*heads.values(), None, beta)
+
+
 WORKLOADS = {
     "divergence": OpWorkload(
         dims="TOKENS[x...]xCLASSES",
@@ -82,6 +87,6 @@ WORKLOADS = {
         ours=partial(_summed, linear_divergence),
         eager=partial(_summed, reference.linear_divergence),
         shared=("student_weight", "teacher_weight"),
-        peers={"trl": _trl},
+        peers={"liger-triton": _liger, "trl": _trl},
     ),
 }

@@ -88,10 +88,16 @@ def _head_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float,
 
 
 def _trl(case: Case) -> Function:
-    function = trl_logprobs()
+    function = trl_logprobs(outputs=("entropy", "mean_logits", "is_top1") if case.variant == "dpo" else ())
     return lambda input, linear_weight, tokens: function(input.flatten(0, -2), linear_weight, tokens.flatten()).view(
         tokens.shape
     )
+
+
+def _our_head(case: Case) -> Function:
+    """TRL's DPO trainer also logs these two figures."""
+    logged = case.variant == "dpo"
+    return _field("logprobs", linear_token_logprobs, return_entropy=logged, return_mean_logits=logged)
 
 
 def _liger_logprobs(case: Case) -> Function:
@@ -147,13 +153,13 @@ WORKLOADS = {
     "linear_token_logprobs": OpWorkload(
         dims="TOKENSxHIDDENxCLASSES",
         ranks=range(3, 4),
-        variants=("plain", "frozen"),
-        cases=[((8192, 4096, _VOCABULARY), "frozen"), ((8192, 4096, _VOCABULARY), "plain")],
+        variants=("plain", "frozen", "dpo"),
+        cases=[((8192, 4096, _VOCABULARY), variant) for variant in ("frozen", "plain", "dpo")],
         cpu_shape=(2048, 64, 4096),
         inputs=_head,
         floors=_head_floors,
         reference=lambda case, inputs: _field("logprobs", logprobs_reference.linear_token_logprobs),
-        ours=lambda case: _field("logprobs", linear_token_logprobs),
+        ours=_our_head,
         modes={"all-logits": {"max_workspace_bytes": 2**62}},
         eager=lambda case: _logprobs,
         shared=("linear_weight",),

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import rooftile
 from rooftile.bench.timing import peak_memory
 from rooftile.ops.divergence import reference
+from rooftile.ops.divergence.arguments import DISTANCE
 
 pytestmark = pytest.mark.usefixtures("backend")
 BETAS = [0.0, 0.3, 0.8, 1.0]
@@ -121,6 +122,40 @@ def test_neither_sides_logits_are_held(backend):
     inputs = leaves(specs.two_heads((1024,), 8192, torch.float32))
     peak = peak_memory(lambda: rooftile.linear_divergence(**inputs, max_workspace_bytes=2**20).backward(), DEVICE)
     assert peak < 1024 * 8192 * 4 / 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_fused_distance(dtype):
+    inputs = specs.two_heads((2, 3), 2100, dtype)
+    options = {"temperature": 1.7, "reduction": "none", **TRANSFORMS}
+    check(
+        partial(rooftile.linear_tvd, **options), partial(reference.linear_divergence, beta=DISTANCE, **options), inputs
+    )
+
+
+def test_the_fused_distance_is_tvd_of_the_probabilities():
+    *heads, _ = specs.two_heads((9,), 50, torch.float32).values()
+    q, p = ((hidden @ weight.T).softmax(1) for hidden, weight in (heads[:2], heads[2:]))
+    close(rooftile.linear_tvd(*heads), rooftile.tvd(p, q))
+    assert rooftile.linear_tvd(*heads[:2], *heads[:2]) == 0
+    with pytest.raises(TypeError, match="beta"):
+        rooftile.linear_tvd(*heads, beta=0.5)
+
+
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_large_offsets_and_rising_logits(beta):
+    inputs = specs.two_logits((3,), 4200, torch.float32)
+    rising = torch.linspace(0, 30, 4200, device=DEVICE)
+    inputs["student_logits"] += rising + 4096
+    inputs["teacher_logits"] += rising - 2048
+    agree(inputs, beta=beta, reduction="none", return_entropy=True)
+
+
+@pytest.mark.parametrize(("beta", "side"), [(0.0, "student_logits"), (1.0, "teacher_logits")])
+def test_a_kl_to_a_side_that_rules_a_class_out_is_infinite(beta, side):
+    inputs = {"student_logits": randn(3, 4200), "teacher_logits": randn(3, 4200)}
+    inputs[side][0, 5] = inputs[side][1, :2048] = -math.inf
+    assert (rooftile.divergence(**inputs, beta=beta, reduction="none") == math.inf).tolist() == [True, True, False]
 
 
 def test_fp16_with_a_loss_scale():

@@ -163,3 +163,18 @@ def test_bad_arguments(name, change, kind, message, launches):
     with pytest.raises(kind, match=message):
         getattr(rooftile, name)(**sampled(name, (2, 3), 5) | change)
     assert not launches
+
+
+@pytest.mark.parametrize("name", ["token_logprobs", "linear_token_logprobs"])
+@pytest.mark.parametrize(("mean", "squares"), [(True, False), (False, True), (True, True)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.thin
+def test_the_figures_that_trainers_log(name, mean, squares, dtype):
+    op = specs.SPECS[name]
+    options = {"return_mean_logits": mean, "return_log_sum_sq_probs": squares, "softcap": 5.0, "temperature": 0.8}
+    inputs = op.inputs((2, 5), 320, dtype)
+    # Around zero, a mean has no relative error to speak of.
+    inputs |= {"logits": inputs["logits"] + 2} if "logits" in inputs else {"linear_bias": randn(320, dtype=dtype) + 2}
+    check(partial(op.function, **options), partial(op.reference, **options), inputs)
+    result = op.function(**inputs, **options)
+    assert (result.mean_logits is not None, result.log_sum_sq_probs is not None) == (mean, squares)

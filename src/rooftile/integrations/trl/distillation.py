@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rooftile.distributed.vocabulary import Shard
 from rooftile.ops import dispatch
 from rooftile.ops.divergence.arguments import Mixture, checked_targets
 from rooftile.ops.divergence.linear import Divergence
@@ -32,7 +33,7 @@ def compute(
     of_student = student_logit_scale, student_final_logit_softcapping
     of_teacher = teacher_logit_scale, teacher_final_logit_softcapping
     mixture = Mixture(beta, temperature, None, None, -100, of_student, of_teacher)
-    targets = checked_targets(student_hidden, (len(student_weight), len(teacher_weight)), None, mixture)
+    targets = checked_targets(student_hidden, (len(student_weight), len(teacher_weight)), None, mixture, Shard())
     dtype, backend = autocast_dtype(teacher_hidden), dispatch.select("linear_divergence", student_hidden)
     teacher = records.map_tensors(lambda x: x.detach().to(dtype), Layer(teacher_hidden, teacher_weight, teacher_bias))
     student, settings = (
@@ -46,6 +47,6 @@ def obstacle(*_: Any) -> None:
     """Every call is served."""
 
 
-def trial_arguments(sample: Callable[..., Tensor]) -> tuple[Any, ...]:
+def trials(sample: Callable[..., Tensor]) -> list[tuple[Any, ...]]:
     student, teacher = ((sample(5, width), sample(16, width), sample(16)) for width in (8, 4))
-    return *student, *teacher, 0.3, 0.7, 1.2, 9.0, 0.8, 5.0
+    return [(*student, *teacher, 0.3, 0.7, 1.2, 9.0, 0.8, 5.0)]

@@ -75,22 +75,24 @@ def _require_agreement(function: Any, ours: Any) -> None:
     if names != list(needed):
         raise RuntimeError(f"this TRL's {function.__name__} takes other arguments than patch_trl knows: {_ADVICE}")
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), use_backend("torch"):
-        found, expected = (_trial(run, ours.trial_arguments) for run in (ours.compute, function.apply))
+        found, expected = (_results(run, ours.trials) for run in (ours.compute, function.apply))
     try:
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
     except (AssertionError, TypeError) as error:
         raise RuntimeError(f"this TRL's {function.__name__} gives other results than ours: {_ADVICE}") from error
 
 
-def _trial(run: Callable[..., Any], arguments: Callable[..., tuple[Any, ...]]) -> list[Any]:
+def _results(run: Callable[..., Any], trials: Callable[..., list[tuple[Any, ...]]]) -> list[Any]:
     """The outputs, and the gradients of the first three arguments. It leaves the user's random state alone."""
     generator = torch.Generator().manual_seed(0)
+    results: list[Any] = []
 
     def sample(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    args = arguments(sample)
-    sources = [x.requires_grad_() for x in args[:3]]
-    outputs = run(*args)
-    ends = [y for y in outputs if y is not None and y.requires_grad]
-    return [*outputs, *torch.autograd.grad(ends, sources, [sample(*y.shape) for y in ends])]
+    for args in trials(sample):
+        sources = [x.requires_grad_() for x in args[:3]]
+        outputs = run(*args)
+        ends = [y for y in outputs if y is not None and y.requires_grad]
+        results += *outputs, *torch.autograd.grad(ends, sources, [sample(*y.shape) for y in ends])
+    return results

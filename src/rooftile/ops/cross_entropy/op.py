@@ -76,7 +76,7 @@ def apply(loss: CrossEntropy, logits: Tensor, overwrite_input: bool, shard: voca
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, loss: CrossEntropy, overwrite: bool) -> tuple[Tensor | None, ...]:
-        rows = _forward(loss.backend, logits, loss.targets, loss.extras)
+        rows = rows_of(loss.backend, logits, loss.targets, loss.extras)
         entropies = rows.entropies if loss.differentiable_entropy else None
         ctx.save_for_backward(logits, loss.targets.labels, loss.targets.weight, rows.stats, entropies)
         ctx.loss, ctx.overwrite = loss, overwrite
@@ -106,7 +106,7 @@ def _allocate_rows(backend: Backend, logits: Tensor, targets: Targets, extras: E
 
 
 @operators.define("cross_entropy", _allocate_rows)
-def _forward(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
+def rows_of(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
     if not targets.options.group:
         return score(backend, logits, targets, extras)
     return sharded.merge(sharded.summarize(backend, logits, targets, extras), targets, extras, logits.shape[-1])

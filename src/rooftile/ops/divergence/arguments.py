@@ -1,14 +1,18 @@
 """The arguments that both divergences share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rooftile.distributed.vocabulary import Shard
 from rooftile.ops.cross_entropy.arguments import check_classes, checked_normalizer
 from rooftile.ops.divergence.rows import Targets, Transform
 from rooftile.ops.logprobs.op import transforms
 from rooftile.runtime import checks
+
+#: Where `beta` is this, the loss is the total variation distance.
+DISTANCE: Any = "distance"
 
 
 class Mixture(NamedTuple):
@@ -24,12 +28,15 @@ class Mixture(NamedTuple):
     teacher: tuple[float, float | None]
 
 
-def checked_targets(student: Tensor, classes: tuple[int, int], mask: Tensor | None, mixture: Mixture) -> Targets:
+def checked_targets(
+    student: Tensor, classes: tuple[int, int], mask: Tensor | None, mixture: Mixture, shard: Shard
+) -> Targets:
     """`student` is its logits or its hidden states, and `classes` has both sides' counts."""
     (beta, temperature, labels, alpha, ignore_index), shape, device = mixture[:5], student.shape[:-1], student.device
     if classes[0] != classes[1]:
         raise ValueError(f"the student has {classes[0]} classes and the teacher {classes[1]}: they need one vocabulary")
-    check_classes(classes[0])
+    check_classes(classes[0], sharded=bool(shard.group))
+    mask, labels = shard.locals(mask=mask, labels=labels)
     if mask is not None:
         checks.tensor("mask", mask, checks.MASKS, shape=shape, device=device)
     kept = student.new_ones(shape.numel(), dtype=torch.bool) if mask is None else (mask != 0).reshape(-1).contiguous()
@@ -43,8 +50,15 @@ def checked_targets(student: Tensor, classes: tuple[int, int], mask: Tensor | No
         kept = kept & (labels.long().reshape(-1) != ignore_index)
         labels = labels.long().reshape(-1).where(kept, 0).contiguous()
     of_student, of_teacher = [Transform(x.logit_scale, x.softcap) for x in options]
-    beta = checks.number("beta", beta, 0, 1)
-    return Targets(kept, labels if alpha else None, of_student, of_teacher, beta, float(temperature), alpha)
+    share = None if beta == DISTANCE else checks.number("beta", beta, 0, 1)
+    return Targets(
+        kept, labels if alpha else None, of_student, of_teacher, share, float(temperature), alpha, *shard[:2]
+    )
+
+
+def require_same_shard(student: Shard, teacher: Shard) -> None:
+    if student != teacher:
+        raise ValueError("the student's and the teacher's classes must be sharded alike: redistribute one of them")
 
 
 def checked_divisor(like: Tensor, kept: Tensor, reduction: str, normalizer: float | Tensor | None) -> Tensor | None:

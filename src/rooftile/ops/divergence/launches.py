@@ -11,10 +11,13 @@ from rooftile.runtime.tiling import Tile
 
 
 def forward(launcher: Launcher[Tile], out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
-    targets.check_labels(student.shape[-1])
+    """Over a shard, `out.stats` comes with the normalisers of all ranks, and the sums are of this rank's classes."""
     plan = tiling.per_row(launcher.profile, launcher.tiles, len(targets.kept), student.shape[-1])
     args = *_arguments(student, teacher, targets), *out, targets.kind, _vector(student, teacher)
-    launcher.launch(launcher.kernels._divergences, plan, *args)
+    if targets.kind in ("forward", "reverse") and not targets.group:
+        launcher.launch(launcher.kernels._kls, plan, *args)
+    else:
+        launcher.launch(launcher.kernels._divergences, plan, *args, bool(targets.group))
 
 
 def backward(
@@ -35,7 +38,7 @@ def backward(
 
 def _arguments(student: Tensor, teacher: Tensor, targets: Targets) -> list[Any]:
     """Those that both kernels begin with."""
-    kept, labels, of_student, of_teacher, _, temperature, alpha = targets
+    kept, labels, of_student, of_teacher, _, temperature, alpha, _, _ = targets
     sides = student, *layout.rows_of(student), *of_student, teacher, *layout.rows_of(teacher), *of_teacher
     weights = [(1 - alpha) * share for share in targets.shares]
     return [*sides, kept, labels, len(kept), student.shape[-1], min(targets.shares), *weights, alpha, temperature]

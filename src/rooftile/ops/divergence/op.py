@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.loss import divided
-from rooftile.ops.divergence import launches
-from rooftile.ops.divergence import torch as in_pytorch
-from rooftile.ops.divergence.arguments import Mixture, checked_divisor, checked_targets
+from rooftile.ops.divergence.arguments import Mixture, checked_divisor, checked_targets, require_same_shard
 from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.ops.divergence.rows import Rows, Targets, allocate_rows
-from rooftile.runtime import checks, library
+from rooftile.ops.divergence.scoring import score, write_gradient
+from rooftile.runtime import checks, library, operators
 from rooftile.runtime.backends import Backend
 
 
@@ -33,6 +33,8 @@ def divergence(
     teacher_logit_scale: float = 1.0,
     teacher_softcap: float | None = None,
     return_entropy: bool = False,
+    process_group: Any = None,
+    vocab_start: int | None = None,
 ) -> Tensor | DivergenceResult:
     """How far the student's softmax q is from the teacher's p, in fp32. The teacher gets no gradient.
 
@@ -45,24 +47,29 @@ def divergence(
         normalizer: What "mean" divides by, in place of the count of kept tokens.
         labels: The loss becomes `alpha` times their cross entropy at temperature 1, plus `1 - alpha` times the
             divergence. `alpha` defaults to 0.5. A token labelled `ignore_index` is not kept.
+        process_group, vocab_start: As in `cross_entropy`. Both sides are sharded alike.
     """
+    student_logits, shard = vocabulary.split("student_logits", student_logits, -1, process_group, vocab_start)
+    teacher_logits, other = vocabulary.split("teacher_logits", teacher_logits, -1, process_group, vocab_start)
     checks.tensor("student_logits", student_logits, min_dims=1)
     checks.tensor("teacher_logits", teacher_logits, min_dims=1, device=student_logits.device)
     sides = (student_logit_scale, student_softcap), (teacher_logit_scale, teacher_softcap)
     mixture, shape = Mixture(beta, temperature, labels, alpha, ignore_index, *sides), student_logits.shape[:-1]
-    targets = checked_targets(student_logits, (student_logits.shape[-1], teacher_logits.shape[-1]), mask, mixture)
+    classes = student_logits.shape[-1], teacher_logits.shape[-1]
+    targets = checked_targets(student_logits, classes, mask, mixture, shard)
+    require_same_shard(shard, other)
     checks.tensor("teacher_logits", teacher_logits, shape=student_logits.shape)
-    divisor = checked_divisor(student_logits, targets.kept, reduction, normalizer)
+    divisor = checked_divisor(student_logits, targets.kept, reduction, shard.local("normalizer", normalizer))
     backend = dispatch.select("divergence", student_logits, teacher_logits)
     losses, entropies = _Divergence.apply(student_logits, teacher_logits.detach(), targets, backend)
     loss: Tensor = losses.view(shape) if reduction == "none" else divided(losses.sum(), divisor)
-    return DivergenceResult(loss, entropies.view(shape)) if return_entropy else loss
+    return shard.results(DivergenceResult(loss, entropies.view(shape)) if return_entropy else loss)
 
 
 class _Divergence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, student: Tensor, teacher: Tensor, targets: Targets, backend: Backend) -> Any:
-        rows = divergence_forward(backend, student, teacher, targets)
+        rows = _forward(backend, student, teacher, targets)
         ctx.save_for_backward(student, teacher, rows.stats)
         ctx.targets, ctx.backend = targets, backend
         ctx.mark_non_differentiable(rows.entropies)
@@ -72,16 +79,20 @@ class _Divergence(torch.autograd.Function):
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor, _: Tensor) -> library.Gradients:
         student, teacher, stats = saved
-        return _divergence_backward(ctx.backend, student, teacher, ctx.targets, stats, grad), None, None, None
+        return _backward(ctx.backend, student, teacher, ctx.targets, stats, grad), None, None, None
 
 
-@dispatch.DIVERGENCE.operator(launches.forward, in_pytorch.forward)
-def divergence_forward(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+def _allocate(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
     return allocate_rows(student, targets.kept.shape[0])
 
 
-@dispatch.DIVERGENCE.operator(launches.backward, in_pytorch.backward)
-def _divergence_backward(
+_forward = operators.define("divergence", _allocate)(score)
+
+
+@operators.define("divergence_backward", lambda backend, student, *_: student.new_empty(student.shape))
+def _backward(
     backend: Backend, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor
 ) -> Tensor:
-    return student.new_empty(student.shape)
+    gradient = student.new_empty(student.shape)
+    write_gradient(backend, gradient, student, teacher, targets, stats, upstream)
+    return gradient

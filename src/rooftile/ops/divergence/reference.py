@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rooftile.ops.divergence.arguments import DISTANCE
 from rooftile.ops.divergence.result import DivergenceResult
 from rooftile.runtime.library import widen
 
@@ -33,12 +34,7 @@ def divergence(
 
     student, teacher = transformed("student", student_logits), transformed("teacher", teacher_logits.detach())
     log_q, log_p = ((z / temperature).log_softmax(-1) for z in (student, teacher))
-    if beta in (0, 1):
-        losses = _kl(log_q, log_p) if beta else _kl(log_p, log_q)
-    else:
-        parts = log_p + math.log(beta), log_q + math.log1p(-beta)
-        log_m = torch.logaddexp(*(x.clamp_min(-1e30) for x in parts))
-        losses = beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+    losses = between(log_q, log_p, beta)
     if labels is not None:
         chosen = student.log_softmax(-1).gather(-1, labels.long().where(kept, 0)[..., None])[..., 0]
         losses = (1 - alpha) * losses - alpha * chosen
@@ -63,6 +59,16 @@ def linear_divergence(
     kept = _kept(student_hidden, mask, options.get("labels"))
     student = F.linear(student_hidden.where(kept[..., None], 0), student_weight, student_bias)
     return divergence(student, F.linear(teacher_hidden, teacher_weight, teacher_bias), mask, **options)
+
+
+def between(log_q: Tensor, log_p: Tensor, beta: float) -> Tensor:
+    if beta == DISTANCE:
+        return (log_p.exp() - log_q.exp()).abs().sum(-1) / 2
+    if beta in (0, 1):
+        return _kl(log_q, log_p) if beta else _kl(log_p, log_q)
+    parts = log_p + math.log(beta), log_q + math.log1p(-beta)
+    log_m = torch.logaddexp(*(x.clamp_min(-1e30) for x in parts))
+    return beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
 
 
 def _kept(x: Tensor, mask: Tensor | None, labels: Tensor | None) -> Tensor:

@@ -27,24 +27,32 @@ class Targets(NamedTuple):
     labels: Tensor | None
     student: Transform
     teacher: Transform
-    beta: float
+    #: None stands for the total variation distance.
+    beta: float | None
     temperature: float
     #: Cross entropy's share of the loss.
     alpha: float
+    #: Those of a `vocabulary.Shard`.
+    group: str = ""
+    vocab_start: int = 0
 
     def check_labels(self, classes: int) -> None:
         """It looks at values, so it belongs inside an operator, where no compiler traces it."""
-        if self.labels is not None:
+        if self.labels is not None and not self.group:
             checks.require((self.labels >= 0) & (self.labels < classes), IndexError, "a label is not among the classes")
 
     @property
     def shares(self) -> tuple[float, float]:
-        """The weights of the two KLs that make up the divergence: that from the student, and that from the teacher."""
+        """The weights of the two means that make up the loss: that under the student, and that under the teacher."""
+        if self.beta is None:
+            return 1.0, 1.0
         return (self.beta, 1 - self.beta) if self.beta in (0, 1) else (1 - self.beta, self.beta)
 
     @property
-    def kind(self) -> Literal["forward", "reverse", "near student", "near teacher"]:
-        """One of the two KLs, or else the side that has the larger share of the mixture."""
+    def kind(self) -> Literal["distance", "forward", "reverse", "near student", "near teacher"]:
+        """The distance, one of the two KLs, or else the side that has the larger share of the mixture."""
+        if self.beta is None:
+            return "distance"
         if self.beta in (0, 1):
             return "reverse" if self.beta else "forward"
         return "near student" if self.beta <= 0.5 else "near teacher"

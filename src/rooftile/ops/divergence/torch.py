@@ -5,41 +5,58 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rooftile.ops.divergence.rows import LARGEST_GAP, Rows, Targets, Transform
+from rooftile.ops.cross_entropy.picks import transformed
+from rooftile.ops.divergence.rows import LARGEST_GAP, Rows, Targets
 from rooftile.runtime.tiling import temporary_size
 
 
 def forward(out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
-    """It leaves no stats, since backward has whole rows at hand."""
-    targets.check_labels(student.shape[-1])
-    out.stats.zero_()
-    for rows, z, log_q, log_p in _blocks(student, teacher, targets, out.losses.dtype):
+    for rows, z, _, t in _blocks(student, teacher, targets, out.losses.dtype):
+        stats, kept = out.stats[rows], targets.kept[rows, None]
+        if not targets.group:
+            stats[:, :4] = torch.cat([*_normalizers(z), *_normalizers(t)], 1)
+        z, log_q, log_p = _normalized(z, t, stats)
         own, other = _log_ratios(log_q, log_p, targets)
-        losses = targets.shares[0] * _mean(log_q, own) + targets.shares[1] * _mean(log_p, other)
+        centre, hard_log = _mean(log_q, own), torch.zeros_like(z[:, :1])
+        losses = targets.shares[0] * centre + targets.shares[1] * _mean(log_p, other)
         if targets.labels is not None:
-            chosen = (z * targets.temperature).log_softmax(1).gather(1, targets.labels[rows, None])
-            losses = (1 - targets.alpha) * losses - targets.alpha * chosen
-        out.losses[rows] = losses[:, 0].where(targets.kept[rows], 0)
-        out.entropies[rows] = -_mean(log_q, log_q)[:, 0].where(targets.kept[rows], 0)
+            hard = z * targets.temperature
+            chosen, hard_log = hard.where(_is_label(z, targets.labels[rows]), 0).sum(1, True), hard.logsumexp(1, True)
+            losses = (1 - targets.alpha) * losses + targets.alpha * (-chosen if targets.group else hard_log - chosen)
+        stats[:, 4:] = torch.cat([centre, hard_log], 1)
+        stats.masked_fill_(~kept, 0)
+        out.losses[rows] = losses.where(kept, 0)[:, 0]
+        out.entropies[rows] = -_mean(log_q, log_q).where(kept, 0)[:, 0]
 
 
 def backward(out: Tensor, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor) -> None:
     """`out` may be the student's logits themselves."""
-    (scale, cap), gradient = targets.student, out.view(len(targets.kept), out.shape[-1])
-    for rows, z, log_q, log_p in _blocks(student, teacher, targets, stats.dtype):
+    gradient = out.view(len(targets.kept), out.shape[-1])
+    for rows, z, slope, t in _blocks(student, teacher, targets, stats.dtype):
+        (z, log_q, log_p), (centre, hard_log) = _normalized(z, t, stats[rows]), stats[rows, 4:].split(1, 1)
         q, (own, _) = log_q.exp(), _log_ratios(log_q, log_p, targets)
-        if targets.kind == "forward":
-            d = q - log_p.exp()
-        else:
-            d = targets.shares[0] * (q * (own - _mean(log_q, own))).where(q != 0, 0)
+        d = q - log_p.exp() if targets.kind == "forward" else targets.shares[0] * (q * (own - centre)).where(q != 0, 0)
         if targets.labels is not None:
-            labels = targets.labels[rows, None]
-            hard = (z * targets.temperature).softmax(1).scatter_add(1, labels, z.new_full(labels.shape, -1))
+            hard = (z * targets.temperature - hard_log).exp() - _is_label(z, targets.labels[rows]).to(z.dtype)
             d = (1 - targets.alpha) * d + targets.alpha * targets.temperature * hard
-        if cap is not None:
-            d = d * (1 - (z / cap).square())
-        d = d * scale * (upstream[rows, None] if upstream.dim() else upstream)
+        d = d * slope * (upstream[rows, None] if upstream.dim() else upstream)
         gradient[rows] = d.where(targets.kept[rows, None], 0)
+
+
+def _normalizers(z: Tensor) -> tuple[Tensor, Tensor]:
+    peak = z.amax(1, keepdim=True)
+    return peak, (z - peak).exp().sum(1, keepdim=True).log()
+
+
+def _normalized(z: Tensor, t: Tensor, stats: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The student's logits below their peak, and both sides' log-probabilities."""
+    s_peak, s_log, t_peak, t_log = stats[:, :4].split(1, 1)
+    z = z - s_peak
+    return z, z - s_log, t - t_peak - t_log
+
+
+def _is_label(z: Tensor, labels: Tensor) -> Tensor:
+    return torch.arange(z.shape[1], device=z.device) == labels[:, None]
 
 
 def _log_ratios(log_q: Tensor, log_p: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -48,6 +65,8 @@ def _log_ratios(log_q: Tensor, log_p: Tensor, targets: Targets) -> tuple[Tensor,
     if targets.kind in ("forward", "reverse"):
         return (zero, gap) if targets.kind == "forward" else (-gap, zero)
     gap = gap.where(log_p != log_q, 0).clamp(-LARGEST_GAP, LARGEST_GAP)
+    if targets.beta is None:
+        return -gap.sign() / 2, gap.sign() / 2
     if targets.kind == "near student":
         own = -torch.log1p(targets.beta * gap.expm1())
         return own, own + gap
@@ -63,16 +82,11 @@ def _mean(log_weights: Tensor, values: Tensor) -> Tensor:
 def _blocks(
     student: Tensor, teacher: Tensor, targets: Targets, dtype: torch.dtype
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Some rows, their student's transformed logits, and both sides' log-probabilities."""
+    """Some rows, the student's transformed logits and their slopes, and the teacher's transformed logits."""
     count, classes = len(targets.kept), student.shape[-1]
     student, teacher = student.reshape(count, classes), teacher.reshape(count, classes)
     height = max(1, temporary_size(student.device) // classes)
     for top in range(0, count, height):
         rows = slice(top, top + height)
-        z = _transformed(student[rows].to(dtype), targets.student)
-        yield rows, z, z.log_softmax(1), _transformed(teacher[rows].to(dtype), targets.teacher).log_softmax(1)
-
-
-def _transformed(logits: Tensor, transform: Transform) -> Tensor:
-    scale, cap = transform
-    return logits * scale if cap is None else cap * torch.tanh(logits * (scale / cap))
+        z, slope = transformed(student[rows].to(dtype), *targets.student)
+        yield rows, z, slope, transformed(teacher[rows].to(dtype), *targets.teacher)[0]

@@ -46,6 +46,10 @@ def _log_ratios(
     gap = tl.where(log_p == log_q, 0.0, log_p - log_q)
     if KIND == "forward" or KIND == "reverse":
         of_q, of_p = -gap, gap
+    elif KIND == "distance":
+        # |q - p| is q times the sign of that difference, plus p times the opposite sign.
+        of_p = tl.where(gap > 0, 0.5, tl.where(gap < 0, -0.5, gap))
+        of_q = -of_p
     else:
         gap = tl.where(gap > _LARGEST_GAP, _LARGEST_GAP, tl.where(gap < -_LARGEST_GAP, -_LARGEST_GAP, gap))
         if KIND == "near student":
@@ -63,8 +67,38 @@ def _weighted(probability: tl.tensor, value: tl.tensor) -> tl.tensor:
     return tl.where(probability == 0, 0.0, probability * value)
 
 
+@triton.jit
+def _groups(left: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """A block's columns, with a row for each thread's 16-byte load."""
+    return left + 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
+
+
+@triton.jit
+def _advance(peaks: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A step of an online softmax: the new peaks, the factor for sums below the old ones, and z below the new."""
+    higher = tl.maximum(peaks, tl.max(z, 1))
+    return higher, tiles.exp(peaks - higher), z - higher[:, None]
+
+
+@triton.jit
+def _store_row(
+    losses: tl.tensor, entropies: tl.tensor, stats: tl.tensor, row: tl.tensor, is_kept: tl.tensor, loss: tl.tensor,
+    entropy: tl.tensor, s_peak: tl.tensor, s_log: tl.tensor, t_peak: tl.tensor, t_log: tl.tensor, centre: tl.tensor,
+    hard_log: tl.tensor,
+) -> None:
+    tl.store(losses + row, tl.where(is_kept, loss, 0.0))
+    tl.store(entropies + row, tl.where(is_kept, entropy, 0.0))
+    own = stats + row * _STATS
+    tl.store(own, tl.where(is_kept, s_peak, 0.0))
+    tl.store(own + 1, tl.where(is_kept, s_log, 0.0))
+    tl.store(own + 2, tl.where(is_kept, t_peak, 0.0))
+    tl.store(own + 3, tl.where(is_kept, t_log, 0.0))
+    tl.store(own + 4, tl.where(is_kept, centre, 0.0))
+    tl.store(own + 5, tl.where(is_kept, hard_log, 0.0))
+
+
 @triton.jit(do_not_specialize=["rows"])
-def _divergences(
+def _kls(
     student: tl.tensor, s_starts: tl.tensor, s_stride: tl.tensor, s_step: tl.tensor, s_scale: tl.tensor,
     s_cap: tl.tensor, teacher: tl.tensor, t_starts: tl.tensor, t_stride: tl.tensor, t_step: tl.tensor,
     t_scale: tl.tensor, t_cap: tl.tensor, kept: tl.tensor, labels: tl.tensor, rows: tl.tensor, classes: tl.tensor,
@@ -72,30 +106,107 @@ def _divergences(
     losses: tl.tensor, entropies: tl.tensor, stats: tl.tensor, KIND: tl.constexpr, VEC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A first pass over a row normalises both sides, and a second one compares them."""
+    """A KL is the mean gap between the logits, less that between their logsumexps. So one pass over a row finds it.
+
+    Each gap is taken between logits below their running peaks, which keeps it exact however large they are.
+    """
     for number in range(tiles.program(), rows, tl.num_programs(0)):
         row = tl.cast(number, tl.int64)
         s_row, t_row = _row(student, s_starts, s_stride, row, VEC), _row(teacher, t_starts, t_stride, row, VEC)
         is_kept = tl.load(kept + row) != 0
         width = tl.where(is_kept, classes, 0) // VEC * VEC
         s_peaks, s_totals = tiles.softmax_start(BLOCK, 8)
-        t_peaks, t_totals = tiles.softmax_start(BLOCK, 8)
+        t_peaks, t_totals, moments, gaps, hard_totals = s_peaks, s_totals, s_totals, s_totals, s_totals
         for left in range(0, width, BLOCK):
-            groups = left + 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
-            s_peaks, s_totals = tiles.softmax_update(
-                s_peaks, s_totals, _logits(s_row, s_step, groups, groups < width, s_scale, s_cap)[0], 1
-            )
-            t_peaks, t_totals = tiles.softmax_update(
-                t_peaks, t_totals, _logits(t_row, t_step, groups, groups < width, t_scale, t_cap)[0], 1
-            )
+            cols = _groups(left, BLOCK)
+            s_higher, s_shrink, s = _advance(s_peaks, _logits(s_row, s_step, cols, cols < width, s_scale, s_cap)[0])
+            t_higher, t_shrink, t = _advance(t_peaks, _logits(t_row, t_step, cols, cols < width, t_scale, t_cap)[0])
+            q, p, s_rise, t_rise = tiles.exp(s), tiles.exp(t), s_higher - s_peaks, t_higher - t_peaks
+            if KIND == "forward":
+                gaps = _moved(gaps, t_totals, t_shrink, t_rise - s_rise) + tl.sum(_weighted(p, t - s), 1)
+            else:
+                gaps = _moved(gaps, s_totals, s_shrink, s_rise - t_rise) + tl.sum(_weighted(q, s - t), 1)
+            moments = _moved(moments, s_totals, s_shrink, s_rise) + tl.sum(_weighted(q, s), 1)
+            if labels is not None:
+                hard_totals = hard_totals * tiles.exp(-s_rise * temperature) + tl.sum(tiles.exp(s * temperature), 1)
+            s_peaks, s_totals = s_higher, s_totals * s_shrink + tl.sum(q, 1)
+            t_peaks, t_totals = t_higher, t_totals * t_shrink + tl.sum(p, 1)
         s_peak, s_total = tiles.softmax_finish(s_peaks, s_totals)
         t_peak, t_total = tiles.softmax_finish(t_peaks, t_totals)
-        s_log, t_log = tl.log(tl.where(is_kept, s_total, 1.0)), tl.log(tl.where(is_kept, t_total, 1.0))
+        s_total, t_total = tl.where(is_kept, s_total, 1.0), tl.where(is_kept, t_total, 1.0)
+        s_log, t_log, s_rise, t_rise = tl.log(s_total), tl.log(t_total), s_peak - s_peaks, t_peak - t_peaks
+        if KIND == "forward":
+            kl = tl.sum(_moved(gaps, t_totals, tiles.exp(-t_rise), t_rise - s_rise), 0) / t_total - (t_log - s_log)
+        else:
+            kl = tl.sum(_moved(gaps, s_totals, tiles.exp(-s_rise), s_rise - t_rise), 0) / s_total - (s_log - t_log)
+        entropy = s_log - tl.sum(_moved(moments, s_totals, tiles.exp(-s_rise), s_rise), 0) / s_total
+        loss, hard_log = (q_weight + p_weight) * kl, 0.0
+        if labels is not None:
+            hard_log = tl.log(tl.where(is_kept, tl.sum(hard_totals * tiles.exp(-s_rise * temperature), 0), 1.0))
+            chosen = _chosen(s_row, s_step, labels + row, width, s_scale, s_cap, s_peak)
+            loss += alpha * (hard_log - chosen * temperature)
+        _store_row(losses, entropies, stats, row, is_kept, loss, entropy, s_peak, s_log, t_peak, t_log, kl, hard_log)
+
+
+@triton.jit
+def _moved(sums: tl.tensor, totals: tl.tensor, shrink: tl.tensor, rise: tl.tensor) -> tl.tensor:
+    """Weighted sums, once their weights, which add up to `totals`, have shrunk and their values fallen by `rise`."""
+    return _weighted(shrink, sums - _weighted(totals, rise))
+
+
+@triton.jit
+def _chosen(
+    row: tl.tensor, step: tl.tensor, label: tl.tensor, width: tl.tensor, scale: tl.tensor, cap: tl.tensor,
+    peak: tl.tensor,
+) -> tl.tensor:
+    """The label's logit below the peak, or 0 if the label is another rank's."""
+    col = tl.load(label)
+    here = (col >= 0) & (col < width)
+    return tl.where(here, _logits(row, step, col, here, scale, cap)[0] - peak, 0.0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _divergences(
+    student: tl.tensor, s_starts: tl.tensor, s_stride: tl.tensor, s_step: tl.tensor, s_scale: tl.tensor,
+    s_cap: tl.tensor, teacher: tl.tensor, t_starts: tl.tensor, t_stride: tl.tensor, t_step: tl.tensor,
+    t_scale: tl.tensor, t_cap: tl.tensor, kept: tl.tensor, labels: tl.tensor, rows: tl.tensor, classes: tl.tensor,
+    share: tl.tensor, q_weight: tl.tensor, p_weight: tl.tensor, alpha: tl.tensor, temperature: tl.tensor,
+    losses: tl.tensor, entropies: tl.tensor, stats: tl.tensor, KIND: tl.constexpr, VEC: tl.constexpr,
+    SHARD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """A first pass over a row normalises both sides, and a second one compares them.
+
+    A shard finds its normalisers in `stats`, and leaves the labels' own out of its loss.
+    """
+    for number in range(tiles.program(), rows, tl.num_programs(0)):
+        row = tl.cast(number, tl.int64)
+        s_row, t_row = _row(student, s_starts, s_stride, row, VEC), _row(teacher, t_starts, t_stride, row, VEC)
+        is_kept = tl.load(kept + row) != 0
+        width = tl.where(is_kept, classes, 0) // VEC * VEC
+        if SHARD:
+            own = stats + row * _STATS
+            s_peak, s_log, t_peak, t_log = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
+        else:
+            s_peaks, s_totals = tiles.softmax_start(BLOCK, 8)
+            t_peaks, t_totals = tiles.softmax_start(BLOCK, 8)
+            for left in range(0, width, BLOCK):
+                groups = _groups(left, BLOCK)
+                s_peaks, s_totals = tiles.softmax_update(
+                    s_peaks, s_totals, _logits(s_row, s_step, groups, groups < width, s_scale, s_cap)[0], 1
+                )
+                t_peaks, t_totals = tiles.softmax_update(
+                    t_peaks, t_totals, _logits(t_row, t_step, groups, groups < width, t_scale, t_cap)[0], 1
+                )
+            s_peak, s_total = tiles.softmax_finish(s_peaks, s_totals)
+            t_peak, t_total = tiles.softmax_finish(t_peaks, t_totals)
+            s_log, t_log = tl.log(tl.where(is_kept, s_total, 1.0)), tl.log(tl.where(is_kept, t_total, 1.0))
 
         zeros = tl.zeros([BLOCK], tl.float32)
-        q_sums, p_sums, surprises, hard_totals, chosen = zeros, zeros, zeros, zeros, zeros
-        for left in range(0, width, BLOCK):
-            cols = left + tl.arange(0, BLOCK)
+        q_sums, p_sums, surprises, hard_totals = zeros, zeros, zeros, zeros
+        blocks = tl.cdiv(width, BLOCK)
+        for turn in range(blocks):
+            # It goes backwards, so as to begin with what the first pass left in the cache.
+            cols = (blocks - 1 - turn) * BLOCK + tl.arange(0, BLOCK)
             z = _logits(s_row, s_step, cols, cols < width, s_scale, s_cap)[0] - s_peak
             log_q, log_p = z - s_log, _logits(t_row, t_step, cols, cols < width, t_scale, t_cap)[0] - t_peak - t_log
             of_q, of_p = _log_ratios(log_q, log_p, share, KIND)
@@ -106,21 +217,17 @@ def _divergences(
                 p_sums += _weighted(tiles.exp(log_p), of_p)
             if labels is not None:
                 hard_totals += tiles.exp(z * temperature)
-                chosen += tl.where(cols == tl.load(labels + row), z * temperature, 0.0)
         centre, hard_log = tl.sum(q_sums, 0), 0.0
         loss = q_weight * centre + p_weight * tl.sum(p_sums, 0)
         if labels is not None:
             hard_log = tl.log(tl.where(is_kept, tl.sum(hard_totals, 0), 1.0))
-            loss += alpha * (hard_log - tl.sum(chosen, 0))
-        tl.store(losses + row, loss)
-        tl.store(entropies + row, tl.sum(surprises, 0))
-        own = stats + row * _STATS
-        tl.store(own, tl.where(is_kept, s_peak, 0.0))
-        tl.store(own + 1, s_log)
-        tl.store(own + 2, tl.where(is_kept, t_peak, 0.0))
-        tl.store(own + 3, t_log)
-        tl.store(own + 4, centre)
-        tl.store(own + 5, hard_log)
+            loss -= alpha * temperature * _chosen(s_row, s_step, labels + row, width, s_scale, s_cap, s_peak)
+            if not SHARD:
+                loss += alpha * hard_log
+        entropy = tl.sum(surprises, 0)
+        _store_row(
+            losses, entropies, stats, row, is_kept, loss, entropy, s_peak, s_log, t_peak, t_log, centre, hard_log
+        )
 
 
 @triton.jit(do_not_specialize=["rows", "upstream_step"])

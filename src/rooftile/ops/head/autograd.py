@@ -72,6 +72,7 @@ class _Call(NamedTuple):
         # The weight's gradient is a sum over tokens, which a per-token upstream cannot scale afterwards. In fp16 it
         # needs the loss scale too: with the divisor it underflows, and without it overflows.
         must_wait = any(self.needs[1:]) and (self.form.per_token or self.settings.dtype == torch.float16)
+        must_wait |= self.form.several
         # In a compiled graph the second output always gets an upstream.
         if not must_wait and not (self.form.differentiable > 1 and torch.compiler.is_compiling()):
             return "formed"

@@ -7,7 +7,7 @@ from rooftile.runtime.tiling import ceil_div, round_up
 
 _MIB = 2**20
 #: The default workspaces: of a head that is frozen, of one that trains with per-token outputs, and of any other.
-FROZEN_BYTES, PER_TOKEN_BYTES, LARGEST_BYTES = 600 * _MIB, 1280 * _MIB, 2048 * _MIB
+FROZEN_BYTES, PER_TOKEN_BYTES, LARGEST_BYTES = 600 * _MIB, 2560 * _MIB, 2048 * _MIB
 #: A 16-bit sum of this many chunks stays within twice the error of one matmul.
 NARROW_CHUNKS = 4
 # Each chunk reads the whole weight, and reads and writes its gradient. Below this, that traffic outlasts the matmuls.

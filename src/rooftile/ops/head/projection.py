@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from rooftile.distributed import vocabulary
 from rooftile.matmul import dense
 from rooftile.ops.head import chunks
 from rooftile.ops.head.layer import Layer, Settings
@@ -39,8 +40,10 @@ class Projection:
         self.index: Tensor | None = None
         self.mask: Tensor | None = form.kept.flatten()
         lengths = [form.kept.shape[1]] * len(form.kept)
+        # Ranks with uneven shards must not differ in the tokens that they visit.
+        alone = form.coupling != "batch" and not form.lockstep
         #: Whether the host sets the pace, so that a wait or a further launch costs more than it can save.
-        self.is_small = not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
+        self.is_small = alone and not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
         if settings.skip_ignored and not self.is_small and not is_capturing(layer.input.device):
             lengths, self.mask = form.kept.sum(1).tolist(), None
         self.tokens = sum(lengths)
@@ -52,6 +55,10 @@ class Projection:
         self._parts = [slice(cut, None), slice(cut)] if 0 < cut < classes else [slice(None)]
         self._row_stride = round_up(max(1, classes), _ROW_ALIGN)
         row_bytes = self._row_stride * (settings.dtype.itemsize + form.bytes_beside)
+        if form.lockstep:
+            row_bytes = int(
+                vocabulary.gather(layer.input.new_full((), row_bytes, dtype=torch.int64), form.lockstep).max()
+            )
         #: Each chunk's place among the visited tokens, in groups of coupled ones.
         self.groups = chunks.groups(lengths, form, row_bytes, settings.max_workspace_bytes, trains=any(needs[1:]))
         self.spans = [span for group in self.groups for span in group]

@@ -25,6 +25,10 @@ class Form(NamedTuple):
     divisor: Tensor | None = None
     #: The bytes that the loss holds beside each logit, which count towards the workspace.
     bytes_beside: int = 0
+    #: Whether a per-token output has several values for each token, so that no one factor scales its gradients.
+    several: bool = False
+    #: The ranks that share the classes and meet at every chunk, so that all must cut the same chunks.
+    lockstep: str = ""
 
 
 class Upstream(NamedTuple):

@@ -27,6 +27,8 @@ def linear_token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    return_mean_logits: bool = False,
+    return_log_sum_sq_probs: bool = False,
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> LogprobsResult:
@@ -41,4 +43,7 @@ def linear_token_logprobs(
     backend = dispatch.select("linear_token_logprobs", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
     options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
-    return shard.results(Request(backend, options, shard, entropy, entropy).from_head(input, layer, settings, tokens))
+    request = Request(
+        backend, options, shard, entropy, entropy, bool(return_mean_logits), bool(return_log_sum_sq_probs)
+    )
+    return shard.results(request.from_head(input, layer, settings, tokens))

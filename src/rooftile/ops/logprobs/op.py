@@ -14,6 +14,7 @@ from rooftile.ops.cross_entropy.rows import Extras, Options
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.logprobs.result import LogprobsResult
+from rooftile.ops.logprobs.statistics import Statistics
 from rooftile.runtime import checks
 from rooftile.runtime.backends import Backend
 
@@ -27,6 +28,8 @@ def token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    return_mean_logits: bool = False,
+    return_log_sum_sq_probs: bool = False,
     overwrite_input: bool = False,
     process_group: Any = None,
     vocab_start: int | None = None,
@@ -38,6 +41,7 @@ def token_logprobs(
         tokens: (..., length), of any integer dtype.
         temperature: Divides the logits, after `logit_scale` and `softcap`.
         return_entropy: Also gives each position's entropy.
+        return_mean_logits, return_log_sum_sq_probs: Likewise, with no gradient. Each reads the logits once more.
 
     The other arguments are `cross_entropy`'s.
     """
@@ -45,7 +49,8 @@ def token_logprobs(
     tokens = shard.local("tokens", tokens)
     check_tokens("logits", logits, tokens)
     options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
-    request = Request(dispatch.select("token_logprobs", logits), options, shard, entropy, entropy)
+    figures = bool(return_mean_logits), bool(return_log_sum_sq_probs)
+    request = Request(dispatch.select("token_logprobs", logits), options, shard, entropy, entropy, *figures)
     return shard.results(request.from_logits(logits, tokens, overwrite_input))
 
 
@@ -57,6 +62,8 @@ class Request(NamedTuple):
     shard: vocabulary.Shard
     entropy: bool
     differentiable_entropy: bool
+    mean_logits: bool = False
+    log_sum_sq_probs: bool = False
 
     def loss(self, x: Tensor, classes: int, tokens: Tensor) -> CrossEntropy:
         """It always rounds a head's logits, so that the log-probabilities do not depend on what else is asked for."""
@@ -69,11 +76,17 @@ class Request(NamedTuple):
         if logits.shape[:-1] != tokens.shape:
             ignored = tokens.new_full((*tokens.shape[:-1], 1), self.options.ignore_index, dtype=torch.int64)
             labels = torch.cat([tokens.long(), ignored], -1)
-        outputs = op.apply(self.loss(logits, logits.shape[-1], labels), logits, overwrite_input, self.shard)
+        loss = self.loss(logits, logits.shape[-1], labels)
+        outputs = op.apply(loss, logits, overwrite_input, self.shard)[:2]
+        if self.mean_logits or self.log_sum_sq_probs:
+            statistics = Statistics(loss, self.mean_logits, self.log_sum_sq_probs)
+            found = [op.rows_of(x.backend, logits.detach(), x.targets, Extras()) for x in statistics.passes()]
+            outputs += statistics.figures(found)[1:]
         return _result(outputs, labels.shape, unused=labels is not tokens)
 
     def from_head(self, input: Tensor, layer: Layer, settings: Settings, tokens: Tensor) -> LogprobsResult:
-        return _result(head.apply(self.loss(input, len(layer.weight), tokens), layer, settings), tokens.shape)
+        statistics = Statistics(self.loss(input, len(layer.weight), tokens), self.mean_logits, self.log_sum_sq_probs)
+        return _result(head.apply(statistics, layer, settings)[:4], tokens.shape)
 
 
 def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
@@ -103,5 +116,4 @@ def _result(outputs: tuple[Any, ...], shape: torch.Size, unused: bool = False) -
     def shaped(x: Tensor) -> Tensor:
         return x.view(shape)[..., :-1] if unused else x.view(shape)
 
-    losses, entropies = outputs[:2]
-    return LogprobsResult(0 - shaped(losses), None if entropies is None else shaped(entropies).contiguous())
+    return LogprobsResult(0 - shaped(outputs[0]), *[None if x is None else shaped(x).contiguous() for x in outputs[1:]])

@@ -19,6 +19,8 @@ def token_logprobs(
     softcap: float | None = None,
     ignore_index: int = -100,
     return_entropy: bool = False,
+    return_mean_logits: bool = False,
+    return_log_sum_sq_probs: bool = False,
 ) -> LogprobsResult:
     kept = tokens.long() != ignore_index
     z = logit_scale * widen(_used(logits, tokens)).where(kept[..., None], 0)
@@ -26,9 +28,10 @@ def token_logprobs(
         z = softcap * torch.tanh(z / softcap)
     log_p = (z / temperature).log_softmax(-1)
     chosen = log_p.gather(-1, tokens.long().where(kept, 0)[..., None])[..., 0].where(kept, 0)
-    if not return_entropy:
-        return LogprobsResult(chosen, None)
-    return LogprobsResult(chosen, -(log_p.exp() * log_p.where(log_p > -torch.inf, 0)).sum(-1).where(kept, 0))
+    entropy = -(log_p.exp() * log_p.where(log_p > -torch.inf, 0)).sum(-1)
+    others = entropy, (z.detach() / temperature).mean(-1), (2 * log_p.detach()).logsumexp(-1)
+    wanted = return_entropy, return_mean_logits, return_log_sum_sq_probs
+    return LogprobsResult(chosen, *(x.where(kept, 0) if want else None for x, want in zip(others, wanted, strict=True)))
 
 
 def linear_token_logprobs(

@@ -1,0 +1,70 @@
+"""The divergence's two passes over some logits, on any back end, and over all classes or one rank's share."""
+
+import torch
+from torch import Tensor
+
+from rooftile.distributed.vocabulary import gather
+from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy import rows as cross_entropy
+from rooftile.ops.cross_entropy.scoring import score as score_labels
+from rooftile.ops.divergence import launches
+from rooftile.ops.divergence import torch as in_pytorch
+from rooftile.ops.divergence.rows import Rows, Targets, Transform, allocate_rows
+from rooftile.runtime.backends import Backend
+from rooftile.runtime.checks import require
+
+_fill_rows = dispatch.DIVERGENCE.filler(launches.forward, in_pytorch.forward)
+_fill_gradient = dispatch.DIVERGENCE.filler(launches.backward, in_pytorch.backward)
+
+
+def score(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+    targets.check_labels(student.shape[-1])
+    rows = allocate_rows(student, len(targets.kept))
+    if targets.group:
+        return _score_shard(backend, rows, student, teacher, targets)
+    _fill_rows(backend, rows, student, teacher, targets)
+    return rows
+
+
+def write_gradient(
+    backend: Backend, out: Tensor, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor
+) -> None:
+    """`out` may be the student's logits themselves. It needs nothing from other ranks."""
+    if student.shape[-1]:
+        _fill_gradient(backend, out, student, teacher, _localized(targets), stats, upstream)
+
+
+def normalizers(backend: Backend, logits: Tensor, kept: Tensor, transform: Transform) -> Tensor:
+    """(rows, 2): a peak, and the log of the sum of exponentials below it. They are 0 where a row is not kept."""
+    if not logits.shape[-1]:
+        return allocate_rows(logits, len(kept)).stats[:, :2].fill_(-torch.inf)
+    targets = cross_entropy.Targets(kept.long() - 1, None, cross_entropy.Options(-1, 0.0, *transform))
+    return score_labels(backend, logits, targets, cross_entropy.Extras()).stats
+
+
+def _score_shard(backend: Backend, rows: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+    """The ranks meet twice: to normalise both sides, and to add up what each has found."""
+    kept, local, classes = targets.kept, _localized(targets), student.shape[-1]
+    sides = [normalizers(backend, x, kept, how) for x, how in ((student, targets.student), (teacher, targets.teacher))]
+    peaks, logs = gather(torch.stack([x.to(rows.stats.dtype) for x in sides], 1), targets.group).unbind(3)
+    peak = peaks.amax(0)
+    rows.stats[:, :4] = torch.stack([peak, (peaks - peak + logs).logsumexp(0)], 2).flatten(1)
+    if classes:
+        _fill_rows(backend, rows, student, teacher, local)
+    owned = torch.zeros_like(kept) if local.labels is None else (local.labels >= 0) & (local.labels < classes)
+    own = torch.stack([rows.losses, rows.entropies, rows.stats[:, 4], owned, rows.stats[:, 5]], 1)
+    if not classes:
+        own[:, :4], own[:, 4] = 0, -torch.inf
+    found = gather(own, targets.group)
+    (losses, entropies, centre, owners), hard_log = found[..., :4].sum(0).unbind(1), found[..., 4].logsumexp(0)
+    if targets.labels is not None:
+        require((owners == 1) | ~kept, IndexError, "a label is not in just one rank's classes: see vocab_start")
+        losses = losses + targets.alpha * hard_log
+    stats = torch.cat([rows.stats[:, :4], centre[:, None], hard_log[:, None]], 1)
+    return Rows(losses.where(kept, 0), entropies.where(kept, 0), stats.where(kept[:, None], 0))
+
+
+def _localized(targets: Targets) -> Targets:
+    if targets.labels is None or not targets.vocab_start:
+        return targets
+    return targets._replace(labels=targets.labels - targets.vocab_start)

@@ -1,0 +1,156 @@
+"""A teacher that is known only by its likeliest classes.
+
+All other classes count as one, for both sides. The divergence's own kernels then compare these few log-probabilities,
+and those of cross entropy spread the gradient of that one class over the many that it stands for.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.cross_entropy import rows as cross_entropy
+from rooftile.ops.cross_entropy.loss import divided
+from rooftile.ops.cross_entropy.picks import Picks, picks, transformed
+from rooftile.ops.cross_entropy.scoring import fill_gradient, score
+from rooftile.ops.divergence import scoring
+from rooftile.ops.divergence.rows import Targets, Transform, allocate_rows
+from rooftile.ops.head.autograd import chunk_loss
+from rooftile.ops.head.projection import Chunk, Span
+from rooftile.ops.head.protocol import Form, Upstream
+from rooftile.runtime import checks, library, records
+from rooftile.runtime.backends import Backend
+
+_AS_GIVEN = Transform(1.0, None)
+# Rounding in the teacher's log-probabilities hides a smaller rest than this.
+_LEAST_REST = 2.0**-23
+
+
+def checked(top_k: Any, student: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The log-probabilities and the ids, as matrices."""
+    if not isinstance(top_k, tuple | list) or len(top_k) != 2:
+        raise TypeError("teacher_top_k must be (logprobs, ids)")
+    logprobs, ids = top_k
+    checks.tensor("teacher_top_k's logprobs", logprobs, min_dims=1, device=student.device)
+    tokens, count = student.shape[:-1], logprobs.shape[-1]
+    checks.tensor("teacher_top_k's logprobs", logprobs, shape=(*tokens, count))
+    checks.tensor("teacher_top_k's ids", ids, checks.INTEGERS, shape=logprobs.shape, device=student.device)
+    if not 0 < count < classes:
+        raise ValueError(f"teacher_top_k must have from 1 to {classes - 1} classes for each token, got {count}")
+    return logprobs.detach().reshape(-1, count).to(library.compute_dtype(student.dtype)), ids.long().reshape(-1, count)
+
+
+class _Rows(NamedTuple):
+    losses: Tensor
+    entropies: Tensor
+    #: Those of the divergence between the few classes; the normalisers of the rest; and those at temperature 1.
+    stats: Tensor
+    rest: Tensor
+    hard: Tensor
+
+
+@chunk_loss("linear_top_k_divergence")
+class TopK(NamedTuple):
+    """Its outputs are the loss and the entropies."""
+
+    backend: Backend
+    logprobs: Tensor
+    ids: Tensor
+    targets: Targets
+    per_token: bool
+    divisor: Tensor | None
+    with_entropy: bool
+
+    def form(self) -> Form:
+        # The labels' gradient needs room of its own.
+        beside = 0 if self.targets.labels is None else 4
+        return Form(self.targets.kept[None], "token", self.per_token, 1, self.divisor, beside)
+
+    def allocate(self, like: Tensor, tokens: int) -> _Rows:
+        rows = allocate_rows(like, tokens)
+        return _Rows(*rows, rows.stats.new_empty((tokens, 2)), rows.stats.new_empty((tokens, 2)))
+
+    def forward(self, chunk: Chunk) -> _Rows:
+        targets, logits = records.map_tensors(chunk.take, self.targets), chunk.logits
+        picked = self._picked(chunk, targets.kept)
+        _check(picked, chunk.take(self.logprobs), targets.kept, logits.shape[1])
+        picked = picked._replace(ids=picked.ids.clamp_max(logits.shape[1] - 1))
+        rest = _normalizers_without(self.backend, logits, picked, targets)
+        found = scoring.score(self.backend, *self._few(chunk, picked, rest, targets))
+        losses, entropies, hard = found.losses, torch.zeros_like(found.losses), torch.zeros_like(rest)
+        if self.with_entropy:
+            soft = cross_entropy.Options(-1, 0.0, *targets.student)
+            over_all = cross_entropy.Targets(targets.kept.long() - 1, None, soft)
+            entropies = cast(Tensor, score(self.backend, logits, over_all, cross_entropy.Extras(True)).entropies)
+        if targets.labels is not None:
+            labelled = score(self.backend, logits, _hard(targets), cross_entropy.Extras())
+            losses, hard = losses.lerp(labelled.losses, targets.alpha), labelled.stats
+        return _Rows(losses, entropies, found.stats, rest, hard)
+
+    def finish(self, span: Span, found: _Rows) -> _Rows:
+        return found
+
+    def backward(self, chunk: Chunk, rows: _Rows, upstream: Upstream) -> Tensor:
+        targets, logits = records.map_tensors(chunk.take, self.targets), chunk.logits
+        picked, slope = self._picked(chunk, targets.kept), divided(upstream.first, self.divisor)
+        student, teacher, compared = self._few(chunk, picked, rows.rest, targets)
+        scoring.write_gradient(
+            self.backend, student, student, teacher, compared, rows.stats, slope * (1 - targets.alpha)
+        )
+        at_picks, hard = student[:, :-1] * picked.read(logits, *targets.student)[1], None
+        if targets.labels is not None:
+            hard = torch.empty_like(logits)
+            fill_gradient(
+                self.backend, hard, logits, _hard(targets), rows.hard, cross_entropy.Slopes(slope * targets.alpha)
+            )
+        # A picked class serves as the label, since its gradient is replaced afterwards.
+        labels, options = picked.ids[:, 0].where(targets.kept, -1), cross_entropy.Options(-1, 0.0, *targets.student)
+        slopes = cross_entropy.Slopes(student[:, -1].contiguous())
+        fill_gradient(self.backend, logits, logits, cross_entropy.Targets(labels, None, options), rows.rest, slopes)
+        picked.write(logits, at_picks.where(targets.kept[:, None], 0))
+        return logits if hard is None else logits.add_(hard)
+
+    def outputs(self, rows: _Rows) -> tuple[Tensor | None, ...]:
+        return rows.losses if self.per_token else divided(rows.losses.sum(), self.divisor), rows.entropies
+
+    def _picked(self, chunk: Chunk, kept: Tensor) -> Picks:
+        return picks(chunk.take(self.ids).where(kept[:, None], -1))
+
+    def _few(self, chunk: Chunk, picked: Picks, rest: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Targets]:
+        """Both sides' logits for the picked classes and then the rest, and how to compare them."""
+        z = picked.read(chunk.logits, *targets.student)[0] - rest[:, :1]
+        student = torch.cat([z.where(picked.real, -torch.inf), rest[:, 1:]], 1)
+        given = chunk.take(self.logprobs).where(picked.real, -torch.inf)
+        teacher = torch.cat([given, (-given.logsumexp(1, True).expm1()).clamp_min(_LEAST_REST).log()], 1)
+        return student, teacher, targets._replace(labels=None, student=_AS_GIVEN, teacher=_AS_GIVEN, alpha=0.0)
+
+
+def _check(picked: Picks, logprobs: Tensor, kept: Tensor, classes: int) -> None:
+    ordered = picked.ids.where(picked.real, -1).sort(1).values
+    distinct = ((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0)).all(1)
+    valid = distinct & (ordered[:, -1] >= 0) & (ordered[:, -1] < classes)
+    checks.require(valid | ~kept, IndexError, "teacher_top_k's ids must be classes, at least one and none twice")
+    # This leaves room for log-probabilities in 16 bits, and none for logits.
+    too_much = logprobs.where(picked.real, -torch.inf).logsumexp(1) > 0.05
+    checks.require(~too_much, ValueError, "teacher_top_k must hold log-probabilities, and these add up to more than 1")
+
+
+def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, targets: Targets) -> Tensor:
+    """Of the classes that are not picked. Taking the others from the whole would cancel where the student is sure."""
+    held, limits = logits.gather(1, picked.ids), torch.finfo(logits.dtype)
+    lowest = limits.max if targets.student.scale < 0 else limits.min
+    rest = scoring.normalizers(backend, logits.scatter_(1, picked.ids, lowest), targets.kept, targets.student)
+    logits.scatter_(1, picked.ids, held)
+    # Under a softcap, even the lowest logit has some probability.
+    floor = transformed(rest.new_full((), lowest), *targets.student)[0]
+    share = picked.real.sum(1) * (floor - rest[:, 0] - rest[:, 1]).exp()
+    rest[:, 1] += torch.log1p(-share)
+    return rest
+
+
+def _hard(targets: Targets) -> cross_entropy.Targets:
+    """The labels, at temperature 1."""
+    assert targets.labels is not None
+    (scale, cap), temperature = targets.student, targets.temperature
+    options = cross_entropy.Options(cross_entropy.MASKED, 0.0, scale * temperature, cap and cap * temperature)
+    return cross_entropy.Targets(targets.labels.where(targets.kept, cross_entropy.MASKED), None, options)
