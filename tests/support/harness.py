@@ -1,8 +1,10 @@
 """Compares an op with its reference."""
 
+import gc
 import os
 from contextlib import contextmanager
 from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
@@ -150,6 +152,22 @@ def _worst_rows_nearby(reference, inputs, upstream, frozen, name):
         moved = inputs | {first: x * (1 + steps * torch.finfo(x.dtype).eps)}
         theirs, exact = (differentiate(reference, each, upstream, frozen)[0] for each in (moved, widened(moved)))
         yield _worst_row(theirs[name], exact[name]).item()
+
+
+def memory_of(step):
+    """The bytes that it leaves allocated while its result lives, and the most that it had at once."""
+    gc.collect()
+    if DEVICE.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before, _result = torch.accelerator.memory_allocated(), step()
+        return torch.accelerator.memory_allocated() - before, torch.accelerator.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+        _result = step()
+        # The interpreter's frames hold tensors in cycles.
+        gc.collect()
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = [0, *accumulate(event.nbytes() for event in events if event.name() == "[memory]")]
+    return totals[-1], max(totals)
 
 
 def matmul_work(step):

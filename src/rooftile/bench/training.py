@@ -27,8 +27,8 @@ def unchanged(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def patched(model: Any, fp8: bool | str = False) -> Iterator[PatchReport]:
-    yield patch(model, fp8=fp8)
+def patched(model: Any, **options: Any) -> Iterator[PatchReport]:
+    yield patch(model, **options)
 
 
 @contextmanager

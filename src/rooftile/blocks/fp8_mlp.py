@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rooftile.checkpointing import chunks, replay
 from rooftile.matmul import dense, scaled
 from rooftile.matmul.linear import Linear
 from rooftile.matmul.recipe import Operand
@@ -30,12 +31,24 @@ def serves(weights: Weights, recipe: Scaling) -> bool:
 
 
 def fp8_mlp(input: Tensor, weights: Weights, op: Name, recipe: Scaling) -> Tensor:
+    def run(rows: Any, weights: Weights, needs_output: bool) -> Tensor:
+        return _run(rows[0], weights, op, recipe, needs_output)
+
+    if (current := replay.current()) is None:
+        output = _run(dense.as_rows(input), weights, op, recipe, True)
+    else:
+        mlp = chunks.Mlp(run, len(weights.gate), len(weights.down), library.autocast_dtype(input))
+        output = chunks.over_tokens(current, mlp, (dense.as_rows(input),), weights)
+    return output.view(*input.shape[:-1], len(weights.down))
+
+
+def _run(input: Tensor, weights: Weights, op: Name, recipe: Scaling, needs_output: bool) -> Tensor:
     dtype, (d_input, d_gate, d_up, *d_down) = library.autocast_dtype(input), library.gradient_dtypes(input, *weights)
     gate, up = [Linear(recipe, input.shape[-1], d_input, d_weight, None) for d_weight in (d_gate, d_up)]
     down = Linear(recipe, weights.down.shape[1], dtype, *d_down)
-    block = _Block(gate, up, down, recipe, Gating(op == "geglu", recipe.cast, recipe.gradient_cast), dtype)
-    output: Tensor = _MLP.apply(dense.as_rows(input), *weights, block)
-    return output.view(*input.shape[:-1], len(weights.down))
+    gating = Gating(op == "geglu", recipe.cast, recipe.gradient_cast)
+    output: Tensor = _MLP.apply(input, *weights, _Block(gate, up, down, recipe, gating, dtype, needs_output))
+    return output
 
 
 class _Block(NamedTuple):
@@ -45,6 +58,7 @@ class _Block(NamedTuple):
     recipe: Scaling
     gating: Gating
     dtype: torch.dtype
+    needs_output: bool
 
 
 class _MLP(torch.autograd.Function):
@@ -57,7 +71,11 @@ class _MLP(torch.autograd.Function):
         gate, gate_t = block.gate.forward(x, w_gate, None, tokens, block.dtype)
         up, up_t = block.up.forward(x, w_up, None, tokens, block.dtype)
         product = quantize_gated(block.recipe.backend, gate, up, block.gating)
-        output, down_t = block.down.forward(Operand(product.data, product.scale_inv), w_down, bias, tokens, block.dtype)
+        if block.needs_output:
+            operand = Operand(product.data, product.scale_inv)
+            output, down_t = block.down.forward(operand, w_down, bias, tokens, block.dtype)
+        else:
+            output, down_t = gate.new_empty(tokens, len(w_down)), block.down.transposed(w_down)
         ctx.save_for_backward(gate, up, product.amax, *x_t, *gate_t, *up_t, *down_t)
         ctx.block = block
         return output

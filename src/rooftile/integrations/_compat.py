@@ -5,8 +5,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
@@ -135,6 +136,15 @@ def run_while_tracing(function: Function) -> Function:
     return function
 
 
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return cast(Function, torch._disable_dynamo(function))
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 #: How the names begin of the functions that the hooks of PyTorch's `ColwiseParallel` call.
 COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"
 
@@ -155,6 +165,11 @@ MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
 #: The config's attribute that names its function in the experts interface, the method that those functions call for
 #: the activation, and the interface's name in the closure of an experts module's forward.
 EXPERTS_IMPLEMENTATION, APPLY_GATE, EXPERTS_INTERFACE = "_experts_implementation", "_apply_gate", "experts_interface"
+
+
+def without_checkpointing(layer: Module) -> AbstractContextManager[None]:
+    return _replacing(layer, gradient_checkpointing=False)
+
 
 # kernels, through which transformers replaces layers with those of the Hugging Face Hub
 

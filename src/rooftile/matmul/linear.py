@@ -26,6 +26,10 @@ class Linear(NamedTuple):
         w, w_t = self.recipe.operands(weight, True, self.input_dtype is not None, "weight")
         return self.recipe.multiply(x, w, Product(tokens, weight.shape[0], dtype, True), bias), w_t
 
+    def transposed(self, weight: Tensor) -> Operand:
+        """`forward`'s second result alone."""
+        return self.recipe.operands(weight, False, True, "weight")[1]
+
     def upstream(self, grad: Tensor) -> tuple[Operand, Operand]:
         """The operands for `input_gradient` and for `weight_gradient`."""
         if self.input_dtype is None and self.weight_dtype is None:

@@ -106,4 +106,9 @@ def autocast(x: Tensor) -> Tensor:
 
 def may_overwrite_saved() -> bool:
     """Whether version counters protect saved tensors here. Compiled graphs and saved-tensor hooks bypass them."""
-    return not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    return not torch.compiler.is_compiling() and saved_tensor_hooks() is None
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """Those that would now pack and unpack a saved tensor."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -46,14 +46,14 @@ def gradients(model):
     return {name: grad.full_tensor() if isinstance(grad, DTensor) else grad for name, grad in found.items()}
 
 
-def data_parallel(how, tied, patch_first, family="Llama"):
+def data_parallel(how, tied, patch_first, family="Llama", checkpoint=None):
     plain, model = (tiny(family, tie_word_embeddings=tied) for _ in range(2))
     losses = [plain(**own_batch(rank)).loss for rank in range(dist.get_world_size())]
     (sum(losses) / len(losses)).backward()
     if how == "root":
         model.gradient_checkpointing_enable()
     if patch_first:
-        rooftile.patch(model)
+        rooftile.patch(model, checkpoint=checkpoint)
     if how != "ddp":
         for layer in model.model.layers:
             fully_shard(layer, mesh=mesh())
@@ -90,14 +90,20 @@ def test_a_capped_head_as_its_own_unit(ranks):
     ranks.run(data_parallel, "own", False, True, "Gemma2")
 
 
-def with_adapters(how):
+@pytest.mark.parametrize("ranks", [2], indirect=True)
+@pytest.mark.parametrize(("how", "level"), [("root", "mlp"), ("root", "offload"), ("ddp", "layers")])
+def test_checkpointing(how, level, ranks):
+    ranks.run(data_parallel, how, False, True, "Qwen3", level)
+
+
+def with_adapters(how, checkpoint):
     def adapted():
         model, targets = tiny(), ["q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
         return peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", target_modules=targets, init_lora_weights=False))
 
     plain, model = adapted(), adapted()
     (sum(plain(**own_batch(rank)).loss for rank in range(dist.get_world_size())) / dist.get_world_size()).backward()
-    report = rooftile.patch(model)
+    report = rooftile.patch(model, checkpoint=checkpoint)
     for unit in [*model.base_model.model.model.layers, model] if how == "fsdp" else []:
         fully_shard(unit, mesh=mesh())
     call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
@@ -111,8 +117,9 @@ def with_adapters(how):
 
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
-def test_with_adapters(how, ranks):
-    ranks.run(with_adapters, how)
+@pytest.mark.parametrize("checkpoint", [None, "offload"])
+def test_with_adapters(how, checkpoint, ranks):
+    ranks.run(with_adapters, how, checkpoint)
 
 
 @mock.patch.object(fp8, "BREAK_EVEN", 0)

@@ -78,7 +78,7 @@ def test_a_gated_mlp(dtype, op, form, backend):
     *gate_up, down = list(SCALES)[: len(sizes)]
 
     def ours(input, **tensors):
-        return gated_mlp(input, [projection(tensors, name) for name in gate_up], projection(tensors, down), op)
+        return gated_mlp(input, [projection(tensors, name) for name in (*gate_up, down)], op)
 
     def theirs(input, **tensors):
         both = torch.cat([plainly(input, projection(tensors, name)) for name in gate_up], -1)
@@ -93,7 +93,7 @@ def test_an_mlp_saves_its_input_once_in_16_bits_and_not_its_product(kernels):
     tensors, saved = {name: x.requires_grad_("lora" in name or name == "input") for name, x in tensors.items()}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         first, second, third = (projection(tensors, name) for name in SCALES)
-        gated_mlp(tensors["input"], [first, second], third, "swiglu")
+        gated_mlp(tensors["input"], [first, second, third], "swiglu")
     activations = [x for x in saved if x.dim() == 3]
     assert sorted(x.numel() // 18 for x in activations) == [4, 8, 24, 40, 40]
     assert {x.dtype for x in activations} == {torch.bfloat16}

@@ -29,6 +29,8 @@ class Job:
     lora: bool = False
     four_bits: bool = False
     fp8: bool = False
+    #: Our level of checkpointing. At "layers" and "offload", the peers get transformers' own.
+    checkpoint: str | None = None
     #: Each step has another length, of at most `length`.
     varying: bool = False
 
@@ -40,6 +42,7 @@ class Job:
 
 _DENSE = Job(architectures.LLAMA_1B, 8, 2048)
 _DENSE_8B = Job(architectures.QWEN3_8B, 2, 4096, cut_to=18)
+_LONG = Job(architectures.QWEN3_8B, 1, 8192, lora=True)
 
 DEFAULT_JOBS = {
     "dense": _DENSE,
@@ -51,6 +54,10 @@ DEFAULT_JOBS = {
     "qlora": Job(architectures.QWEN3_8B, 2, 2048, lora=True, four_bits=True),
     "moe": Job(architectures.QWEN3_30B_A3B, 2, 4096, cut_to=12),
     "gpt-oss": Job(architectures.GPT_OSS_20B, 1, 4096, cut_to=6),
+    "long": _LONG,
+    "long-mlp": replace(_LONG, checkpoint="mlp"),
+    "long-layers": replace(_LONG, length=16384, checkpoint="layers"),
+    "long-offload": replace(_LONG, length=16384, checkpoint="offload"),
     "dense-fp8": replace(_DENSE, fp8=True),
     "dense-8b-fp8": replace(_DENSE_8B, fp8=True),
     "lora-small": Job(architectures.QWEN3_06B, 2, 512, lora=True),
@@ -70,6 +77,8 @@ def new_model(case: Case, device: torch.device) -> Any:
         model = require("transformers").AutoModelForCausalLM.from_config(config, dtype=case.torch_dtype)
         if job.four_bits and device.type != "meta":
             model = training.in_four_bits(model, case.torch_dtype)
+        if job.checkpoint in ("layers", "offload"):
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         if job.lora:
             # B is random too. At its usual zero, A would get no gradient and the adapters would change no output.
             model = training.with_lora(model, init_lora_weights=False)

@@ -10,13 +10,15 @@ from rooftile.runtime.devices import default_device, fp8_formats
 
 # FlexAttention can win only where attention needs a mask. Without one, PyTorch has cuDNN's faster kernel.
 _MASKED = "padded", "packed", "window", "gpt-oss", "varying"
+# The peers would repeat "long" and "long-layers".
+_OURS_ALONE = "long-mlp", "long-offload"
 
 
 def _ours(case: Case) -> Function:
-    if not JOBS[case.variant].fp8:
-        return training.patched
-    _require_fp8()
-    return partial(training.patched, fp8=True)
+    job = JOBS[case.variant]
+    if job.fp8:
+        _require_fp8()
+    return partial(training.patched, fp8=job.fp8, checkpoint=job.checkpoint)
 
 
 def _compiled(case: Case) -> Function:
@@ -55,6 +57,8 @@ def _require_fp8() -> None:
 
 def _takes(case: Case, provider: str) -> bool:
     """An FP8 job's only peer is torchao, since the others would repeat the 16-bit job."""
+    if case.variant in _OURS_ALONE:
+        return provider.startswith("rooftile")
     if provider == "torch-compile-flex":
         return case.variant in _MASKED
     return provider.startswith("rooftile") or (provider == "torchao-compile") == JOBS[case.variant].fp8

@@ -5,6 +5,7 @@ attention module that is handed one sees a config that names our attention funct
 """
 
 import inspect
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
+from rooftile.checkpointing import replay
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import closures, forwards, labels, masks, trials
 from rooftile.integrations.transformers.assumptions import Code
@@ -113,6 +115,9 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     """As transformers' own: the output is (batch, length, heads, channels), and there are no weights."""
     patch, packing = forwards.find(module, AttentionPatch), attention_mask.packing if attention_mask.packed else None
     assert patch is not None
+    if attention_mask.plain:
+        with nullcontext() if options.get("dropout") else replay.attention_kept():
+            return _interface()["sdpa"](module, q, k, v, None, **options)
     implementation = getattr(module.config.own, _compat.IMPLEMENTATION)
     obstacle = patch.why_not(implementation, (q, k, v), options)
     if obstacle is not None:
@@ -126,7 +131,8 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     reach = attention_mask.reach if packing is None else packing.reach._replace(window=attention_mask.reach.window)
     scale, softcap = options.get("scaling"), options.get("softcap")
     scale, softcap = q.shape[3] ** -0.5 if scale is None else float(scale), softcap and float(softcap)
-    output = op.attend(op.checked_heads(q, k, v), options.get("s_aux"), reach, scale, softcap)
+    with replay.attention_kept():
+        output = op.attend(op.checked_heads(q, k, v), options.get("s_aux"), reach, scale, softcap)
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -47,7 +47,8 @@ class LoraPatch(forwards.Patch):
             if not isinstance(found, str):
                 self.activity.ran("lora_linear")
                 block.activity.ran(block.op)
-                return gated_mlp(x, found[:-1], found[-1], block.op)
+                chunked = block.in_chunks(owner, x, found)
+                return gated_mlp(x, found, block.op) if chunked is None else chunked
         patches = self.patch_layers(adapted)
         together = [name for name in self.siblings if name in patches]
         found = peft.projections_on(x, [adapted[name] for name in together]) if together else ""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import closures, labels
+from rooftile.integrations.transformers import closures, labels, passes
 from rooftile.integrations.transformers.config_view import ConfigView
 from rooftile.integrations.transformers.packing import Packing, Padding, Unpadding, survey
 from rooftile.integrations.transformers.report import Activity
@@ -26,6 +26,8 @@ class Mask(NamedTuple):
     packing: Packing | None = None
     #: Whether the layer has been given only those.
     packed: bool = False
+    #: Whether SDPA would have been given no mask. Such a one is handed out only so that its output can be kept.
+    plain: bool = False
 
 
 class _Pattern(NamedTuple):
@@ -58,7 +60,10 @@ class Step:
         make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
         own = cache(partial(make, config=config, mask_function=mask_function, attention_mask=attention_mask, **sizes))
         pattern, shape = _read(mask_function, _Pattern()), (sizes["batch_size"], sizes["q_length"])
-        if pattern is None or not pattern.causal:
+        if pattern and pattern.window == 0 and set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+            # Qwen2-MoE asks for a windowed mask even if no layer has a window.
+            return None
+        if pattern is None or not pattern.causal or (pattern.window is not None and pattern.window <= 0):
             return self._declined(own, "its mask is not causal, windowed, padded or packed")
         at_start = all(type(sizes.get(name)) is int and not sizes[name] for name in ("q_offset", "kv_offset"))
         if not at_start or sizes["kv_length"] != shape[1]:
@@ -73,7 +78,8 @@ class Step:
         if implementation == "sdpa" and sizes.get("allow_is_causal_skip") and _is_plain(reach):
             # Given no mask, the model's own attention is already the fastest.
             self.activity.ran("scaled_dot_product_attention")
-            return None
+            replayed = (this_pass := passes.CURRENT.get()) is not None and this_pass.replayed
+            return Mask(reach, own, plain=True) if replayed and not self.obstacle() else None
         if obstacle := self.obstacle():
             return self._declined(own, obstacle)
         return Mask(reach, own, self.unpadding.packing if self.unpadding else None)
@@ -118,7 +124,7 @@ def _read(function: Any, pattern: _Pattern) -> _Pattern | None:
     maker, inside = function.__qualname__.partition(".")[0], closures.captured(function)
     if maker == "causal_mask_function":
         return pattern._replace(causal=True)
-    if maker == "sliding_window_overlay" and pattern.window is None and inside[_compat.MASK_WINDOW] > 0:
+    if maker == "sliding_window_overlay" and pattern.window is None:
         return pattern._replace(window=inside[_compat.MASK_WINDOW])
     if maker == "packed_sequence_mask_function" and pattern.documents is None:
         return pattern._replace(documents=inside[_compat.MASK_DOCUMENTS])

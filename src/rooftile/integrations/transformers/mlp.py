@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
+from rooftile.blocks.lora import gated_mlp_in_chunks
 from rooftile.blocks.mlp import can_recompute, glu_linear
-from rooftile.integrations import _compat
+from rooftile.checkpointing import replay
+from rooftile.integrations import _compat, peft
 from rooftile.integrations.transformers import fp8, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.experts import is_experts
@@ -22,6 +24,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.glu import reference
 from rooftile.ops.glu.op import ACTIVATIONS, Name, geglu, swiglu
+from rooftile.ops.lora.group import Projection
 
 
 class MlpPatch(Patch):
@@ -42,7 +45,10 @@ class MlpPatch(Patch):
         self.activity.ran(self.op)
         (x,) = *args, *kwargs.values()
         children = _compat.children(module)
-        if (output := fp8.whole_mlp([children[name] for name in projections(module)], x, self.op)) is not None:
+        layers = [children[name] for name in projections(module)]
+        if (output := fp8.whole_mlp(layers, x, self.op)) is not None:
+            return output
+        if replay.current() and (output := self.in_chunks(module, x, peft.projections_on(x, layers))) is not None:
             return output
         gate, up = module.gate_up_proj(x).chunk(2, -1) if self.packed else (module.gate_proj(x), module.up_proj(x))
         if gate.dtype != up.dtype:
@@ -52,6 +58,17 @@ class MlpPatch(Patch):
         if recipe is not None and can_recompute(gate, up, down.weight, activation):
             return glu_linear(gate, up, down.weight, down.bias, activation, recipe)
         return down(swiglu(gate, up) if self.op == "swiglu" else geglu(gate, up))
+
+    def in_chunks(self, module: Any, x: Tensor, layers: list[Projection] | str) -> Tensor | None:
+        """Its result, if its layer is checkpointed and it can run over chunks of tokens."""
+        if (current := replay.current()) is None:
+            return None
+        if isinstance(layers, str) or any(layer.scaling and layer.weight.requires_grad for layer in layers):
+            reason = layers if isinstance(layers, str) else "its layers train in FP8, but not as one block"
+            current.shortfalls.add(f"an MLP does not run in chunks: {reason}")
+            return None
+        down = module.down_proj
+        return gated_mlp_in_chunks(current, x, layers, self.op, down.in_features, down.out_features)
 
 
 def _recipe(layer: Any, input: Tensor) -> Recipe | None:

@@ -6,6 +6,7 @@ from torch.nn import Module
 
 from rooftile.integrations.transformers import (
     attention,
+    checkpointing,
     expert_adapters,
     experts,
     forwards,
@@ -27,10 +28,10 @@ from rooftile.ops.fp8.scaling import Fp8Recipe
 __all__ = ["PatchReport", "patch", "unpatch"]
 
 # They are applied in this order. The head must know whether it is in FP8, the residual needs patched norms,
-# adapters on experts need those patched, and unpadding needs patched attention.
-RULES: list[Rule[Any]] = [
-    part.RULE for part in (fp8, head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, unpad)
-]
+# adapters on experts need those patched, and unpadding needs patched attention and lies around checkpointing, so that
+# no padding is kept.
+_PARTS = fp8, head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, checkpointing, unpad
+RULES: list[Rule[Any]] = [part.RULE for part in _PARTS]
 
 
 def patch(
@@ -45,6 +46,7 @@ def patch(
     lora: bool = True,
     experts: bool = True,
     fp8: bool | str | Fp8Recipe = False,
+    checkpoint: str | None = None,
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
@@ -57,11 +59,13 @@ def patch(
         unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
         lora: PEFT's LoRA layers in attention, MLPs and experts run fused, even those that are added later.
         fp8: In training, the layers' large linear layers run in FP8. It is True, "tensor", "row" or an `Fp8Recipe`.
+        checkpoint: Saves memory, in place of transformers' checkpointing. "mlp" recomputes only what is cheap, "layers"
+            keeps each layer's input and attention output, and "offload" keeps those on the host.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         recompute_activation: An MLP saves a third less for backward, which takes a little longer.
     """
     _require_module(model)
-    recipe = requested(fp8, model)
+    recipe, level = requested(fp8, model), checkpointing.requested(checkpoint)
     unpatch(model)
     wanted = {
         "fp8": recipe is not None,
@@ -73,10 +77,12 @@ def patch(
         "unpad": unpad,
         "lora": lora,
         "experts": experts,
+        "checkpoint": level is not None,
     }
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
+    request = Request(model, bool(skip_eval_logits), bool(recompute_activation) or level == "mlp", recipe, level)
     with mixed_precision.wrappers_lifted(model):
-        return _apply(rules, Request(model, bool(skip_eval_logits), bool(recompute_activation), recipe))
+        return _apply(rules, request)
 
 
 def unpatch(model: Module) -> None:

@@ -12,7 +12,7 @@ from rooftile.integrations import _compat
 
 
 class Entry(NamedTuple):
-    #: "head", "norm", "residual", "mlp", "rope", "experts", "lora", "attention", "unpad" or "fp8".
+    #: "head", "norm", "residual", "mlp", "rope", "experts", "lora", "attention", "unpad", "fp8" or "checkpoint".
     part: str
     #: The module's name in the model, and its class's.
     name: str

@@ -24,6 +24,7 @@ class Request:
     skip_eval_logits: bool
     recompute_activation: bool
     fp8: Fp8Recipe | None = None
+    checkpoint: str | None = None
 
     def holders_of(self, module: Module) -> list[Module]:
         """The modules of the model that it lies within."""

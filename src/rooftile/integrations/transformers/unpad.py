@@ -158,7 +158,7 @@ def _why_layers_need_padding(decoder: Module, hooks: bool) -> str | None:
 
 
 def _probe(decoder: Module, request: Request) -> UnpadPatch:
-    if not isinstance(forwards.outermost(decoder), DecoderPatch):
+    if forwards.find(decoder, DecoderPatch) is None:
         raise Unsuited("its attention is not patched")
     if any(word in kind.__name__ for x in request.holders_of(decoder) for kind in type(x).__mro__ for word in _POOLING):
         raise Unsuited("the model may read its result at a padded position")

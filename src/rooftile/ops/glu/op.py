@@ -50,6 +50,13 @@ def checked_backend(gate: Tensor, up: Tensor, activation: Activation) -> Backend
 
 
 class _GLU(torch.autograd.Function):
+    recomputed = 1
+
+    @staticmethod
+    def recompute(ctx: Any) -> tuple[Tensor]:
+        gate, up = ctx.saved_tensors
+        return (glu_forward(ctx.backend, gate, up, ctx.activation),)
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, activation: Activation, backend: Backend) -> Tensor:
         ctx.save_for_backward(gate, up)

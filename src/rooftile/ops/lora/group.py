@@ -28,6 +28,8 @@ class Projection(NamedTuple):
     unpack: Unpack | None = None
     #: "tensor" or "row", if the output and the input's gradient are multiplied in FP8.
     scaling: str = ""
+    #: The adapter's dropout mask, if it has been drawn beforehand.
+    kept: Tensor | None = None
 
 
 class Group(NamedTuple):
@@ -45,6 +47,7 @@ class Group(NamedTuple):
     unpacks: list[Unpack | None]
     scalings: list[str]
     dropouts: list[float]
+    masks: list[Tensor | None]
     scales: list[float]
     saves_input: bool
 
@@ -52,10 +55,10 @@ class Group(NamedTuple):
 def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, list[Any]]:
     order = [i for i, projection in enumerate(projections) if projection.adapter is not None]
     order += [i for i, projection in enumerate(projections) if projection.adapter is None]
-    weights, biases, unpacks, scalings, matrices, dropouts, scales = [], [], [], [], [], [], []
+    weights, biases, unpacks, scalings, matrices, dropouts, masks, scales = [], [], [], [], [], [], [], []
     backend, dtype, saves_input = dispatch.select("lora_linear", input), input.dtype, False
     for i in order:
-        weight, bias, adapter, unpack, scaling = projections[i]
+        weight, bias, adapter, unpack, scaling, kept = projections[i]
         weights += [weight]
         biases += [bias]
         unpacks += [unpack]
@@ -65,27 +68,42 @@ def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, li
             a, b, scale, dropout = adapter
             matrices += [a.contiguous(), b.contiguous()]
             dropouts += [dropout]
+            masks += [kept]
             scales += [scale / (1 - dropout) if dropout < 1 else 0.0]
             saves_input |= a.requires_grad
             (rank, inputs), wide = a.shape, torch.float64 in (a.dtype, b.dtype)
             if wide or not 0 < rank <= plans.MAX_RANK or max(inputs, b.size(0)) > plans.MAX_WIDTH:
                 backend = "torch"
     adapter_dtype = working_dtype(matrices[0], dtype) if matrices else dtype
-    group = Group(backend, dtype, adapter_dtype, order, unpacks, scalings, dropouts, scales, saves_input)
+    group = Group(backend, dtype, adapter_dtype, order, unpacks, scalings, dropouts, masks, scales, saves_input)
     return group, weights + biases + matrices
 
 
 def forward(group: Group, input: Tensor, tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]]:
     """The outputs, and what `Backward` needs beside the input, which must be dense."""
-    count, dtype = len(group.order), group.dtype
-    kept = [torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p) if p else None for p in group.dropouts]
-    adapters = Adapters(list(tensors[2 * count :: 2]), list(tensors[2 * count + 1 :: 2]), kept, group.scales)
+    count, dtype, adapters = len(group.order), group.dtype, _adapters(group, input, tensors)
     biases = [None if bias is None else bias.to(dtype) for bias in tensors[count : 2 * count]]
     weights = _matrices(group, tensors)
     outputs, reduced = operators.forward(
         group.backend, input, weights, biases, adapters, group.adapter_dtype, group.scalings
     )
-    return [outputs[group.order.index(i)] for i in range(count)], [*tensors, *kept, reduced]
+    return [outputs[group.order.index(i)] for i in range(count)], [*tensors, *adapters.kept, reduced]
+
+
+def without_outputs(group: Group, input: Tensor, tensors: Sequence[Any]) -> list[Any]:
+    """`forward`'s second result alone, which takes none of the layers' own matmuls."""
+    adapters = _adapters(group, input, tensors)
+    return [*tensors, *adapters.kept, operators.reduce(input, adapters, group.adapter_dtype)]
+
+
+def draw_mask(like: Tensor, shape: Sequence[int], dropout: float) -> Tensor:
+    return like.new_empty(shape, dtype=torch.bool).bernoulli_(1 - dropout)
+
+
+def _adapters(group: Group, input: Tensor, tensors: Sequence[Any]) -> Adapters:
+    start, masks = 2 * len(group.order), zip(group.dropouts, group.masks, strict=True)
+    kept = [draw_mask(input, input.shape, p) if p and mask is None else mask for p, mask in masks]
+    return Adapters(list(tensors[start::2]), list(tensors[start + 1 :: 2]), kept, group.scales)
 
 
 class Backward:

@@ -43,6 +43,12 @@ def forward(
     return outputs, reduced
 
 
+def reduce(input: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
+    """`forward`'s second result alone."""
+    in_pytorch.reduce(reduced := _unfilled_reduced(input, adapters, dtype), input, adapters)
+    return reduced
+
+
 def _allocate_gradients(
     _: Backend, reduced: Tensor, grads: list[Tensor], weights: list[Tensor], *rest: Any
 ) -> tuple[Tensor | None, Tensor]:

@@ -11,16 +11,25 @@ from rooftile.ops.lora.launches import Adapters, Sums
 
 def update(reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapters, backward: bool) -> None:
     dtype = reduced.dtype
-    for part, y, a, b, kept, scale in zip(reduced.zero_(), ys, *adapters, strict=False):
+    if backward:
+        reduced.zero_()
+    else:
+        assert x is not None
+        reduce(reduced, x, adapters)
+    for part, y, a, b, kept, scale in zip(reduced, ys, *adapters, strict=False):
         narrow, a, b = part[:, : len(a)], a.to(dtype), b.to(dtype)
         if backward:
             dense.add(narrow, as_rows(y).to(dtype), b, scale)
             if x is not None:
                 _add(x, narrow, a, kept)
         else:
-            assert x is not None
-            dense.add(narrow, _dropped(x, kept).to(dtype), a.T, scale)
             _add(y, narrow, b.T, None)
+
+
+def reduce(reduced: Tensor, x: Tensor, adapters: Adapters) -> None:
+    """Forward's first half."""
+    for part, a, _, kept, scale in zip(reduced.zero_(), *adapters, strict=True):
+        dense.add(part[:, : len(a)], _dropped(x, kept).to(part.dtype), a.to(part.dtype).T, scale)
 
 
 def gradients(out: list[Any], grads: list[Tensor], sums: Sums, adapters: Adapters) -> None:

@@ -1,10 +1,12 @@
 """`moe`. It saves the input, the first projection's result and the routing, and recomputes the activation."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from rooftile.checkpointing import chunks, replay
 from rooftile.ops import dispatch
 from rooftile.ops.moe import activation as activations
 from rooftile.ops.moe import operators, stack
@@ -54,16 +56,28 @@ def moe(
     checks.tensor("gate_up_weight", gate_up_weight, shape=(experts, gating.parts * inner, hidden))
 
     x, ids, scales = map(layout.matrix, (library.autocast(input), expert_ids.long(), expert_weights))
-    trains = any(library.needs_gradients(x, scales, *up, *down))
-    call = _Call(dispatch.select("moe", x, scales), gating, trains)
-    result: Tensor = _Moe.apply(call, ids.contiguous(), scales.contiguous(), x, *up, *down)
+    rows = x, ids.contiguous(), scales.contiguous()
+    if (current := replay.current()) is None:
+        result = _run(gating, rows, (up, down), True)
+    else:
+        mlp = chunks.Mlp(partial(_run, gating), ids.shape[1] * max(hidden, gating.parts * inner), hidden, x.dtype)
+        result = chunks.over_tokens(current, mlp, rows, (up, down))
     return result if input.dim() == 2 else result.view(input.shape)
+
+
+def _run(gating: Gating, rows: tuple[Tensor, ...], stacks: tuple[Stack, Stack], needs_output: bool) -> Tensor:
+    (x, ids, scales), (up, down) = rows, stacks
+    trains = any(library.needs_gradients(x, scales, *up, *down))
+    call = _Call(dispatch.select("moe", x, scales), gating, trains, needs_output)
+    result: Tensor = _Moe.apply(call, ids, scales, x, *up, *down)
+    return result
 
 
 class _Call(NamedTuple):
     backend: Backend
     gating: Gating
     trains: bool
+    needs_output: bool
 
 
 class _Moe(torch.autograd.Function):
@@ -74,9 +88,11 @@ class _Moe(torch.autograd.Function):
         groups = Groups(call.backend, starts)
         first = groups.product(Rows(x, tokens), up)
         inner, before = operators.experts_activate(*groups, first, call.gating, call.trains)
-        by_slot = groups.multiply(groups.product(Rows(inner), down), slots)
         ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *stacks)
         ctx.call = call
+        if not call.needs_output:
+            return torch.empty_like(x)
+        by_slot = groups.multiply(groups.product(Rows(inner), down), slots)
         return operators.experts_combine(call.backend, by_slot, ids, scales, experts)
 
     @staticmethod

@@ -125,6 +125,13 @@ def _check_rms(input: Tensor, weight: Tensor | None, eps: float, offset: float, 
 
 
 class _RMSNorm(torch.autograd.Function):
+    recomputed = 1
+
+    @staticmethod
+    def recompute(ctx: Any) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        return _rms_norm_forward(ctx.backend, x, None, weight, ctx.options)
+
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions, backend: Backend

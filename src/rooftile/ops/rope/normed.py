@@ -26,6 +26,13 @@ def normed_rope(heads: NormedHeads, cos: Tensor, sin: Tensor, norm: Norm) -> tup
 
 
 class _NormedRoPE(torch.autograd.Function):
+    recomputed = 2
+
+    @staticmethod
+    def recompute(ctx: Any) -> tuple[Tensor, Tensor]:
+        *heads, cos, sin = ctx.saved_tensors
+        return _normed_rope_forward(ctx.backend, heads[0], NormedHeads(*heads), Rotation(cos, sin, False), ctx.norm)
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, rotation: Rotation, norm: Norm, on: Backend

@@ -1,0 +1,1 @@
+"""Trading time for memory: what a layer keeps for backward, and where."""

@@ -1,0 +1,60 @@
+"""Results that cost less to compute again than to keep.
+
+An op's autograd Function offers this with `recompute(ctx)`, which gives its first `recomputed` outputs from what it has
+saved anyway. Whatever saves such an output, a view of it or a cast of it, then saves only the way to get it back.
+"""
+
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from rooftile.checkpointing.held import Held
+
+
+class _Source:
+    """An op's node in the graph. It runs once for all who saved its results, and is freed with the last of them."""
+
+    def __init__(self, node: Any) -> None:
+        self.node = node
+
+    @cached_property
+    def outputs(self) -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            return tuple(self.node._forward_cls.recompute(self.node))
+
+
+class _Dropped:
+    def __init__(self, x: Tensor, base: Tensor, source: _Source, index: int) -> None:
+        self.source, self.index, self.dtype, self.device = source, index, x.dtype, x.device
+        self.base_strides, self.view = base.stride(), (x.shape, x.stride(), x.storage_offset())
+
+    def get(self) -> Tensor:
+        base = self.source.outputs[self.index]
+        if (base.dtype, base.device, base.stride()) != (self.dtype, self.device, self.base_strides):
+            base = torch.empty_strided(base.shape, self.base_strides, dtype=self.dtype, device=self.device).copy_(base)
+        return base.as_strided(*self.view)
+
+
+class CheapResults:
+    """One layer's."""
+
+    def __init__(self) -> None:
+        self.any_dropped = False
+        self._sources: WeakValueDictionary[int, _Source] = WeakValueDictionary()
+
+    def dropped(self) -> torch.autograd.graph.saved_tensors_hooks:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda packed: packed.get())
+
+    def _pack(self, x: Tensor) -> Held | _Dropped:
+        base = x if x._base is None else x._base
+        node, index = base.grad_fn, base.output_nr
+        if node is not None and node.name() == "ToCopyBackward0":
+            node, index = node.next_functions[0]
+        offered = getattr(getattr(node, "_forward_cls", None), "recomputed", 0)
+        if index >= offered or type(x) is not Tensor or x._version or x.dtype != base.dtype:
+            return Held(x)
+        self.any_dropped = True
+        return _Dropped(x, base, self._sources.setdefault(id(node), _Source(node)), index)

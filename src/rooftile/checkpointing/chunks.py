@@ -1,0 +1,107 @@
+"""An MLP in a checkpointed layer. It runs over chunks of tokens, so that its wide tensors do not grow with the length.
+
+Forward saves only the input. Backward runs each chunk again, but for the last matmul, and differentiates it at once.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.checkpointing.replay import Replay
+from rooftile.runtime import library, records
+from rooftile.runtime.tiling import ceil_div
+
+#: The most elements in one of a chunk's wide tensors. It leaves a large model's matmuls thousands of rows.
+ELEMENTS = 2**27
+# Chunks start at multiples of this, which keeps them aligned.
+_ROWS = 16
+
+
+class Mlp(NamedTuple):
+    #: `function(rows, operands, needs_output)` gives a matrix. Its values may be left unset if they are not needed.
+    function: Callable[[Any, Any, bool], Tensor]
+    #: The columns of its widest tensor and of its output, for one token.
+    widest: int
+    outputs: int
+    dtype: torch.dtype
+
+
+def over_tokens(replay: Replay, mlp: Mlp, rows: tuple[Tensor | None, ...], operands: tuple[Any, ...]) -> Tensor:
+    """`rows` have a row for each token. `operands` is a record of everything else that needs a gradient."""
+    replay.measures.add("MLP in chunks")
+    input, leaves = rows[0], records.leaves((rows, operands))
+    assert input is not None
+    count = max(1, ceil_div(len(input) * mlp.widest, ELEMENTS))
+    size = _ROWS * max(1, ceil_div(len(input), count * _ROWS))
+    form = records.map_tensors(lambda _: _TENSOR, (rows, operands))
+    chunks = [slice(start, start + size) for start in range(0, max(1, len(input)), size)]
+    call = _Call(mlp, form, chunks, _autocast_now(input.device.type))
+    # A Function saves after its forward. With the work done afterwards, a replay that needs no more stops before it.
+    output: Tensor = _Chunks.apply(call, *[x for x in leaves if isinstance(x, Tensor)])
+
+    def fill() -> tuple[Tensor]:
+        for chunk in chunks:
+            output[chunk] = mlp.function(tuple(None if x is None else x[chunk] for x in rows), operands, True)
+        return (output,)
+
+    with torch.no_grad(), torch.autocast(**call.autocast):
+        (filled,) = replay.once(fill, may_be_last=True)
+        if filled is not output:
+            output.copy_(filled)
+    return output
+
+
+#: In a record's form, where a tensor was.
+_TENSOR = torch.empty(0)
+
+
+class _Call(NamedTuple):
+    mlp: Mlp
+    form: Any
+    chunks: list[slice]
+    autocast: dict[str, Any]
+
+
+def _autocast_now(kind: str) -> dict[str, Any]:
+    # A cast that was cached under `no_grad` would later give its weight no gradient.
+    state = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+    return state | {"device_type": kind, "cache_enabled": False}
+
+
+class _Chunks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.call = call
+        return tensors[0].new_empty(len(tensors[0]), call.mlp.outputs, dtype=call.mlp.dtype)
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
+        call, needs = ctx.call, ctx.needs_input_grad[1:]
+        if len(call.chunks) == 1:
+            return None, *_differentiate(call, saved, needs, grad)
+        cut = len(records.tensors(call.form[0]))
+        totals = [library.allocate_if(need, x) for need, x in zip(needs[:cut], saved, strict=False)]
+        # The weights' gradients are summed in fp32, so that many chunks are as exact as one.
+        totals += [
+            torch.zeros_like(x, dtype=library.compute_dtype(x.dtype)) if need else None
+            for need, x in zip(needs[cut:], saved[cut:], strict=True)
+        ]
+        for chunk in call.chunks:
+            shares = _differentiate(call, (*[x[chunk] for x in saved[:cut]], *saved[cut:]), needs, grad[chunk])
+            for i, (total, share) in enumerate(zip(totals, shares, strict=True)):
+                if total is not None and share is not None:
+                    total[chunk].copy_(share) if i < cut else total.add_(share)
+            del shares
+        return None, *[None if total is None else total.to(x.dtype) for total, x in zip(totals, saved, strict=True)]
+
+
+def _differentiate(call: _Call, tensors: tuple[Tensor, ...], needs: Any, grad: Tensor) -> list[Tensor | None]:
+    leaves = tuple(x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True))
+    with torch.enable_grad(), torch.autocast(**call.autocast):
+        output = call.mlp.function(*records.with_tensors(call.form, leaves), False)
+    found = iter(torch.autograd.grad(output, [x for x in leaves if x.requires_grad], grad))
+    return [next(found) if need else None for need in needs]

@@ -1,0 +1,22 @@
+"""Tensors that are kept for backward without autograd's knowledge."""
+
+from torch import Tensor
+
+
+class Held:
+    """It holds no graph, which could never be freed, and it notices a change in place, as autograd would."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._tensor, self._version = x if x.grad_fn is None else x.detach(), x._version
+
+    @property
+    def is_intact(self) -> bool:
+        return self._tensor._version == self._version
+
+    def get(self) -> Tensor:
+        if not self.is_intact:
+            shape = tuple(self._tensor.shape)
+            raise RuntimeError(
+                f"a tensor of shape {shape} that backward needs has been modified by an inplace operation"
+            )
+        return self._tensor

@@ -1,0 +1,153 @@
+"""A layer that keeps its input, and runs again in backward under PyTorch's checkpointing.
+
+The first run builds the graph, so gradients also reach what a layer leaves for later ones. The replay only refills what
+that graph saved, and stops at the last such tensor. A few costly results are kept, and the replay passes over them.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from rooftile.checkpointing.held import Held
+from rooftile.checkpointing.offload import Offloader, Parcel
+from rooftile.runtime import library
+
+Results = tuple[Any, ...]
+
+_CURRENT: ContextVar["Replay | None"] = ContextVar("replay", default=None)
+
+
+def current() -> "Replay | None":
+    """That of the layer which is running, if it is checkpointed."""
+    return None if torch.compiler.is_compiling() or not torch.is_grad_enabled() else _CURRENT.get()
+
+
+def attention_kept() -> AbstractContextManager[Any]:
+    """Around a call of attention with no dropout. Its kernel, ours or a vendor's, then runs only in the first run."""
+    replay = current()
+    return nullcontext() if replay is None else _KeepAttention(replay)
+
+
+class Replay:
+    """One call of one layer."""
+
+    def __init__(self, layer: Callable[..., Any], offloader: Offloader | None) -> None:
+        self._layer, self._offloader = layer, offloader
+        #: What the layer's parts did to save memory or time, and why any could not.
+        self.measures: set[str] = set()
+        self.shortfalls: set[str] = set()
+        self._saves = 0
+        #: In the first run, each result of `once`, with the count of tensors that had been saved before it.
+        self._noted: list[tuple[Results, list[Held], int | None]] = []
+        #: After it, the input and then those results, with `Held` or a place in the parcel for each tensor.
+        self._kept: list[Results | None] = []
+        self._parcel: Parcel | None = None
+        self._remaining: Iterator[Results | None] | None = None
+
+    def __call__(self, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._requires_grad, self._arguments = input.requires_grad, _snapshot(args, kwargs)
+        self._note((input,))
+        # PyTorch keeps the function and its arguments, so it is given only a tensor that tells it the device.
+        first = [lambda: self._run_first(input, args, kwargs)]
+        try:
+            output = checkpoint(lambda _: (first.pop() if first else self._run_again)(), input.new_empty(0), **_HOW)
+            self._keep_noted()
+        finally:
+            self._noted.clear()
+        return output
+
+    def once(self, compute: Callable[[], Results], may_be_last: bool = False) -> Results:
+        """What `compute` gave in the first run. With `may_be_last`, it is kept only if the replay will get this far."""
+        if self._remaining is not None:
+            return next(self._remaining) or compute()
+        results = compute()
+        self._note(results, self._saves if may_be_last else None)
+        return results
+
+    def _note(self, results: Results, saves: int | None = None) -> None:
+        self._noted.append((results, [Held(x) for x in results if isinstance(x, Tensor)], saves))
+
+    def _run_first(self, input: Tensor, args: Any, kwargs: Any) -> Any:
+        hooks = library.saved_tensor_hooks()
+        assert hooks is not None
+
+        def counting(x: Tensor) -> Any:
+            self._saves += 1
+            return hooks[0](x)
+
+        with self._running(), torch.autograd.graph.saved_tensors_hooks(counting, hooks[1]):
+            return self._layer(input, *args, **kwargs)
+
+    def _keep_noted(self) -> None:
+        if not self._noted[0][1][0].is_intact:
+            raise RuntimeError("a layer that modifies its input in place cannot be checkpointed")
+        device, sent = self._noted[0][0][0].device, list[Tensor]()
+
+        def keep(x: Tensor) -> Held | _Place:
+            if self._offloader is None or type(x) is not Tensor or x.device != device or not x.numel():
+                return Held(x.detach())
+            sent.append(x)
+            return _Place(len(sent) - 1)
+
+        for results, held, saves in self._noted:
+            needed = saves != self._saves and all(x.is_intact for x in held)
+            self._kept.append(tuple(keep(x) if isinstance(x, Tensor) else x for x in results) if needed else None)
+        if self._offloader is not None and sent:
+            self._parcel = self._offloader.send(sent)
+
+    def _run_again(self) -> None:
+        fetched = [] if self._parcel is None else self._parcel.fetch()
+
+        def restore(x: Any) -> Any:
+            return x.get().detach() if isinstance(x, Held) else fetched[x] if isinstance(x, _Place) else x
+
+        self._remaining = iter([results and tuple(map(restore, results)) for results in self._kept])
+        try:
+            (input,), (args, kwargs) = next(self._remaining) or (), _snapshot(*self._arguments)
+            with self._running():
+                self._layer(input.requires_grad_(self._requires_grad), *args, **kwargs)
+        finally:
+            self._remaining = iter(())
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+
+_HOW: dict[str, Any] = {"use_reentrant": False, "early_stop": True}
+
+
+class _Place(int):
+    """Of a tensor in a parcel."""
+
+
+def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Layers leave things for each other in lists and dicts. A replay gets copies of those as they were."""
+
+    def frozen(x: Any) -> Any:
+        return copy.copy(x) if isinstance(x, list | MutableMapping) else x
+
+    return tuple(map(frozen, args)), {name: frozen(x) for name, x in kwargs.items()}
+
+
+class _KeepAttention(TorchDispatchMode):
+    def __init__(self, replay: Replay) -> None:
+        super().__init__()
+        self.replay = replay
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "attention" not in op.name():
+            return op(*args, **kwargs or {})
+        self.replay.measures.add("attention runs once")
+        return self.replay.once(lambda: op(*args, **kwargs or {}))

@@ -1,0 +1,59 @@
+"""Count the memory that Qwen3-8B's layers take for each token under LoRA, at each level of checkpointing.
+
+It needs no GPU. A model of a 32nd of the width runs on the CPU with every kernel's launch left out, so that it
+allocates the tensors that a GPU would. The slope of the peak between two lengths is then scaled back up. What it cannot
+see is the workspace of the GPU's attention and the allocator's waste.
+"""
+
+import os
+
+os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+import numpy as np
+import torch
+import transformers
+from harness import memory_of
+
+import rooftile
+from rooftile.bench.training import with_lora
+from rooftile.checkpointing import chunks, offload
+from rooftile.runtime.launch import Launcher
+
+SHRINK, SHORT, LONG = 32, 512, 1024
+SIZES = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128}
+
+
+def per_token(level):
+    sizes = {name: size // SHRINK for name, size in SIZES.items()}
+    config = transformers.Qwen3Config(vocab_size=8, num_hidden_layers=36, num_key_value_heads=8, **sizes)
+    # Four wide heads in place of 32 narrow ones, and a low rank, keep the small tensors in proportion.
+    config.head_dim, config.num_attention_heads, config.num_key_value_heads = 32, 4, 1
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = with_lora(model, rank_pattern={".*": 1}).get_base_model().train()
+    if level == "transformers'":
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    rooftile.patch(model, checkpoint=None if level == "transformers'" else level)
+
+    def peak(length):
+        tokens = torch.zeros(1, length, dtype=torch.long)
+        model.zero_grad()
+        return memory_of(lambda: model.model(tokens, use_cache=False)[0].sum().backward())[1]
+
+    return (peak(LONG) - peak(SHORT)) / (LONG - SHORT) * SHRINK
+
+
+def uncounted_buffer(like):
+    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype)
+
+
+def main():
+    Launcher.launch = lambda *args, **constants: None
+    offload._host_buffer = uncounted_buffer
+    chunks.ELEMENTS = SHORT // 2 * SIZES["intermediate_size"] // SHRINK
+    with rooftile.use_backend("triton"):
+        for level in None, "mlp", "transformers'", "layers", "offload":
+            print(f"{level!s:14}{per_token(level) / 1e6:.3f} MB a token", flush=True)
+
+
+if __name__ == "__main__":
+    main()
