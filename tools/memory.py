@@ -2,7 +2,7 @@
 
 It needs no GPU. A model of a 32nd of the width runs on the CPU with every kernel's launch left out, so that it
 allocates the tensors that a GPU would. The slope of the peak between two lengths is then scaled back up. What it cannot
-see is the workspace of the GPU's attention and the allocator's waste.
+see is the allocator's waste, and the workspace of a vendor's attention.
 """
 
 import os
@@ -20,14 +20,13 @@ from rooftile.checkpointing import chunks, offload
 from rooftile.runtime.launch import Launcher
 
 SHRINK, SHORT, LONG = 32, 512, 1024
-SIZES = {"hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128}
+SIZES = {"hidden_size": 4096 // SHRINK, "intermediate_size": 12288 // SHRINK}
 
 
 def per_token(level):
-    sizes = {name: size // SHRINK for name, size in SIZES.items()}
-    config = transformers.Qwen3Config(vocab_size=8, num_hidden_layers=36, num_key_value_heads=8, **sizes)
-    # Four wide heads in place of 32 narrow ones, and a low rank, keep the small tensors in proportion.
-    config.head_dim, config.num_attention_heads, config.num_key_value_heads = 32, 4, 1
+    # Four heads in place of 32, and a low rank, keep the small tensors in proportion.
+    heads = {"head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.Qwen3Config(vocab_size=8, num_hidden_layers=36, **SIZES, **heads)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model = with_lora(model, rank_pattern={".*": 1}).get_base_model().train()
     if level == "transformers'":
@@ -35,9 +34,10 @@ def per_token(level):
     rooftile.patch(model, checkpoint=None if level == "transformers'" else level)
 
     def peak(length):
-        tokens = torch.zeros(1, length, dtype=torch.long)
+        # Two documents, so that our attention runs and not the CPU's, which has a large workspace.
+        tokens = torch.arange(length)[None] % (length // 2)
         model.zero_grad()
-        return memory_of(lambda: model.model(tokens, use_cache=False)[0].sum().backward())[1]
+        return memory_of(lambda: model.model(tokens * 0, None, tokens, use_cache=False)[0].sum().backward())[1]
 
     return (peak(LONG) - peak(SHORT)) / (LONG - SHORT) * SHRINK
 
@@ -49,7 +49,7 @@ def uncounted_buffer(like):
 def main():
     Launcher.launch = lambda *args, **constants: None
     offload._host_buffer = uncounted_buffer
-    chunks.ELEMENTS = SHORT // 2 * SIZES["intermediate_size"] // SHRINK
+    chunks.ELEMENTS = SHORT // 2 * SIZES["intermediate_size"]
     with rooftile.use_backend("triton"):
         for level in None, "mlp", "transformers'", "layers", "offload":
             print(f"{level!s:14}{per_token(level) / 1e6:.3f} MB a token", flush=True)
