@@ -1,107 +1,135 @@
-"""Patch a tiny model of each causal architecture in the installed transformers, and compare it with the plain one.
+"""Patch a tiny model of each causal and image-text architecture in transformers, and compare it with the plain one.
 
-Each trains on a plain batch, a padded one and a packed one. It prints the parts that ran, and any that are wrong.
+Each trains on a plain batch, a padded one, a packed one and one with images, if it takes them. It prints the parts that
+ran, and any that are wrong. If Liger-Kernel is installed, it also names the parts that only Liger has.
 """
 
-import copy
+import argparse
+import inspect
 import sys
 import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from any_model import IMAGE_TEXT, MODEL_TYPES, image_batch, results, text_batches, tiny
 
 import rooftile
 
-SIZES = {
-    32: "hidden_size d_model n_embd word_embed_proj_dim embedding_size",
-    48: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp prefix_dense_intermediate_size",
-    16: "head_dim v_head_dim moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size",
-    8: "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim rotary_dim",
-    4: "num_experts num_local_experts n_routed_experts moe_num_experts sliding_window num_hidden_layers n_layer",
-    2: "num_attention_heads n_head num_key_value_heads num_experts_per_tok moe_k eos_token_id",
-    1: "n_group topk_group bos_token_id first_k_dense_replace",
-    0: "pad_token_id",
-    64: "vocab_size vocab_size_per_layer_input",
+PAGE = Path(__file__).parents[1] / "docs/models.md"
+PARTS = "head", "norm", "residual", "mlp", "experts", "rope", "attention", "unpad"
+# Liger's switches, and the ops of ours that do the same.
+LIGER = {
+    "fused_linear_cross_entropy": {"linear_cross_entropy"},
+    "rms_norm": {"rms_norm"},
+    "layer_norm": {"layer_norm"},
+    "swiglu": {"swiglu", "moe"},
+    "geglu": {"geglu"},
+    "relu_squared": {"relu_squared"},
+    "rope": {"rope"},
 }
-MOST_PARAMETERS = 2 * 10**7
 
 
-def tiny(model_type):
-    own = transformers.AutoConfig.for_model(model_type)
-    changes = {name: size for size, names in SIZES.items() for name in names.split() if name in vars(own)}
-    changes |= {name: 0.0 for name, x in vars(own).items() if "drop" in name or "jitter" in name if type(x) is float}
-    changes |= {"output_router_logits": True} if hasattr(own, "output_router_logits") else {}
-    if hasattr(own, "qk_rope_head_dim"):
-        changes.pop("head_dim", None)
-    config = transformers.AutoConfig.for_model(model_type, **changes)
-    with torch.device("meta"):
-        if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
-            raise ValueError("it does not shrink")
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).train()
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.2)
-    return model
+class Verdict(NamedTuple):
+    #: What went wrong, or why it was not tried.
+    remark: str = ""
+    well: bool = True
+    parts: tuple = ()
+    ops: frozenset = frozenset()
+    with_images: bool = False
 
 
-def batches():
-    tokens = torch.randint(3, 64, (3, 9), generator=torch.Generator().manual_seed(0))
-    mask = torch.tensor([[1] * 9, [1, 1, 0, 1, 1, 0, 0, 0, 0], [0] * 3 + [1] * 6])
-    # No label is predicted from the left padding, for which eager attention would have to fall back.
-    labels = tokens.where((mask > 0) & (mask.cumsum(1) > 1), -100)
-    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5]] * 3)
-    plain = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    return {
-        "plain": plain,
-        "padded": plain | {"attention_mask": mask, "labels": labels},
-        "packed": plain | {"position_ids": positions},
-    }
-
-
-def results(model, batch):
-    model.zero_grad()
-    torch.manual_seed(0)
-    loss = model(**batch).loss
-    loss.backward()
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
-    return loss.detach(), torch.cat([g.flatten() for g in gradients])
-
-
-def verdict(model_type, dtype=torch.float32):
-    """What to print, and whether all is well."""
+def verdict(model_type, checkpoint=None, dtype=torch.float32):
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    torch.set_num_threads(1)
+    expected, failure = {}, ""
     try:
         plain = tiny(model_type).to(dtype)
-        expected = {name: results(plain, batch) for name, batch in batches().items()}
+        batches = text_batches() | ({"image": images} if (images := image_batch(plain)) else {})
     except Exception as error:
-        if dtype == torch.float64:
-            return "WRONG in fp32, and the plain model does not run in fp64", False
-        return f"not tried: the plain model raises {type(error).__name__}", True
-    model = copy.deepcopy(plain)
+        batches, failure = {}, repr(error)
+    for name, batch in batches.items():
+        try:
+            expected[name] = results(plain, batch)
+        except Exception as error:
+            failure = failure or repr(error)
+    if not expected:
+        in_fp32 = dtype == torch.float32
+        return Verdict(f"not tried: {failure[:120]}" if in_fp32 else "WRONG in fp32, and has no fp64", in_fp32)
+    model = tiny(model_type).to(dtype)
     try:
-        report = rooftile.patch(model)
-        for name, batch in batches().items():
-            for found, exact in zip(results(model, batch), expected[name], strict=True):
+        report = rooftile.patch(model, checkpoint=checkpoint)
+        for name, wanted in expected.items():
+            for found, exact in zip(results(model, batches[name]), wanted, strict=True):
                 if (found - exact).norm() > 1e-3 * exact.norm() or found.isnan().any() > exact.isnan().any():
                     if dtype == torch.float32:
                         # Some of these random models magnify fp32's rounding that much.
-                        return verdict(model_type, torch.float64)
-                    return f"WRONG on the {name} batch, by {(found - exact).norm() / exact.norm():.2g}", False
+                        return verdict(model_type, checkpoint, torch.float64)
+                    return Verdict(f"WRONG on the {name} batch, by {(found - exact).norm() / exact.norm():.2g}", False)
     except Exception as error:
-        return f"CRASHED: {type(error).__name__}: {error}", False
-    reasons = {f"{e.part}: {e.note}" for e in (*report.skipped, *report.fell_back) if e.note != "it has none"}
-    return f"{' '.join(dict.fromkeys(entry.part for entry in report.ran))} | {'; '.join(sorted(reasons))}", True
+        return Verdict(f"CRASHED: {error!r}", False)
+    reasons = {f"{e.part}: {e.kind}: {e.note}" for e in (*report.skipped, *report.fell_back) if e.note != "it has none"}
+    # A head that only gets `cross_entropy` still holds its logits.
+    ran = {entry.part for entry in report.ran if entry.note != "cross_entropy"}
+    ops = {entry.note.split(",")[0] for entry in (*report.ran, *report.patched)}
+    parts = tuple(part for part in PARTS if part in ran)
+    return Verdict("; ".join(sorted(reasons)), True, parts, frozenset(ops), "image" in expected)
+
+
+def only_in_liger(model_type, found):
+    with suppress(ImportError, KeyError):
+        from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+
+        switches = inspect.signature(MODEL_TYPE_TO_APPLY_LIGER_FN[model_type]).parameters.values()
+        return [x.name for x in switches if x.default is True and x.name in LIGER and not LIGER[x.name] & found.ops]
+    return []
+
+
+def page(verdicts):
+    rows = defaultdict(list)
+    for name, found in verdicts.items():
+        mark = "" if name not in IMAGE_TEXT else " ▣" if found.with_images else " □"
+        rows[None if found.remark.startswith("not tried") else found.parts].append(name + mark * bool(found.ops))
+    untried = rows.pop(None, [])
+    lines = [
+        "# Models\n",
+        f"The [parts](hugging-face.md) that ran in a tiny model of each architecture in transformers {transformers.__version__},",
+        "on a CPU. Each model's loss and gradients equalled the unpatched one's. A model's settings can change its parts, so",
+        "print your own report. `tools/architectures.py --write` makes this page.\n",
+        "An image-text model is marked ▣ if it was given images, and □ if only text.\n",
+        "| Parts | `model_type` |\n|---|---|",
+    ]
+    for parts in sorted(rows, key=lambda parts: (-len(parts), [PARTS.index(part) for part in parts])):
+        lines.append(f"| {', '.join(parts) or 'none'} | {', '.join(rows[parts])} |")
+    lines.append(f"\nNot tried, because no tiny model could be built and trained even unpatched: {', '.join(untried)}.")
+    return "\n".join(lines) + "\n"
 
 
 def main():
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    failures = 0
-    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        line, well = verdict(model_type)
-        print(f"{model_type:24}{line}", flush=True)
-        failures += not well
-    return int(failures > 0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all")
+    parser.add_argument("--checkpoint", help="the level to patch with")
+    parser.add_argument("--write", action="store_true", help=f"rewrite docs/{PAGE.name}")
+    args, verdicts = parser.parse_args(), {}
+    types = args.types or MODEL_TYPES
+    with ProcessPoolExecutor() as pool:
+        for name, found in zip(types, pool.map(partial(verdict, checkpoint=args.checkpoint), types), strict=True):
+            lacking = "".join(f" ONLY IN LIGER: {part}" for part in only_in_liger(name, found))
+            print(
+                f"{name:24}{' '.join(found.parts)}{' +images' * found.with_images}{lacking} | {found.remark}",
+                flush=True,
+            )
+            verdicts[name] = found
+    well = all(found.well for found in verdicts.values())
+    if args.write and well and not args.types:
+        PAGE.write_text(page(verdicts))
+    return int(not well)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from rooftile import nn
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
 from rooftile.integrations.trl.hooks import patch_trl, unpatch_trl
+from rooftile.ops.activation.op import relu_squared
 from rooftile.ops.attention.op import attention
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
@@ -15,9 +16,11 @@ from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import Fp8Tensor, amax, quantize_fp8
 from rooftile.ops.fp8.scaling import Fp8Recipe
 from rooftile.ops.glu.op import geglu, swiglu
+from rooftile.ops.group_norm.op import group_norm
 from rooftile.ops.grpo.linear import linear_grpo_loss
 from rooftile.ops.grpo.objective import GRPOResult
 from rooftile.ops.grpo.op import grpo_loss
+from rooftile.ops.layer_norm.op import add_layer_norm, layer_norm
 from rooftile.ops.logprobs.linear import linear_token_logprobs
 from rooftile.ops.logprobs.op import token_logprobs
 from rooftile.ops.logprobs.result import LogprobsResult
@@ -46,6 +49,7 @@ __all__ = [
     "LogprobsResult",
     "PatchReport",
     "PreferenceResult",
+    "add_layer_norm",
     "add_rms_norm",
     "amax",
     "attention",
@@ -55,8 +59,10 @@ __all__ = [
     "dyt",
     "fp8_linear",
     "geglu",
+    "group_norm",
     "grouped_linear",
     "grpo_loss",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_grpo_loss",
@@ -73,6 +79,7 @@ __all__ = [
     "poly_norm",
     "preference_loss",
     "quantize_fp8",
+    "relu_squared",
     "rms_norm",
     "rope",
     "set_backend",

@@ -23,14 +23,17 @@ FAMILIES = {
     "Gemma3Text": ({"layer_types": ["sliding_attention", "full_attention"]}, "head norm residual mlp rope"),
     "Phi3": ({}, "head norm residual mlp rope"),
     "Granite": ({"logits_scaling": 0.3}, "head norm residual mlp rope"),
-    "Cohere": ({"logit_scale": 2.5}, "head mlp rope"),
+    "Cohere": ({"logit_scale": 2.5}, "head norm mlp rope"),
     "Olmo2": ({}, "head norm mlp rope"),
     "GptOss": (EXPERTS, "head norm residual rope experts"),
     # A bias on the keys gets a gradient of zero, which has no relative error.
-    "OPT": ({"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "enable_bias": False}, "head"),
+    "OPT": ({"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0, "enable_bias": False}, "head norm"),
     "Mamba": ({"state_size": 4}, "head norm"),
     "DeepseekV3": (LATENT_ATTENTION, "head norm residual mlp rope"),
-    "GPTNeoX": ({"attention_bias": False}, "head rope"),
+    "GPTNeoX": ({"attention_bias": False}, "head norm mlp rope"),
+    "Nemotron": ({}, "head norm residual mlp rope"),
+    "Starcoder2": ({"use_bias": False}, "head norm residual mlp rope"),
+    "Olmo": ({}, "head norm residual mlp rope"),
     "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
 }
 NARROW = {"num_experts": 4, "moe_intermediate_size": 24}

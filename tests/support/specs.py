@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from harness import DEVICE, labels, randn
 
 import rooftile
+from rooftile.ops.activation import reference as activation
 from rooftile.ops.attention import reference as attention
 from rooftile.ops.cross_entropy import reference as cross_entropy
 from rooftile.ops.divergence import reference as divergence
 from rooftile.ops.glu import reference as glu
+from rooftile.ops.group_norm import reference as group_norm
 from rooftile.ops.grpo import reference as grpo
+from rooftile.ops.layer_norm import reference as layer_norm
 from rooftile.ops.logprobs import reference as logprobs
 from rooftile.ops.lora import reference as lora
 from rooftile.ops.moe import reference as moe
@@ -85,6 +88,10 @@ def named(*names, mean=0, **vectors):
         return full | {name: randn(size or width, dtype=dtype, scale=0.2) + 0.5 for name, size in vectors.items()}
 
     return inputs
+
+
+def channels(rows, width, dtype):
+    return named("input", mean=3, weight=6, bias=6)((math.prod(rows[:-1]), 6, *rows[-1:]), width // 4 + 1, dtype)
 
 
 def columns(rows, width, dtype):
@@ -193,6 +200,11 @@ SPECS = {
     "softmax-middle": spec("softmax", softmax, columns, dim=-2),
     "rms_norm": spec("rms_norm", norm, named("input", weight=None)),
     "add_rms_norm": spec("add_rms_norm", norm, named("input", "residual", weight=None), offset=1, casting="gemma"),
+    "rms_norm-gate": spec("rms_norm", norm, named("input", "gate", weight=None)),
+    "layer_norm": spec("layer_norm", layer_norm, named("input", mean=3, weight=None, bias=None)),
+    "add_layer_norm": spec("add_layer_norm", layer_norm, named("input", "residual", weight=None)),
+    "group_norm": spec("group_norm", group_norm, channels, num_groups=2),
+    "relu_squared": spec("relu_squared", activation, named("input")),
     "dyt": spec("dyt", norm, named("input", mean=1, alpha=1, weight=None, bias=None)),
     "poly_norm": spec("poly_norm", norm, named("input", weight=3, bias=1)),
     "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),

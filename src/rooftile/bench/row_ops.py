@@ -1,5 +1,6 @@
 """Softmax, the norms, the activations, RoPE and TVD as workloads, and their peers. Memory traffic bounds them all."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,8 +11,14 @@ from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
 from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger
+from rooftile.ops.activation import op as activation
+from rooftile.ops.activation import reference as activation_reference
 from rooftile.ops.glu import op as glu
 from rooftile.ops.glu import reference as glu_reference
+from rooftile.ops.group_norm import op as group
+from rooftile.ops.group_norm import reference as group_reference
+from rooftile.ops.layer_norm import op as layer
+from rooftile.ops.layer_norm import reference as layer_reference
 from rooftile.ops.norm import op as norm
 from rooftile.ops.norm import reference as norm_reference
 from rooftile.ops.rope import op as rope
@@ -94,6 +101,24 @@ def _add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tens
     return _rms_norm(summed, weight), summed
 
 
+def _layer_norm(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(input, weight.shape, weight, bias)
+
+
+def _add_layer_norm(input: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    summed = input + residual
+    return _layer_norm(summed, weight, bias), summed
+
+
+def _in_groups(function: Function) -> Function:
+    """32 of them, or as many as divide the channels."""
+    return lambda input, weight, bias: function(input, math.gcd(32, input.shape[1]), weight, bias)
+
+
+def _channels(case: Case, device: torch.device) -> Inputs:
+    return _random(["input"], dict.fromkeys(["weight", "bias"], case.shape[1:2]), case, device)
+
+
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     halves = [x.chunk(2, -1) for x in (q, k)]
     return [x * cos[:, None] + torch.cat([-b, a], -1) * sin[:, None] for x, (a, b) in zip((q, k), halves, strict=True)]
@@ -151,6 +176,45 @@ WORKLOADS = {
         _liger("fused_add_rms_norm", "LigerFusedAddRMSNormFunction", _EPS),
         ("input", "residual"),
         {"weight": None},
+    ),
+    "gated_rms_norm": _workload(
+        (norm.rms_norm, norm_reference.rms_norm, lambda input, gate, weight: _rms_norm(input, weight) * F.silu(gate)),
+        (3, 8),
+        [(524288, 128)],
+        {},
+        ("input", "gate"),
+        {"weight": None},
+    ),
+    "layer_norm": _workload(
+        (layer.layer_norm, layer_reference.layer_norm, _layer_norm),
+        (2, 5),
+        [(32768, 4096), (65536, 1152)],
+        _liger("layer_norm", "LigerLayerNormFunction", 1e-5),
+        parameters={"weight": None, "bias": None},
+    ),
+    "add_layer_norm": _workload(
+        (layer.add_layer_norm, layer_reference.add_layer_norm, _add_layer_norm),
+        (4, 8),
+        [(32768, 4096)],
+        {},
+        ("input", "residual"),
+        {"weight": None, "bias": None},
+    ),
+    "group_norm": _workload(
+        (_in_groups(group.group_norm), _in_groups(group_reference.group_norm), _in_groups(F.group_norm)),
+        (2, 5),
+        [(128, 512, 2048)],
+        {},
+        dims="BATCHxCHANNELS[x...]",
+        cpu_shape=(8, 64, 1024),
+        inputs=_channels,
+        shared=("weight", "bias"),
+    ),
+    "relu_squared": _workload(
+        (activation.relu_squared, activation_reference.relu_squared, lambda input: input.relu().square()),
+        (2, 5),
+        [(16384, 14336)],
+        _liger("relu_squared", "LigerReLUSquaredFunction", languages=("triton",)),
     ),
     "dyt": _workload(
         (norm.dyt, norm_reference.dyt, norm_reference.dyt),

@@ -101,7 +101,8 @@ class _Chunks(torch.autograd.Function):
 
 def _differentiate(call: _Call, tensors: tuple[Tensor, ...], needs: Any, grad: Tensor) -> list[Tensor | None]:
     leaves = tuple(x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True))
+    rows, operands = records.with_tensors(call.form, leaves)
     with torch.enable_grad(), torch.autocast(**call.autocast):
-        output = call.mlp.function(*records.with_tensors(call.form, leaves), False)
+        output = call.mlp.function(rows, operands, False)
     found = iter(torch.autograd.grad(output, [x for x in leaves if x.requires_grad], grad))
     return [next(found) if need else None for need in needs]

@@ -21,6 +21,7 @@ _SHAPES = {
     "linear_divergence": (((67, 64, 96, 1024), "plain"), ((37, 40, 24, 9001), "jsd")),
     "grpo_loss": (((3, 9, 1024), "plain"), ((2, 3, 40003), "sequence")),
     "linear_grpo_loss": (((3, 9, 64, 1024), "plain"), ((2, 7, 40, 9001), "sequence")),
+    "group_norm": (((3, 64, 1024), "plain"), ((2, 6, 9001), "plain")),
     "rope": (((2, 8, 2, 67, 64), "plain"), ((1, 3, 1, 37, 24), "plain")),
     "quantize_fp8": (((67, 1024), "transposed"), _ROWS[1]),
     "fp8_linear": (((64, 128, 96), "plain"), ((37, 40, 24), "plain")),

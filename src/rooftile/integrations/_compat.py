@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_map_only
@@ -20,7 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # PyTorch
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-_HARMLESS_HOOKS = "torch.distributed.fsdp.", "transformers.utils.output_capturing"
+#: Where the hooks come from through which DeepSpeed gathers a module's parameters.
+ZERO3_HOOKS = "deepspeed.runtime.zero."
+_HARMLESS_HOOKS = "torch.distributed.fsdp.", "transformers.utils.output_capturing", ZERO3_HOOKS
 
 
 def has_global_hooks() -> bool:
@@ -59,17 +62,18 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
 
 
 def has_foreign_hooks(module: Module, keywords_only: bool = False) -> bool:
-    """Whether a hook sees the module's calls, or their keywords. FSDP's and transformers' own do not count."""
+    """Whether a hook sees the module's calls, or their keywords. Sharding's and transformers' own do not count."""
     with_keywords = module._forward_pre_hooks_with_kwargs.keys() | module._forward_hooks_with_kwargs.keys()
     for table in _HOOK_TABLES:
         for key, hook in vars(module)[table].items():
-            if (key in with_keywords or not keywords_only) and not _home(hook).startswith(_HARMLESS_HOOKS):
+            if (key in with_keywords or not keywords_only) and not home(hook).startswith(_HARMLESS_HOOKS):
                 return True
     return False
 
 
-def _home(hook: Any) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+def home(function: Any) -> str:
+    """The name of the Python module that it comes from."""
+    return str(getattr(getattr(function, "func", function), "__module__", ""))
 
 
 def is_compiled(module: Module) -> bool:
@@ -138,7 +142,22 @@ def run_while_tracing(function: Function) -> Function:
 
 def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
-    return cast(Function, torch._disable_dynamo(function))
+    return cast(Function, _disable_dynamo(function))
+
+
+def is_traced() -> bool:
+    """Whether `torch.jit` or a transform such as `vmap` is at work. Neither can follow our kernels."""
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def flattened_shapes(model: Module) -> dict[Module, dict[str, tuple[int, ...]]]:
+    """Of each module's parameters that the first FSDP has joined into a flat one."""
+    found: dict[Module, dict[str, tuple[int, ...]]] = {}
+    for unit in model.modules():
+        flat = getattr(vars(unit).get("_handle"), "flat_param", None)
+        for info, shape in zip(flat._param_infos, flat._shapes, strict=True) if flat is not None else ():
+            found.setdefault(info.module, {})[info.param_name] = tuple(shape)
+    return found
 
 
 def is_in_backward() -> bool:
@@ -165,6 +184,10 @@ MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
 #: The config's attribute that names its function in the experts interface, the method that those functions call for
 #: the activation, and the interface's name in the closure of an experts module's forward.
 EXPERTS_IMPLEMENTATION, APPLY_GATE, EXPERTS_INTERFACE = "_experts_implementation", "_apply_gate", "experts_interface"
+
+
+def is_layer(module: Module) -> bool:
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
 
 def without_checkpointing(layer: Module) -> AbstractContextManager[None]:
@@ -203,10 +226,27 @@ HUB_INNER_FUNCTION = "func"
 #: Where `Accelerator.prepare` keeps the forward that it has wrapped for mixed precision.
 UNWRAPPED_FORWARD = "_original_forward"
 
+
+def forward_slot(module: Module) -> str:
+    """The attribute that holds the instance's forward: one within a `device_map`'s hook, if that only moves inputs."""
+    state = module.__dict__
+    hook = state.get("_hf_hook")
+    if hook is None or type(hook).__name__ != "AlignDevicesHook" or hook.offload:
+        return "forward"
+    wrapper = getattr(state.get("forward"), "func", None)
+    return "_old_forward" if getattr(wrapper, "__name__", "") == "new_forward" else "forward"
+
+
 # DeepSpeed
 
 #: An attribute of each parameter that ZeRO-3 has partitioned.
 ZERO3_MARK = "ds_id"
+
+
+def whole_shape(parameter: Tensor) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty between its module's calls."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
 
 # TRL
 

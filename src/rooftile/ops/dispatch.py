@@ -14,6 +14,7 @@ from rooftile.ops.cross_entropy import plans as cross_entropy
 from rooftile.ops.divergence import plans as divergence
 from rooftile.ops.fp8 import plans as fp8
 from rooftile.ops.glu import plans as glu
+from rooftile.ops.group_norm import plans as group_norm
 from rooftile.ops.grpo import plans as grpo
 from rooftile.ops.head import plans as head
 from rooftile.ops.lora import plans as lora
@@ -38,13 +39,16 @@ def _family(folder: str, tuning: Tuning[T], *languages: Language) -> Family[T]:
     return Family(tuning, {language: f"rooftile.ops.{folder}.{language}" for language in languages})
 
 
+ACTIVATION = _family("activation", glu.TUNING, "triton")
 ATTENTION = _family("attention", attention.TUNING, "triton")
 CROSS_ENTROPY = _family("cross_entropy", cross_entropy.TUNING, "triton", "cutile")
 DIVERGENCE = _family("divergence", divergence.TUNING, "triton")
 FP8 = _family("fp8", fp8.TUNING, "triton")
 GLU = _family("glu", glu.TUNING, "triton", "cutile")
+GROUP_NORM = _family("group_norm", group_norm.TUNING, "triton")
 GRPO = _family("grpo", grpo.TUNING, "triton", "cutile")
 HEAD = _family("head", head.TUNING, "triton", "cutile")
+LAYER_NORM = _family("layer_norm", norm.TUNING, "triton")
 LORA = _family("lora", lora.TUNING, "triton")
 MOE = _family("moe", moe.TUNING, "triton")
 NEIGHBORHOOD = _family("neighborhood", neighborhood.TUNING, "triton")
@@ -66,6 +70,7 @@ class Op(NamedTuple):
 
 
 OPS = {
+    "add_layer_norm": Op(LAYER_NORM),
     "add_rms_norm": Op(NORM),
     "amax": Op(FP8),
     "attention": Op(ATTENTION, attention.obstacle),
@@ -74,8 +79,10 @@ OPS = {
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),
     "geglu": Op(GLU),
+    "group_norm": Op(GROUP_NORM),
     "grouped_linear": Op(MOE, attention.obstacle),
     "grpo_loss": Op(GRPO),
+    "layer_norm": Op(LAYER_NORM),
     "linear_cross_entropy": Op(CROSS_ENTROPY),
     "linear_divergence": Op(DIVERGENCE),
     "linear_grpo_loss": Op(GRPO),
@@ -86,6 +93,7 @@ OPS = {
     "neighborhood_attention": Op(NEIGHBORHOOD, attention.obstacle),
     "poly_norm": Op(NORM),
     "quantize_fp8": Op(FP8),
+    "relu_squared": Op(ACTIVATION),
     "rms_norm": Op(NORM),
     "rope": Op(ROPE),
     "softmax": Op(SOFTMAX),

@@ -100,6 +100,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if enabled else dtype
 
 
+def norm_dtype(x: Tensor) -> torch.dtype:
+    """What PyTorch's softmax, layer norm and group norm return. Autocast widens them everywhere but on the CPU."""
+    widened = not x.is_cpu and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return compute_dtype(x.dtype) if widened else x.dtype
+
+
 def autocast(x: Tensor) -> Tensor:
     return cast(x, autocast_dtype(x))
 

@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
-from rooftile.integrations.transformers import experts, head, mlp, norm, rotary
+from rooftile.integrations.transformers import activations, experts, head, mlp, norm, rotary
 
 OPS = {
     "head": (head, ["linear_cross_entropy"]),
     "loss": (head, ["cross_entropy"]),
-    "norm": (norm, ["rms_norm", "rms_norm_and_input", "add_rms_norm"]),
-    "residual": (norm, ["add_rms_norm"]),
+    "norm": (norm, ["rms_norm", "rms_norm_and_input", "add_rms_norm", "layer_norm", "add_layer_norm", "group_norm"]),
+    "residual": (norm, ["add_rms_norm", "add_layer_norm"]),
+    "activation": (activations, ["activate"]),
     "mlp": (mlp, ["swiglu", "geglu"]),
     "experts": (experts, ["moe"]),
     "rope": (rotary, ["rope", "normed_rope"]),

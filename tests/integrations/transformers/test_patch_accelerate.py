@@ -82,12 +82,13 @@ def test_the_trainer(tmp_path, calls):
         return weights | {"figures": torch.tensor([loss, metrics["eval_loss"], metrics["eval_top"]])}
 
     same(train(patched(loaded(tmp_path / "ours"))), train(loaded(tmp_path / "theirs")))
-    assert calls == {part: 4 * count for part, count in EVERYTHING.items()} | {"loss": 2}
+    # Four batches are trained on, and two are evaluated.
+    assert calls == {part: 6 * count for part, count in EVERYTHING.items()} | {"head": 4, "loss": 2}
 
 
 def test_the_trainer_in_bf16_with_evaluation_between_steps(tmp_path, calls):
     model = loaded(tmp_path)
     report = rooftile.patch(model)
     trainer(model, tmp_path, {"bf16": True, "eval_strategy": "steps", "eval_steps": 1}).train()
-    assert calls == {part: 4 * count for part, count in EVERYTHING.items()} | {"loss": 4}
+    assert calls == {part: 8 * count for part, count in EVERYTHING.items()} | {"head": 4, "loss": 4}
     assert not report.fell_back

@@ -23,6 +23,7 @@ def check_family(family, folder, calls):
     same(results(model), expected)
     # Each such call does two norms as well.
     calls["norm"] += 2 * calls.pop("normed rope", 0)
+    calls["mlp"] += calls.pop("activation", 0)
     calls += Counter()
     assert calls == Counter(entry.part for entry in report.patched)
     assert set(calls) == set(FAMILIES[family][1].split()), report

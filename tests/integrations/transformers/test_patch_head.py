@@ -129,4 +129,4 @@ def test_metrics_that_need_no_logits(tmp_path, calls):
         for model in (patched(tiny(), skip_eval_logits=True), tiny())
     )
     assert (found["eval_loss"], found["eval_rows"]) == (pytest.approx(expected["eval_loss"], rel=1e-5), 8)
-    assert calls == {"head": 2}
+    assert calls == {part: 2 * count for part, count in EVERYTHING.items()}

@@ -143,7 +143,7 @@ def test_disabled_between_forward_and_backward():
 
 def test_a_new_adapter_equals_its_reference_model_to_the_bit(backend):
     model, tokens = patched(adapted(tiny().bfloat16(), init_lora_weights=True)), batch()["input_ids"]
-    policy = model(tokens).logits
+    policy = model(tokens, skip_logits=False).logits
     with torch.no_grad(), model.disable_adapter():
         equal(model(tokens).logits, policy)
 

@@ -43,7 +43,7 @@ def test_residuals_of_other_forms_are_skipped(forward, monkeypatch):
 
 
 def test_layers_of_other_formulas_are_skipped(monkeypatch):
-    model = tiny(hidden_act="gelu")
+    model = tiny(hidden_act="tanh")
     norm = type(model.model.norm)
     monkeypatch.setattr(norm, "forward", lambda self, x, forward=norm.forward: forward(self, x))
     monkeypatch.setattr(type(model.model.rotary_emb), "forward", lambda self, x, at: (torch.rand(1, 5, 16),) * 2)
@@ -52,7 +52,7 @@ def test_layers_of_other_formulas_are_skipped(monkeypatch):
     assert "skipped mlp        2 x LlamaMLP: its results differ" in str(report)
     assert "each angle twice" in str(report)
     original = norm.forward
-    monkeypatch.setattr(norm, "forward", lambda self, x: original(self, x - x.mean(-1, keepdim=True)))
+    monkeypatch.setattr(norm, "forward", lambda self, x: original(self, x.abs()))
     assert "5 x LlamaRMSNorm: its results differ" in str(rooftile.patch(model))
 
 
@@ -86,7 +86,7 @@ def test_what_really_ran():
     model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
     with pytest.warns(UserWarning, match="a patched mlp is not fused, because its act_fn has changed") as caught:
         for _ in range(2):
-            model(batch()["input_ids"])
+            model(batch()["input_ids"], skip_logits=False)
     assert sum("rooftile" in str(warning.message) for warning in caught) == 1
     assert report.fell_back == (("mlp", "model.layers.0.mlp", "LlamaMLP", "its act_fn has changed"),)
     assert Counter(part for part, _, _, _ in report.ran) == {

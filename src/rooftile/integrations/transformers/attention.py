@@ -23,6 +23,7 @@ from rooftile.integrations.transformers.masks import Mask, Step
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops import dispatch
 from rooftile.ops.attention import op, reference
+from rooftile.runtime import records
 from rooftile.runtime.checks import is_dtensor
 
 _EAGER = "eager_attention_forward"
@@ -123,12 +124,16 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     if obstacle is not None:
         patch.activity.fell_back(obstacle)
         own = patch.eager if implementation == "eager" else _interface()[implementation]
+        mask = mask.to(q.device) if isinstance(mask := attention_mask.own(), Tensor) else mask
         if packing is None:
-            return own(module, q, k, v, attention_mask.own(), **options)
+            return own(module, q, k, v, mask, **options)
         padded = [packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v)]
-        return packing.pack(own(module, *padded, attention_mask.own(), **options)[0]), None
+        return packing.pack(own(module, *padded, mask, **options)[0]), None
     patch.activity.ran("attention")
     reach = attention_mask.reach if packing is None else packing.reach._replace(window=attention_mask.reach.window)
+    if packing is not None and packing.index.device != q.device:
+        # A `device_map` has put this layer on another device than the batch.
+        reach = records.map_tensors(lambda x: x.to(q.device), reach)
     scale, softcap = options.get("scaling"), options.get("softcap")
     scale, softcap = q.shape[3] ** -0.5 if scale is None else float(scale), softcap and float(softcap)
     with replay.attention_kept():

@@ -113,15 +113,11 @@ def _why_not_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
 
 def _layers(stack: Module) -> list[Module]:
     lists = [x for x in stack.children() if isinstance(x, ModuleList)]
-    return [x for layers in lists for x in layers.modules() if _is_layer(x) and not _holds_layers(x)]
-
-
-def _is_layer(module: Module) -> bool:
-    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+    return [x for layers in lists for x in layers.modules() if _compat.is_layer(x) and not _holds_layers(x)]
 
 
 def _holds_layers(module: Module) -> bool:
-    return any(_is_layer(x) for x in module.modules() if x is not module)
+    return any(_compat.is_layer(x) for x in module.modules() if x is not module)
 
 
 def _probe(stack: Module, request: Request) -> StackPatch:

@@ -46,7 +46,7 @@ class _WrapperPatch(forwards.Patch):
 
     def forward(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         module = wrapper.get_base_layer()
-        if not module.training:
+        if not forwards.in_use(module):
             return self.original(wrapper)(*args, **kwargs)
         found = _adapters(wrapper, module, args[0]) if len(args) == 3 and not kwargs else "it is given keywords"
         if isinstance(found, str):

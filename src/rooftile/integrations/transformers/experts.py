@@ -134,7 +134,7 @@ def _probe(experts: Any, request: Request) -> ExpertsPatch:
         raise Unsuited("something else has replaced its forward")
     if getattr(experts, "has_post_expert_norm", False):
         raise Unsuited("each expert has a norm after it")
-    if {name for name, _ in experts.named_parameters()} != set(_parameter_names(experts)):
+    if {*request.shapes_of(experts), *dict(experts.named_parameters())} != set(_parameter_names(experts)):
         raise Unsuited("it has other parameters than its two projections'")
     replica, x = _small_replica(experts), trials.rows_of_every_scale(8)
     routing = trials.sample(len(x), 3).topk(2).indices, trials.sample(len(x), 2)

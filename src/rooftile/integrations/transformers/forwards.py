@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -17,6 +18,18 @@ P = TypeVar("P", bound="Patch")
 
 _LINEAR = torch.nn.Linear
 _LINEAR_FORWARDS = {kind: kind.forward for kind in (torch.nn.Linear, Fp8Linear)}
+
+_PLAIN = torch.nn.Parameter, torch.Tensor
+
+#: Whether the call in progress generates tokens, once that is known.
+GENERATING: ContextVar[bool | None] = ContextVar("generating", default=None)
+
+
+def in_use(module: Module) -> bool:
+    """Whether patches are to run: in training, and in evaluation with no gradients, but never to generate."""
+    if torch.compiler.is_compiling():
+        return module.training
+    return (module.training or not (torch.is_grad_enabled() or _compat.is_traced())) and not GENERATING.get()
 
 
 class Patch:
@@ -48,7 +61,7 @@ class Patch:
 
     def applies(self, module: Any) -> bool:
         """Whether this call should run our op. It is asked on each call, since a model can change at any time."""
-        if not module.training:
+        if not in_use(module):
             return False
         obstacle = self.obstacle(module)
         if obstacle is not None:
@@ -70,18 +83,22 @@ def install(module: Module, patch: Patch) -> None:
     parameters = {"self": inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)}
     parameters |= inspect.signature(module.forward).parameters
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
-    vars(module).update(forward=_method(module, len(patches) - 1, signature), __getstate__=partial(_state, module))
+    vars(module)[_compat.forward_slot(module)] = _method(module, len(patches) - 1, signature)
+    vars(module)["__getstate__"] = partial(_state, module)
 
 
 def uninstall(module: Module) -> None:
     patches = vars(module).get("_rooftile_patches", [])
     for patch in reversed(patches):
         patch.undo(module)
+    slot = _compat.forward_slot(module)
     while patches and outermost(module) is patches[-1]:
-        vars(module)["forward"] = patches.pop().previous
-    if vars(module).get("forward") is None:
-        vars(module).pop("forward", None)
+        vars(module)[slot] = patches.pop().previous
+    if vars(module).get(slot) is None:
+        vars(module).pop(slot, None)
         patches.clear()
+        if slot != "forward":
+            vars(module)[slot] = MethodType(type(module).forward, module)
     # Something has wrapped the patches that are left, and will go on calling them. They pass its calls on.
     for index, patch in enumerate(patches):
         patches[index] = Patch()
@@ -102,7 +119,11 @@ def patch_behind(module: Any, forward: Any) -> Patch | None:
 
 def outermost(module: Module) -> Patch | None:
     """The patch that a call of the module reaches first, unless another's forward comes before it."""
-    return patch_behind(module, vars(module).get("forward"))
+    return patch_behind(module, instance_forward(module))
+
+
+def instance_forward(module: Module) -> Any:
+    return module.__dict__.get(_compat.forward_slot(module))
 
 
 def find(module: Any, kind: type[P]) -> P | None:
@@ -115,7 +136,7 @@ def find(module: Any, kind: type[P]) -> P | None:
 
 def beneath_patches(module: Module) -> Any:
     """The forward that something else has given the instance, under or over any patches of ours."""
-    forward = vars(module).get("forward")
+    forward = instance_forward(module)
     if not _is_ours(forward):
         return foreign_forward(module)
     while forward is not None and (patch := patch_behind(module, forward)):
@@ -125,7 +146,7 @@ def beneath_patches(module: Module) -> Any:
 
 def foreign_forward(module: Module) -> Any:
     """The instance's forward, unless that is its class's or the Hub's version of the same."""
-    forward = vars(module).get("forward")
+    forward = instance_forward(module)
     if forward is None or _compat.is_hub_forward(module, forward):
         return None
     return None if isinstance(forward, MethodType) and forward.__func__ is type(module).forward else forward
@@ -133,7 +154,7 @@ def foreign_forward(module: Module) -> Any:
 
 def is_plain_linear(module: Any, kind: type[torch.nn.Linear] = torch.nn.Linear) -> bool:
     """Whether the module is of just that class, and a call of it only multiplies by its weight and adds its bias."""
-    if type(module) is not kind or type(_compat.parameters(module).get("weight")) is not torch.nn.Parameter:
+    if type(module) is not kind or _whole_parameters(module) is None:
         return False
     return kind.forward is _LINEAR_FORWARDS[kind] and runs_own_forward(module)
 
@@ -150,8 +171,14 @@ def plain_parameters(module: Any) -> dict[str, Any] | None:
     """Its weight and bias, if it is a Linear as PyTorch made it. Hooks and the instance's forward are not looked at."""
     if type(module) is not _LINEAR or _LINEAR.forward is not _LINEAR_FORWARDS[_LINEAR]:
         return None
-    found = _compat.parameters(module)
-    return found if type(found.get("weight")) is torch.nn.Parameter else None
+    return _whole_parameters(module)
+
+
+def _whole_parameters(linear: Any) -> dict[str, Any] | None:
+    found = _compat.parameters(linear)
+    # The first FSDP keeps views of its flat parameter as plain attributes.
+    found = found if "weight" in found else {"weight": linear.__dict__.get("weight"), "bias": linear.bias}
+    return found if type(found["weight"]) in _PLAIN else None
 
 
 def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType:

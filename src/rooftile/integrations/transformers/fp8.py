@@ -41,6 +41,9 @@ class Fp8Patch(forwards.Patch):
     def obstacle(self, layer: Any) -> str | None:
         return None if forwards.plain_parameters(layer) else "its weight is sharded, or its code has changed"
 
+    def applies(self, layer: Any) -> bool:
+        return layer.training and super().applies(layer)
+
     def scaling_for(self, input: Tensor) -> Scaling:
         return scaling(self.recipe, dispatch.select("fp8_linear", input), input.device)
 
@@ -75,7 +78,8 @@ class Fp8Patch(forwards.Patch):
 
 def active(layer: Module) -> Fp8Patch | None:
     """The layer's patch, if a call would now run in FP8. Blocks that do a layer's work themselves must ask."""
-    return forwards.find(layer, Fp8Patch) if "forward" in layer.__dict__ and layer.training else None
+    patch = forwards.find(layer, Fp8Patch) if "forward" in layer.__dict__ and layer.training else None
+    return patch if patch is not None and forwards.in_use(layer) else None
 
 
 def whole_mlp(layers: list[Any], x: Any, op: Name) -> Tensor | None:
@@ -103,7 +107,7 @@ def requested(fp8: object, model: Module) -> Fp8Recipe | None:
         return None
     recipe = Fp8Recipe() if fp8 is True else checked("fp8", fp8)
     for device in {parameter.device for parameter in model.parameters()}:
-        if not fp8_formats(device):
+        if device.type != "meta" and not fp8_formats(device):
             raise ValueError(f"fp8 needs a device that has FP8, and {device_name(device)} has none")
     return recipe
 
@@ -114,10 +118,10 @@ def _suits(x: Any, weight: Tensor) -> bool:
     return x.is_floating_point() and library.autocast_dtype(x) == library.autocast_dtype(weight)
 
 
-def _why_not_worth_it(layer: Any) -> str | None:
+def _why_not_worth_it(layer: Any, request: Request) -> str | None:
     if type(layer) is not Linear or forwards.beneath_patches(layer) is not None:
         return "it is not a plain Linear"
-    outputs, inputs = layer.weight.shape
+    outputs, inputs = request.shapes_of(layer).get("weight", (0, 0))
     if outputs * inputs <= BREAK_EVEN * (outputs + inputs):
         return "it is too small to gain"
     if outputs % scaled.MULTIPLE or inputs % scaled.MULTIPLE:
@@ -146,10 +150,10 @@ def _probe(layer: Module, request: Request) -> Fp8Patch:
     recipe, holders = request.fp8, request.holders_of(layer)
     assert recipe is not None
     _require_a_place_for_fp8(layer, holders, recipe)
-    if reason := _why_not_worth_it(layer):
+    if reason := _why_not_worth_it(layer, request):
         raise Unsuited(reason)
     children, (_, names) = _compat.children(holders[-1]), closures.called_on_input(type(holders[-1]).forward)
-    siblings = [children[name] for name in names if name in children and not _why_not_worth_it(children[name])]
+    siblings = [children[name] for name in names if name in children and not _why_not_worth_it(children[name], request)]
     if len(siblings) < 2 or layer not in siblings:
         return Fp8Patch(recipe, None, True, True)
     shared = next((patch.shared for x in siblings if (patch := forwards.find(x, Fp8Patch))), _SharedInput())

@@ -54,6 +54,10 @@ class ModelPatch(forwards.Patch):
     def forward(self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         labels = args[self.labels_position] if len(args) > self.labels_position else kwargs.get("labels")
         if skip_logits is None:
+            if labels is None and model.training and torch.is_grad_enabled():
+                self.activity.fell_back(
+                    "it gets no labels, as with Trainer's label_smoothing_factor or compute_loss_func"
+                )
             # CPT passes embeddings and labels, and then computes a loss of its own from the logits.
             needed = kwargs.get("inputs_embeds") is not None and _compat.called_by_cpt()
             skip_logits = (model.training or self.skip_eval_logits) and not needed

@@ -36,7 +36,7 @@ class LoraPatch(forwards.Patch):
         return next((reason for reason in found if isinstance(reason, str)), None)
 
     def forward(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        adapted = self.adapted(owner) if owner.training else None
+        adapted = self.adapted(owner) if forwards.in_use(owner) else None
         if not adapted:
             return self.original(owner)(*args, **kwargs)
         x: Any = args[0] if args else kwargs.get(self.input_name)
@@ -88,7 +88,7 @@ class _LayerPatch(forwards.Patch):
         self.ready: tuple[Tensor, Tensor] | None = None
 
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not layer.training:
+        if len(args) != 1 or kwargs or not forwards.in_use(layer):
             return self.original(layer)(*args, **kwargs)
         ready, self.ready = self.ready, None
         if ready is not None and args[0] is ready[0]:

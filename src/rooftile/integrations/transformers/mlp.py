@@ -88,16 +88,24 @@ def projections(module: Module) -> list[str]:
     return ["gate_up_proj", "down_proj"] if packed else ["gate_proj", "up_proj", "down_proj"]
 
 
+def is_activation(module: Module) -> bool:
+    name = type(module).__name__
+    return ("GELU" in name or "ReLUSquared" in name) and not _compat.children(module)
+
+
 def _match(module: Module) -> bool:
     return not is_experts(module) and (hasattr(module, "down_proj") or type(module).__name__.endswith("MLP"))
 
 
-def _probe(module: Module, request: Request) -> MlpPatch:
+def _probe(module: Module, request: Request) -> MlpPatch | None:
     names = projections(module)
     if not all(name in _compat.children(module) for name in names):
+        if any(map(is_activation, module.children())):
+            return None
         raise Unsuited("it has no gate, up and down projection modules")
     trials.require_own_forward(module, arguments=1)
-    if any(name.split(".")[0] not in names for name, _ in (*module.named_parameters(), *module.named_buffers())):
+    others = [x for name, child in module.named_children() if name not in names for x in child.modules()]
+    if any(request.shapes_of(x) or _compat.buffers(x) for x in (module, *others)):
         raise Unsuited("it has parameters beside its projections")
     gate_up, down, x = trials.sample(32, 8), trials.sample(8, 16), trials.rows_of_every_scale(8)[None]
     weights = [gate_up, down] if "gate_up_proj" in names else [*gate_up.chunk(2), down]

@@ -1,7 +1,7 @@
-"""RMS norms. One is patched only if its own forward equals a form of `rms_norm`."""
+"""Norms. One is patched only if its own forward equals a form of ours."""
 
-import itertools
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,19 +12,22 @@ from rooftile.integrations.transformers import trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.deferred import Deferred, computed
 from rooftile.integrations.transformers.forwards import Patch
+from rooftile.integrations.transformers.norm_forms import Form, form_of
 from rooftile.integrations.transformers.report import Activity
-from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
-from rooftile.ops.norm import reference
+from rooftile.integrations.transformers.rule import Request, Rule
+from rooftile.ops.group_norm.op import group_norm
+from rooftile.ops.layer_norm.op import add_layer_norm, layer_norm
 from rooftile.ops.norm.op import add_rms_norm, rms_norm, rms_norm_and_input
 from rooftile.ops.rope.launches import Norm
 
 
 class NormPatch(Patch):
-    def __init__(self, module: Module, eps_name: str, offset: float, casting: str) -> None:
+    def __init__(self, module: Module, form: Form) -> None:
         super().__init__()
-        self.eps_name, self.offset, self.casting = eps_name, offset, casting
-        self.note = f"rms_norm, {casting} casting" + (", offset 1" if offset else "")
-        self.assumptions = Assumptions(module, ignoring=[eps_name])
+        self.form, self.note = form, str(form)
+        self.assumptions = Assumptions(module, ignoring=[str(form.eps), *form.parameters])
+        #: Whether it can do a residual's addition.
+        self.adds = form.op != "group_norm" and not form.gated
         #: While RoPE's patch has set this, the norm of some heads is a stand-in.
         self.deferring = False
 
@@ -32,18 +35,47 @@ class NormPatch(Patch):
         return self.assumptions.broken(module)
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        (x,) = *args, *kwargs.values()
+        (x, *gate), form = (*args, *kwargs.values()), self.form
         if not self.applies(module):
             if isinstance(x, Stream):
                 x.activity.fell_back("one of its norms is not fused")
-                x = x.compute()
-            return self.original(module)(x)
+                return self.original(module)(x.compute())
+            return self.original(module)(*args, **kwargs)
+        weight, eps = module.weight if "weight" in form.parameters else None, form.eps_of(module)
+        if form.op == "layer_norm":
+            return self._layer_norm(module, x, weight, eps)
+        if not self.adds:
+            if obstacle := _why_not_on(x, gate, form, bool(args)):
+                self.activity.fell_back(obstacle)
+                return self.original(module)(*args, **kwargs)
+            self.activity.ran(form.op)
+            if form.gated:
+                return rms_norm(x, weight, eps, offset=form.offset, casting=form.casting, gate=gate[0])
+            return group_norm(x, module.num_groups, weight, module.bias, eps)
         self.activity.ran("rms_norm")
-        weight, eps = module.weight, getattr(module, self.eps_name)
         if self.deferring and type(x) is Tensor and type(weight) is Parameter and x.shape[3:] == weight.shape:
-            return Normed(x, weight, Norm(eps, self.offset, self.casting))
-        norm = Stream.normalize if isinstance(x, Stream) else rms_norm
-        return norm(x, weight, eps, offset=self.offset, casting=self.casting)
+            return Normed(x, weight, Norm(eps, form.offset, form.casting))
+        if isinstance(x, Stream):
+            return x.normalize(form.op, weight, eps, offset=form.offset, casting=form.casting)
+        return rms_norm(x, weight, eps, offset=form.offset, casting=form.casting)
+
+    def _layer_norm(self, module: Any, x: Any, weight: Tensor | None, eps: float) -> Tensor:
+        self.activity.ran("layer_norm")
+        weight = weight.float() + self.form.offset if weight is not None and self.form.offset else weight
+        operands = weight, module.bias if "bias" in self.form.parameters else None, eps
+        # Autocast widens PyTorch's layer norm. A model's own returns its input's dtype.
+        own = type(module).forward is not torch.nn.LayerNorm.forward
+        device = (x.base if isinstance(x, Stream) else x).device
+        with torch.autocast(device.type, enabled=False) if own and device.type != "meta" else nullcontext():
+            return x.normalize("layer_norm", *operands) if isinstance(x, Stream) else layer_norm(x, *operands)
+
+
+def _why_not_on(x: Any, gate: list[Any], form: Form, by_position: bool) -> str | None:
+    if not form.gated:
+        return None if type(x) is Tensor and x.is_contiguous() else "its channels lie last in memory"
+    if not (by_position and gate and isinstance(gate[0], Tensor) and gate[0].shape == x.shape):
+        return "it has no gate of its input's shape"
+    return None
 
 
 class Normed(Deferred):
@@ -80,17 +112,25 @@ class Stream(Deferred):
             self.base, self.branch = self.base + self.branch, None
         return self.base
 
-    def normalize(self, *args: Any, **options: Any) -> Tensor:
+    def normalize(self, op: str, *args: Any, **options: Any) -> Tensor:
         """The norm's second output becomes the base, so that its backward kernel also adds the base's gradient."""
         base, branch = self.base, self.branch
         if branch is not None:
             if branch.shape == base.shape and torch.result_type(base, branch) == base.dtype:
-                self.activity.ran("add_rms_norm")
-                (normed, self.base), self.branch = add_rms_norm(base, branch, *args, **options), None
-                return normed
+                self.activity.ran(f"add_{op}")
+                add_norm: Any = add_rms_norm if op == "rms_norm" else add_layer_norm
+                (normed, self.base), self.branch = add_norm(base, branch, *args, **options), None
+                return cast(Tensor, normed)
             self.activity.fell_back("a branch has another shape or a wider dtype than the hidden states")
-        normed, self.base = rms_norm_and_input(self.compute(), *args, **options)
-        return normed
+        if op == "layer_norm":
+            return layer_norm(self.compute(), *args)
+        output, self.base = rms_norm_and_input(self.compute(), *args, **options)
+        return output
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """A `device_map`'s hook sends each input to its module's device, where this one most often is already."""
+        stays = kwargs.keys() == {"non_blocking"} and not isinstance(args[0], torch.dtype)
+        return self if stays and self.base.to(*args) is self.base else self.compute().to(*args, **kwargs)
 
     def __add__(self, other: Any) -> Any:
         if type(other) is not Tensor:
@@ -110,20 +150,8 @@ def _match(module: Module) -> bool:
 
 
 def _probe(module: Module, request: Request) -> NormPatch:
-    trials.require_own_forward(module, arguments=1)
-    eps_name = next((name for name in ("variance_epsilon", "eps") if type(getattr(module, name, None)) is float), None)
-    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
-    weight = _compat.parameters(module).get("weight")
-    if eps_name is None or weight is None or weight.dim() != 1 or len(tensors) != 1:
-        raise Unsuited("it is not an RMS norm with one weight and an eps")
-    x, w, eps = trials.rows_of_every_scale(len(weight)), trials.sample(len(weight)), getattr(module, eps_name)
-    cases = [(x.to(a), w.to(b)) for a, b in itertools.product([torch.float32, torch.bfloat16], repeat=2)]
-    found = [trials.run(trials.replica(module, {"weight": w}).forward, x) for x, w in cases]
-    for offset, casting in itertools.product([0.0, 1.0], ["llama", "gemma"]):
-        expected = (reference.rms_norm(x, w, eps, offset=offset, casting=casting) for x, w in cases)
-        if all(map(trials.agrees, found, expected)):
-            return NormPatch(module, eps_name, offset, casting)
-    raise Unsuited("its results differ from every form of rms_norm")
+    trials.require_own_forward(module)
+    return NormPatch(module, form_of(module, request))
 
 
 RULE = Rule("norm", _match, _probe)

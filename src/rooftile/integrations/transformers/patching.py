@@ -4,13 +4,16 @@ from typing import Any
 
 from torch.nn import Module
 
+from rooftile.integrations import _compat
 from rooftile.integrations.transformers import (
+    activations,
     attention,
     checkpointing,
     expert_adapters,
     experts,
     forwards,
     fp8,
+    generation,
     head,
     lora,
     mixed_precision,
@@ -18,6 +21,7 @@ from rooftile.integrations.transformers import (
     norm,
     residual,
     rotary,
+    trials,
     unpad,
 )
 from rooftile.integrations.transformers.fp8 import requested
@@ -30,8 +34,8 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 # They are applied in this order. The head must know whether it is in FP8, the residual needs patched norms,
 # adapters on experts need those patched, and unpadding needs patched attention and lies around checkpointing, so that
 # no padding is kept.
-_PARTS = fp8, head, norm, residual, mlp, rotary, experts, lora, expert_adapters, attention, checkpointing, unpad
-RULES: list[Rule[Any]] = [part.RULE for part in _PARTS]
+_PARTS = fp8, head, norm, residual, mlp, rotary, experts, activations, lora, expert_adapters, attention
+RULES: list[Rule[Any]] = [part.RULE for part in (*_PARTS, checkpointing, unpad)]
 
 
 def patch(
@@ -50,10 +54,10 @@ def patch(
     skip_eval_logits: bool = False,
     recompute_activation: bool = False,
 ) -> PatchReport:
-    """Put the fused head, norms, MLP activations, RoPE, attention, LoRA and experts into this one model, for training.
+    """Put the fused head, norms, MLP activations, RoPE, attention, LoRA and experts into this one model.
 
     In training, a call with labels then returns no logits, unless it passes `skip_logits=False`. Another `patch`
-    replaces this one.
+    replaces this one. Generation runs the model's own code.
 
     Args:
         unpad: The layers skip a padded batch's padding, whose hidden states are then zero. It needs `attention`.
@@ -101,22 +105,28 @@ def _require_module(model: object) -> None:
 def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
     patched, skipped, watched = [], [], []
     for rule in rules:
-        candidates = [(name, module) for name, module in request.model.named_modules() if rule.match(module)]
+        candidates = [(name, module) for module, name in request.names.items() if rule.match(module)]
         for name, module in candidates:
             try:
+                trials.require_no_liger(module)
                 found = rule.probe(module, request)
             except Unsuited as reason:
                 skipped.append(Entry(rule.part, name, type(module).__name__, str(reason)))
                 continue
+            if found is None:
+                continue
             found.activity.part = rule.part
+            from_hub = _compat.is_hub_forward(module, vars(module).get("forward"))
             rule.install(module, found)
             obstacle = found.obstacle(module)
             note = found.note if obstacle is None else f"not fused for now: {obstacle}"
-            entry = Entry(rule.part, name, type(module).__name__, note)
+            entry = Entry(rule.part, name, type(module).__name__, note + ", in place of the Hub's kernel" * from_hub)
             watched.append((entry, found.activity))
             if not found.dormant:
                 patched.append(entry)
     for part in dict.fromkeys(rule.part for rule in rules if not rule.optional):
         if not any(entry.part == part for entry in (*patched, *skipped)):
             skipped.append(Entry(part, "", type(request.model).__name__, "it has none"))
+    if watched:
+        generation.watch(request.model)
     return PatchReport(tuple(patched), tuple(skipped), watched)

@@ -6,7 +6,7 @@ asks for the sum. It never leaves the layer, and reaches no module but a patched
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,11 +22,10 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
 
 class ResidualPatch(forwards.Patch):
-    note = "add_rms_norm"
-
     def __init__(self, layer: Module, norms: list[str]) -> None:
         super().__init__()
         self.norms = norms
+        self.note = f"add_{_norm_patch(getattr(layer, norms[-1])).form.op}"
         self.assumptions = Assumptions(layer, ignoring=_compat.children(layer))
 
     def obstacle(self, layer: Any) -> str | None:
@@ -49,7 +48,11 @@ class ResidualPatch(forwards.Patch):
 
 
 def _is_patched_norm(module: Module) -> bool:
-    return isinstance(forwards.outermost(module), NormPatch)
+    return isinstance(patch := forwards.outermost(module), NormPatch) and patch.adds
+
+
+def _norm_patch(module: Module) -> NormPatch:
+    return cast(NormPatch, forwards.outermost(module))
 
 
 def _start(layer: Module, x: Tensor) -> Stream:
@@ -82,6 +85,9 @@ class _StrictStream(Stream):
     def __iadd__(self, other: Any) -> Any:
         raise TypeError
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
 
@@ -109,7 +115,7 @@ class _Child(Module):
 
 
 def _match(module: Module) -> bool:
-    return type(module).__name__.endswith("DecoderLayer")
+    return type(module).__name__.endswith("DecoderLayer") or _compat.is_layer(module)
 
 
 def _probe(layer: Module, request: Request) -> ResidualPatch:

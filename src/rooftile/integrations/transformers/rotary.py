@@ -27,6 +27,7 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops.rope.launches import Norm, NormedHeads
 from rooftile.ops.rope.normed import MAX_CHANNELS, normed_rope
 from rooftile.ops.rope.op import rope
+from rooftile.runtime.devices import is_capturing
 
 _NORMS = "q_norm", "k_norm"
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
@@ -115,6 +116,10 @@ def _call_computed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_marked(table: Tensor, form: Form) -> bool:
+    # A vision tower rearranges its tables, so they are looked at, once. It waits for the GPU in each layer anyway.
+    may_look = form.unbatched and not (torch.compiler.is_compiling() or is_capturing(table.device))
+    if may_look and "rooftile_equal_halves" not in vars(table) and rotations.repeats(table, interleaved=False):
+        vars(table)["rooftile_equal_halves"] = True
     return hasattr(table, "rooftile_equal_neighbours" if form.interleaved else "rooftile_equal_halves")
 
 
@@ -161,10 +166,13 @@ def _probe(attention: Module, request: Request) -> RopePatch:
     forward = type(attention).forward
     scope = closures.globals_of(forward)
     forms = {name: form for name in _rotary_functions(attention) if (form := rotations.form_of(scope.get(name)))}
+    if any(_compat.home(scope.get(name)).startswith("liger_kernel.") for name in _rotary_functions(attention)):
+        raise Unsuited("Liger-Kernel already runs it")
     if not forms:
         raise Unsuited("its rotation has none of the forms that rope takes")
-    home = inspect.unwrap(forward).__module__
-    sources = [m for m in request.model.modules() if "Rotary" in type(m).__name__ and type(m).__module__ == home]
+    if all(form.unbatched for form in forms.values()):
+        return RopePatch(attention, forms, [], False)
+    sources = _sources(attention, request)
     relying = [form for form in forms.values() if form.tables == "repeated"]
     if not sources or not all(_repeats(source, form.interleaved) for form in relying for source in sources):
         raise Unsuited(_UNMARKED)
@@ -172,6 +180,19 @@ def _probe(attention: Module, request: Request) -> RopePatch:
     if all(trial.obstacle for trial in found):
         raise Unsuited(found[0].obstacle)
     return RopePatch(attention, forms, sources if relying else [], any(trial.norms_arrive for trial in found))
+
+
+def _sources(attention: Module, request: Request) -> list[Module]:
+    """The modules that make its tables. A model with several towers has some in each, so the nearest count."""
+    home = inspect.unwrap(type(attention).forward).__module__
+    names = {
+        x: name for x, name in request.names.items() if "Rotary" in type(x).__name__ and type(x).__module__ == home
+    }
+    for holder in attention, *reversed(request.holders_of(attention)):
+        prefix = request.names[holder] and request.names[holder] + "."
+        if found := [x for x, name in names.items() if name.startswith(prefix)]:
+            return found
+    return []
 
 
 def _install(attention: Module, patch: RopePatch) -> None:
@@ -227,11 +248,15 @@ class _Trial:
         raise Unsuited("the trial is over")
 
 
+def _is_plain_rms(patch: Any) -> bool:
+    return isinstance(patch, NormPatch) and patch.form.op == "rms_norm" and patch.adds
+
+
 def _stand_in_for(name: str, child: Any, tables: Any, x: Tensor, *_: Any) -> Any:
     """A result of the shape that a child of attention would give."""
     if "Rotary" in type(child).__name__:
         return tables
-    if name in _NORMS and x.dim() == 4 and isinstance(forwards.outermost(child), NormPatch):
+    if name in _NORMS and x.dim() == 4 and _is_plain_rms(forwards.outermost(child)):
         return Normed(x, x.new_ones(x.shape[-1]), Norm(1e-6, 0.0, "llama"))
     return x.new_zeros(*x.shape[:-1], child.out_features) if hasattr(child, "out_features") else x
 

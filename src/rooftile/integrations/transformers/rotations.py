@@ -24,6 +24,8 @@ class Form(NamedTuple):
     length_first: bool = False
     #: `function(x, cos, sin, unsqueeze_dim=2)`, for q and k in turn.
     single: bool = False
+    #: Heads are (length, heads, channels) and tables (length, channels), as in a vision tower.
+    unbatched: bool = False
     #: Whether channels beyond the tables pass through.
     partial: bool = False
 
@@ -33,6 +35,9 @@ class Form(NamedTuple):
 
     def fits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether our op takes these arguments of the model's function."""
+        if self.unbatched:
+            tensors = all(isinstance(x, Tensor) for x in args)
+            return tensors and self._replace(unbatched=False).fits(tuple([x[None] for x in args]), kwargs)
         count = 1 if self.single else 2
         heads, tables = args[:count], args[count:]
         if len(tables) != (1 if self.tables == "complex" else 2) or kwargs != self.keywords:
@@ -54,6 +59,8 @@ class Form(NamedTuple):
 
     def run(self, rope: Any, args: tuple[Tensor, ...]) -> Any:
         """The function's result, from `rope` or its reference."""
+        if self.unbatched:
+            return tuple([y[0] for y in self._replace(unbatched=False).run(rope, tuple([x[None] for x in args]))])
         count = 1 if self.single else 2
         heads = [x.transpose(1, 2) if self.length_first else x for x in args[:count]]
         if self.separates:
@@ -74,6 +81,7 @@ _FORMS = (
     Form(),
     Form(interleaved=True),
     Form(length_first=True, single=True),
+    Form(length_first=True, unbatched=True),
 )
 
 
@@ -98,6 +106,7 @@ def _agrees(function: Any, form: Form, pairs: int) -> bool:
         angles = angles.repeat_interleave(2, -1) if form.interleaved else angles.repeat(1, 1, 2)
     tables = [torch.complex(angles.cos(), angles.sin())] if form.tables == "complex" else [angles.cos(), angles.sin()]
     args = *(x.transpose(1, 2).contiguous() if form.length_first else x for x in heads), *tables
+    args = tuple(x[0] for x in args) if form.unbatched else args
     try:
         found, expected = trials.run(function, *args, **form.keywords), form.run(reference.rope, args)
     except Unsuited:

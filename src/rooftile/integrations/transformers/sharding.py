@@ -1,4 +1,4 @@
-"""A head under FSDP2 or tensor parallelism.
+"""A head under FSDP2, ZeRO-3 or tensor parallelism.
 
 Its weight is usable only inside a call of the module, whose hooks gather it and arrange for its gradient. So the
 model's own call of the head is put off, and the loss is computed inside a later one.
@@ -25,9 +25,9 @@ def is_sharded_linear(head: Any) -> bool:
     if _compat.has_backward_hooks(head) or _compat.has_global_hooks() or _compat.is_compiled(head):
         return False
     hooks = _compat.forward_hooks(head)
-    if not all(_is_fsdp(hook) or _is_colwise(hook) for hook in hooks):
+    if not all(_gathers(hook) or _is_colwise(hook) for hook in hooks):
         return False
-    return _only_multiplies(head, vars(head).get("forward")) and (bool(hooks) or is_dtensor(head.weight))
+    return _only_multiplies(head, forwards.instance_forward(head)) and (bool(hooks) or is_dtensor(head.weight))
 
 
 def loss_inside(head: Any, hidden: Tensor, loss: Callable[[Tensor, Tensor, Tensor | None], Any]) -> Tensor:
@@ -42,14 +42,14 @@ def loss_inside(head: Any, hidden: Tensor, loss: Callable[[Tensor, Tensor, Tenso
         input = input.redistribute(placements=[Replicate()] * len(input.placements))
         return loss(input, head.weight, head.bias).to_local()
 
-    with _compat.replacing_forward(head, forward, keep_hook=_is_fsdp):
+    with _compat.replacing_forward(head, forward, keep_hook=_gathers):
         result: Tensor = _compat.call_with_hooks(head, hidden)
     # FSDP may cast a module's output.
     return result.to(torch.promote_types(result.dtype, torch.float32))
 
 
-def _is_fsdp(hook: Any) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_FSDP)
+def _gathers(hook: Any) -> bool:
+    return _compat.home(hook).startswith((_FSDP, _compat.ZERO3_HOOKS))
 
 
 def _is_colwise(hook: Any) -> bool:

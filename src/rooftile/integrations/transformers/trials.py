@@ -20,6 +20,12 @@ def require_own_forward(module: Module, arguments: int | None = None) -> None:
         raise Unsuited("its forward takes further arguments")
 
 
+def require_no_liger(module: Module) -> None:
+    for forward in type(module).forward, forwards.foreign_forward(module):
+        if _compat.home(forward).startswith("liger_kernel."):
+            raise Unsuited("Liger-Kernel already runs it")
+
+
 def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
     """A copy to try things on, with some parameters or children replaced.
 
@@ -29,13 +35,20 @@ def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
     copy.training = True
     vars(copy).pop("forward", None)
     children, buffers = _compat.children(copy), _compat.buffers(copy)
-    buffers.update({name: x.cpu() for name, x in buffers.items() if x is not None and not x.is_meta})
+    buffers.update({name: _on_cpu(x) for name, x in buffers.items() if x is not None})
     children.update(
         {name: replica(x, {}) for name, x in children.items() if x is not None and name not in replacements}
     )
     for name, value in replacements.items():
+        # The first FSDP keeps parameters as plain attributes.
+        vars(copy).pop(name, None)
         (children if isinstance(value, Module) else _compat.parameters(copy))[name] = value  # type: ignore[assignment]
     return copy
+
+
+def _on_cpu(buffer: Tensor) -> Tensor:
+    """One on the meta device has no values yet, so any will do."""
+    return sample(*buffer.shape).abs().to(buffer.dtype) if buffer.is_meta else buffer.cpu()
 
 
 def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -48,7 +48,7 @@ class UnpadPatch(forwards.Patch):
         self.layers = layers
 
     def forward(self, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not decoder.training:
+        if torch.compiler.is_compiling() or not forwards.in_use(decoder) or _evaluates_with_cache(decoder, kwargs):
             return self.original(decoder)(*args, **kwargs)
         unpadding = Unpadding(partial(self._may_unpad, decoder))
         output = self.original(decoder)(*args, rooftile_unpadding=unpadding, **kwargs)
@@ -68,6 +68,11 @@ class UnpadPatch(forwards.Patch):
         if obstacle is not None:
             self.activity.fell_back(obstacle)
         return obstacle is None
+
+
+def _evaluates_with_cache(decoder: Any, kwargs: dict[str, Any]) -> bool:
+    asked = kwargs.get("use_cache")
+    return not decoder.training and bool(getattr(decoder.config, "use_cache", False) if asked is None else asked)
 
 
 class _LayerPatch(forwards.Patch):

@@ -28,8 +28,8 @@ class RMSOptions(NamedTuple):
 def rms_norm_forward(
     launcher: _Launcher, out: Gradients, x: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions
 ) -> None:
-    rows, (eps, offset, rounding) = _Pass(launcher, x, residual), options
-    rows.run(launcher.kernels._rms_forward, 1, _dense(weight), eps, offset, *out, ROUNDING=rounding or torch.float32)
+    rows, (eps, offset, rounding) = Pass(launcher, x, residual), options
+    rows.run(launcher.kernels._rms_forward, 1, dense(weight), eps, offset, *out, ROUNDING=rounding or torch.float32)
 
 
 def rms_norm_backward(
@@ -41,38 +41,38 @@ def rms_norm_backward(
     d_sum: Tensor | None,
     options: RMSOptions,
 ) -> None:
-    rows, (d_input, d_residual, d_weight) = _Pass(launcher, x, grad, d_sum, backward=True), out
-    args = _dense(weight), options.eps, options.offset, d_input, d_residual, rows.per_column(d_weight)
+    rows, (d_input, d_residual, d_weight) = Pass(launcher, x, grad, d_sum, backward=True), out
+    args = dense(weight), options.eps, options.offset, d_input, d_residual, rows.per_column(d_weight)
     rows.run(launcher.kernels._rms_backward, 2, *args, ROUNDING=options.rounding or torch.float32)
 
 
 def dyt_forward(
     launcher: _Launcher, out: Tensor, x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
-    _Pass(launcher, x, whole=False).run(launcher.kernels._dyt_forward, 0, alpha, _dense(weight), _dense(bias), out)
+    Pass(launcher, x, whole=False).run(launcher.kernels._dyt_forward, 0, alpha, dense(weight), dense(bias), out)
 
 
 def dyt_backward(launcher: _Launcher, out: Gradients, x: Tensor, alpha: Tensor, weight: Tensor, grad: Tensor) -> None:
-    rows, (d_input, d_alpha, d_weight, d_bias) = _Pass(launcher, x, grad, backward=True, whole=False), out
+    rows, (d_input, d_alpha, d_weight, d_bias) = Pass(launcher, x, grad, backward=True, whole=False), out
     partials = rows.per_program(d_alpha), rows.per_column(d_weight), rows.per_column(d_bias)
-    rows.run(launcher.kernels._dyt_backward, 0, alpha, _dense(weight), d_input, *partials)
+    rows.run(launcher.kernels._dyt_backward, 0, alpha, dense(weight), d_input, *partials)
 
 
 def poly_forward(launcher: _Launcher, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> None:
-    _Pass(launcher, x).run(launcher.kernels._poly_forward, 3, _dense(weight), bias, eps, out)
+    Pass(launcher, x).run(launcher.kernels._poly_forward, 3, dense(weight), bias, eps, out)
 
 
 def poly_backward(launcher: _Launcher, out: Gradients, x: Tensor, weight: Tensor, grad: Tensor, eps: float) -> None:
-    rows, (d_input, d_weight, d_bias) = _Pass(launcher, x, grad, backward=True), out
-    args = _dense(weight), eps, d_input, rows.per_program(d_weight), rows.per_program(d_bias)
+    rows, (d_input, d_weight, d_bias) = Pass(launcher, x, grad, backward=True), out
+    args = dense(weight), eps, d_input, rows.per_program(d_weight), rows.per_program(d_bias)
     rows.run(launcher.kernels._poly_backward, 6, *args)
 
 
-def _dense(vector: Tensor | None) -> Tensor | None:
+def dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-class _Pass:
+class Pass:
     """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows."""
 
     def __init__(
@@ -87,6 +87,8 @@ class _Pass:
         element_bytes = sum([t.itemsize for t in (x, *others) if t is not None]) if backward and self._vec > 1 else 0
         self._plan = tiling.whole_rows(launcher.profile, tile, self._rows, self._width, element_bytes)
         self._blocks = tiling.ceil_div(self._width, self._plan.block)
+        #: Whether a row is wider than a tile.
+        self.is_split = self._blocks > 1
         # The programs that share a block of columns in backward.
         self._groups = tiling.ceil_div(self._plan.programs, max(1, self._blocks)) if backward else None
         # For each gradient: its partial sums, itself, and the partial sums' shape.
@@ -109,7 +111,7 @@ class _Pass:
             constants["WARPS"] = launcher.profile.warp_size > 0
         if not row_sums:
             launcher.launch(kernel, plan, *args, **constants)
-        elif self._blocks <= 1:
+        elif not self.is_split:
             launcher.launch(kernel, plan, *args, None, PHASE="whole", **constants)
         else:
             sums = self._x.new_empty((row_sums, self._rows, self._blocks), dtype=torch.float32)

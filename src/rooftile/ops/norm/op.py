@@ -1,7 +1,7 @@
 """The norms. Backward reads each row anyway, so they save no statistics and recompute them there."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from torch import Tensor
 from rooftile.distributed import dtensor
 from rooftile.ops import dispatch
 from rooftile.ops.dispatch import NORM
+from rooftile.ops.layer_norm.launches import Options
+from rooftile.ops.layer_norm.op import Norm
 from rooftile.ops.norm import launches, reference
 from rooftile.ops.norm.launches import RMSOptions
 from rooftile.runtime import checks, library
@@ -17,7 +19,13 @@ from rooftile.runtime.library import allocate_if
 
 
 def rms_norm(
-    input: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0, casting: str = "llama"
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: str = "llama",
+    gate: Tensor | None = None,
 ) -> Tensor:
     """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset)` over the last dimension.
 
@@ -25,17 +33,23 @@ def rms_norm(
         offset: Added to the weight, as Gemma does with 1. Without a weight it is ignored.
         casting: "llama" rounds the normalised value to the input's dtype before scaling it, and returns the promoted
             dtype. "gemma" (or "none") rounds once, to the input's dtype.
+        gate: Of the input's shape. The result is multiplied by `silu(gate)`, and has the input's dtype.
     """
-    if dtensor.among(input, weight):
-        return dtensor.map_rows(
-            partial(rms_norm, eps=eps, offset=offset, casting=casting), {"input": input}, {"weight": (weight, ())}
-        )
+    if dtensor.among(input, weight, gate):
+        function = partial(rms_norm, eps=eps, offset=offset, casting=casting)
+        rows = {} if gate is None else {"gate": gate}
+        return dtensor.map_rows(function, {"input": input, **rows}, {"weight": (weight, ())})
     options = _check_rms(input, weight, eps, offset, casting)
-    backend = dispatch.select("rms_norm", input, weight)
+    if gate is not None:
+        checks.tensor("gate", gate, shape=input.shape, device=input.device)
+    # The layer norm's kernels are the ones that take a gate.
+    backend = dispatch.select("rms_norm" if gate is None else "layer_norm", input, weight, gate)
     if backend == "torch":
-        return reference.rms_norm(input, weight, eps, offset=offset, casting=casting)
-    output: Tensor = _RMSNorm.apply(input, None, weight, options, backend)
-    return output
+        return reference.rms_norm(input, weight, eps, offset=offset, casting=casting, gate=gate)
+    if gate is None:
+        return cast(Tensor, _RMSNorm.apply(input, None, weight, options, backend))
+    gated = Options(input.dtype, options.eps, False, options.offset, options.rounding or torch.float32)
+    return cast(Tensor, Norm.apply(input, None, gate, weight, None, gated, backend))
 
 
 def add_rms_norm(

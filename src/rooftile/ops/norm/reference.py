@@ -1,15 +1,23 @@
 """The formulas, in plain differentiable PyTorch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.runtime.library import widen
 
 
 def rms_norm(
-    input: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0, casting: str = "llama"
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    offset: float = 0.0,
+    casting: str = "llama",
+    gate: Tensor | None = None,
 ) -> Tensor:
-    return _scale(_normalize(widen(input), eps), input.dtype, weight, offset, casting)
+    y = _scale(_normalize(widen(input), eps), input.dtype, weight, offset, casting)
+    return y if gate is None else (y * F.silu(widen(gate))).to(input.dtype)
 
 
 def add_rms_norm(

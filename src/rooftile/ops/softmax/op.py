@@ -34,9 +34,7 @@ def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> T
     if not -dims <= checks.integer("dim", dim) < dims:
         raise IndexError(f"dim must be in [{-dims}, {dims - 1}] for input of shape {tuple(input.shape)}, got {dim}")
     if dtype is None:
-        # Autocast runs softmax in fp32 everywhere but on the CPU.
-        widen = not input.is_cpu and not input.is_meta and torch.is_autocast_enabled(input.device.type)
-        dtype = library.compute_dtype(input.dtype) if widen else input.dtype
+        dtype = library.norm_dtype(input)
     elif dtype != torch.float32 or input.dtype not in (torch.bfloat16, torch.float16):
         input = input.to(dtype)
     backend = dispatch.select("log_softmax" if log else "softmax", input)

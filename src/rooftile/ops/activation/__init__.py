@@ -1,0 +1,1 @@
+"""Activations with no gate."""

@@ -1,0 +1,51 @@
+"""One kernel for each direction. A row that is wider than a tile gets its mean from PyTorch beforehand."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.norm.launches import Pass, dense
+from rooftile.ops.norm.plans import Tiles
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.library import Gradients
+
+
+class Operands(NamedTuple):
+    input: Tensor
+    residual: Tensor | None
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Options(NamedTuple):
+    #: The result's.
+    dtype: torch.dtype
+    eps: float
+    centred: bool = True
+    offset: float = 0.0
+    #: What the normalised value is rounded to before it is scaled.
+    rounding: torch.dtype = torch.float32
+
+
+def forward(launcher: Launcher[Tiles], out: Gradients, like: Tensor, operands: Operands, options: Options) -> None:
+    x, residual, gate, weight, bias = operands
+    rows = Pass(launcher, x, residual, gate)
+    means = _means(x if residual is None else x + residual) if options.centred and rows.is_split else None
+    args = dense(weight), dense(bias), means, options.eps, options.offset, *out
+    rows.run(launcher.kernels._layer_forward, 1, *args, CENTRED=options.centred, ROUNDING=options.rounding)
+
+
+def backward(
+    launcher: Launcher[Tiles], out: Gradients, grad: Tensor, d_sum: Tensor | None, saved: Operands, options: Options
+) -> None:
+    rows = Pass(launcher, saved.input, saved.gate, grad, d_sum, backward=True)
+    means = _means(saved.input) if options.centred and rows.is_split else None
+    args = dense(saved.weight), means, options.eps, options.offset, *out[:3], *map(rows.per_column, out[3:])
+    sums = 2 + options.centred
+    rows.run(launcher.kernels._layer_backward, sums, *args, CENTRED=options.centred, ROUNDING=options.rounding)
+
+
+def _means(x: Tensor) -> Tensor:
+    return x.mean(-1, dtype=torch.float32).contiguous()
