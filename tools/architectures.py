@@ -99,9 +99,10 @@ def page(verdicts):
     untried = rows.pop(None, [])
     lines = [
         "# Models\n",
-        f"The [parts](hugging-face.md) that ran in a tiny model of each architecture in transformers {transformers.__version__},",
-        "on a CPU. Each model's loss and gradients equalled the unpatched one's. A model's settings can change its parts, so",
-        "print your own report. `tools/architectures.py --write` makes this page.\n",
+        "These are the [parts](hugging-face.md) that ran, on a CPU, in a tiny model of each architecture in",
+        f"transformers {transformers.__version__}. Each model's loss and gradients equalled the unpatched one's.",
+        "A model's settings can change its parts, so print your own report.",
+        "`tools/architectures.py --write` makes this page.\n",
         "An image-text model is marked ▣ if it was given images, and □ if only text.\n",
         "| Parts | `model_type` |\n|---|---|",
     ]
