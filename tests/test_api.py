@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import rooftile
+from rooftile.integrations.trainer import RooftileCallback
 from rooftile.runtime import backends, profiles
 
 PINNED = Path(__file__).parent / "data" / "api.txt"
@@ -36,11 +37,12 @@ def modules():
             sizes = [4 for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
             state = {key: tuple(x.shape) for key, x in kind(*sizes).state_dict().items()}
             yield f"nn.{name}{signature(kind)} is called with {signature(kind.forward)} and stores {state}"
+    yield f"integrations.trainer.RooftileCallback{signature(RooftileCallback)}"
     yield f"nn.Fp8Linear.from_linear{signature(rooftile.nn.Fp8Linear.from_linear)}"
 
 
 def commands():
-    for name in "compare", "bench", "check", "info":
+    for name in "run", "compare", "bench", "check", "info":
         parser = argparse.ArgumentParser(f"rooftile {name}", add_help=False)
         importlib.import_module(f"rooftile.cli.{name}").configure(parser)
         words = [(action.option_strings or [action.metavar])[0] for action in parser._actions]

@@ -8,7 +8,7 @@ from harness import DEVICE, KERNELS
 
 from rooftile.cli import main
 from rooftile.cli.arguments import UsageError
-from rooftile.cli.text import read_text
+from rooftile.cli.compare.text import read_text
 from rooftile.integrations.transformers import fp8, head, lora
 from rooftile.runtime.devices import fp8_formats
 
@@ -38,7 +38,7 @@ def test_trains_through_the_kernels(kernels, launches, capsys):
 @pytest.mark.parametrize("flag", ["--lora", "--qlora"])
 def test_trains_adapters(flag, monkeypatch):
     seen, block = [], lora.gated_mlp
-    monkeypatch.setattr(lora, "gated_mlp", lambda *args: seen.append(args[2].unpack) or block(*args))
+    monkeypatch.setattr(lora, "gated_mlp", lambda *args: seen.append(args[1][-1].unpack) or block(*args))
     assert main([*SMALL, flag]) == 0
     assert {unpack is not None for unpack in seen} == {flag == "--qlora"}
 

@@ -64,7 +64,7 @@ def test_sparse_tensors(name):
 @pytest.mark.parametrize("name", SPECS)
 def test_a_declined_op_launches_nothing(name, kernels, launches, monkeypatch):
     op = SPECS[name]
-    op_name = op.function.func.__name__
+    op_name = op.dispatched_as
     monkeypatch.setitem(dispatch.OPS, op_name, dispatch.OPS[op_name]._replace(obstacle=lambda profile: "not today"))
     differentiate(op.function, op.inputs((3,), 8, torch.float32))
     backend, reason = dispatch.explain(op_name, DEVICE, torch.float32)

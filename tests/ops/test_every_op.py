@@ -38,7 +38,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 @pytest.fixture(params=SPECS)
 def op(request, backend):
     op = SPECS[request.param]
-    if backend != "torch" and rooftile.backend_for(op.function.func.__name__, DEVICE) == "torch":
+    if backend != "torch" and rooftile.backend_for(op.dispatched_as, DEVICE) == "torch":
         pytest.skip("this profile declines the op")
     return op
 

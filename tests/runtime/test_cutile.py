@@ -21,6 +21,10 @@ ct = pytest.importorskip("cuda.tile")
 tile_interpreter = pytest.importorskip("tile_interpreter")
 
 WITHOUT = {
+    "layer_norm",
+    "add_layer_norm",
+    "group_norm",
+    "relu_squared",
     "divergence",
     "linear_divergence",
     "rope",
@@ -60,8 +64,8 @@ def test_each_op_runs_its_cutile_kernels(name, width, layout, chosen, profile, m
     monkeypatch.setattr(Launcher, "launch", spy)
     op = SPECS[name]
     check(op.function, op.reference, laid_out(op.inputs((2, 3), width, torch.bfloat16), layout))
-    op_name = op.function.func.__name__
-    assert ran == {"triton" if op_name in WITHOUT else "cutile"} == {rooftile.backend_for(op_name, DEVICE)}
+    assert ran == {"triton" if op.dispatched_as in WITHOUT else "cutile"}
+    assert ran == {rooftile.backend_for(op.dispatched_as, DEVICE)}
 
 
 @pytest.mark.gpu

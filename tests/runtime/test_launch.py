@@ -65,7 +65,7 @@ def test_just_the_constants_are_in_capitals():
     ]
     functions = [x for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
     launched = offline.kernels_of("triton")
-    kernels = [x.fn for x in functions if offline.Launch(x, 0, (), {}).name in launched]
+    kernels = {x.fn for x in functions if offline.Launch(x, 0, (), {}).name in launched}
     assert len(kernels) == len(launched)
     for kernel in kernels:
         for name, kind in kernel.__annotations__.items():

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import KernelInterface, driver
 
 import rooftile
-from rooftile.blocks.fp8_mlp import Weights, fp8_mlp
+from rooftile.blocks.fp8_mlp import Weights, fp8_mlp, serves
 from rooftile.matmul import dense
 from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.rope.launches import Norm, NormedHeads
@@ -74,7 +74,7 @@ def launches_of(step, language, profile):
 
 def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     for name, op in SPECS.items():
-        if rooftile.backend_for(op.function.func.__name__, DEVICE) == "torch":
+        if rooftile.backend_for(op.dispatched_as, DEVICE) == "torch":
             continue
         # No head is as wide as a vocabulary.
         differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
@@ -92,7 +92,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
             differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
         weights = [randn(*shape, dtype=dtype).requires_grad_() for shape in ((48, width), (48, width), (width, 48))]
         recipe = scaling(rooftile.Fp8Recipe(), rooftile.backend_for("fp8_linear", DEVICE), DEVICE)
-        differentiate(partial(fp8_mlp, weights=Weights(*weights), op="swiglu", recipe=recipe), {"input": x})
+        if serves(Weights(*weights), recipe):
+            differentiate(partial(fp8_mlp, weights=Weights(*weights), op="swiglu", recipe=recipe), {"input": x})
 
 
 def with_every_option(width, dtype):

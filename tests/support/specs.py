@@ -32,6 +32,8 @@ class Spec(NamedTuple):
     reference: Callable
     # (leading shape, width, dtype) -> tensor arguments by name
     inputs: Callable
+    # Its row in the table of back ends.
+    dispatched_as: str
 
 
 def logits(rows, classes, dtype):
@@ -175,8 +177,9 @@ def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="
     return F.scaled_dot_product_attention(*dense, seen.to(q.device), scale=scale)
 
 
-def spec(name, module, inputs, **options):
-    return Spec(partial(getattr(rooftile, name), **options), partial(getattr(module, name), **options), inputs)
+def spec(name, module, inputs, dispatched_as=None, **options):
+    ours, reference = (partial(getattr(owner, name), **options) for owner in (rooftile, module))
+    return Spec(ours, reference, inputs, dispatched_as or name)
 
 
 SPECS = {
@@ -200,7 +203,7 @@ SPECS = {
     "softmax-middle": spec("softmax", softmax, columns, dim=-2),
     "rms_norm": spec("rms_norm", norm, named("input", weight=None)),
     "add_rms_norm": spec("add_rms_norm", norm, named("input", "residual", weight=None), offset=1, casting="gemma"),
-    "rms_norm-gate": spec("rms_norm", norm, named("input", "gate", weight=None)),
+    "rms_norm-gate": spec("rms_norm", norm, named("input", "gate", weight=None), "layer_norm"),
     "layer_norm": spec("layer_norm", layer_norm, named("input", mean=3, weight=None, bias=None)),
     "add_layer_norm": spec("add_layer_norm", layer_norm, named("input", "residual", weight=None)),
     "group_norm": spec("group_norm", group_norm, channels, num_groups=2),
@@ -212,7 +215,10 @@ SPECS = {
     "rope": spec("rope", rope, heads),
     "attention": spec("attention", attention, documents, window=9),
     "neighborhood_attention": Spec(
-        partial(rooftile.neighborhood_attention, kernel_size=5), partial(masked_attention, kernel_size=5), sequences
+        partial(rooftile.neighborhood_attention, kernel_size=5),
+        partial(masked_attention, kernel_size=5),
+        sequences,
+        "neighborhood_attention",
     ),
     "lora_linear": spec("lora_linear", lora, adapted, scale=1.7),
     "moe": spec("moe", moe, routed),

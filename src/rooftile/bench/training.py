@@ -14,6 +14,9 @@ from rooftile.bench.timing import peak_memory, synchronize
 from rooftile.bench.workload import Function, require
 from rooftile.integrations.transformers.patching import PatchReport, patch
 
+#: A model's keywords for one step.
+Batch = dict[str, Tensor]
+
 
 class Training(NamedTuple):
     losses: list[float]
@@ -98,30 +101,36 @@ def held_bytes(model: Any, optimizer: torch.optim.Optimizer) -> int:
     return sum(t.nbytes for t in held)
 
 
+def real_tokens(batch: Batch) -> int:
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
+
+
 def train(
-    model: Any, batches: Tensor, learning_rate: float, dtype: torch.dtype, advance: Callable[[], object]
+    model: Any, batches: list[Batch], learning_rate: float, dtype: torch.dtype, advance: Callable[[], object]
 ) -> Training:
-    """An AdamW step on each of `batches` (steps, batch, length). A 16-bit `dtype` is applied by autocast."""
-    device = batches.device
+    """An AdamW step on each batch. A 16-bit `dtype` is applied by autocast."""
+    device = batches[0]["input_ids"].device
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], learning_rate, fused=True)
     model.train()
 
-    def step(tokens: Tensor) -> float:
+    def step(batch: Batch) -> float:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            value = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+            value = model(**batch, use_cache=False).loss
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return float(value.detach())
 
-    losses, seconds = [], []
-    for tokens in batches:
+    losses, rates = [], []
+    for batch in batches:
         start = time.perf_counter()
-        losses.append(step(tokens))
+        losses.append(step(batch))
         synchronize(device)
-        seconds.append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
+        rates.append(real_tokens(batch) / seconds)
         advance()
     # Memory gets a step of its own, since tracking it on the CPU is slow.
-    peak = held_bytes(model, optimizer) + peak_memory(lambda: step(batches[0]), device)
-    return Training(losses, batches[0].numel() / statistics.median(seconds), peak)
+    largest = max(batches, key=lambda batch: batch["input_ids"].numel())
+    peak = held_bytes(model, optimizer) + peak_memory(lambda: step(largest), device)
+    return Training(losses, statistics.median(rates), peak)

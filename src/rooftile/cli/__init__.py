@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import rooftile
-from rooftile.cli import bench, check, compare, info
+from rooftile.cli import bench, check, compare, info, run
 from rooftile.cli.arguments import UsageError
 
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="rooftile", description=rooftile.__doc__)
     parser.add_argument("--version", action="version", version=rooftile.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"compare": compare, "bench": bench, "check": check, "info": info}.items():
+    for name, module in {"run": run, "compare": compare, "bench": bench, "check": check, "info": info}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)

@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -34,6 +35,22 @@ def positive(text: str) -> float:
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise UsageError(f"this command needs {', '.join(missing)}: pip install 'rooftile[{extra}]'")
+
+
+def require_writable(path: Path) -> None:
+    """Asked before long work, so that its result is not lost. A file that exists keeps its content."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not path.exists()
+        path.open("a").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def checked_device() -> torch.device:

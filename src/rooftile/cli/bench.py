@@ -15,7 +15,7 @@ from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.runner import Runner
 from rooftile.bench.timing import measure_ceilings
 from rooftile.bench.workload import Case
-from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra
+from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra, require_writable
 from rooftile.runtime import devices
 
 
@@ -64,11 +64,7 @@ def _measure(args: argparse.Namespace) -> tuple[results.Run, Path]:
     isolated = [(case, name) for case, name in jobs if case.variant in WORKLOADS[case.op].isolated]
     now = datetime.now(UTC)
     path = args.output or Path("bench-results", f"{now:%Y%m%d-%H%M%S}{_file_tag(args.tag)}.json")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    require_writable(path)
 
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("Measuring the ceilings", total=len(jobs))

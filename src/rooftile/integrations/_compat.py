@@ -186,6 +186,16 @@ MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
 EXPERTS_IMPLEMENTATION, APPLY_GATE, EXPERTS_INTERFACE = "_experts_implementation", "_apply_gate", "experts_interface"
 
 
+def calling_instance(kind: type) -> Any:
+    """The nearest object of this class whose method is running. Trainer gives its callbacks everything but itself."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if isinstance(instance := frame.f_locals.get("self"), kind):
+            return instance
+        frame = frame.f_back
+    raise RuntimeError(f"this must be called by a {kind.__name__}")
+
+
 def is_layer(module: Module) -> bool:
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 
@@ -253,6 +263,16 @@ def whole_shape(parameter: Tensor) -> tuple[int, ...]:
 #: The autograd Functions through which the trainers run their heads.
 TRL_HEAD = "trl.kernels", "ChunkedLogProbFunction"
 TRL_DIVERGENCE = "trl.kernels.chunked_divergence", "ChunkedDivergenceFunction"
+
+
+def frozen_models(trainer: Any) -> dict[str, Module]:
+    """The references and teachers whose results a trainer compares with the trained model's."""
+    found = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")}
+    found |= {f"teacher_models[{key!r}]": x for key, x in getattr(trainer, "teacher_models", {}).items()}
+    # A model may be its own teacher.
+    trained = set(trainer.model.modules())
+    return {name: x for name, x in found.items() if isinstance(x, Module) and trained.isdisjoint(x.modules())}
+
 
 # PEFT
 

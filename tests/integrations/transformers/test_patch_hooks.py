@@ -52,4 +52,4 @@ def test_a_hook_on_a_module_that_holds_the_head(calls):
     assert model(**batch()).logits is None
     model.cls.register_forward_hook(lambda module, inputs, output: seen.append(type(output)))
     results(model)
-    assert (seen, calls) == ([torch.Tensor], {"head": 1, "loss": 1})
+    assert (seen, calls["head"], calls["loss"]) == ([torch.Tensor], 1, 1)

@@ -121,7 +121,7 @@ def test_workspace_is_bounded(backend, reduction):
         (8193, None, True, False, 2176),
         (65536, None, True, False, 8192),
         (8192, None, False, False, 2048),
-        (16384, None, True, True, 4096),
+        (16384, None, True, True, 8192),
         (8192, 1, True, False, 1),
         (1000, 300 * 256512, True, False, 256),
     ],

@@ -134,6 +134,12 @@ def find(module: Any, kind: type[P]) -> P | None:
     return None
 
 
+def any_patch(model: Module) -> Patch | None:
+    """The first patch in the model that does more than pass calls on."""
+    patches = (patch for module in model.modules() for patch in vars(module).get("_rooftile_patches", ()))
+    return next((patch for patch in patches if type(patch) is not Patch), None)
+
+
 def beneath_patches(module: Module) -> Any:
     """The forward that something else has given the instance, under or over any patches of ours."""
     forward = instance_forward(module)

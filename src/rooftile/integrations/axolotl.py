@@ -1,0 +1,34 @@
+"""A plugin for Axolotl, which loads it by this name: `rooftile.integrations.axolotl.RooftilePlugin`."""
+
+from typing import Any
+
+from axolotl.integrations.base import BasePlugin
+from pydantic import BaseModel, field_validator
+
+from rooftile.integrations.trainer import RooftileCallback
+
+__all__ = ["RooftilePlugin"]
+
+
+class RooftileArgs(BaseModel):
+    """What the plugin adds to Axolotl's config."""
+
+    #: Keywords of `rooftile.patch`.
+    rooftile: dict[str, bool | str | None] | None = None
+
+    @field_validator("rooftile")
+    @classmethod
+    def _known_to_patch(cls, options: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            RooftileCallback(**options or {})
+        except TypeError as error:
+            raise ValueError(f"rooftile.patch {error}") from error
+        return options
+
+
+class RooftilePlugin(BasePlugin):  # type: ignore[misc]
+    def get_input_args(self) -> str:
+        return f"{__name__}.{RooftileArgs.__name__}"
+
+    def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
+        RooftileCallback(**cfg.rooftile or {}).attach(trainer)

@@ -1,0 +1,98 @@
+"""A callback that patches the models of a transformers Trainer. Importing this imports transformers."""
+
+import inspect
+import sys
+from typing import Any
+from weakref import WeakSet
+
+from torch.nn import Module
+from transformers import Trainer, TrainerCallback
+
+from rooftile.integrations import _compat
+from rooftile.integrations.transformers import closures, forwards
+from rooftile.integrations.transformers.patching import PatchReport, patch
+from rooftile.integrations.trl.hooks import patch_trl
+
+__all__ = ["RooftileCallback"]
+
+#: One patch from each model that a callback has patched. Any other is the program's own, and is left alone.
+_FROM_CALLBACKS: WeakSet[forwards.Patch] = WeakSet()
+
+
+class RooftileCallback(TrainerCallback):  # type: ignore[misc]
+    """Patches the trainer's model and any reference or teacher, and prints the report after the first step.
+
+    It takes the keywords of `rooftile.patch`. For one of TRL's trainers it also calls `rooftile.patch_trl`.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        # A mistake shows here, before a model has been loaded.
+        inspect.signature(patch).bind(None, **options)
+        self.options = options
+        #: Of the trained model. It is None until that is patched, or if the program has patched it.
+        self.report: PatchReport | None = None
+        self._notes: list[str] = []
+
+    def attach(self, trainer: Any) -> None:
+        """Join a trainer that has been built already, unless it has such a callback."""
+        if not _callbacks_of(trainer):
+            trainer.add_callback(self)
+            self._patch(trainer)
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        self._patch(_compat.calling_instance(Trainer))
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        # By now the trainer may have built a new model or a reference, or applied Liger.
+        self._patch(_compat.calling_instance(Trainer))
+
+    def _print_once(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
+        if self._notes and state.is_world_process_zero:
+            print("", *self._notes, *[self.report] * bool(self.report), sep="\n", file=sys.stderr)
+        self._notes = []
+
+    on_step_end = on_evaluate = on_predict = _print_once
+
+    def _patch(self, trainer: Any) -> None:
+        if _callbacks_of(trainer)[-1] is not self:
+            return
+        self._notes, self.report, options = [], None, dict(self.options)
+        if options.get("head", True) and (note := _head_elsewhere(trainer)):
+            options["head"] = False
+            self._notes.append(f"rooftile: {note}")
+        self.report = _patched(trainer.model, options)
+        done = "patched" if self.report else "left alone, as the program has patched it"
+        self._notes.append(f"rooftile: the model of this {type(trainer).__name__} is {done}")
+        for name, model in _compat.frozen_models(trainer).items():
+            if _patched(model, options | {"fp8": False, "checkpoint": None}):
+                self._notes.append(f"rooftile: its {name} is patched")
+
+
+def _callbacks_of(trainer: Any) -> list[RooftileCallback]:
+    return [x for x in trainer.callback_handler.callbacks if isinstance(x, RooftileCallback)]
+
+
+def _head_elsewhere(trainer: Any) -> str | None:
+    """What happens to the head, if this trainer would not simply take the model's own loss."""
+    libraries = {kind: kind.__module__.split(".")[0] for kind in type(trainer).__mro__}
+    if "trl" in libraries.values():
+        try:
+            patch_trl()
+        except RuntimeError as error:
+            return f"the head is not fused, because {error}"
+        return "TRL computes the loss, and patch_trl has hooked its head"
+    for kind in (kind for kind, library in libraries.items() if library != "transformers"):
+        method = vars(kind).get("compute_loss")
+        if inspect.isfunction(method) and "logits" in {*closures.names_in(method), *closures.keys_in(method)}:
+            return f"the head is not fused, because {kind.__name__}.compute_loss reads the logits"
+    return None
+
+
+def _patched(model: Module, options: dict[str, Any]) -> PatchReport | None:
+    earlier = forwards.any_patch(model)
+    if earlier is not None and earlier not in _FROM_CALLBACKS:
+        return None
+    report = patch(model, **options)
+    if (ours := forwards.any_patch(model)) is not None:
+        _FROM_CALLBACKS.add(ours)
+    return report

@@ -1,0 +1,89 @@
+"""`rooftile run`, alone and under the launchers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import DEVICE
+
+from rooftile.cli import main
+
+TRAINING = """
+import sys
+assert "transformers" not in sys.modules
+from models import tiny, trainer
+
+run = trainer(tiny(), "output")
+with open(f"{sys.argv[1]}-{run.args.process_index}", "w") as file:
+    file.write(str(run.train().training_loss))
+"""
+ECHO = "import sys, neighbour; print(__name__, *sys.argv[1:]); sys.exit(3)"
+LAUNCHERS = {
+    "python": "",
+    "torchrun": "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2",
+    "accelerate": "-m accelerate.commands.launch --cpu --num_processes=1",
+}
+
+
+def python(folder, arguments):
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support"), "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [sys.executable, *arguments.split()], cwd=folder, env=variables, capture_output=True, text=True
+    )
+
+
+@pytest.fixture
+def in_process(tmp_path, monkeypatch):
+    """The command changes what it would own in a process of its own."""
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.Trainer, "__init__", transformers.Trainer.__init__)
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    monkeypatch.setattr(sys, "path", [sys.path[0], *sys.path])
+    yield
+    sys.modules.pop("neighbour", None)
+
+
+@pytest.mark.parametrize(
+    "launcher", ["python", *(pytest.param(x, marks=pytest.mark.slow) for x in list(LAUNCHERS)[1:])]
+)
+def test_a_script_trains_the_same(launcher, tmp_path):
+    if launcher != "python" and DEVICE.type != "cpu":
+        pytest.skip("these ranks run on the CPU")
+    (tmp_path / "train.py").write_text(TRAINING)
+    plain = python(tmp_path, f"{LAUNCHERS[launcher]} train.py plain")
+    ours = python(tmp_path, f"{LAUNCHERS[launcher]} -m rooftile run --without rope train.py ours")
+    assert ours.returncode == plain.returncode == 0, ours.stderr + plain.stderr
+    found, expected = ([float(x.read_text()) for x in sorted(tmp_path.glob(f"{name}-*"))] for name in ("ours", "plain"))
+    assert found == pytest.approx(expected) and len(found) == 1 + (launcher == "torchrun")
+    assert ours.stderr.count("ran     mlp") == 1 and " rope " not in ours.stderr
+
+
+@pytest.mark.parametrize("program", ["folder/echo.py", "-m echo"])
+def test_the_script_gets_its_arguments_and_gives_its_status(program, in_process, tmp_path, capsys):
+    folder = tmp_path if program.startswith("-m") else tmp_path / "folder"
+    folder.mkdir(exist_ok=True)
+    (folder / "echo.py").write_text(ECHO)
+    (folder / "neighbour.py").touch()
+    arguments = "--fp8 -m --help --version -- --without x"
+    with pytest.raises(SystemExit, match="3"):
+        main(["run", *program.split(), *arguments.split()])
+    assert capsys.readouterr().out == f"__main__ {arguments}\n"
+
+
+@pytest.mark.parametrize("script", ["", "raise SystemExit"])
+def test_it_says_if_nothing_was_patched(script, in_process, tmp_path, capsys):
+    (tmp_path / "loop.py").write_text(script)
+    assert main(["run", "loop.py"]) == 0
+    assert "nothing was patched" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [("", "give a script"), ("torchrun x.py", "goes first"), ("-m absent.x", "no module")]
+)
+def test_nothing_to_run(arguments, message, in_process, capsys):
+    assert main(["run", *arguments.split()]) == 2
+    assert message in capsys.readouterr().err
