@@ -22,8 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 #: Where the hooks come from through which DeepSpeed gathers a module's parameters.
-ZERO3_HOOKS = "deepspeed.runtime.zero."
-_HARMLESS_HOOKS = "torch.distributed.fsdp.", "transformers.utils.output_capturing", ZERO3_HOOKS
+ZERO3_HOOKS = "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
+_HARMLESS_HOOKS = "torch.distributed.fsdp.", "transformers.utils.output_capturing", *ZERO3_HOOKS
 
 
 def has_global_hooks() -> bool:
@@ -47,7 +47,14 @@ def has_backward_hooks(module: Module) -> bool:
 def has_hooks(module: Module) -> bool:
     """Whether a call of the module runs any hook, its own or a process-wide one."""
     own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return bool(own) or has_global_hooks()
+    return (bool(own) and not _has_idle_hooks(module)) or has_global_hooks()
+
+
+def _has_idle_hooks(module: Module) -> bool:
+    """ZeRO-3 hooks every module, even one with nothing to gather."""
+    if ZERO3_MARK not in module.__dict__ or module._parameters or module._modules or has_backward_hooks(module):
+        return False
+    return all(home(hook).startswith(ZERO3_HOOKS) for hook in forward_hooks(module))
 
 
 def any_has_own_hooks(*modules: Module) -> bool:
@@ -249,7 +256,7 @@ def forward_slot(module: Module) -> str:
 
 # DeepSpeed
 
-#: An attribute of each parameter that ZeRO-3 has partitioned.
+#: An attribute of each parameter that ZeRO-3 has partitioned, and of each module that it has hooked.
 ZERO3_MARK = "ds_id"
 
 

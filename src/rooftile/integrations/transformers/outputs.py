@@ -76,6 +76,12 @@ def _define_subclass(base: Any) -> None:
             if isinstance(self.logits, SkippedLogits):
                 self.logits = None
 
+        def __setitem__(self, key: str, value: Any) -> None:
+            # ZeRO-3 assigns each item again, which would set the attribute too.
+            super().__setitem__(key, value)
+            if isinstance(value, SkippedLogits):
+                self.logits = None
+
         def get(self, key: str, default: Any = None) -> Any:
             value = super().get(key, default)
             return default if isinstance(value, SkippedLogits) else value

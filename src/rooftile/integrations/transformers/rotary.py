@@ -50,6 +50,10 @@ class RopePatch(forwards.Patch):
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self.applies(module):
             return self.original(module)(*args, **kwargs)
+        # ZeRO-3 replaces each module's outputs by new tensors, which have no marks.
+        if _compat.ZERO3_MARK in module.__dict__ and isinstance(kwargs.get("position_embeddings"), tuple):
+            for table in kwargs["position_embeddings"]:
+                _mark_by_looking(table)
         # The compiler cannot see through a stand-in.
         norms = _unwatched_norms(module) if self.with_norms and not torch.compiler.is_compiling() else []
         for norm in norms:
@@ -116,11 +120,20 @@ def _call_computed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_marked(table: Tensor, form: Form) -> bool:
-    # A vision tower rearranges its tables, so they are looked at, once. It waits for the GPU in each layer anyway.
-    may_look = form.unbatched and not (torch.compiler.is_compiling() or is_capturing(table.device))
-    if may_look and "rooftile_equal_halves" not in vars(table) and rotations.repeats(table, interleaved=False):
-        vars(table)["rooftile_equal_halves"] = True
+    # A vision tower rearranges its tables. It waits for the GPU in each layer anyway.
+    if form.unbatched:
+        _mark_by_looking(table)
     return hasattr(table, "rooftile_equal_neighbours" if form.interleaved else "rooftile_equal_halves")
+
+
+def _mark_by_looking(table: Tensor) -> None:
+    """It waits for the GPU, once for each table."""
+    if torch.compiler.is_compiling() or is_capturing(table.device) or "rooftile_seen" in vars(table):
+        return
+    vars(table)["rooftile_seen"] = True
+    for mark, interleaved in ("rooftile_equal_halves", False), ("rooftile_equal_neighbours", True):
+        if rotations.repeats(table, interleaved):
+            vars(table)[mark] = True
 
 
 def _can_join_norms(form: Form, args: tuple[Any, ...]) -> bool:

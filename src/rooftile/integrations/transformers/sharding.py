@@ -49,7 +49,7 @@ def loss_inside(head: Any, hidden: Tensor, loss: Callable[[Tensor, Tensor, Tenso
 
 
 def _gathers(hook: Any) -> bool:
-    return _compat.home(hook).startswith((_FSDP, _compat.ZERO3_HOOKS))
+    return _compat.home(hook).startswith((_FSDP, *_compat.ZERO3_HOOKS))
 
 
 def _is_colwise(hook: Any) -> bool:

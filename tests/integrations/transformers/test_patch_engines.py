@@ -1,0 +1,166 @@
+"""A patched model under DeepSpeed, the first FSDP and accelerate on two ranks, against the plain one in one process."""
+
+import os
+import tempfile
+from functools import partial
+from importlib.util import find_spec
+
+import accelerate
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState
+from harness import DEVICE
+from models import CLASSES, batch, same, tiny, with_experts
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import rooftile
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("ranks"),
+    pytest.mark.skipif(DEVICE.type != "cpu", reason="needs gloo's CPU ops"),
+    pytest.mark.parametrize("ranks", [2], indirect=True),
+]
+needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="`make test-deepspeed` installs it")
+
+
+def adapted(model):
+    config = peft.LoraConfig("CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+MODELS = {
+    "Llama": tiny,
+    "tied Qwen3": partial(tiny, "Qwen3", tie_word_embeddings=True),
+    "Starcoder2": partial(tiny, "Starcoder2"),
+    "experts": partial(with_experts, "Qwen3Moe"),
+    "LoRA": lambda: adapted(tiny()),
+}
+
+
+def own_batch(rank):
+    """Only the first rank's is padded, so the ranks take different paths."""
+    inputs, mask = batch(8), torch.ones(2, 8, dtype=torch.int64)
+    mask[0, 4:] = rank
+    tokens = (inputs["input_ids"] + rank) % CLASSES
+    return inputs | {"input_ids": tokens, "attention_mask": mask, "labels": inputs["labels"].where(mask > 0, -100)}
+
+
+def expected_gradients(model):
+    ranks = range(dist.get_world_size())
+    (sum(model(**own_batch(rank)).loss for rank in ranks) / len(ranks)).backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def assert_fused(report, kind, falling_back=frozenset()):
+    wanted = {"head", "norm", "rope", "attention"} | {"experts": {"experts"}, "LoRA": {"lora"}}.get(kind, {"mlp"})
+    assert wanted - falling_back <= {entry.part for entry in report.ran if entry.note != "cross_entropy"}, report
+    assert {entry.part for entry in report.fell_back} <= falling_back, report
+
+
+def as_launched():
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(dist.get_world_size()))
+    # The group exists already, so nothing connects to this address.
+    os.environ.update(MASTER_ADDR="127.0.0.1", DS_ACCELERATOR="cpu")
+
+
+def first_fsdp(kind, patch_first, original_parameters, checkpoint=None):
+    expected, model = expected_gradients(MODELS[kind]()), MODELS[kind]()
+    before = {name: p.detach().clone() for name, p in model.named_parameters()}
+    report = rooftile.patch(model, checkpoint=checkpoint) if patch_first else None
+    layers = ModuleWrapPolicy({type(x) for x in model.modules() if type(x).__name__.endswith("DecoderLayer")})
+    model = FullyShardedDataParallel(
+        model, auto_wrap_policy=layers, device_id=DEVICE, use_orig_params=original_parameters
+    )
+    report = report or rooftile.patch(model, checkpoint=checkpoint)
+    output = model(**own_batch(dist.get_rank()))
+    output.loss.backward()
+    assert output.logits is None, report
+    # Flat parameters show their gradients only through a step.
+    torch.optim.SGD(model.parameters(), 1000.0).step()
+    with FullyShardedDataParallel.summon_full_params(model):
+        same({name: (before[name] - p) / 1000 for name, p in model.named_parameters() if name in expected}, expected)
+    assert_fused(report, kind)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize(("kind", "original_parameters"), [("Llama", False), *((kind, True) for kind in MODELS)])
+def test_the_first_fsdp(kind, original_parameters, patch_first, ranks):
+    ranks.run(first_fsdp, kind, patch_first, original_parameters, backend="torch")
+
+
+@pytest.mark.parametrize("level", ["mlp", "layers"])
+def test_the_first_fsdp_with_checkpointing(level, ranks):
+    ranks.run(first_fsdp, "Llama", False, False, level)
+
+
+def zero(stage, kind, when, checkpoint=None):
+    as_launched()
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+    # By default ZeRO-3 would leave such small parameters whole.
+    partitioning = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": partitioning, "gradient_clipping": 0}
+    expected, model = expected_gradients(MODELS[kind]()), MODELS[kind]()
+    if when == "loaded in parts":
+        with tempfile.TemporaryDirectory() as folder:
+            model.config.save_pretrained(folder)
+            torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
+            _kept_alive = HfDeepSpeedConfig(config)
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder).train()
+            unset_hf_deepspeed_config()
+        assert model.lm_head.weight.shape == (0,)
+    report = None if when == "after" else rooftile.patch(model, checkpoint=checkpoint)
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.0)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    report = report or rooftile.patch(engine, checkpoint=checkpoint)
+    # After the first step, ZeRO-3 fetches parameters in the order that it has recorded.
+    for _ in range(3):
+        output = engine(**own_batch(dist.get_rank()))
+        engine.backward(output.loss)
+        assert output.logits is None, report
+        same({name: safe_get_full_grad(p) for name, p in model.named_parameters() if p.requires_grad}, expected)
+        engine.step()
+    engine.destroy()
+    # These parts would skip the calls of modules in which ZeRO-3 gathers parameters.
+    assert_fused(report, kind, {"residual", "lora", "checkpoint"} if stage == 3 else set())
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_deepspeed(stage, kind, when, ranks):
+    ranks.run(zero, stage, kind, when, backend="torch")
+
+
+@needs_deepspeed
+@pytest.mark.parametrize("checkpoint", [None, "mlp", "layers", "offload"])
+def test_a_model_that_deepspeed_loads_in_parts(checkpoint, ranks):
+    ranks.run(zero, 3, "Llama", "loaded in parts", checkpoint)
+
+
+def accelerated(patch_first):
+    as_launched()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    expected, model = expected_gradients(tiny()), tiny()
+    report = rooftile.patch(model) if patch_first else None
+    accelerator = accelerate.Accelerator(cpu=True)
+    prepared = accelerator.prepare(model)
+    assert isinstance(prepared, torch.nn.parallel.DistributedDataParallel)
+    report = report or rooftile.patch(prepared)
+    accelerator.backward(prepared(**own_batch(dist.get_rank())).loss)
+    same({name: p.grad for name, p in model.named_parameters()}, expected)
+    assert_fused(report, "Llama")
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_accelerate(patch_first, ranks):
+    ranks.run(accelerated, patch_first)
