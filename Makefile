@@ -11,7 +11,7 @@ export PYTHONPATH := tests/support
 # Many containers set this, and uv installs no bytecode, so each process of the tests would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-oldest lock lint bench sanitize check-ascend
+.PHONY: run test test-all test-oldest test-deepspeed test-axolotl lock lint bench sanitize check-ascend
 
 run: $(VENV)/.compare
 	$(BIN)/rooftile compare $(ARGS)
@@ -24,6 +24,18 @@ test-all: $(VENV)/.dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv/oldest PINS=requirements/oldest.txt
+
+# Once DeepSpeed is installed, other libraries import it, so it gets an environment of its own. It needs a C++ compiler.
+test-deepspeed:
+	$(MAKE) .venv/deepspeed/.dev VENV=.venv/deepspeed
+	.venv/deepspeed/bin/uv pip install --python .venv/deepspeed/bin/python --constraint $(PINS) deepspeed==0.20.4
+	PATH="$(CURDIR)/.venv/deepspeed/bin:$$PATH" .venv/deepspeed/bin/pytest -k deepspeed $(ARGS)
+
+# Axolotl pins its own versions of everything.
+test-axolotl: | $(BIN)/uv
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python .venv/axolotl
+	$(BIN)/uv pip install --python .venv/axolotl/bin/python --editable . axolotl==0.19.0 hypothesis pytest
+	.venv/axolotl/bin/pytest tests/integrations/test_axolotl.py $(ARGS)
 
 # Moves every pin to the newest release that pyproject.toml allows.
 lock: | $(BIN)/uv

@@ -27,6 +27,12 @@ class RooftileArgs(BaseModel):
 
 
 class RooftilePlugin(BasePlugin):  # type: ignore[misc]
+    def register(self, cfg: dict[str, Any]) -> None:
+        options = cfg.get("rooftile")
+        if not isinstance(options, dict) or options.get("lora", True):
+            # Unless one of its LoRA switches is set, Axolotl turns them all on, and they would take the place of ours.
+            cfg.setdefault("lora_mlp_kernel", False)
+
     def get_input_args(self) -> str:
         return f"{__name__}.{RooftileArgs.__name__}"
 
