@@ -18,25 +18,46 @@ SIZES = {
     60: "vision_end_token_id image_end_token_id eoi_token_index eoi_token_id",
     48: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp prefix_dense_intermediate_size",
     32: "hidden_size d_model n_embd word_embed_proj_dim embedding_size embed_dim out_hidden_size projection_dim "
-    "projector_input_dim projector_output_dim vision_output_dim mamba_d_ssm",
+    "projector_input_dim projector_output_dim vision_output_dim mamba_d_ssm text_hidden_size emb_dim",
     16: "head_dim v_head_dim moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size image_size "
     "global_head_dim num_position_embeddings position_embedding_size mamba_d_head",
     8: "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim rotary_dim hidden_size_per_layer_input "
     "linear_key_head_dim linear_value_head_dim mamba_d_state mamba_chunk_size",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts sliding_window num_hidden_layers n_layer "
-    "patch_size mm_tokens_per_image num_layers",
+    "patch_size mm_tokens_per_image num_layers n_layers",
     2: "num_attention_heads n_head num_key_value_heads num_experts_per_tok moe_k eos_token_id num_heads depth "
-    "linear_num_key_heads linear_num_value_heads attention_heads num_global_layers mamba_n_heads",
+    "linear_num_key_heads linear_num_value_heads attention_heads num_global_layers mamba_n_heads "
+    "encoder_attention_heads decoder_attention_heads n_heads top_k_experts num_experts_per_token",
     1: "n_group topk_group bos_token_id first_k_dense_replace",
     0: "pad_token_id",
 }
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
 # Where a type needs more than that. Each applies to whichever of its configs has the name.
 SPECIAL = {
+    "bailing_hybrid": {"num_experts": 16},
+    "bamba": {"mamba_n_heads": 4},
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"intermediate_size": 48, "num_kv_shared_layers": 0},
+    "glm5_next": {"qk_rope_head_dim": 0},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 4},
+    "granitemoehybrid": {"mamba_n_heads": 4, "layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4": {"intermediate_size": 128},
+    "mamba2": {"num_heads": 4, "n_groups": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
     "mllama": {"cross_attention_layers": [1], "intermediate_layers_indices": [0], "vision_output_dim": 64},
+    "molmo3": {"vision_feature_layer": [1, 0]},
+    "qwen4_exp": INDEXER,
+    "qwen4_exp_text": INDEXER,
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 LISTS = {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1]}
 MOST_PARAMETERS = 2 * 10**7

@@ -217,6 +217,8 @@ def _probe(decoder: Any, request: Request) -> DecoderPatch:
         raise Unsuited("its layers do not use transformers' attention interface")
     if _compat.IMPLEMENTATION in closures.names_in(type(decoder).forward):
         raise Unsuited("it treats each attention implementation in its own way")
+    if closures.computes_with_masks(type(decoder).forward):
+        raise Unsuited("it works on the mask itself")
     for layer in decoder.modules():
         if layer is not decoder and any(map(is_attention, layer.modules())):
             _require_hands_on(layer)

@@ -56,6 +56,20 @@ def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
 
 
 @cache
+def computes_with_masks(function: Any) -> bool:
+    """Whether a method treats a causal mask that it has made as a tensor."""
+    nodes = list(ast.walk(tree)) if (tree := _syntax_of(function)) else []
+    made = [x for x in nodes if isinstance(x, ast.Assign) and re.search(r"causal_mask\(", ast.unparse(x.value))]
+    born = {x.id: x.lineno for assignment in made for x in assignment.targets if isinstance(x, ast.Name)}
+    masks = {x for x in nodes if isinstance(x, ast.Name) and x.lineno > born.get(x.id, x.lineno)}
+    masks -= {x for assignment in made for x in ast.walk(assignment)}
+    calls = [x for x in nodes if isinstance(x, ast.Call) and ast.unparse(x.func).startswith("torch.")]
+    # `get` takes one from a dictionary of masks.
+    owners = [x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr != "get"]
+    return not masks.isdisjoint([*owners, *(x for call in calls for x in ast.walk(call))])
+
+
+@cache
 def called_on_input(function: Any) -> tuple[str, list[str]]:
     """A method's first parameter, and the attributes of `self` that it is sure to call on just that, in order."""
     name, tree = [*inspect.signature(function).parameters, ""][1], _syntax_of(function)

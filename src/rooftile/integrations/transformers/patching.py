@@ -9,6 +9,7 @@ from rooftile.integrations.transformers import (
     activations,
     attention,
     checkpointing,
+    early_masks,
     expert_adapters,
     experts,
     forwards,
@@ -34,7 +35,7 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 # They are applied in this order. The head must know whether it is in FP8, the residual needs patched norms,
 # adapters on experts need those patched, and unpadding needs patched attention and lies around checkpointing, so that
 # no padding is kept.
-_PARTS = fp8, head, norm, residual, mlp, rotary, experts, activations, lora, expert_adapters, attention
+_PARTS = fp8, head, norm, residual, mlp, rotary, experts, activations, lora, expert_adapters, early_masks, attention
 RULES: list[Rule[Any]] = [part.RULE for part in (*_PARTS, checkpointing, unpad)]
 
 

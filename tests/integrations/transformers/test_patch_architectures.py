@@ -1,0 +1,81 @@
+"""Models with images or recurrences, and others that are easy to get wrong. tools/architectures.py tries them all."""
+
+import pickle
+
+import pytest
+import torch
+from any_model import MODEL_TYPES, image_batch, results, text_batches, tiny
+from harness import DEVICE
+from models import same
+
+import rooftile
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these models are built on the CPU")
+
+
+def fused_and_equal(model_type, batches, prepare=lambda model: None):
+    """The report of the patched model, which must give the plain one's loss and gradients."""
+    if model_type not in MODEL_TYPES:
+        pytest.skip("this transformers lacks it")
+    plain, model = tiny(model_type), tiny(model_type)
+    prepare(plain), prepare(model)
+    report = rooftile.patch(model)
+    for batch in batches(plain):
+        found, expected = (dict(zip(("loss", "gradients"), results(x, batch), strict=True)) for x in (model, plain))
+        same(found, expected, 1e-4)
+    return report
+
+
+def texts(model):
+    return text_batches().values()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "in_the_tower"),
+    [
+        ("qwen2_5_vl", {"rms_norm", "swiglu", "rope"}),
+        ("qwen3_vl", {"layer_norm", "add_layer_norm", "rope"}),
+        ("gemma3", {"layer_norm", "add_layer_norm"}),
+        ("llava", {"layer_norm", "add_layer_norm"}),
+    ],
+)
+def test_a_vision_language_model(model_type, in_the_tower):
+    report = fused_and_equal(model_type, lambda model: [image_batch(model)])
+    assert in_the_tower <= {entry.note for entry in report.ran if ".vis" in entry.name}
+    assert {"norm", "residual", "mlp", "rope"} <= {entry.part for entry in report.ran if "language_model" in entry.name}
+    assert "linear_cross_entropy" in {entry.note for entry in report.ran}
+
+
+def test_gemma3s_text_batches_get_our_attention():
+    report = fused_and_equal("gemma3", texts)
+    assert {"attention", "unpad"} <= {entry.part for entry in report.ran} and not report.fell_back
+
+
+def test_a_multimodal_model_can_be_pickled():
+    model, batch = tiny("gemma3"), text_batches()["padded"]
+    rooftile.patch(model)
+    torch.testing.assert_close(results(pickle.loads(pickle.dumps(model)), batch), results(model, batch))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
+def test_a_hybrid(model_type):
+    report = fused_and_equal(model_type, texts)
+    assert {"head", "norm", "residual", "mlp", "rope", "attention"} <= {entry.part for entry in report.ran}
+    assert any(entry.kind.endswith("RMSNormGated") for entry in report.ran)
+
+
+@pytest.mark.parametrize("model_type", ["t5gemma2", "falcon"])
+def test_a_decoder_that_computes_with_its_mask_keeps_its_attention(model_type):
+    assert "attention" in {entry.part for entry in fused_and_equal(model_type, texts).skipped}
+
+
+def test_a_part_that_liger_runs_is_left_to_it():
+    def as_liger_would(model):
+        def forward(x):
+            return type(mlp).forward(mlp, x) * 2
+
+        mlp, forward.__module__ = model.model.layers[0].mlp, "liger_kernel.transformers.swiglu"
+        mlp.forward = forward
+
+    report = fused_and_equal("llama", texts, as_liger_would)
+    assert {(x.name, x.note) for x in report.skipped} == {("model.layers.0.mlp", "Liger-Kernel already runs it")}
