@@ -23,19 +23,6 @@ STEP_COLUMNS = COLUMNS | {"torchao": ("torchao",)}
 LAUNCH_MS = 0.01
 # A peer wins by more than these.
 TIME_MARGIN, MEMORY_MARGIN = 1.03, 1.10
-HEADLINE = {
-    "cross_entropy 8192x4x128256": "cross entropy",
-    "linear_cross_entropy 8192x4096x128256": "fused head",
-    "linear_cross_entropy 8192x4096x128256 half-ignored": "… half the labels ignored",
-    "linear_grpo_loss 8x1024x4096x151936": "fused GRPO head",
-    "grpo_loss 8x1024x151936": "GRPO loss",
-    "softmax 4096x131072": "softmax, 128k wide",
-    "rms_norm 32768x4096": "RMS norm",
-    "swiglu 16384x14336": "SwiGLU",
-    "rope 8x32x8x4096x128": "RoPE",
-    "quantize_fp8 16384x8192": "FP8 cast",
-    "training_step 8x2048x2048x16x128256 dense": "Llama 1B training step",
-}
 
 
 def timings(run):
@@ -98,11 +85,12 @@ def host_bound(found):
 
 
 def unmeasured(run):
-    ops = defaultdict(dict)
+    """Each peer's ops that have a case with no figure, by whether it was wrong there or did not run."""
+    ops = defaultdict(lambda: ({}, {}))
     for row in run.measurements:
-        if row.status != "ok":
-            ops[row.provider, f"{row.status}: {row.reason[:90]}"][f"`{row.case.op}`"] = None
-    return [[provider, ", ".join(names), why.replace("|", "/")] for (provider, why), names in sorted(ops.items())]
+        if row.status != "ok" and not (row.provider.startswith(CUTILE) and row.status == "unavailable"):
+            ops[row.provider][row.status == "wrong"][f"`{row.case.op}`"] = None
+    return [[provider, *(", ".join(names) for names in both)] for provider, both in sorted(ops.items())]
 
 
 def versions(run):
@@ -155,7 +143,7 @@ def step_section(steps):
 
 These figures are from a run of their own on an {steps.device} on {steps.date[:10]}, saved in
 [{STEPS.name}](../{STEPS.relative_to(ROOT)}).
-[Commands](commands.md#training-steps) describes the jobs. The versions were:
+[The benchmark](benchmark.md#training-steps) describes the jobs. The versions were:
 {versions(steps)}.
 
 Milliseconds a step, with peak GiB in brackets. The compiled column is the faster of the model's own attention and
@@ -174,6 +162,10 @@ def without_steps(run):
     return replace(run, measurements=[row for row in run.measurements if row.case.op != "training_step"])
 
 
+def only_steps(run):
+    return replace(run, measurements=[row for row in run.measurements if row.case.op == "training_step"])
+
+
 def page(run, steps=None):
     run = without_steps(run) if steps else run
     found, header = timings(run), ["Case", "rooftile", "Peer", "Its figures"]
@@ -182,8 +174,7 @@ def page(run, steps=None):
 <!-- tools/report.py writes this page. -->
 These figures are from one run on an {run.device} on {run.date[:10]}, saved in
 [{RESULT.name}](../{RESULT.relative_to(ROOT)}); `make bench` repeats it.
-[Commands](commands.md#rooftile-bench) gives the method and each
-shape's meaning, and [Where the time goes](where-the-time-goes.md) the causes of what falls short.
+[The benchmark](benchmark.md) gives the method and each shape's meaning.
 
 The floors come from that run's ceilings, {run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s. \
 Matmuls run at the card's power limit,
@@ -202,7 +193,7 @@ is the case above it, with that option of ours.
 
 ## Where a peer wins
 
-By over {TIME_MARGIN - 1:.0%} in time. [Where the time goes](where-the-time-goes.md) explains each.
+By over {TIME_MARGIN - 1:.0%} in time. [The benchmark](benchmark.md#reading-the-figures) gives the causes.
 
 {table(header, wins(found, "ms", TIME_MARGIN))}
 
@@ -217,25 +208,35 @@ fused head does. These are the host's milliseconds:
 
 ## Not measured
 
-{table(["Provider", "Ops", "Why"], unmeasured(run))}
+These have no figure for some cases. The result file gives each reason.
+
+{table(["Provider", "Not installed, or cannot run the case", "Outside the bound on error"], unmeasured(run))}
 """
 
 
-def headline(run, steps):
-    found = timings(run) | timings(steps)
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
-    axes = figure.subplots()
-    for offset, name, color, prefixes in (
-        (-0.27, "rooftile", OURS, (TRITON,)),
-        (0, "Liger-Kernel", LIGER, COLUMNS["Liger"]),
-        (0.27, "torch.compile", PEER, COLUMNS["Compiled"]),
-    ):
-        times = [found[case].get(TRITON if color == OURS else least(found[case], "ms", prefixes)) for case in HEADLINE]
-        rows = [(i + offset, t.ratio) for i, t in enumerate(times) if t]
-        bars = axes.barh([y for y, _ in rows], [min(ratio, 3.6) for _, ratio in rows], 0.26, color=color, label=name)
-        axes.bar_label(bars, [f"{ratio:.2f}" + " →" * (ratio > 3.6) for _, ratio in rows], padding=3, fontsize=7)
-    axes.set(xlim=(0, 4), ylim=(len(HEADLINE) - 0.5, -0.5))
-    return finish(figure, axes, list(HEADLINE.values()), run)
+def headline(steps):
+    """Whole training steps by job, in time and in memory."""
+    found = list(jobs(steps))
+    bars = {"rooftile": (OURS, None)}
+    for (name, prefixes), color in zip(STEP_COLUMNS.items(), ("#d5dae0", PEER, LIGER, "#6f9f7f"), strict=True):
+        if any(least({n: row.forward_backward for n, row in others.items()}, "ms", prefixes) for *_, others in found):
+            bars[name] = color, prefixes
+    figure = Figure(figsize=(9, 1.1 + 0.2 * len(bars) * len(found)), layout="constrained")
+    panels = zip(figure.subplots(1, 2, sharey=True), ("ms", "peak_mib"), (1, 1024), ("ms", "peak GiB"), strict=True)
+    for axes, field, unit, title in panels:
+        for place, (name, (color, prefixes)) in enumerate(bars.items()):
+            values = {}
+            for job, (_, ours, others) in enumerate(found):
+                times = {provider: row.forward_backward for provider, row in others.items()}
+                if t := times.get(least(times, "ms", prefixes)) if prefixes else ours.forward_backward:
+                    values[job + (place + 0.5) * 0.85 / len(bars) - 0.425] = getattr(t, field) / unit
+            drawn = axes.barh(list(values), list(values.values()), 0.8 / len(bars), color=color, label=name)
+            axes.bar_label(drawn, fmt="%.0f", padding=3, fontsize=7)
+        axes.set(xlabel=f"{title} for one training step; less is better", ylim=(len(found) - 0.5, -0.5))
+        axes.set_yticks(range(len(found)), [f"{x.variant}\n{JOBS[x.variant].architecture.name}" for x, *_ in found])
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    return figure
 
 
 def all_cases(run):
@@ -272,8 +273,8 @@ def finish(figure, axes, labels, run):
 
 
 if __name__ == "__main__":
-    measured, steps = without_steps(results.load(RESULT)), results.load(STEPS)
+    measured, steps = results.load(RESULT), results.load(STEPS) if STEPS.exists() else None
     (ROOT / "docs/performance.md").write_text(page(measured, steps))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
-    headline(measured, steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
-    all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
+    headline(steps or only_steps(measured)).savefig(ROOT / "docs/plots/headline.png", dpi=110)
+    all_cases(without_steps(measured)).savefig(ROOT / "docs/plots/time.png", dpi=100)

@@ -1,4 +1,4 @@
-"""A benchmark run, and its JSON file. docs/commands.md describes the format."""
+"""A benchmark run, and its JSON file. docs/benchmark.md describes the format."""
 
 import codecs
 import json

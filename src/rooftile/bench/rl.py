@@ -121,10 +121,12 @@ def _liger_loss(language: str, case: Case) -> Function:
     return loss
 
 
-def _liger_head(case: Case) -> Function:
+def _liger_head(one_chunk: bool, case: Case) -> Function:
     if case.variant == "frozen":
         raise Unavailable("it always forms the weight's gradient")
-    module = require("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(**_options(case), use_ref_model=False)
+    # By default it takes one sequence at a time, and the GPU waits for its launches.
+    options = _options(case) | {"chunk_size": case.shape[0] if one_chunk else 1}
+    module = require("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(**options, use_ref_model=False)
 
     def loss(**x: Tensor) -> Any:
         order = "input", "linear_weight", "tokens", "mask", "advantages"
@@ -191,6 +193,10 @@ WORKLOADS = {
         ours=lambda case: _field("loss", linear_grpo_loss, **_options(case)),
         eager=partial(_with_objective, _logprobs),
         shared=("linear_weight",),
-        peers={"liger": _liger_head, "trl": lambda case: _with_objective(_trl(case), case)},
+        peers={
+            "liger": partial(_liger_head, True),
+            "liger-default": partial(_liger_head, False),
+            "trl": lambda case: _with_objective(_trl(case), case),
+        },
     ),
 }

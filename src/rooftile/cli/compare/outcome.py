@@ -72,7 +72,9 @@ class Outcome:
     def save(self, path: Path) -> None:
         runs = {name: run._asdict() | {"losses": list(map(_finite, run.losses))} for name, run in self.runs.items()}
         verdict = {"match": self.match, "relative_gap": _finite(self.relative_gap), "tolerance": self.tolerance}
-        path.write_text(json.dumps({"version": _FORMAT_VERSION, "job": self.job, **verdict, "runs": runs}, indent=1))
+        path.write_text(
+            json.dumps({"format_version": _FORMAT_VERSION, "job": self.job, **verdict, "runs": runs}, indent=1)
+        )
 
     def plot(self, path: Path) -> None:
         from matplotlib.figure import Figure
