@@ -35,7 +35,7 @@ STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-com
 # A head's channels, hidden sizes, an MLP's, and vocabularies.
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
 # The profile has neither FP8 nor tensor descriptors.
-UNUSED = {f"fp8.{name}" for name in ("_cast", "_line_magnitudes", "_finish_lines")}
+UNUSED = {f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")}
 UNUSED |= {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
 
 

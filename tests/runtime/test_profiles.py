@@ -138,7 +138,9 @@ def test_every_triton_kernel_compiles(name):
     run = subprocess.run([sys.executable, offline.__file__, name], capture_output=True, text=True, env=env)
     assert run.returncode == 0, run.stderr
     head = {f"cross_entropy.{kernel}" for kernel in ("_label_logits", "_exp_matmul", "_settle")}
-    casts = {f"fp8.{kernel}" for kernel in ("_cast", "_line_magnitudes", "_finish_lines")}
+    casts = {
+        f"fp8.{kernel}" for kernel in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
+    }
     unused = (set() if name == "sm90" else head) | (set() if PROFILES[name].fp8 else casts)
     assert offline.kernels_of("triton") - set(run.stdout.split()) == unused
 

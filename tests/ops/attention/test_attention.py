@@ -103,6 +103,13 @@ def test_head_sizes(channels, dtype):
     check_attention(qkv(1, 70, (2, 1), channels, dtype), cu_seqlens=cuts(0, 30, 70))
 
 
+def test_fp32_heads_too_wide_for_a_cards_shared_memory(kernels, profile, launches):
+    profile("sm89")
+    with pytest.warns(UserWarning, match="over 256 channels runs in PyTorch"):
+        check_attention(qkv(1, 20, (2, 1), (16, 300), torch.float32), window=9)
+    assert not launches
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("channels", [64, 128, 256])
 @pytest.mark.parametrize(

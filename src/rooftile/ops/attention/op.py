@@ -1,17 +1,19 @@
 """`attention`. Beside its inputs it saves the output and each query's logsumexp."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
-from rooftile.ops.attention import launches, reference, vendor
+from rooftile.ops.attention import launches, plans, reference, vendor
 from rooftile.ops.attention.heads import MAX_LENGTH, Saved, as_one_row, as_rows
 from rooftile.ops.attention.launches import Scoring
 from rooftile.ops.attention.reach import Reach, cut_at
-from rooftile.runtime import checks, library
+from rooftile.runtime import backends, checks, library
 from rooftile.runtime.backends import Backend
+from rooftile.runtime.devices import profile_for
 
 MAX_CHANNELS = 512
 
@@ -68,7 +70,7 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     q, k, v = qkv
     batch, _, length, _ = q.shape
     backend = dispatch.select("attention", q)
-    if backend == "torch" or not (q.numel() and v.numel()):
+    if backend == "torch" or not (q.numel() and v.numel()) or _too_wide(q, v):
         return library.cast(reference.attend((q, k, library.widen(v)), sinks, reach, scale, softcap), v.dtype)
     if scale <= 0:
         # The kernels scale a row's largest score, and need it to stay the largest.
@@ -81,6 +83,19 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     sinks = None if sinks is None else sinks.float()
     output: Tensor = _Attention.apply(q, k, v, sinks, reach, Scoring(scale, softcap), backend)
     return as_rows(output, batch, length) if joined else output
+
+
+def _too_wide(q: Tensor, v: Tensor) -> bool:
+    channels = max(q.shape[3], v.shape[3])
+    return q.dtype == torch.float32 and _declines_fp32(q.device, int(channels))
+
+
+@backends.constant
+def _declines_fp32(device: torch.device, channels: int) -> bool:
+    most = plans.TUNING.tiles(profile_for(device), "triton").fp32_channels
+    if channels > most:
+        warnings.warn(f"rooftile: on this card, fp32 attention of over {most} channels runs in PyTorch", stacklevel=1)
+    return channels > most
 
 
 def checked_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,6 +26,8 @@ class Tiles(NamedTuple):
     key_gradients: dict[int, ScoreTile]
     #: Up to this many channels, plain attention goes to PyTorch's own kernels.
     vendor_channels: int = 0
+    #: With more channels of fp32 than this, even the smallest tile may not fit in shared memory.
+    fp32_channels: int = 512
 
 
 def _by_channels(*tiles: tuple[int, int, int, int]) -> dict[int, ScoreTile]:
@@ -37,7 +39,7 @@ _AMPERE = _by_channels((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 
 TUNING = Tuning(
     {
         "generic": Tiles(_SMALL, _SMALL, _SMALL),
-        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128),
+        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128, fp32_channels=256),
         "sm90": Tiles(
             attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 1), (16, 16, 4, 1)),
             query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
