@@ -203,6 +203,11 @@ def calling_instance(kind: type) -> Any:
     raise RuntimeError(f"this must be called by a {kind.__name__}")
 
 
+def passes_cache(kwargs: dict[str, Any]) -> bool:
+    """Whether a model's call is given a cache, under any name that a release or an architecture has for it."""
+    return any(kwargs.get(name) is not None for name in ("cache", "past_key_values", "cache_params"))
+
+
 def is_layer(module: Module) -> bool:
     return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import weakref
 from collections import Counter
@@ -10,6 +11,7 @@ from contextlib import suppress
 import peft
 import pytest
 import torch
+import transformers
 from harness import DEVICE, errors, matmul_work, memory_of
 from models import batch, loaded, patched, results, same, tiny, trainer, with_experts
 
@@ -243,6 +245,19 @@ def test_it_says_when_it_does_not_run(call, reason):
     with pytest.warns(UserWarning, match=reason):
         same(results(model, lambda **inputs: call(model, **inputs)), results(tiny()))
     assert not ran(report)
+
+
+@pytest.mark.parametrize("name", ["past_key_values", "cache"])
+def test_a_given_cache_leaves_transformers_checkpointing_on(name):
+    report = rooftile.patch(model := tiny(), checkpoint="layers")
+    if name == "cache" and name not in inspect.signature(model.forward).parameters:
+        pytest.skip("this transformers has only the older name")
+    model.gradient_checkpointing_enable()
+    cache = transformers.DynamicCache()
+    with pytest.warns(UserWarning, match="fills a cache|something else"):
+        same(results(model, **{name: cache}), results(tiny()))
+    # A layer that transformers checkpoints does not write to the cache.
+    assert (cache.get_seq_length(), ran(report)) == (0, set())
 
 
 def test_a_watched_mlp_is_not_cut():

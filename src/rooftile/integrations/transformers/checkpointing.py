@@ -23,7 +23,6 @@ NOTES = {
     "layers": "keeps each layer's input and attention output",
     "offload": "keeps each layer's input and attention output on the host",
 }
-_CACHES = "past_key_values", "cache_params"
 
 
 def requested(checkpoint: Any) -> str | None:
@@ -48,8 +47,7 @@ class StackPatch(forwards.Patch):
         if self.cache_position is not None and len(args) <= self.cache_position and kwargs.get("use_cache") is None:
             kwargs["use_cache"] = False
         theirs_fills_no_cache = getattr(stack, "gradient_checkpointing", False)
-        caches = any(kwargs.get(name) is not None for name in _CACHES)
-        if _why_not_now() or caches or (kwargs.get("use_cache") and not theirs_fills_no_cache):
+        if _why_not_now() or _compat.passes_cache(kwargs) or (kwargs.get("use_cache") and not theirs_fills_no_cache):
             # transformers' own checkpointing stays as it is, and the layers say why ours does not run.
             return self.original(stack)(*args, **kwargs)
         with ExitStack() as contexts:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from rooftile.integrations import _compat
 from rooftile.integrations.transformers import forwards
-
-_CACHES = "past_key_values", "cache_params", "cache"
 
 
 class _Watch(forwards.Patch):
@@ -18,7 +17,7 @@ class _Watch(forwards.Patch):
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or forwards.GENERATING.get() is not None:
             return self.original(model)(*args, **kwargs)
-        caches = kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in _CACHES)
+        caches = kwargs.get("use_cache") or _compat.passes_cache(kwargs)
         return _run(bool(caches) and kwargs.get("labels") is None, self.original(model), *args, **kwargs)
 
     def undo(self, model: Any) -> None:
