@@ -19,7 +19,16 @@ import specs
 import torch
 import triton
 from harness import differentiate
-from offline import Driver, compiled, every_op, kernels_of, launches_of, with_every_option
+from offline import (
+    DESCRIPTOR_KERNELS,
+    FP8_KERNELS,
+    Driver,
+    compiled,
+    every_op,
+    kernels_of,
+    launches_of,
+    with_every_option,
+)
 from triton._C.libtriton import ir
 from triton.backends.ascend import compiler
 from triton.backends.compiler import GPUTarget
@@ -35,8 +44,7 @@ STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-com
 # A head's channels, hidden sizes, an MLP's, and vocabularies.
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
 # The profile has neither FP8 nor tensor descriptors.
-UNUSED = {f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")}
-UNUSED |= {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
+UNUSED = FP8_KERNELS | DESCRIPTOR_KERNELS
 
 
 def front_end(source, target, options):

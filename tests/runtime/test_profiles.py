@@ -137,11 +137,8 @@ def test_every_triton_kernel_compiles(name):
     env = {key: value for key, value in os.environ.items() if not key.startswith(("TRITON_INTERPRET", "ROOFTILE_"))}
     run = subprocess.run([sys.executable, offline.__file__, name], capture_output=True, text=True, env=env)
     assert run.returncode == 0, run.stderr
-    head = {f"cross_entropy.{kernel}" for kernel in ("_label_logits", "_exp_matmul", "_settle")}
-    casts = {
-        f"fp8.{kernel}" for kernel in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
-    }
-    unused = (set() if name == "sm90" else head) | (set() if PROFILES[name].fp8 else casts)
+    unused = set() if name == "sm90" else offline.DESCRIPTOR_KERNELS
+    unused = unused if PROFILES[name].fp8 else unused | offline.FP8_KERNELS
     assert offline.kernels_of("triton") - set(run.stdout.split()) == unused
 
 

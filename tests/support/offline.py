@@ -28,6 +28,11 @@ from rooftile.runtime import backends, cutile, devices, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
 TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
+# Kernels that only some profiles launch: those with FP8, and those with tensor descriptors.
+FP8_KERNELS = {
+    f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
+}
+DESCRIPTOR_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
 
 
 class Launch(NamedTuple):
