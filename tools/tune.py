@@ -6,6 +6,7 @@ python tools/tune.py swiglu 16384x14336 'block=2048; warps=8'
 
 import argparse
 import ast
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -24,6 +25,18 @@ def changed(tiles, candidate):
     return tiles
 
 
+@contextmanager
+def tried(op, backend, candidate):
+    """The op's family runs under that candidate on this device."""
+    tuning, own = dispatch.OPS[op].family.tuning, devices.profile_for(devices.default_device())
+    family._launcher.cache_clear()
+    try:
+        with patch.dict(getattr(tuning, backend), {own.name: changed(tuning.tiles(own, backend), candidate)}):
+            yield
+    finally:
+        family._launcher.cache_clear()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("op")
@@ -38,12 +51,9 @@ def main() -> None:
     case = Case(args.op, tuple(map(int, args.shape.split("x"))), args.variant, args.dtype)
     device = devices.default_device()
     own, ceilings = devices.profile_for(device), timing.measure_ceilings(device, torch.bfloat16, args.seconds)
-    tuning = dispatch.OPS[args.op].family.tuning
-    tiles = tuning.tiles(own, args.backend)
     print(f"{case.title}: time / floor for forward, and with backward")
     for candidate in ["", *args.candidates]:
-        family._launcher.cache_clear()
-        with patch.dict(getattr(tuning, args.backend), {own.name: changed(tiles, candidate)}):
+        with tried(args.op, args.backend, candidate):
             row = measure.measure(case, f"rooftile-{args.backend}", device, ceilings, args.seconds)
         ratios = " ".join(f"{t.ratio:.2f}" for t in (row.forward, row.forward_backward) if t)
         print(f"{ratios or f'{row.status}: {row.reason}'}  {candidate or own.name}", flush=True)

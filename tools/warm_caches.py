@@ -31,7 +31,10 @@ from rooftile.runtime.devices import default_device
 
 OP = "training_step"
 # Those that take longest to compile come first.
-PROVIDERS = "torch-compile-flex", "torchao-compile", "torch-compile", "rooftile-triton", "liger-triton", "torch-eager"
+PROVIDERS = [
+    *("torch-compile-flex", "torchao-compile", "torch-compile"),
+    *("rooftile-triton-compiled", "rooftile-triton", "liger-triton", "torch-eager"),
+]
 # The providers whose loss has kernels of its own, and the bytes that each holds for a logit.
 HEADS = {"torch-compile": 6, "rooftile-triton": 1, "liger-triton": 1}
 FEW_CLASSES = 4096

@@ -97,9 +97,15 @@ def test_bf16_passes_the_check(job):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("job", "provider"), [("lora", "torch-compile"), ("varying", "torch-compile"), ("dense-fp8", "torchao-compile")]
+    ("job", "provider"),
+    [
+        ("lora", "torch-compile"),
+        ("lora", "rooftile-triton-compiled"),
+        ("varying", "torch-compile"),
+        ("dense-fp8", "torchao-compile"),
+    ],
 )
-def test_a_compiled_peer_agrees_and_frees_its_model(job, provider, models, monkeypatch):
+def test_a_compiled_model_agrees_and_frees_its_model(job, provider, models, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     row = run(tiny(job), provider)
     assert (row.status, row.reason) == ("ok", "")

@@ -30,19 +30,22 @@ def unchanged(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def patched(model: Any, **options: Any) -> Iterator[PatchReport]:
-    yield patch(model, **options)
+def patched(model: Any, compile_layers: bool = False, **options: Any) -> Iterator[PatchReport]:
+    report = patch(model, **options)
+    with compiled(model, loss=False) if compile_layers else unchanged(model):
+        yield report
 
 
 @contextmanager
-def compiled(model: Any, dynamic: bool | None = False) -> Iterator[None]:
-    """Each layer and the loss. The layers then share one graph."""
+def compiled(model: Any, dynamic: bool | None = False, loss: bool = True) -> Iterator[None]:
+    """Each layer, and the loss. The layers then share one graph."""
     model = _without_peft(model)
     torch.compiler.reset()
     for module in model.modules():
         if type(module).__name__ in (model._no_split_modules or ()):
             module.compile(dynamic=dynamic)
-    model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+    if loss:
+        model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
     try:
         yield
     finally:

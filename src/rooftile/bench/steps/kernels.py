@@ -1,6 +1,7 @@
 """Where a step's GPU time goes, by kind of kernel."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -27,15 +28,26 @@ def kind_of(name: str, patched: bool) -> str:
     return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name, re.IGNORECASE)), "other")
 
 
-def profile(step: Callable[[], object], device: torch.device, patched: bool) -> dict[str, KernelTime]:
-    """Of one step. Tracing only the device, and reading the raw events, keeps it quick."""
+def by_name(step: Callable[[], object], device: torch.device) -> dict[str, KernelTime]:
+    """The kernels of one step. Tracing only the device, and reading the raw events, keeps it quick."""
     synchronize(device)
     with torch.autograd.profiler.profile(use_device=device.type, use_cpu=False, use_kineto=True) as trace:
         step()
         synchronize(device)
     assert trace.kineto_results is not None
-    durations: dict[str, list[int]] = {kind: [] for kind in KINDS}
+    durations = defaultdict(list)
     for event in trace.kineto_results.events():
         if event.device_type().name != "CPU" and not event.is_user_annotation():
-            durations[kind_of(event.name(), patched)].append(event.duration_ns())
-    return {kind: KernelTime(sum(found) / 1e6, len(found)) for kind, found in durations.items() if found}
+            durations[event.name()].append(event.duration_ns())
+    return {name: KernelTime(sum(found) / 1e6, len(found)) for name, found in durations.items()}
+
+
+def by_kind(step: Callable[[], object], device: torch.device, patched: bool) -> dict[str, KernelTime]:
+    kinds: dict[str, list[KernelTime]] = {kind: [] for kind in KINDS}
+    for name, spent in by_name(step, device).items():
+        kinds[kind_of(name, patched)].append(spent)
+    return {
+        kind: KernelTime(sum(x.ms for x in found), sum(x.launches for x in found))
+        for kind, found in kinds.items()
+        if found
+    }

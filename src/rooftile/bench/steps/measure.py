@@ -77,7 +77,7 @@ def measure(
         step_mib = peak_mib(lambda: taken.append(_wall_ms(partial(trainer.step, first), device)))
         plan = lengths(case, min(_MAX_STEPS, max(_MIN_STEPS, int(1e3 * seconds / taken[0]))))
         *timed, profiled = _batches(trainer, [*plan.timed, plan.profiled])
-        times = _time_steps(trainer, timed)
+        times = time_steps(trainer, timed)
         floor_ms = 1e3 * statistics.mean(flops(trainer, batch).step for batch in timed) / ceilings.flops_per_s
         whole = Timing(times.device, floor_ms, step_mib, times.host)
 
@@ -89,7 +89,7 @@ def measure(
             forward = Timing(times.device, floor_ms, peak_mib(evaluate), times.host)
         by_kind = {}
         if device.type != "cpu":
-            by_kind = kernels.profile(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
+            by_kind = kernels.by_kind(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
     return Measurement(case, provider, "ok", "", gap.error, forward, whole, Step(first_ms, by_kind))
 
 
@@ -97,7 +97,7 @@ def _batches(trainer: Trainer, lengths: list[int]) -> list[Batch]:
     return [new_batch(trainer.case, length, seed).to(trainer.device) for seed, length in enumerate(lengths, 1)]
 
 
-def _time_steps(trainer: Trainer, batches: list[Batch]) -> timing.Times:
+def time_steps(trainer: Trainer, batches: list[Batch]) -> timing.Times:
     """Back to back, as in training. Each step's time is scaled to the mean length before the median is taken."""
     on_cpu, module = trainer.device.type == "cpu", torch.get_device_module(trainer.device)
     host_marks, events = [], []

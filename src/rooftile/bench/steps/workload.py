@@ -12,6 +12,8 @@ from rooftile.runtime.devices import default_device, fp8_formats
 _MASKED = "padded", "packed", "window", "gpt-oss", "varying"
 # The peers would repeat "long" and "long-layers".
 _OURS_ALONE = "long-mlp", "long-offload"
+# One job bound by the GPU and one by the host show whether compiling a patched model's layers costs anything.
+_ALSO_COMPILED = "lora", "lora-small"
 
 
 def _ours(case: Case) -> Function:
@@ -57,6 +59,8 @@ def _require_fp8() -> None:
 
 def _takes(case: Case, provider: str) -> bool:
     """An FP8 job's only peer is torchao, since the others would repeat the 16-bit job."""
+    if provider.endswith("-compiled"):
+        return case.variant in _ALSO_COMPILED
     if case.variant in _OURS_ALONE:
         return provider.startswith("rooftile")
     if provider == "torch-compile-flex":
@@ -73,6 +77,7 @@ WORKLOADS = {
         cpu_shape=(2, 128, 64, 2, 4096),
         cpu_variants=tuple(DEFAULT_JOBS),
         ours=_ours,
+        modes={"compiled": {"compile_layers": True}},
         eager=lambda case: training.unchanged,
         compiled=_compiled,
         peers={
