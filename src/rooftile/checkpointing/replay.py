@@ -55,9 +55,21 @@ class Replay:
         self._requires_grad, self._arguments = input.requires_grad, _snapshot(args, kwargs)
         self._note((input,))
         # PyTorch keeps the function and its arguments, so it is given only a tensor that tells it the device.
-        first = [lambda: self._run_first(input, args, kwargs)]
+        first, errors = [lambda: self._run_first(input, args, kwargs)], list[BaseException]()
+
+        def run(_: Tensor) -> Any:
+            if not first:
+                return self._run_again()
+            try:
+                return first.pop()()
+            except BaseException as error:
+                # If it passed through PyTorch 2.11, the hooks there would stay on for as long as the error is held.
+                return errors.append(error)
+
         try:
-            output = checkpoint(lambda _: (first.pop() if first else self._run_again)(), input.new_empty(0), **_HOW)
+            output = checkpoint(run, input.new_empty(0), **_HOW)
+            if errors:
+                raise errors.pop()
             self._keep_noted()
         finally:
             self._noted.clear()

@@ -29,6 +29,8 @@ LONG = batch(20)
 PADDED = {"attention_mask": (torch.arange(20, device=DEVICE) < torch.tensor([[20], [15]], device=DEVICE)).long()}
 PADDED["labels"] = LONG["labels"].where(PADDED["attention_mask"] > 0, -100)
 PACKED = {"position_ids": (torch.arange(20, device=DEVICE) % 7).expand(2, -1)}
+# What PyTorch's attention saves in fp32 differs between devices.
+OUR_ATTENTION = {"attn_implementation": "eager"}
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +92,7 @@ def test_loss_and_gradients_on_the_kernels(job, level, kernels):
 
 
 def test_cheap_results_are_recomputed(kernels, launches):
-    model, plain = (tiny("Qwen3", num_hidden_layers=1) for _ in range(2))
+    model, plain = (tiny("Qwen3", num_hidden_layers=1, **OUR_ATTENTION) for _ in range(2))
     report = rooftile.patch(model, checkpoint="mlp")
     same(results(model), results(plain))
     counts = Counter(name for name, *_ in launches)
@@ -125,7 +127,9 @@ def test_fp8(level, lora, kernels, monkeypatch):
     """In one chunk, since each chunk has its own scales."""
     monkeypatch.setattr(fp8, "BREAK_EVEN", 0)
     monkeypatch.setattr(chunks, "ELEMENTS", 2**20)
-    model, other = ((adapted if lora else copy.copy)(tiny("Qwen3", num_hidden_layers=1)) for _ in range(2))
+    model, other = (
+        (adapted if lora else copy.copy)(tiny("Qwen3", num_hidden_layers=1, **OUR_ATTENTION)) for _ in range(2)
+    )
     report = rooftile.patch(model, fp8=True, checkpoint=level)
     same(seeded(model), seeded(patched(other, fp8=True)))
     assert level == "mlp" or "MLP in chunks" in ran(report)
@@ -172,7 +176,7 @@ def test_the_vendors_attention_runs_once():
 @pytest.mark.slow
 def test_what_a_layer_keeps(level, per_token, kernels):
     def kept(layers):
-        model = patched(tiny("Qwen3", num_hidden_layers=layers), checkpoint=level).model
+        model = patched(tiny("Qwen3", num_hidden_layers=layers, **OUR_ATTENTION), checkpoint=level).model
         return memory_of(lambda: model(batch(64)["input_ids"]))[0]
 
     # Attention also keeps a number for each head, and a checkpoint the random generator's state.
@@ -215,10 +219,23 @@ def test_nothing_outlives_a_step(ending, monkeypatch):
     try:
         with suppress(KeyError):
             step()
+        # A GPU's autograd thread lets go of a failed pass by the time that it has run another.
+        torch.ones(1, device=DEVICE, requires_grad=True).sum().backward()
         assert not made
     finally:
         gc.enable()
     same(seeded(model), seeded(tiny()))
+
+
+def test_a_step_can_be_tried_again_while_its_error_is_held():
+    model = patched(tiny(), checkpoint="layers")
+    with (
+        model.model.layers[1].mlp.register_forward_hook(lambda *_: 1 / 0),
+        pytest.raises(ZeroDivisionError) as held,
+    ):
+        model(**LONG)
+    same(seeded(model), seeded(tiny()))
+    assert held.traceback
 
 
 @pytest.mark.slow
