@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from rooftile.runtime import checks
+from rooftile.runtime import backends, checks
 from rooftile.runtime.profiles import CAPABILITIES, FNUZ_FP8, FP8, OCP_FP8, PROFILES, Profile
 
 _HOSTS = "cpu", "meta"
@@ -31,9 +31,14 @@ def fp8_formats(device: torch.device) -> tuple[torch.dtype, ...]:
     return () if forced and not _named(forced).fp8 else _own_fp8(device)
 
 
-@cache
+@backends.constant
 def has_widening_matmul(device: torch.device) -> bool:
     """Whether PyTorch's matmul takes 16-bit operands to an fp32 result (`out_dtype`)."""
+    return _is_ampere_or_later(device)
+
+
+@cache
+def _is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and "NVIDIA" in device_name(device) and torch.cuda.get_device_capability(device)[0] > 7
 
 

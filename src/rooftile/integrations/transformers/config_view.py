@@ -12,7 +12,10 @@ class ConfigView:
     own: Any
 
     def __init__(self, config: Any, **attributes: Any) -> None:
-        vars(self).update(attributes, own=config.own if isinstance(config, ConfigView) else config)
+        # PyTorch 2.11's compiler cannot trace an update of `vars(self)`.
+        object.__setattr__(self, "own", config.own if isinstance(config, ConfigView) else config)
+        for name, value in attributes.items():
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
