@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -370,17 +371,27 @@ def test_compiled_layers_run_our_attention(kernels, launches):
     assert [name for name, _, _ in launches].count("_attend") == 2
 
 
+@pytest.mark.parametrize("family", ["Llama", "GptOss"])
+def test_a_bare_batch_is_not_searched_for_documents(family, monkeypatch):
+    model = tiny(family, **FAMILIES[family])
+    expected = results(model, batch())
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", None)
+    monkeypatch.setattr(masks, "survey", None)
+    same(results(patched(model), batch()), expected)
+
+
 @pytest.mark.gpu
-def test_waits_for_the_gpu_once():
-    model, inputs = patched(tiny("Mistral", sliding_window=4), head=False), batch("left")
+@pytest.mark.parametrize(("kind", "count"), [("left", 1), ("plain", 0)])
+def test_waits_for_the_gpu_at_most_once(kind, count):
+    model, inputs = patched(tiny("Mistral", sliding_window=4), head=False), batch(kind)
     results(model, inputs)
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits:
+        with warnings.catch_warnings(record=True, action="always") as waits:
             model(**inputs).loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(x.message) for x in waits) == 1
+    assert sum("called a synchronizing" in str(x.message) for x in waits) == count
 
 
 @pytest.mark.gpu

@@ -70,6 +70,9 @@ class DecoderPatch(forwards.Patch):
         _register()
         obstacle = cache(partial(_why_not_handed_on, decoder))
         step = Step(self.activity, obstacle, self.has_sinks, kwargs.get("cu_seq_lens_q"), rooftile_unpadding)
+        if (tokens := _tokens_of_a_bare_batch(decoder, args, kwargs)) is not None:
+            # Given no mask, transformers would wait for the GPU to look for documents in its own positions.
+            kwargs["attention_mask"] = step.all_present = tokens.new_ones(tokens.shape, dtype=torch.bool)
         output = _with_our_interfaces(self, decoder, step, args, kwargs)
         if not step.made_a_mask:
             self.activity.fell_back("it was given a finished mask")
@@ -116,11 +119,12 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     """As transformers' own: the output is (batch, length, heads, channels), and there are no weights."""
     patch, packing = forwards.find(module, AttentionPatch), attention_mask.packing if attention_mask.packed else None
     assert patch is not None
-    if attention_mask.plain:
-        with nullcontext() if options.get("dropout") else replay.attention_kept():
-            return _interface()["sdpa"](module, q, k, v, None, **options)
     implementation = getattr(module.config.own, _compat.IMPLEMENTATION)
     obstacle = patch.why_not(implementation, (q, k, v), options)
+    # On a GPU, PyTorch has no fused kernel for grouped heads in fp32, and would hold all the scores.
+    if attention_mask.plain and (obstacle or q.is_cpu or q.itemsize == 2):
+        with nullcontext() if options.get("dropout") else replay.attention_kept():
+            return _interface()["sdpa"](module, q, k, v, None, **options)
     if obstacle is not None:
         patch.activity.fell_back(obstacle)
         own = patch.eager if implementation == "eager" else _interface()[implementation]
@@ -139,6 +143,14 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     with replay.attention_kept():
         output = op.attend(op.checked_heads(q, k, v), options.get("s_aux"), reach, scale, softcap)
     return output.transpose(1, 2).contiguous(), None
+
+
+def _tokens_of_a_bare_batch(decoder: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The tokens, if nothing is said of their layout, and the decoder would do the same under a mask of ones."""
+    tokens, described = kwargs.get("input_ids"), ("attention_mask", "position_ids", "inputs_embeds")
+    if args or type(tokens) is not Tensor or tokens.dim() != 2 or any(kwargs.get(x) is not None for x in described):
+        return None
+    return None if _compat.passes_cache(kwargs) or not closures.only_makes_masks(type(decoder).forward) else tokens
 
 
 def _with_our_interfaces(patch: forwards.Patch, module: Any, step: Step | None, args: Any, kwargs: Any) -> Any:

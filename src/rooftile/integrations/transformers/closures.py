@@ -56,6 +56,19 @@ def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
 
 
 @cache
+def only_makes_masks(function: Any) -> bool:
+    """Whether a decoder's forward takes an `attention_mask`, and uses it only to make its causal masks."""
+    nodes = list(ast.walk(tree)) if (tree := _syntax_of(function)) else []
+    calls = [
+        x for x in nodes if isinstance(x, ast.Call) and re.search("causal_mask$|^isinstance$", ast.unparse(x.func))
+    ]
+    # With several kinds of layer, the arguments are first put in a dictionary.
+    passed = {x for whole in calls + [x for x in nodes if isinstance(x, ast.Dict)] for x in ast.walk(whole)}
+    uses = {x for x in nodes if isinstance(x, ast.Name) and x.id == "attention_mask"}
+    return bool(uses) and uses <= passed
+
+
+@cache
 def computes_with_masks(function: Any) -> bool:
     """Whether a method treats a causal mask that it has made as a tensor."""
     nodes = list(ast.walk(tree)) if (tree := _syntax_of(function)) else []

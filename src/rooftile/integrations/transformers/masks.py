@@ -50,6 +50,8 @@ class Step:
     cu_seqlens: Tensor | None
     unpadding: Unpadding | None
     made_a_mask: bool = False
+    #: A mask of ones that the decoder has been given in place of none.
+    all_present: Tensor | None = None
     #: Or the reason why there is none.
     _reach: Reach | str | None = None
 
@@ -57,6 +59,7 @@ class Step:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
         self.made_a_mask, implementation = True, getattr(config, _compat.IMPLEMENTATION)
+        attention_mask = None if attention_mask is self.all_present else attention_mask
         make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
         own = cache(partial(make, config=config, mask_function=mask_function, attention_mask=attention_mask, **sizes))
         pattern, shape = _read(mask_function, _Pattern()), (sizes["batch_size"], sizes["q_length"])
