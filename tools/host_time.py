@@ -17,6 +17,7 @@ import rooftile
 from rooftile.bench.steps.jobs import JOBS, new_batch
 from rooftile.bench.steps.trainer import Trainer
 from rooftile.bench.workload import Case
+from rooftile.integrations.transformers import fp8
 from rooftile.runtime import backends, devices, launch
 from rooftile.runtime.profiles import PROFILES
 
@@ -26,6 +27,7 @@ def idle_driver():
     for owner, name, value in (
         (launch.Launcher, "_dispatch", lambda *_: True),
         (launch, "_repeater", lambda *_: lambda *_: None),
+        (torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.new_empty(len(a), b.shape[1], dtype=out_dtype)),
         (devices, "_resolve", lambda *_: PROFILES["sm90"]),
         (backends, "is_interpreted", lambda name: True),
     ):
@@ -51,15 +53,16 @@ def main():
     parser.add_argument("--lines", type=int, default=40)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    case = Case("training_step", (1, 4, 64, JOBS[args.job].shape.layers, 64), args.job, "float32")
-    trainer, batch = Trainer(case, torch.device("cpu")), new_batch(case, 4)
+    case = Case("training_step", (1, 16, 64, JOBS[args.job].shape.layers, 64), args.job, "float32")
+    trainer, batch = Trainer(case, torch.device("cpu")), new_batch(case, 16)
 
     def passes():
         trainer.loss(batch).backward()
         trainer.model.zero_grad()
 
     plain = fastest_ms(passes)
-    rooftile.patch(trainer.model)
+    with patch.object(fp8, "BREAK_EVEN", 0):
+        rooftile.patch(trainer.model, fp8=JOBS[args.job].fp8)
     with idle_driver():
         patched = fastest_ms(passes)
         with cProfile.Profile() as profile:

@@ -38,6 +38,36 @@ class QuantizedRows(NamedTuple):
     transposed_scale_inv: Tensor | None
 
 
+class _Matrix(NamedTuple):
+    """Rows of adjacent elements, which start where `tensor` does. It is a kernel's first four arguments."""
+
+    tensor: Tensor
+    stride: int
+    rows: int
+    width: int
+
+    @property
+    def vector(self) -> int:
+        return layout.vector(self.width, self.stride)
+
+
+def _matrix(x: Tensor) -> _Matrix:
+    x = layout.matrix(x)
+    rows, width = x.shape
+    return _Matrix(x, width if x.is_contiguous() else x.stride(0), rows, width)
+
+
+def _as_one_row(x: Tensor) -> list[_Matrix]:
+    """A dense tensor, in which any width then gets wide loads and full tiles."""
+    parts = layout.flat_parts(x.numel())
+    pieces = [x] if len(parts) == 1 else [x.view(-1)[part] for part in parts]
+    return [_Matrix(piece, piece.numel(), 1, piece.numel()) for piece in pieces]
+
+
+def _padded(x: _Matrix, cast: Cast) -> tuple[int, int]:
+    return tiling.round_up(x.rows, cast.multiple), tiling.round_up(x.width, cast.multiple)
+
+
 def amax(launcher: _Launcher, out: Tensor, input: Tensor, atomic: bool) -> None:
     partials = _first_stage(launcher, input, atomic, out)
     if partials is not out:
@@ -46,21 +76,17 @@ def amax(launcher: _Launcher, out: Tensor, input: Tensor, atomic: bool) -> None:
 
 
 def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Tensor | None, cast: Cast) -> None:
-    scale, data, transposed = out.scale_inv.new_empty(2), out.data, out.transposed is not None
-    partials = _first_stage(launcher, input, cast.atomic, scale.new_empty(())) if known_amax is None else known_amax
+    scale, data = out.scale_inv.new_empty(2), out.data
+    partials = _first_stage(launcher, input, cast.atomic, out.amax) if known_amax is None else known_amax
     find_scale(launcher, out, scale, partials, cast)
     if not input.numel():
         return
-    pieces: list[tuple[Tensor, Tensor | None]]
-    flat = data is not None and not transposed and data.shape == input.shape and input.is_contiguous()
-    if flat and data is not None:
-        # As one row, any width gets wide loads and full tiles.
-        pieces = [(input.view(1, -1)[:, part], data.view(1, -1)[:, part]) for part in layout.flat_parts(data.numel())]
+    if data is not None and out.transposed is None and data.shape == input.shape and input.is_contiguous():
+        for piece, target in zip(_as_one_row(input), _as_one_row(data), strict=True):
+            _cast(launcher, (target.tensor, None), piece, scale, (1, piece.width), cast, by_row=False)
     else:
-        pieces = [(layout.matrix(input), data)]
-    for x, piece in pieces:
-        rows, width = (size if flat else tiling.round_up(size, cast.multiple) for size in x.shape)
-        _cast(launcher, (piece, out.transposed), x, scale, (rows, width), cast, by_row=False)
+        x = _matrix(input)
+        _cast(launcher, (data, out.transposed), x, scale, _padded(x, cast), cast, by_row=False)
 
 
 def find_scale(launcher: _Launcher, out: Quantized, scale: Tensor, partials: Tensor, cast: Cast) -> None:
@@ -76,16 +102,15 @@ def clamp_for(launcher: _Launcher, cast: Cast) -> float | None:
 
 
 def quantize_rows(launcher: _Launcher, out: QuantizedRows, input: Tensor, cast: Cast) -> None:
-    x, profile, tiles = layout.matrix(input), launcher.profile, launcher.tiles
-    rows, width = (tiling.round_up(size, cast.multiple) for size in x.shape)
+    x, profile, tiles = _matrix(input), launcher.profile, launcher.tiles
+    rows, width = _padded(x, cast)
     plan = plans.transposing(profile, tiles.transposing, rows, width)
     steps, blocks = tiling.ceil_div(rows, plan.rows), tiling.ceil_div(width, plan.block)
     # Each tile leaves the largest magnitudes of its part of the rows, and of the columns.
-    of_rows = None if out.data is None else x.new_empty((blocks, rows), dtype=torch.int32)
-    of_cols = None if out.transposed is None else x.new_empty((steps, width), dtype=torch.int32)
-    operands, vec = layout.strided(x)
-    launcher.launch(launcher.kernels._line_magnitudes, plan, *operands, *x.shape, of_rows, of_cols, rows, width, vec)
-    scale = x.new_empty(rows + width, dtype=torch.float32)
+    of_rows = None if out.data is None else input.new_empty((blocks, rows), dtype=torch.int32)
+    of_cols = None if out.transposed is None else input.new_empty((steps, width), dtype=torch.int32)
+    launcher.launch(launcher.kernels._line_magnitudes, plan, *x, of_rows, of_cols, rows, width, x.vector)
+    scale = input.new_empty(rows + width, dtype=torch.float32)
     for partials, own, inverse in (of_rows, scale, out.scale_inv), (of_cols, scale[rows:], out.transposed_scale_inv):
         if partials is not None:
             plan = plans.lines(profile, tiles.lines, partials.shape[1])
@@ -97,7 +122,7 @@ def quantize_rows(launcher: _Launcher, out: QuantizedRows, input: Tensor, cast: 
 def _cast(
     launcher: _Launcher,
     out: tuple[Tensor | None, Tensor | None],
-    x: Tensor,
+    x: _Matrix,
     scale: Tensor,
     padded: tuple[int, int],
     cast: Cast,
@@ -109,11 +134,11 @@ def _cast(
         plan = plans.transposing(profile, launcher.tiles.transposing, rows, width)
     else:
         plan = tiling.tiled(profile, launcher.tiles.cast, rows, width)
-    operands, vec = layout.strided(x)
-    operands += *x.shape, scale, *out, rows, width, tiling.ceil_div(width, plan.block), by_row
-    limit = clamp_for(launcher, cast)
-    vectors = {"VEC": vec, "OUT_VEC": _vector(width), "TRANSPOSED_VEC": transposed and _vector(rows)}
-    launcher.launch(launcher.kernels._cast, plan, *operands, limit, not profile.rounds_fp8, asserts=False, **vectors)
+    operands = *x, scale, *out, rows, width, tiling.ceil_div(width, plan.block), by_row
+    vectors = x.vector, _vector(width), transposed and _vector(rows)
+    launcher.launch(
+        launcher.kernels._cast, plan, *operands, clamp_for(launcher, cast), not profile.rounds_fp8, *vectors
+    )
 
 
 def _vector(size: int) -> int:
@@ -126,17 +151,14 @@ def _first_stage(launcher: _Launcher, x: Tensor, atomic: bool, slot: Tensor) -> 
     if not x.is_contiguous():
         # The order plays no part, so a transposed tensor is as good as a dense one.
         x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))
-    parts = layout.flat_parts(x.numel()) if x.is_contiguous() else []
-    x = x.view(1, -1) if parts else layout.matrix(x)
-    pieces = [x[:, part] for part in parts] if len(parts) > 1 else [x]
-    grids = [plans.whole_tensor(launcher.profile, launcher.tiles.whole, *piece.shape) for piece in pieces]
+    pieces = _as_one_row(x) if x.is_contiguous() else [_matrix(x)]
+    grids = [plans.whole_tensor(launcher.profile, launcher.tiles.whole, piece.rows, piece.width) for piece in pieces]
     count = sum([plan.programs for plan in grids])
     atomic = atomic and launcher.profile.atomics and count > 1
     partials = slot.zero_() if atomic else slot if count == 1 else slot.new_empty(count)
     first = 0
     for piece, plan in zip(pieces, grids, strict=True):
-        (operands, vec), (rows, width) = layout.strided(piece), piece.shape
-        args = *operands, rows, width, tiling.ceil_div(width, plan.block), partials, first
-        launcher.launch(launcher.kernels._magnitudes, plan, *args, ATOMIC=atomic, VEC=vec)
+        args = *piece, tiling.ceil_div(piece.width, plan.block), partials, first, atomic, piece.vector
+        launcher.launch(launcher.kernels._magnitudes, plan, *args)
         first += plan.programs
     return partials

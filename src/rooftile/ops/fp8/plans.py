@@ -1,5 +1,6 @@
 """How the FP8 kernels are tiled, for each profile."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from rooftile.runtime.profiles import Profile
@@ -34,6 +35,7 @@ _NVIDIA = Tiles(
 TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(whole=ascend_rows(12, per_core=1))})
 
 
+@lru_cache(1024)
 def whole_tensor(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
     """A few programs for each core, which loop over all the tiles."""
     plan = tiled(profile, Tile(tile.block, tile.warps), rows, width)
@@ -45,6 +47,7 @@ def lines(profile: Profile, tile: RowTile, count: int) -> Plan:
     return Plan(programs, tile.widest, tile.warps, rows=tile.block // tile.widest)
 
 
+@lru_cache(1024)
 def transposing(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
     """A program per tile, which is long enough both ways for whole cache lines."""
     block, height = tile.widest, tile.block // tile.widest

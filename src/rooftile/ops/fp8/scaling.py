@@ -58,6 +58,10 @@ class Scaling(NamedTuple):
         cast = self.gradient_cast if role == "gradient" else self.cast
         if not transposed or (self.saves_weight if role == "weight" else not self.dense_weight_gradient):
             return self._quantized(x, cast, plain, transposed)
+        if role == "weight" and plain and not self.by_row:
+            # The uncast weight goes with its amax, which backward then need not find again.
+            out = quantize(self.backend, x, None, cast, [True, False])
+            return Operand(out.data, out.scale_inv), Operand(x.T, out.amax)
         uncast = Operand((x if role == "weight" else x.bfloat16()).T)
         return self._quantized(x, cast, True, False)[0] if plain else Operand(None), uncast
 
@@ -65,15 +69,17 @@ class Scaling(NamedTuple):
         assert a.data is not None and b.data is not None
         if a.scale is None:
             return dense.product(a.data, b.data.T, product.dtype)
-        if b.scale is None:
-            _, b = self._quantized(b.data.T, self.cast, False, True)
+        if b.data.itemsize > 1:
+            _, b = self._quantized(b.data.T, self.cast, False, True, b.scale)
         return scaled.multiply(a, b, product, bias)
 
-    def _quantized(self, x: Tensor, cast: Cast, plain: bool, transposed: bool) -> tuple[Operand, Operand]:
+    def _quantized(
+        self, x: Tensor, cast: Cast, plain: bool, transposed: bool, amax: Tensor | None = None
+    ) -> tuple[Operand, Operand]:
         if self.by_row:
             rows = quantize_rows(self.backend, x, cast, [plain, transposed])
             return Operand(rows.data, rows.scale_inv), Operand(rows.transposed, rows.transposed_scale_inv)
-        out = quantize(self.backend, x, None, cast, [plain, transposed])
+        out = quantize(self.backend, x, amax, cast, [plain, transposed])
         return Operand(out.data, out.scale_inv), Operand(out.transposed, out.scale_inv)
 
 
