@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from harness import DEVICE
@@ -28,7 +27,8 @@ LAUNCHERS = {
 
 
 def python(folder, arguments):
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support"), "GLOO_SOCKET_IFNAME": "lo"}
+    # Our own path has the harness on it, and rooftile even where that is not installed.
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
         [sys.executable, *arguments.split()], cwd=folder, env=variables, capture_output=True, text=True
     )

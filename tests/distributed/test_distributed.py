@@ -144,7 +144,10 @@ def divergence_of_dtensors(name):
     (loss := op.function(**spread_out)).backward(spread(upstream[0].float(), Replicate()))
     assert error(loss.to_local(), expected["output 0"]) < 1e-5
     for key, x in spread_out.items():
-        assert not x.requires_grad or error(x.grad.full_tensor(), expected[f"d {key}"]) < 1e-5
+        # gloo cannot gather a GPU's tensors into one, so each rank checks its own part.
+        if x.requires_grad:
+            assert x.grad.placements == x.placements
+            assert error(x.grad.to_local(), spread(expected[f"d {key}"], *x.placements).to_local()) < 1e-5
     teacher = next(key for key in dims if key.startswith("teacher"))
     with pytest.raises(ValueError, match="need one vocabulary"):
         op.function(**spread_out | {teacher: spread(inputs[teacher], Replicate())})

@@ -75,7 +75,8 @@ def test_a_trainer(kind, tmp_path, calls):
 
 
 @pytest.mark.parametrize("kind", ["DPO", *(pytest.param(x, marks=pytest.mark.slow) for x in ("SFT", *OTHERS))])
-@pytest.mark.filterwarnings("error:rooftile")
+# transformers 5.17 runs Gemma 2 on SDPA, without its softcap.
+@pytest.mark.filterwarnings("error:rooftile", "ignore:rooftile.*sdpa leaves its softcap")
 def test_the_callback_hooks_trl_and_patches_every_model(kind, tmp_path, calls, capsys):
     expected_moves, expected_logs = train(kind, tmp_path, False)
     moves, logs = train(kind, tmp_path, RooftileCallback())

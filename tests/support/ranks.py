@@ -43,6 +43,13 @@ def serve(rank, size, store, pipe):
             pipe.send(traceback.format_exc())
 
 
+def _answer(pipe):
+    try:
+        return pipe.recv()
+    except EOFError:
+        return "a rank crashed"
+
+
 class Ranks:
     def __init__(self, size, folders):
         self.size, self._folders, self._workers = size, folders, []
@@ -56,7 +63,7 @@ class Ranks:
         waiting = [pipe for _, pipe in self._workers]
         while waiting:
             ready = wait(waiting, 300)
-            if fault := ready[0].recv() if ready else "the ranks hang":
+            if fault := _answer(ready[0]) if ready else "the ranks hang":
                 self.stop()
                 pytest.fail(fault, pytrace=False)
             waiting.remove(ready[0])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import DEVICE
 from models import EVERYTHING, loaded, same, tiny, trainer
 
 import rooftile
@@ -16,7 +17,7 @@ TRAINED = {part: 4 * count for part, count in EVERYTHING.items()}
 
 def trained(run):
     loss = run.train().training_loss
-    return run.model.state_dict() | {"loss": torch.tensor(loss)}
+    return run.model.state_dict() | {"loss": torch.tensor(loss, device=DEVICE)}
 
 
 @pytest.mark.parametrize("how", ["an instance", "the class", "added", "attached", "model_init"])
