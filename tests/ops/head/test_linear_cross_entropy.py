@@ -3,6 +3,7 @@
 import itertools
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import specs
@@ -24,7 +25,7 @@ from harness import (
 import rooftile
 from rooftile.bench.timing import peak_memory
 from rooftile.ops.cross_entropy import reference
-from rooftile.ops.head import chunks
+from rooftile.ops.head import autograd, chunks, projection
 
 pytestmark = pytest.mark.usefixtures("backend")
 fused = rooftile.linear_cross_entropy
@@ -64,6 +65,27 @@ def test_a_small_head_does_not_wait_for_the_gpu(dtype, kernels):
         fused(**inputs | {"input": inputs["input"].requires_grad_()}).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "workspace", "whole"),
+    [
+        (torch.float32, None, True),
+        (torch.bfloat16, None, True),
+        (torch.float16, None, False),
+        (torch.float32, 9999, False),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.thin
+def test_a_small_head_runs_whole_if_it_fits(dtype, workspace, whole, reduction, monkeypatch):
+    monkeypatch.setattr(projection, "is_small", lambda layer: True)
+    monkeypatch.setattr(autograd, "apply", engine := Mock(wraps=autograd.apply))
+    inputs = specs.head((21,), 320, dtype, bias=True)
+    inputs["input"][inputs["target"] == -100] = math.nan
+    check_head(inputs, (), workspace, reduction=reduction, z_loss=0.01)
+    assert engine.called != whole
 
 
 def test_stats_over_chunks():

@@ -3,15 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy import op
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
 from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import Extras, Options
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
+from rooftile.ops.head.projection import is_quicker_whole
 
 
 def linear_cross_entropy(
@@ -62,4 +65,10 @@ def linear_cross_entropy(
     # The call decides, so that forward, backward and no_grad agree on the logits' rounding.
     unrounded = not (reduced.z_loss or label_smoothing or return_stats or shard.group)
     loss = CrossEntropy(backend, targets, Extras(False, bool(return_stats)), reduced, False, unrounded)
-    return shard.results(result(loss, target.shape, head.apply(loss, layer, settings)))
+    if not shard.group and is_quicker_whole(layer, settings):
+        # Zero times NaN is NaN, so an ignored row must not reach the matmuls as it is.
+        rows = layer.input.where((targets.labels != ignore_index)[:, None], 0)
+        outputs = op.apply(loss, F.linear(rows, layer.weight, layer.bias), False, shard)
+    else:
+        outputs = head.apply(loss, layer, settings)
+    return shard.results(result(loss, target.shape, outputs))

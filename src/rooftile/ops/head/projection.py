@@ -25,6 +25,21 @@ SMALL_WORK = 2**36
 LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
+def is_small(layer: Layer) -> bool:
+    """Whether the host sets the pace, so that a wait or a further launch costs more than it can save."""
+    return not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
+
+
+def is_quicker_whole(layer: Layer, settings: Settings) -> bool:
+    """Whether a plain linear layer should take the engine's place, and hold all its logits and their gradient."""
+    # In fp16 the engine keeps gradients from underflowing. A compiled graph must serve every count of tokens.
+    if torch.compiler.is_compiling() or settings.dtype == torch.float16 or layer.expansion is not None:
+        return False
+    (tokens, _), classes = layer.input.shape, layer.weight.shape[0]
+    fits = 2 * tokens * classes * settings.dtype.itemsize <= (settings.max_workspace_bytes or chunks.FROZEN_BYTES)
+    return fits and classes % _CLASS_ALIGN == 0 and is_small(layer)
+
+
 class Projection:
     """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
 
@@ -42,8 +57,7 @@ class Projection:
         lengths = [form.kept.shape[1]] * len(form.kept)
         # Ranks with uneven shards must not differ in the tokens that they visit.
         alone = form.coupling != "batch" and not form.lockstep
-        #: Whether the host sets the pace, so that a wait or a further launch costs more than it can save.
-        self.is_small = alone and not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
+        self.is_small = alone and is_small(layer)
         if settings.skip_ignored and not self.is_small and not is_capturing(layer.input.device):
             lengths, self.mask = form.kept.sum(1).tolist(), None
         self.tokens = sum(lengths)
