@@ -72,6 +72,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+def pytest_runtest_logfinish():
+    # Workers share the card, and each would otherwise keep what its largest test took.
+    if DEVICE.type != "cpu" and torch.accelerator.memory_reserved() > 2**29:
+        gc.collect()
+        torch.accelerator.empty_cache()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
