@@ -9,7 +9,10 @@ Role = Literal["input", "weight", "gradient"]
 
 
 class Operand(NamedTuple):
-    """A matrix as a recipe multiplies it: `data` times its scale or its rows' scales, perhaps padded with zeros."""
+    """A matrix as a recipe multiplies it: `data` times its scale or its rows' scales, perhaps padded with zeros.
+
+    A weight that FP8 has yet to cast has its amax as its `scale`, or None.
+    """
 
     data: Tensor | None
     scale: Tensor | None = None
