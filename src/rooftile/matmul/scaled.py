@@ -15,11 +15,12 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
     """a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
     (left, left_scale), (right, right_scale), (rows, cols, dtype, forward) = a, b, product
     assert left is not None and right is not None and left_scale is not None and right_scale is not None
+    left = left if left.shape[0] == rows else left[:rows]
     if by_row := left_scale.dim() > 0:
         left_scale, right_scale = left_scale[:rows, None], right_scale[None]
     if dtype == torch.float64 or not (left.numel() and right.numel()) or (by_row and left.is_cpu):
         # `_scaled_mm` takes none of these. Autocast leaves fp64 alone.
-        exact = (left[:rows].double() @ right[:cols].double().T) * left_scale
+        exact = (left.double() @ right[:cols].double().T) * left_scale
         exact = exact * (right_scale[:, :cols] if by_row else right_scale)
         return cast(exact if bias is None else exact + bias, dtype)
     # The CPU's version would round its operands to a 16-bit result's dtype. The rows' version writes only bf16.
@@ -28,9 +29,7 @@ def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = Non
         # It adds a bias only to a 16-bit result.
         inside, bias = F.pad(bias.to(out_dtype), (0, right.shape[0] - cols)).contiguous(), None
     # As is usual, only forward lets the matrix units keep their narrow sums.
-    out = torch._scaled_mm(
-        left[:rows], right.T, left_scale, right_scale, inside, out_dtype=out_dtype, use_fast_accum=forward
-    )
+    out = torch._scaled_mm(left, right.T, left_scale, right_scale, inside, out_dtype=out_dtype, use_fast_accum=forward)
     if bias is not None:
         out = out[:, :cols] + bias
     elif cols < right.shape[0]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from math import gcd
+from operator import attrgetter, itemgetter
 from types import NoneType
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,9 @@ from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan
 
 T = TypeVar("T")
+_Picker = Callable[[list[Any]], tuple[Any, ...]]
+_Repeater = Callable[[int, tuple[Any, ...]], None]
+_dtype_of = attrgetter("dtype")
 _SCALARS = {NoneType, bool, int, float, str, torch.dtype}
 # Compilers specialise a kernel on whether 16 divides an address or a size. This leaves room for more.
 _ALIGNMENT = 128
@@ -71,60 +75,71 @@ class Launcher(Generic[T]):
         if form is None:
             self._dispatch(kernel, plan, values, asserts)
             return
-        signature, operands = [form, self, plan.warps, plan.stages, plan.registers, asserts], values.copy()
-        for position in form.tensors:
-            x = values[position]
-            operands[position] = address = x.data_ptr()
-            signature += x.dtype, address % _ALIGNMENT
-        for position in form.sizes:
-            # Triton tells apart 1, the multiples of 16 and what exceeds 32 bits. So a new length is seldom new here.
-            size = values[position]
-            signature.append(2 * gcd(size, _ALIGNMENT) if 1 < size < 2**31 else size)
-        known = _known_launch(*signature, *map(values.__getitem__, form.constants))
+        # Small models wait for these lines, so their loops are left to `map` and `itemgetter`.
+        tensors = form.tensors(values)
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        offsets = () if gcd(_ALIGNMENT, *addresses) == _ALIGNMENT else tuple([x % _ALIGNMENT for x in addresses])
+        signature = *map(_dtype_of, tensors), offsets, *map(_size_class, form.sizes(values)), form.constants(values)
+        known = _known_launch(form, self, plan.warps, plan.stages, plan.registers, asserts, signature)
         if known:
-            known[0](plan.programs, operands)
+            known[0](plan.programs, form.operands(values + addresses))
         elif compiled := self._dispatch(kernel, plan, values, asserts):
             known.append(_repeater(compiled, self.device))
 
 
 @dataclass(frozen=True, eq=False)
 class _Form:
-    """The positions of the arguments that a kernel is compiled for: by alignment, by divisibility, and by value."""
+    """It picks the arguments that a kernel is compiled for: by alignment, by divisibility, and by value."""
 
-    tensors: list[int]
-    sizes: list[int]
-    constants: list[int]
+    tensors: _Picker
+    sizes: _Picker
+    constants: _Picker
+    #: Of the arguments and then the tensors' addresses, it picks the arguments with an address for each tensor.
+    operands: _Picker
 
 
 @cache
 def _form_of(function: Any, *kinds: type) -> _Form | None:
     """None if an argument has addresses inside it, as a tensor descriptor or a tuple has."""
-    form = _Form([], [], [])
+    tensors: list[int] = []
+    sizes, constants, operands = [], [], list(range(len(kinds)))
     for position, (name, kind) in enumerate(zip(inspect.signature(function).parameters, kinds, strict=True)):
         if issubclass(kind, Tensor):
-            form.tensors.append(position)
+            operands[position] = len(kinds) + len(tensors)
+            tensors.append(position)
         elif kind not in _SCALARS:
             return None
         elif name.isupper() or kind not in (int, float, NoneType):
-            form.constants.append(position)
+            constants.append(position)
         elif kind is int:
-            form.sizes.append(position)
-    return form
+            sizes.append(position)
+    return _Form(*map(_picker, (tensors, sizes, constants, operands)))
+
+
+def _picker(positions: list[int]) -> _Picker:
+    """`itemgetter` alone gives a tuple only of two or more."""
+    return itemgetter(*positions) if len(positions) > 1 else lambda values: tuple([values[i] for i in positions])
 
 
 @lru_cache(4096)
-def _known_launch(*signature: Any) -> list[Callable[[int, list[Any]], None]]:
+def _size_class(size: int) -> int:
+    """Triton tells apart 1, the multiples of 16 and what exceeds 32 bits. So a new length is seldom of a new class."""
+    return 2 * gcd(size, _ALIGNMENT) if 1 < size < 2**31 else size
+
+
+@lru_cache(4096)
+def _known_launch(*signature: Any) -> list[_Repeater]:
     """Room for what repeats such a launch. It is empty the first time."""
     return []
 
 
-def _repeater(compiled: Any, device: torch.device) -> Callable[[int, list[Any]], None]:
+def _repeater(compiled: Any, device: torch.device) -> _Repeater:
     """The last step of Triton's launch alone, with no hooks, as PyTorch's compiler calls it."""
     from triton.runtime import driver
 
     run, stream, index = compiled.run, driver.active.get_current_stream, device.index
 
-    def repeat(programs: int, operands: list[Any]) -> None:
+    def repeat(programs: int, operands: tuple[Any, ...]) -> None:
         # Holding `compiled` keeps its function loaded.
         run(programs, 1, 1, stream(index), compiled.function, compiled.packed_metadata, None, None, None, *operands)
 

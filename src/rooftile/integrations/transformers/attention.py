@@ -120,9 +120,10 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     patch, packing = forwards.find(module, AttentionPatch), attention_mask.packing if attention_mask.packed else None
     assert patch is not None
     implementation = getattr(module.config.own, _compat.IMPLEMENTATION)
-    obstacle = patch.why_not(implementation, (q, k, v), options)
     # On a GPU, PyTorch has no fused kernel for grouped heads in fp32, and would hold all the scores.
-    if attention_mask.plain and (obstacle or q.is_cpu or q.itemsize == 2):
+    sdpa_serves = attention_mask.plain and (q.is_cpu or q.itemsize == 2)
+    obstacle = None if sdpa_serves else patch.why_not(implementation, (q, k, v), options)
+    if sdpa_serves or (attention_mask.plain and obstacle):
         with nullcontext() if options.get("dropout") else replay.attention_kept():
             return _interface()["sdpa"](module, q, k, v, None, **options)
     if obstacle is not None:

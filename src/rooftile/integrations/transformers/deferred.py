@@ -26,6 +26,8 @@ class Deferred:
 
 
 def computed(tree: Any) -> Any:
+    if isinstance(tree, Deferred):
+        return tree.compute()
     return _compat.tree_map_only(Deferred, lambda x: x.compute(), tree)
 
 

@@ -16,11 +16,11 @@ MAX_CHANNELS = 512
 
 
 def normed_rope(heads: NormedHeads, cos: Tensor, sin: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    """`rope` of `rms_norm`, on checked arguments. The tables have a column for each pair of a whole head's channels."""
+    """`rope` of `rms_norm`, on checked arguments. The tables are `reference.by_pair`'s, for whole heads."""
     backend = dispatch.select("rope", *heads, cos, sin)
     if backend == "torch":
         return reference.normed_rope(*heads, cos, sin, **norm._asdict())
-    rotation = Rotation(cos.detach(), sin.detach(), interleaved=False)
+    rotation = Rotation(cos, sin, interleaved=False)
     results: tuple[Tensor, Tensor] = _NormedRoPE.apply(*heads, rotation, norm, backend)
     return results
 

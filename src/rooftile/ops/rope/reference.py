@@ -27,9 +27,10 @@ def rope(
 
 def by_pair(table: Tensor, interleaved: bool, half_tables: bool) -> Tensor:
     """A view with one column for each pair of channels, and no gradient."""
+    table = table.detach() if table.requires_grad else table
     if half_tables:
-        return table.detach()
-    return table.detach()[..., ::2] if interleaved else table.detach()[..., : table.shape[-1] // 2]
+        return table
+    return table[..., ::2] if interleaved else table[..., : table.shape[-1] // 2]
 
 
 def normed_rope(
