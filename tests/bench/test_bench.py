@@ -1,5 +1,6 @@
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -73,8 +74,9 @@ def test_an_op_with_no_gradient(tmp_path, capsys):
 
 
 def test_floors():
-    row = measure.measure(CASE, "torch-eager", DEVICE, CEILINGS, 0.001)
-    assert (row.forward.floor_ms, row.forward_backward.floor_ms) == pytest.approx((960e-6, 2880e-6))
+    for variant, passes in ("plain", 2), ("per-token", 3):
+        row = measure.measure(replace(CASE, variant=variant), "torch-eager", DEVICE, CEILINGS, 0.001)
+        assert (row.forward.floor_ms, row.forward_backward.floor_ms) == pytest.approx((960e-6, passes * 960e-6))
     for variant, matmuls in {"plain": 3, "frozen": 2, "half-ignored": 1.5}.items():
         case = Case("linear_cross_entropy", (6, 16, 40), variant, "float32")
         row = measure.measure(case, "torch-eager", DEVICE, CEILINGS, 0.001)

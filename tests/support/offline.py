@@ -88,6 +88,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
+    differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
     x = randn(*rows, width, dtype=dtype)
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
@@ -103,7 +104,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
 
 def with_every_option(width, dtype):
     options = {"label_smoothing": 0.1, "softcap": 30.0, "logit_scale": 0.5, "z_loss": 1e-4, "return_stats": True}
-    differentiate(partial(rooftile.cross_entropy, weight=randn(width), **options), specs.logits((4,), width, dtype))
+    for consume in False, True:
+        loss = partial(rooftile.cross_entropy, weight=randn(width), consume_input=consume, **options)
+        differentiate(loss, specs.logits((4,), width, dtype))
     for beta in 0.3, 0.8:
         capped = {"student_softcap": 30.0, "teacher_softcap": 30.0, "labels": specs.labels((4,), width)}
         differentiate(partial(rooftile.divergence, beta=beta, **capped), specs.two_logits((4,), width, dtype))

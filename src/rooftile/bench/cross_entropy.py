@@ -64,10 +64,11 @@ def _logits(case: Case, device: torch.device) -> Inputs:
 
 
 def _logits_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Forward reads the kept rows. Backward reads them again and writes every row."""
+    """Forward reads the kept rows. Backward writes every row, and must read them again only for a per-token loss."""
     logits = inputs["input"]
     read = _kept(inputs) * logits.shape[-1] * logits.itemsize
-    return read / ceilings.bytes_per_s, (2 * read + logits.nbytes) / ceilings.bytes_per_s
+    reads = 2 if case.variant == "per-token" else 1
+    return read / ceilings.bytes_per_s, (reads * read + logits.nbytes) / ceilings.bytes_per_s
 
 
 def _liger_loss(language: str, case: Case) -> Function:
@@ -170,7 +171,7 @@ WORKLOADS = {
         floors=_logits_floors,
         reference=partial(_reference, reference.cross_entropy),
         ours=lambda case: partial(cross_entropy, **_options(case)),
-        modes={"overwrite": {"overwrite_input": True}},
+        modes={"overwrite": {"overwrite_input": True}, "consume": {"consume_input": True}},
         eager=_eager,
         peers={
             "liger-triton": partial(_liger_loss, "triton"),

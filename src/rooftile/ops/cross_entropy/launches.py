@@ -30,9 +30,13 @@ def backward(
 
 
 def _inputs(logits: Tensor, targets: Targets) -> tuple[object, ...]:
-    """Both kernels' first arguments. An option that is off goes as None, which compiles its code away."""
+    return logits, *layout.rows_of(logits), *scoring(logits, targets)
+
+
+def scoring(logits: Tensor, targets: Targets) -> tuple[object, ...]:
+    """The arguments that all kernels take. An option that is off goes as None, which compiles its code away."""
     labels, weight, options = targets
     mean_weight = weight.mean() if weight is not None and options.label_smoothing else None
     logit_scale = None if options.logit_scale == 1 else options.logit_scale
     scalars = options.ignore_index, options.label_smoothing or None, logit_scale, options.softcap
-    return logits, *layout.rows_of(logits), labels.shape[0], logits.shape[-1], labels, weight, mean_weight, *scalars
+    return labels.shape[0], logits.shape[-1], labels, weight, mean_weight, *scalars

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
-from rooftile.ops.cross_entropy import sharded
+from rooftile.ops.cross_entropy import consuming, sharded
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
 from rooftile.ops.cross_entropy.loss import CrossEntropy, write_gradient
 from rooftile.ops.cross_entropy.rows import Extras, Options, Rows, Slopes, Targets, allocate_rows
@@ -30,6 +30,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     normalizer: float | Tensor | None = None,
     overwrite_input: bool = False,
+    consume_input: bool = False,
     return_stats: bool = False,
     process_group: Any = None,
     vocab_start: int | None = None,
@@ -48,6 +49,7 @@ def cross_entropy(
         z_loss: Adds this times each row's squared logsumexp.
         normalizer: Replaces the mean's divisor, as Hugging Face's `num_items_in_batch` does.
         overwrite_input: Lets backward write the gradient over the logits, which must be contiguous.
+        consume_input: Lets forward do so already, which saves a pass. The logits must not be read after the call.
         return_stats: Returns a `CrossEntropyResult` in place of the loss alone.
         process_group: Its ranks each hold some of the classes, and of their weights. Labels count all of them.
         vocab_start: This rank's first class. By default, its rank times its count of classes.
@@ -60,17 +62,21 @@ def cross_entropy(
     targets = checked_targets(logits, logits.shape[-1], target, weight, options, shard)
     reduced = checked_reduction(logits, targets, reduction, z_loss, normalizer)
     loss = CrossEntropy(dispatch.select("cross_entropy", logits), targets, Extras(False, bool(return_stats)), reduced)
-    return shard.results(result(loss, target.shape, apply(loss, logits, overwrite_input, shard)))
+    return shard.results(result(loss, target.shape, apply(loss, logits, overwrite_input, shard, consume_input)))
 
 
-def apply(loss: CrossEntropy, logits: Tensor, overwrite_input: bool, shard: vocabulary.Shard) -> tuple[Any, ...]:
+def apply(
+    loss: CrossEntropy, logits: Tensor, overwrite_input: bool, shard: vocabulary.Shard, consume_input: bool = False
+) -> Any:
     """`loss.outputs`, differentiable by the logits."""
-    if overwrite_input and not logits.is_contiguous():
-        raise ValueError(f"overwrite_input needs dense (contiguous) logits, got strides {logits.stride()}")
+    if (overwrite_input or consume_input) and not logits.is_contiguous():
+        name = "consume_input" if consume_input else "overwrite_input"
+        raise ValueError(f"{name} needs dense (contiguous) logits, got strides {logits.stride()}")
     # A DTensor's version counter misses a write to its local tensor.
-    overwrite = overwrite_input and shard.mesh is None and library.may_overwrite_saved()
-    outputs: tuple[Any, ...] = _CrossEntropy.apply(logits, loss, overwrite)
-    return outputs
+    overwrite = (overwrite_input or consume_input) and shard.mesh is None and library.may_overwrite_saved()
+    if overwrite and consume_input and consuming.serves(loss, logits):
+        return consuming.Consuming.apply(logits, loss)
+    return _CrossEntropy.apply(logits, loss, overwrite)
 
 
 class _CrossEntropy(torch.autograd.Function):

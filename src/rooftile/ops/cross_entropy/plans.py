@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import Plan, Tile, Tuning, ascend_tile, next_power_of_2, per_row
 
 
 class MatmulTile(NamedTuple):
@@ -24,13 +25,25 @@ class Tiles(NamedTuple):
     stream: Tile = Tile()
     #: Set where a head's matmul, with the exponential inside it, keeps up with the vendor's.
     matmul: MatmulTile | None = None
+    #: What a core holds when it does both passes at once, and its share of the cache, if that is known.
+    consuming: Tile = Tile()
+    cached_bytes: int = 0
 
 
-_NVIDIA = Tiles(Tile(4096, 8), Tile(4096, 4))
+_NVIDIA = Tiles(Tile(4096, 8), Tile(4096, 4), consuming=Tile(32768, 32), cached_bytes=2**18)
 # Blackwell's matrix units differ, so there cuBLAS keeps every matmul.
 _HOPPER = _NVIDIA._replace(matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
+_ASCEND = Tiles(ascend_tile(12), ascend_tile(12), consuming=ascend_tile(24))
 
 TUNING = Tuning(
-    {"generic": Tiles(), "sm80": _NVIDIA, "sm90": _HOPPER, "ascend-910b": Tiles(ascend_tile(12), ascend_tile(12))},
-    cutile={"sm90": _NVIDIA},
+    {"generic": Tiles(), "sm80": _NVIDIA, "sm90": _HOPPER, "ascend-910b": _ASCEND}, cutile={"sm90": _NVIDIA}
 )
+
+
+def consuming(profile: Profile, tiles: Tiles, rows: int, width: int, itemsize: int) -> Plan:
+    """A core takes only as many rows at once as its share of the cache holds. They divide its tile."""
+    if not tiles.cached_bytes:
+        return per_row(profile, tiles.consuming, rows, width)
+    block, warps = tiles.consuming
+    per_core = min(warps, max(1, tiles.cached_bytes // next_power_of_2(width * itemsize)))
+    return Plan(min(rows, per_core * profile.cores, profile.max_programs), block // per_core, warps // per_core)

@@ -26,7 +26,7 @@ Way = Literal["formed", "held", "recomputed"]
 
 _OPERANDS = len(Layer._fields)
 _PASSES: dict[type, Callable[..., tuple[Any, LayerGradients]]] = {}
-_scale = dispatch.HEAD.filler(launches.scale, launches.scale_in_pytorch)
+scale_in_place = dispatch.HEAD.filler(launches.scale, launches.scale_in_pytorch)
 
 
 def chunk_loss(name: str) -> Callable[[L], L]:
@@ -135,5 +135,5 @@ def _scaled(formed: LayerGradients, factor: Tensor, call: _Call) -> library.Grad
         if factor.dim():
             gradient.mul_(factor)
         else:
-            _scale(call.settings.backend, gradient, factor)
+            scale_in_place(call.settings.backend, gradient, factor)
     return formed

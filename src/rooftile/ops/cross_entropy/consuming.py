@@ -1,0 +1,64 @@
+"""A reduced loss whose forward writes the gradient over the logits, for an upstream gradient of 1.
+
+Each row then crosses the memory bus twice, and not three times. Backward rescales, unless its upstream is 1.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy import launches, plans
+from rooftile.ops.cross_entropy.loss import CrossEntropy
+from rooftile.ops.cross_entropy.rows import Rows, Slopes, Targets, allocate_rows, check_labels
+from rooftile.ops.head.autograd import scale_in_place
+from rooftile.ops.head.protocol import Upstream
+from rooftile.runtime import layout, library, operators
+from rooftile.runtime.launch import Launcher
+
+
+def serves(loss: CrossEntropy, logits: Tensor) -> bool:
+    # In fp16 the gradient would underflow, since the loss scale comes only in backward.
+    if loss.backend == "torch" or logits.dtype == torch.float16 or not library.needs_gradients(logits)[0]:
+        return False
+    whole = loss.reduction.kind != "none" and not loss.targets.options.group
+    return whole and operators.may_skip_dispatcher((logits, loss))
+
+
+class Consuming(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, loss: CrossEntropy) -> tuple[Tensor | None, ...]:
+        rows = allocate_rows(logits, len(loss.targets.labels), loss.extras)
+        _fill(
+            "triton", (rows, logits), logits, loss.targets, loss.slopes(Upstream(rows.losses.new_ones(()), None), None)
+        )
+        torch.autograd.graph.increment_version(logits)
+        ctx.save_for_backward(logits)
+        ctx.backend = loss.backend
+        return library.differentiable_first(ctx, 1, loss.outputs(rows))
+
+    @staticmethod
+    @library.first_order
+    def backward(ctx: Any, saved: tuple[Tensor, ...], d_loss: Tensor | None, *_: None) -> library.Gradients:
+        if d_loss is None:
+            return None, None
+        gradient = saved[0].detach()
+        scale_in_place(ctx.backend, gradient, d_loss)
+        torch.autograd.graph.increment_version(gradient)
+        return gradient, None
+
+
+def _launch(
+    launcher: Launcher[plans.Tiles], out: tuple[Rows, Tensor], logits: Tensor, targets: Targets, slopes: Slopes
+) -> None:
+    kernels, (rows, gradient) = import_module("rooftile.ops.cross_entropy.triton_consuming"), out
+    count, width, asserts = len(targets.labels), logits.shape[-1], launcher.profile.asserts
+    check_labels(targets, width, asserts)
+    plan = plans.consuming(launcher.profile, launcher.tiles, count, width, logits.itemsize)
+    args = logits, *launches.scoring(logits, targets), rows.losses, rows.stats, rows.predictions, *slopes[:2], gradient
+    launcher.launch(kernels._consume, plan, *args, RAGGED=layout.is_ragged(logits), asserts=asserts)
+
+
+_fill = dispatch.CROSS_ENTROPY.filler(_launch)

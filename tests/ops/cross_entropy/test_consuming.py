@@ -1,0 +1,118 @@
+"""`consume_input`, with which forward writes the gradient over the logits."""
+
+from functools import partial
+
+import pytest
+import specs
+import torch
+from harness import check, close, differentiate, equal, kernels_only, randn, tensor
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rooftile
+from rooftile.ops.cross_entropy import reference
+
+pytestmark = pytest.mark.usefixtures("backend")
+loss = partial(rooftile.cross_entropy, consume_input=True)
+EVERY_OPTION = {"label_smoothing": 0.1, "logit_scale": 1.3, "softcap": 5, "z_loss": 0.01, "normalizer": 7}
+
+
+def check_on_a_copy(inputs, **options):
+    check(
+        lambda input, target: loss(input.clone(), target, **options),
+        partial(reference.cross_entropy, **options),
+        inputs,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"reduction": "sum"}, {"reduction": "none"}, EVERY_OPTION], ids=str)
+@pytest.mark.parametrize("classes", [320, 4099])
+@pytest.mark.thin
+def test_against_the_reference(dtype, options, classes):
+    weight = randn(classes).abs() if options is EVERY_OPTION else None
+    check_on_a_copy(specs.logits((3, 7), classes, dtype), weight=weight, **options)
+
+
+@kernels_only
+@given(rows=st.lists(st.integers(0, 4), max_size=2), classes=st.integers(2, 5000))
+@pytest.mark.thin
+def test_any_shape(rows, classes):
+    check_on_a_copy(specs.logits(tuple(rows), classes, torch.float32))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("classes", [50257, 128256])
+def test_a_vocabulary(classes):
+    check_on_a_copy(specs.logits((300,), classes, torch.bfloat16))
+
+
+@kernels_only
+def test_forward_leaves_the_gradient_in_their_place(launches):
+    inputs = specs.logits((5,), 333, torch.float32)
+    expected, _ = differentiate(reference.cross_entropy, inputs, [tensor(1.0)])
+    x = inputs["input"].requires_grad_()
+    value = loss(x, inputs["target"])
+    close(x, expected["d input"], abs=1e-8)
+    assert torch.autograd.grad(value, x)[0].data_ptr() == x.data_ptr()
+    assert [name for name, *_ in launches] == ["_consume", "_scale"]
+
+
+def test_statistics_are_of_the_logits_as_they_came():
+    inputs = specs.logits((9,), 333, torch.float32)
+    expected = rooftile.cross_entropy(**inputs, z_loss=0.1, return_stats=True)
+    found = loss(inputs["input"].requires_grad_(), inputs["target"], z_loss=0.1, return_stats=True)
+    torch.testing.assert_close(vars(found), vars(expected))
+
+
+def test_an_ignored_row_may_hold_anything():
+    x = tensor([[float("nan"), float("inf")], [0.0, 0.0]], grad=True)
+    loss(x.clone(), tensor([-100, 1])).backward()
+    close(x.grad, [[0, 0], [0.5, -0.5]])
+
+
+def test_fp16_waits_for_the_loss_scale():
+    x = torch.zeros_like(randn(1, 4096, dtype=torch.float16), requires_grad=True)
+    (loss(x.clone(), tensor([0]), normalizer=2**16) * 2**16).backward()
+    close(x.grad[0, 1:], 1 / 4096)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_with_no_gradient_to_write_the_logits_stay(needs_gradient):
+    x = randn(3, 20).requires_grad_(needs_gradient)
+    before = x.detach().clone()
+    with torch.set_grad_enabled(not needs_gradient):
+        loss(x, tensor([0, 1, 2]))
+    equal(x, before)
+
+
+def test_another_op_that_saved_them_raises():
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss(randn(1, 3).requires_grad_().softmax(-1), tensor([0])).backward()
+
+
+def test_second_backward_raises():
+    value = loss(randn(1, 3).requires_grad_() + 1, tensor([0]))
+    value.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        partial(torch.compile, fullgraph=True, backend="aot_eager"),
+        lambda f: partial(torch.utils.checkpoint.checkpoint, f, use_reentrant=False),
+    ],
+    ids=["compile", "checkpoint"],
+)
+@pytest.mark.thin
+def test_preserves_where_versions_are_not_checked(wrap):
+    x, target = tensor([[1.0, 2, 3]], grad=True), tensor([0])
+    wrap(lambda x: rooftile.cross_entropy(x.softmax(-1), target, consume_input=True))(x).backward()
+    close(x.grad, [[-0.0947, -0.0022, 0.0969]], abs=1e-4)
+
+
+def test_needs_dense_logits():
+    with pytest.raises(ValueError, match="consume_input needs dense"):
+        loss(randn(2, 8)[:, :4], tensor([0, 1]))
