@@ -21,6 +21,7 @@ from tuning import forced
 
 import rooftile
 from rooftile.ops.head import projection
+from rooftile.runtime import tape
 from rooftile.runtime.launch import Launcher
 
 if KERNELS == "cutile" and DEVICE.type == "cpu":
@@ -121,7 +122,13 @@ def strategy(request, monkeypatch, profile):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def untaped(monkeypatch):
+    """Every launch goes through `Launcher.launch`."""
+    monkeypatch.setattr(tape, "call", lambda function, launcher, args: function(launcher, *args))
+
+
+@pytest.fixture
+def launches(monkeypatch, untaped):
     """The name, grid and arguments of each launch."""
     seen, launch = [], Launcher.launch
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
+from offline import unset_scaled_mm
 
 import rooftile
 from rooftile.bench.steps.jobs import JOBS, new_batch
@@ -27,7 +28,7 @@ def idle_driver():
     for owner, name, value in (
         (launch.Launcher, "_dispatch", lambda *_: True),
         (launch, "_repeater", lambda *_: lambda *_: None),
-        (torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.new_empty(len(a), b.shape[1], dtype=out_dtype)),
+        (torch, "_scaled_mm", unset_scaled_mm),
         (devices, "_resolve", lambda *_: PROFILES["sm90"]),
         (backends, "is_interpreted", lambda name: True),
     ):

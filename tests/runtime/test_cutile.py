@@ -52,7 +52,7 @@ def chosen(monkeypatch):
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize(("width", "layout"), [(320, "dense"), (777, "padded")])
-def test_each_op_runs_its_cutile_kernels(name, width, layout, chosen, profile, monkeypatch):
+def test_each_op_runs_its_cutile_kernels(name, width, layout, chosen, profile, monkeypatch, untaped):
     if layout != "dense":
         profile("sm90", max_programs=2, **SMALL_TILES)
     ran, launch = set(), Launcher.launch

@@ -51,6 +51,10 @@ class Launch(NamedTuple):
         return dict(zip(self.kernel.arg_names, self.args, strict=True))
 
 
+def unset_scaled_mm(a, b, *_, out_dtype, **__):
+    return a.new_empty(len(a), b.shape[1], dtype=out_dtype)
+
+
 def launches_of(step, language, profile):
     """Nothing runs, so the results are whatever the allocator left."""
     seen = []
@@ -69,9 +73,7 @@ def launches_of(step, language, profile):
         patch.multiple(backends, _chosen=language, is_interpreted=lambda name: True),
         # Neither the matmuls' results nor their speed on a CPU matter here.
         patch.multiple(dense, write=lambda *_: None, add=lambda *_: None),
-        patch.object(
-            torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.new_empty(len(a), b.shape[1], dtype=out_dtype)
-        ),
+        patch.object(torch, "_scaled_mm", unset_scaled_mm),
     ):
         step()
     return seen
@@ -84,8 +86,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         # No head is as wide as a vocabulary.
         differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
     heads = SPECS["rope"].inputs(rows, min(width, 512) // 2 * 2, dtype)
-    weight, cos = randn(heads["q"].shape[3], dtype=dtype).requires_grad_(), heads["cos"].chunk(2, -1)[0]
-    rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], weight, weight), cos, cos, Norm(1e-6, 0.0, "llama"))
+    weights = [randn(heads["q"].shape[3], dtype=dtype).requires_grad_() for _ in "qk"]
+    tables = [heads[name].chunk(2, -1)[0] for name in ("cos", "sin")]
+    rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], *weights), *tables, Norm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
-from rooftile.runtime import operators, records
+from rooftile.runtime import operators, records, tape
 from rooftile.runtime.backends import Backend, Language
 from rooftile.runtime.devices import profile_for
 from rooftile.runtime.launch import Launcher
@@ -37,7 +37,7 @@ class Family(Generic[T]):
         It calls `with_kernels(launcher, outputs, *args)` or `in_pytorch(outputs, *args)`. Those may leave out any last
         arguments that only say what to allocate.
         """
-        count = len(inspect.signature(with_kernels).parameters) - 2
+        count = _own_arguments(with_kernels)
 
         def fill(backend: Backend, outputs: Any, *args: Any) -> None:
             if backend == "torch":
@@ -55,13 +55,24 @@ class Family(Generic[T]):
 
         return fill
 
-    def operator(self, with_kernels: Fill, in_pytorch: Fill | None = None) -> Callable[[F], F]:
-        """Make `allocate(backend, *args)` an operator of its name, whose outputs a `filler` fills."""
-        fill = self.filler(with_kernels, in_pytorch)
+    def operator(self, with_kernels: Fill, in_pytorch: Fill | None = None, *, taped: bool = False) -> Callable[[F], F]:
+        """Make `allocate(backend, *args)` an operator of its name, whose outputs a `filler` fills.
+
+        `taped` saves the host's time, where `with_kernels` does no more than `tape.call` allows.
+        """
+        fill, count = self.filler(with_kernels, in_pytorch), _own_arguments(with_kernels)
 
         def decorate(allocate: F) -> F:
+            def on_triton(launcher: Launcher[T], *args: Any) -> Any:
+                with_kernels(launcher, outputs := allocate("triton", *args), *args[:count])
+                return outputs
+
             @functools.wraps(allocate)
             def run(backend: Backend, *args: Any) -> Any:
+                if taped and backend == "triton":
+                    launcher = self.launcher(backend, args[0].device)
+                    if launcher.profile.direct_launch and not launcher.profile.widen_bf16:
+                        return tape.call(on_triton, launcher, args)
                 outputs = allocate(backend, *args)
                 fill(backend, outputs, *args)
                 return outputs
@@ -74,6 +85,11 @@ class Family(Generic[T]):
 @functools.lru_cache(256)
 def _launcher(family: Family[T], language: Language, device: torch.device, profile: Profile) -> Launcher[T]:
     return Launcher(import_module(family.modules[language]), device, profile, family.tuning.tiles(profile, language))
+
+
+def _own_arguments(with_kernels: Fill) -> int:
+    """Beside the launcher and the outputs."""
+    return len(inspect.signature(with_kernels).parameters) - 2
 
 
 def _widen_bf16(x: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """The one place where a kernel is launched."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from math import gcd
 from operator import attrgetter, itemgetter
 from types import NoneType
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,12 +17,20 @@ from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan
 
 T = TypeVar("T")
-_Picker = Callable[[list[Any]], tuple[Any, ...]]
-_Repeater = Callable[[int, tuple[Any, ...]], None]
+Picker = Callable[[list[Any]], tuple[Any, ...]]
+Repeater = Callable[[int, tuple[Any, ...]], None]
 _dtype_of = attrgetter("dtype")
-_SCALARS = {NoneType, bool, int, float, str, torch.dtype}
+SCALARS = {NoneType, bool, int, float, str, torch.dtype}
 # Compilers specialise a kernel on whether 16 divides an address or a size. This leaves room for more.
-_ALIGNMENT = 128
+ALIGNMENT = 64
+
+
+class Log(NamedTuple):
+    """What a launcher has been asked for."""
+
+    scratch: list[Tensor]
+    #: What repeats each launch, if anything can, with its count of programs and its arguments.
+    launches: list[tuple[Repeater | None, int, list[Any]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +42,19 @@ class Launcher(Generic[T]):
     device: torch.device
     profile: Profile
     tiles: T
+    log: Log | None = None
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Room for what one kernel leaves for the next."""
+        x = torch.empty(shape, dtype=dtype, device=self.device)
+        if self.log is not None:
+            self.log.scratch.append(x)
+        return x
+
+    def zero(self, x: Tensor) -> Tensor:
+        if self.log is not None:
+            self.log.launches.append((None, 0, [x]))
+        return x.zero_()
 
     def launch(self, kernel: Any, plan: Plan, *args: Any, asserts: bool = False, **constants: Any) -> None:
         """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
@@ -43,14 +64,17 @@ class Launcher(Generic[T]):
         if plan.rows:
             constants["ROWS"] = plan.rows
         values = [*args, *map(constants.__getitem__, kernel.arg_names[len(args) :])]
+        repeat = None
         # Both languages launch on the current device, whichever holds the tensors.
         with torch.accelerator.device_index(self.device.index):
             if type(kernel) is cutile.Kernel:
                 kernel.launch(plan, self.device, values)
             elif self.profile.direct_launch:
-                self._launch_directly(kernel, plan, values, asserts)
+                repeat = self._launch_directly(kernel, plan, values, asserts)
             else:
                 self._dispatch(kernel, plan, values, asserts)
+        if self.log is not None:
+            self.log.launches.append((repeat, plan.programs, values))
 
     def _dispatch(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> Any:
         """Triton's own launch. It returns the compiled kernel, or None in the interpreter."""
@@ -69,33 +93,33 @@ class Launcher(Generic[T]):
         values = [getattr(tl, str(x).removeprefix("torch.")) if type(x) is torch.dtype else x for x in values]
         return kernel[(plan.programs,)](*values, **options)
 
-    def _launch_directly(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> None:
+    def _launch_directly(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> Repeater | None:
         """Skip Triton's dispatch where an earlier launch shows which compiled kernel it would pick."""
         form = _form_of(kernel.fn, *map(type, values))
         if form is None:
             self._dispatch(kernel, plan, values, asserts)
-            return
-        # Small models wait for these lines, so their loops are left to `map` and `itemgetter`.
+            return None
         tensors = form.tensors(values)
         addresses = [*map(Tensor.data_ptr, tensors)]
-        offsets = () if gcd(_ALIGNMENT, *addresses) == _ALIGNMENT else tuple([x % _ALIGNMENT for x in addresses])
+        offsets = () if gcd(ALIGNMENT, *addresses) == ALIGNMENT else tuple([x % ALIGNMENT for x in addresses])
         signature = *map(_dtype_of, tensors), offsets, *map(_size_class, form.sizes(values)), form.constants(values)
-        known = _known_launch(form, self, plan.warps, plan.stages, plan.registers, asserts, signature)
+        known = _known_launch(form, self.device, self.profile, plan[2:], asserts, signature)
         if known:
             known[0](plan.programs, form.operands(values + addresses))
         elif compiled := self._dispatch(kernel, plan, values, asserts):
             known.append(_repeater(compiled, self.device))
+        return known[0] if known else None
 
 
 @dataclass(frozen=True, eq=False)
 class _Form:
     """It picks the arguments that a kernel is compiled for: by alignment, by divisibility, and by value."""
 
-    tensors: _Picker
-    sizes: _Picker
-    constants: _Picker
+    tensors: Picker
+    sizes: Picker
+    constants: Picker
     #: Of the arguments and then the tensors' addresses, it picks the arguments with an address for each tensor.
-    operands: _Picker
+    operands: Picker
 
 
 @cache
@@ -107,16 +131,16 @@ def _form_of(function: Any, *kinds: type) -> _Form | None:
         if issubclass(kind, Tensor):
             operands[position] = len(kinds) + len(tensors)
             tensors.append(position)
-        elif kind not in _SCALARS:
+        elif kind not in SCALARS:
             return None
         elif name.isupper() or kind not in (int, float, NoneType):
             constants.append(position)
         elif kind is int:
             sizes.append(position)
-    return _Form(*map(_picker, (tensors, sizes, constants, operands)))
+    return _Form(*map(picker, (tensors, sizes, constants, operands)))
 
 
-def _picker(positions: list[int]) -> _Picker:
+def picker(positions: list[int]) -> Picker:
     """`itemgetter` alone gives a tuple only of two or more."""
     return itemgetter(*positions) if len(positions) > 1 else lambda values: tuple([values[i] for i in positions])
 
@@ -124,16 +148,16 @@ def _picker(positions: list[int]) -> _Picker:
 @lru_cache(4096)
 def _size_class(size: int) -> int:
     """Triton tells apart 1, the multiples of 16 and what exceeds 32 bits. So a new length is seldom of a new class."""
-    return 2 * gcd(size, _ALIGNMENT) if 1 < size < 2**31 else size
+    return 2 * gcd(size, ALIGNMENT) if 1 < size < 2**31 else size
 
 
 @lru_cache(4096)
-def _known_launch(*signature: Any) -> list[_Repeater]:
+def _known_launch(*signature: Any) -> list[Repeater]:
     """Room for what repeats such a launch. It is empty the first time."""
     return []
 
 
-def _repeater(compiled: Any, device: torch.device) -> _Repeater:
+def _repeater(compiled: Any, device: torch.device) -> Repeater:
     """The last step of Triton's launch alone, with no hooks, as PyTorch's compiler calls it."""
     from triton.runtime import driver
 

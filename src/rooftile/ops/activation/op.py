@@ -49,6 +49,6 @@ class _Activation(torch.autograd.Function):
         return _activate(ctx.backend, saved[0], grad, ctx.function), None, None
 
 
-@dispatch.ACTIVATION.operator(launches.activate)
+@dispatch.ACTIVATION.operator(launches.activate, taped=True)
 def _activate(backend: Backend, input: Tensor, grad: Tensor | None, name: Name) -> Tensor:
     return input.new_empty(input.shape)

@@ -145,14 +145,14 @@ class _Attention(torch.autograd.Function):
         return d_q, d_k, d_v, d_sinks, None, None, None
 
 
-@dispatch.ATTENTION.operator(launches.forward)
+@dispatch.ATTENTION.operator(launches.forward, taped=True)
 def _attention_forward(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, reach: Reach, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
     return library.allocate_heads(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
-@dispatch.ATTENTION.operator(launches.backward)
+@dispatch.ATTENTION.operator(launches.backward, taped=True)
 def _attention_backward(
     backend: Backend, grad: Tensor, saved: Saved, reach: Reach, scoring: Scoring, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:

@@ -76,7 +76,7 @@ def amax(launcher: _Launcher, out: Tensor, input: Tensor, atomic: bool) -> None:
 
 
 def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Tensor | None, cast: Cast) -> None:
-    scale, data = out.scale_inv.new_empty(2), out.data
+    scale, data = launcher.scratch((2,)), out.data
     partials = _first_stage(launcher, input, cast.atomic, out.amax) if known_amax is None else known_amax
     find_scale(launcher, out, scale, partials, cast)
     if not input.numel():
@@ -155,7 +155,7 @@ def _first_stage(launcher: _Launcher, x: Tensor, atomic: bool, slot: Tensor) -> 
     grids = [plans.whole_tensor(launcher.profile, launcher.tiles.whole, piece.rows, piece.width) for piece in pieces]
     count = sum([plan.programs for plan in grids])
     atomic = atomic and launcher.profile.atomics and count > 1
-    partials = slot.zero_() if atomic else slot if count == 1 else slot.new_empty(count)
+    partials = launcher.zero(slot) if atomic else slot if count == 1 else launcher.scratch((count,))
     first = 0
     for piece, plan in zip(pieces, grids, strict=True):
         args = *piece, tiling.ceil_div(piece.width, plan.block), partials, first, atomic, piece.vector

@@ -99,12 +99,12 @@ def _format_numbers(device: torch.device) -> tuple[int, ...]:
     return tuple(map(FP8.index, fp8_formats(device)))
 
 
-@dispatch.FP8.operator(launches.amax, in_pytorch.amax)
+@dispatch.FP8.operator(launches.amax, in_pytorch.amax, taped=True)
 def _amax(backend: Backend, input: Tensor, atomic: bool) -> Tensor:
     return input.new_empty((), dtype=torch.float32)
 
 
-@dispatch.FP8.operator(launches.quantize, in_pytorch.quantize)
+@dispatch.FP8.operator(launches.quantize, in_pytorch.quantize, taped=True)
 def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: Cast, needs: list[bool]) -> Quantized:
     return allocate_quantized(input, cast, needs)
 

@@ -70,12 +70,12 @@ class _GLU(torch.autograd.Function):
         return *glu_backward(ctx.backend, gate, up, grad, ctx.activation, needs)[1:], None, None
 
 
-@GLU.operator(launches.forward)
+@GLU.operator(launches.forward, taped=True)
 def glu_forward(backend: Backend, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     return gate.new_empty(gate.shape)
 
 
-@GLU.operator(launches.backward)
+@GLU.operator(launches.backward, taped=True)
 def glu_backward(
     backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, activation: Activation, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

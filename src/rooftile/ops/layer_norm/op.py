@@ -97,7 +97,7 @@ class Norm(torch.autograd.Function):
         return d_input, d_input if shared else d_residual, *others, None, None
 
 
-@dispatch.LAYER_NORM.operator(launches.forward)
+@dispatch.LAYER_NORM.operator(launches.forward, taped=True)
 def _layer_norm_forward(
     backend: Backend, like: Tensor, operands: Operands, options: Options
 ) -> tuple[Tensor, Tensor | None]:
@@ -106,7 +106,7 @@ def _layer_norm_forward(
     return like.new_empty(like.shape, dtype=options.dtype), summed
 
 
-@dispatch.LAYER_NORM.operator(launches.backward)
+@dispatch.LAYER_NORM.operator(launches.backward, taped=True)
 def _layer_norm_backward(
     backend: Backend,
     grad: Tensor,

@@ -127,6 +127,6 @@ class Pass:
         if gradient is None or self._groups * per_group == 1:
             return gradient
         shape = self._groups * per_group, gradient.numel()
-        partials = gradient.new_empty(shape, dtype=torch.float32)
+        partials = self._launcher.scratch(shape)
         self._partials.append((partials, gradient, *shape))
         return partials

@@ -214,7 +214,7 @@ class _PolyNorm(torch.autograd.Function):
         return *_poly_norm_backward(ctx.backend, input, weight, grad, ctx.eps, bias, needs), None, None
 
 
-@NORM.operator(launches.rms_norm_forward)
+@NORM.operator(launches.rms_norm_forward, taped=True)
 def _rms_norm_forward(
     backend: Backend, input: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions
 ) -> tuple[Tensor, Tensor | None]:
@@ -225,7 +225,7 @@ def _rms_norm_forward(
     return input.new_empty(input.shape, dtype=dtype), summed
 
 
-@NORM.operator(launches.rms_norm_backward)
+@NORM.operator(launches.rms_norm_backward, taped=True)
 def _rms_norm_backward(
     backend: Backend,
     x: Tensor,
@@ -239,12 +239,12 @@ def _rms_norm_backward(
     return allocate_if(needs[0], x, dtypes[0]), allocate_if(needs[1], x, dtypes[1]), allocate_if(needs[2], weight)
 
 
-@NORM.operator(launches.dyt_forward)
+@NORM.operator(launches.dyt_forward, taped=True)
 def _dyt_forward(backend: Backend, input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@NORM.operator(launches.dyt_backward)
+@NORM.operator(launches.dyt_backward, taped=True)
 def _dyt_backward(
     backend: Backend, input: Tensor, alpha: Tensor, weight: Tensor, grad: Tensor, bias: Tensor | None, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
@@ -252,12 +252,12 @@ def _dyt_backward(
     return d_input, d_alpha, d_weight, d_bias
 
 
-@NORM.operator(launches.poly_forward)
+@NORM.operator(launches.poly_forward, taped=True)
 def _poly_norm_forward(backend: Backend, input: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@NORM.operator(launches.poly_backward)
+@NORM.operator(launches.poly_backward, taped=True)
 def _poly_norm_backward(
     backend: Backend, input: Tensor, weight: Tensor, grad: Tensor, eps: float, bias: Tensor | None, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

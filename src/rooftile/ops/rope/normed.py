@@ -52,7 +52,7 @@ class _NormedRoPE(torch.autograd.Function):
         return d_q, d_k, d_weights[0].to(heads.q_weight.dtype), d_weights[1].to(heads.k_weight.dtype), None, None, None
 
 
-@dispatch.ROPE.operator(launches.normed_forward)
+@dispatch.ROPE.operator(launches.normed_forward, taped=True)
 def _normed_rope_forward(
     backend: Backend, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
 ) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ def _normed_rope_forward(
     return allocate(heads.q, heads.q_weight), allocate(heads.k, heads.k_weight)
 
 
-@dispatch.ROPE.operator(launches.normed_backward)
+@dispatch.ROPE.operator(launches.normed_backward, taped=True)
 def _normed_rope_backward(
     backend: Backend, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm, trains: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -66,7 +66,7 @@ class _RoPE(torch.autograd.Function):
         return *_rope(ctx.backend, d_q, d_k, back, list(ctx.needs_input_grad[:2])), None, None
 
 
-@dispatch.ROPE.operator(launches.rope)
+@dispatch.ROPE.operator(launches.rope, taped=True)
 def _rope(
     backend: Backend, q: Tensor, k: Tensor, rotation: Rotation, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
