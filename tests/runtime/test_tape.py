@@ -82,7 +82,7 @@ def test_every_op(strategy, played, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", offline.unset_scaled_mm)
     for width in 320, 4099:
         offline.every_op(width, rows=(3, 50))
-    assert {"_cast", "_sum_partials", "_normed_rope", "_key_gradients"} <= set(played)
+    assert {"_cast", "_sum_partials", "_normed_rope", "_layer_forward", "_key_gradients"} <= set(played)
 
 
 def test_options_tell_calls_apart(played):
@@ -96,7 +96,7 @@ def test_one_tensor_as_two_arguments(played):
     x, y = randn(3, 40), randn(3, 40)
     for gate, up in (x, x), (x, y), (x, x):
         rooftile.swiglu(gate, up)
-    assert played == ["_glu"] * 2
+    assert played == ["_glu"] * 3
 
 
 def test_a_call_that_copies_or_zeroes_is_not_taped(played):

@@ -41,11 +41,12 @@ def call(function: Callable[..., Any], launcher: Launcher[Any], args: tuple[Any,
     that makes a copy or a view simply runs each time.
     """
     tensors: list[Tensor] = []
-    known = _known_tape(function, launcher, *_described(args, tensors))
+    facts, identities = _described(args, tensors), [*map(id, tensors)]
+    # A tape that was made with one tensor in two places serves only such calls.
+    known = _known_tape(function, launcher, *facts, *map(identities.index, identities))
     if known and known[0]:
         return known[0].play(tensors, launcher.device)
-    # A tensor that comes twice would not show which of its two places a kernel's argument came from.
-    if known or len(set(map(id, tensors))) < len(tensors):
+    if known:
         return function(launcher, *args)
     outputs = function(replace(launcher, log=(log := Log([], []))), *args)
     known.append(_tape_of(log, tensors, outputs))
@@ -84,7 +85,7 @@ def _tape_of(log: Log, arguments: list[Tensor], outputs: Any) -> _Tape | None:
         picks = []
         for x in values:
             if not isinstance(x, Tensor):
-                picks.append(len(numbers) + len(constants))
+                picks.append(len(arguments) + len(new) + len(constants))
                 constants.append(x)
             elif id(x) in numbers:
                 picks.append(numbers[id(x)])
