@@ -37,7 +37,7 @@ class Log(NamedTuple):
 class Launcher(Generic[T]):
     """One family's kernels in one language, on one device, and the tiles that they are tuned to there."""
 
-    #: A family's `triton` or `cutile` module. The two hold kernels of the same names and parameters.
+    #: A family's `triton` or `cutile` module. Their kernels have the same names, and differ at most in constants.
     kernels: Any
     device: torch.device
     profile: Profile

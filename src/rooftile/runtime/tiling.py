@@ -97,6 +97,12 @@ def per_row(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
     return Plan(min(rows, profile.max_programs), block, max(1, tile.warps * block // tile.block))
 
 
+def live_lanes(profile: Profile, plan: Plan, width: int, vector: int) -> int:
+    """Of a tile of whole rows, if every thread has lanes beyond the width, and else 0. Few values recompile little."""
+    lanes = round_up(width, max(plan.block // 8, plan.warps * profile.warp_size * vector))
+    return lanes if profile.warp_size and lanes < plan.block else 0
+
+
 @lru_cache(1024)
 def tiled(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
     """A program per 2-D tile, for kernels that need no whole row."""

@@ -165,3 +165,11 @@ def softmax_join(
     """Combine the finished states of two parts of a row."""
     higher = tl.maximum(peak, other_peak)
     return higher, total * exp(peak - higher) + other_total * exp(other_peak - higher)
+
+
+@triton.jit
+def bounded(width: tl.tensor, LIVE: tl.constexpr) -> tl.tensor:
+    """The same width, in a form from which the compiler sees `tiling.live_lanes`, and drops the others' work."""
+    if LIVE:
+        width = tl.minimum(width, LIVE)
+    return width

@@ -33,6 +33,14 @@ def test_programs_loop_over_rows_and_blocks(name, rows, width, profile):
     check(SPECS[name].function, SPECS[name].reference, SPECS[name].inputs((rows,), width, torch.float32))
 
 
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "softmax"])
+@pytest.mark.parametrize("width", [2049, 2560, 2561, 3583, 5120, 6144, 6152])
+@pytest.mark.thin
+def test_widths_that_leave_lanes_idle(name, width, profile):
+    profile("sm90")
+    check(SPECS[name].function, SPECS[name].reference, SPECS[name].inputs((3,), width, torch.float32))
+
+
 @pytest.mark.parametrize("tile", ["norm", "norm_backward"])
 @pytest.mark.parametrize("step", [0, 8])
 def test_widths_around_each_switch(tile, step):

@@ -26,9 +26,10 @@ def _layer_forward(
     x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, gate: tl.tensor,
     gate_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, bias: tl.tensor,
     means: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tensor, summed: tl.tensor, sums: tl.tensor,
-    CENTRED: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    CENTRED: tl.constexpr, ROUNDING: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr, LIVE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
+    width = tiles.bounded(width, LIVE)
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         block = tile % blocks
         row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
@@ -60,9 +61,10 @@ def _layer_backward(
     means: tl.tensor, eps: tl.tensor, offset: tl.tensor, d_input: tl.tensor, d_residual: tl.tensor, d_gate: tl.tensor,
     d_weight: tl.tensor, d_bias: tl.tensor, groups: tl.tensor, sums: tl.tensor, CENTRED: tl.constexpr,
     ROUNDING: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    LIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """No norm has both a bias and a gate."""
+    width = tiles.bounded(width, LIVE)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
         w = 1.0

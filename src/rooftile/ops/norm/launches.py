@@ -105,6 +105,7 @@ class Pass:
     def run(self, kernel: Any, row_sums: int, *args: Any, **constants: Any) -> None:
         launcher, plan = self._launcher, self._plan
         args, constants["VEC"] = (*self._operands, self._rows, self._width, self._blocks, *args), self._vec
+        constants["LIVE"] = tiling.live_lanes(launcher.profile, plan, self._width, self._vec)
         if self._groups is not None:
             args, constants["STAGES"] = (*args, self._groups), plan.stages
             # Two steps serve only to suit warps, and Ascend's compiler refuses one and has no room for the other.

@@ -44,6 +44,9 @@ def _load_vector(
 ) -> tl.tensor:
     """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
     row, cols, mask = tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC)
+    if VEC == 1:
+        # This adds zero. It hides the parameter's alignment, so that it is laid out as the unaligned rows are.
+        vector += tl.minimum(width, 0)
     return tiles.load_tile(vector, 0, row, cols, mask, VEC, FILL)
 
 
@@ -65,8 +68,9 @@ def _rms_forward(
     x: tl.tensor, x_stride: tl.tensor, residual: tl.tensor, residual_stride: tl.tensor, rows: tl.tensor,
     width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor, offset: tl.tensor, out: tl.tensor,
     summed: tl.tensor, sums: tl.tensor, ROUNDING: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    LIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
+    width = tiles.bounded(width, LIVE)
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         block = tile % blocks
         row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
@@ -89,8 +93,9 @@ def _rms_backward(
     d_sum_stride: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, weight: tl.tensor, eps: tl.tensor,
     offset: tl.tensor, d_input: tl.tensor, d_residual: tl.tensor, d_weight: tl.tensor, groups: tl.tensor,
     sums: tl.tensor, ROUNDING: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, PHASE: tl.constexpr,
-    VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    VEC: tl.constexpr, LIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
+    width = tiles.bounded(width, LIVE)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks
         w = 1.0 if weight is None else _load_vector(weight, block, width, ROWS if WARPS else 1, BLOCK, VEC) + offset

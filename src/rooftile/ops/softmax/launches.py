@@ -46,7 +46,8 @@ def backward(launcher: Launcher[plans.Tiles], out: Tensor, x: Tensor, grad: Tens
         tile = tiles.softmax if vec == 8 else tiles.unaligned
         if width <= tile.widest:
             plan = tiling.whole_rows(profile, tile, outer, width)
-            launcher.launch(kernels._rows, plan, *operands, out, outer, width, LOG=log, VEC=vec)
+            live = tiling.live_lanes(profile, plan, width, vec)
+            launcher.launch(kernels._rows, plan, *operands, out, outer, width, LOG=log, VEC=vec, LIVE=live)
             return
         plan, span, team = plans.long_rows(profile, tiles, outer, width, element_bytes)
         kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer

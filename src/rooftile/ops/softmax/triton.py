@@ -27,9 +27,11 @@ def _result(x: tl.tensor, g: tl.tensor, peak: tl.tensor, total: tl.tensor, LOG: 
 @triton.jit(do_not_specialize=["x_stride", "grad_stride", "rows", "width"])
 def _rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, rows: tl.tensor,
-    width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, LIVE: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Rows that fit a tile, read once."""
+    width = tiles.bounded(width, LIVE)
     for step in range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
         if grad is None:
