@@ -20,6 +20,7 @@ from sampling import commit, sample
 from tuning import forced
 
 import rooftile
+from rooftile.bench.timing import free_memory
 from rooftile.ops.head import projection
 from rooftile.runtime import tape
 from rooftile.runtime.launch import Launcher
@@ -76,8 +77,7 @@ def pytest_runtest_setup(item):
 def pytest_runtest_logfinish():
     # Workers share the card, and each would otherwise keep what its largest test took.
     if DEVICE.type != "cpu" and torch.accelerator.memory_reserved() > 2**29:
-        gc.collect()
-        torch.accelerator.empty_cache()
+        free_memory(DEVICE)
 
 
 @pytest.fixture(autouse=True)

@@ -30,18 +30,25 @@ def cases(text):
     return [Case(op, shape, name) for shape, name in WORKLOADS[op].cases if variant in (None, name)]
 
 
-@contextmanager
-def op_step(case, function, device, ceilings, seconds):
-    """Forward and backward, and a line of its figures."""
-    inputs, upstream = OP_WORKLOADS[case.op].inputs(case, device), []
+def stepper(function, inputs):
+    """A call of forward and backward, which has run once."""
+    upstream = []
 
     def step():
-        outputs = tree_leaves(function(**inputs))
+        leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
+        outputs = tree_leaves(function(**leaves))
         upstream[:] = upstream or [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
-        if sources := [x for x in inputs.values() if x.requires_grad]:
+        if sources := [x for x in leaves.values() if x.requires_grad]:
             torch.autograd.grad(outputs, sources, upstream)
 
     step()
+    return step
+
+
+@contextmanager
+def op_step(case, function, device, ceilings, seconds):
+    """Forward and backward, and a line of its figures."""
+    step = stepper(function, inputs := OP_WORKLOADS[case.op].inputs(case, device))
     ms, host = timing.median_ms(step, device, seconds)
     ratio = ms / 1e3 / OP_WORKLOADS[case.op].floors(case, inputs, ceilings)[-1]
     yield (

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
+from kernel_times import stepper
 
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.workload import Case
@@ -32,18 +32,8 @@ def cases(ops):
         yield from (Case(op, (n, width)) for width in widths for n in dict.fromkeys([*rows, FULL // width]))
 
 
-def stepper(case, function):
-    inputs = WORKLOADS[case.op].inputs(case, torch.device("cuda"))
-    upstream = []
-
-    def step():
-        leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
-        outputs = tree_leaves(function(**leaves))
-        upstream[:] = upstream or map(torch.randn_like, outputs)
-        torch.autograd.grad(outputs, [x for x in leaves.values() if x.requires_grad], upstream)
-
-    step()
-    return step
+def step_of(case, function):
+    return stepper(function, WORKLOADS[case.op].inputs(case, torch.device("cuda")))
 
 
 def microseconds(step, flush):
@@ -71,12 +61,12 @@ def work(share, providers, compiled, turn):
         known = {"rooftile": workload.ours(case), "eager": eager, "compile": torch.compile(eager, dynamic=False)}
         functions[case] = {name: known[name] for name in providers}
         for function in functions[case].values():
-            stepper(case, function)
+            step_of(case, function)
         torch.cuda.empty_cache()
     compiled.wait()
     with turn:
         flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-        times = {c.title: {n: microseconds(stepper(c, f), flush) for n, f in functions[c].items()} for c in share}
+        times = {c.title: {n: microseconds(step_of(c, f), flush) for n, f in functions[c].items()} for c in share}
         torch.cuda.empty_cache()
     return times
 

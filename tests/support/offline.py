@@ -22,6 +22,7 @@ import rooftile
 from rooftile.blocks.fp8_mlp import Weights, fp8_mlp, serves
 from rooftile.matmul import dense
 from rooftile.ops.fp8.scaling import scaling
+from rooftile.ops.lora.four_bits import dequantize_four_bits
 from rooftile.ops.rope.launches import Norm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, cutile, devices, profiles
@@ -92,6 +93,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     rotated.sum().backward()
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
+    if rooftile.backend_for("lora_linear", DEVICE) != "torch":
+        dequantize_four_bits("triton", *specs.four_bits(3, width, 64, dtype, outer=256))
     x = randn(*rows, width, dtype=dtype)
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)

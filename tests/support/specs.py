@@ -20,6 +20,7 @@ from rooftile.ops.grpo import reference as grpo
 from rooftile.ops.layer_norm import reference as layer_norm
 from rooftile.ops.logprobs import reference as logprobs
 from rooftile.ops.lora import reference as lora
+from rooftile.ops.lora.four_bits import Codebook, Format
 from rooftile.ops.moe import reference as moe
 from rooftile.ops.norm import reference as norm
 from rooftile.ops.rope import reference as rope
@@ -113,6 +114,14 @@ def distributions(rows, classes, dtype):
 
 def labelled_distributions(rows, classes, dtype):
     return distributions(rows, classes, dtype) | {"labels": labels(rows, classes)}
+
+
+def four_bits(rows, groups, group, dtype, outer=0):
+    """The codes and the format of a matrix with so many groups in a row."""
+    count, codes = rows * groups, partial(torch.randint, 256, dtype=torch.uint8, device=DEVICE)
+    elements = Codebook(group, randn(16), codes((count,)) if outer else randn(count))
+    nested = (Codebook(outer, randn(256), randn(-(-count // outer))), randn()) if outer else ()
+    return codes((count * group // 2,)), Format(rows, groups * group, dtype, elements, *nested)
 
 
 def two_logits(rows, classes, dtype):

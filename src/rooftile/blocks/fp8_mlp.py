@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.checkpointing import chunks, replay
 from rooftile.matmul import dense, scaled
 from rooftile.matmul.linear import Linear
-from rooftile.matmul.recipe import Operand
+from rooftile.matmul.recipe import Operand, saved_operands
 from rooftile.ops.fp8.gated import Gating, quantize_gated, quantize_gated_backward
 from rooftile.ops.fp8.linear import refuse_second_order
 from rooftile.ops.fp8.scaling import Scaling
@@ -84,7 +84,7 @@ class _MLP(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> library.Gradients:
         refuse_second_order()
         block, (gate, up, amax, *rest), (tokens, outputs) = ctx.block, ctx.saved_tensors, grad.shape
-        x_t, gate_t, up_t, down_t = [Operand(*rest[i : i + 2]) for i in range(0, 8, 2)]
+        x_t, gate_t, up_t, down_t = saved_operands(rest)
         g, g_t = block.down.upstream(grad)
         d_product = block.down.input_gradient(g, down_t, tokens)
         needs = [False, block.down.weight_dtype is not None]

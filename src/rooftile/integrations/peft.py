@@ -1,6 +1,5 @@
 """Reading PEFT's layers. PEFT keeps owning them, so each call looks at what a layer holds and does at present."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity
 
-from rooftile.integrations import _compat
+from rooftile.integrations import _compat, bitsandbytes
 from rooftile.integrations.transformers import forwards, fp8
 from rooftile.ops.lora.adapter import Adapter
 from rooftile.ops.lora.group import Projection
@@ -99,8 +98,7 @@ def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
         # Sharding may take the state away, and inference on a CPU may reorder the weight.
         state = getattr(layer.weight, "quant_state", None)
         if state is not None and not getattr(state, "packing_format_for_cpu", False):
-            unpack = partial(sys.modules["bitsandbytes.functional"].dequantize_4bit, quant_state=state)
-            return Projection(layer.weight.data, layer.bias, adapter, unpack)
+            return Projection(layer.weight.data, layer.bias, adapter, partial(bitsandbytes.dequantize, state=state))
     return f"its {kind.__name__} is not a plain or a 4-bit Linear"
 
 

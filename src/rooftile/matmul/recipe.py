@@ -1,5 +1,6 @@
 """A recipe says how a linear layer's three matmuls are done."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -9,13 +10,18 @@ Role = Literal["input", "weight", "gradient"]
 
 
 class Operand(NamedTuple):
-    """A matrix as a recipe multiplies it: `data` times its scale or its rows' scales, perhaps padded with zeros.
-
-    A weight that FP8 has yet to cast has its amax as its `scale`, or None.
-    """
+    """A matrix as a recipe multiplies it: `data` times its scale or its rows' scales, perhaps padded with zeros."""
 
     data: Tensor | None
     scale: Tensor | None = None
+    #: Its largest magnitude, if that is known. A weight that backward casts again then need not be searched.
+    amax: Tensor | None = None
+
+
+def saved_operands(tensors: Sequence[Tensor | None]) -> list[Operand]:
+    """Those that a Function has saved one after another."""
+    size = len(Operand._fields)
+    return [Operand(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
 
 
 class Product(NamedTuple):

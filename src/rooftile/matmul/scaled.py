@@ -13,7 +13,7 @@ MULTIPLE = 16
 
 def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
     """a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
-    (left, left_scale), (right, right_scale), (rows, cols, dtype, forward) = a, b, product
+    (left, left_scale, _), (right, right_scale, _), (rows, cols, dtype, forward) = a, b, product
     assert left is not None and right is not None and left_scale is not None and right_scale is not None
     left = left if left.shape[0] == rows else left[:rows]
     if by_row := left_scale.dim() > 0:

@@ -1,6 +1,6 @@
 """Two stages find the amax, and a third pass casts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,9 +52,8 @@ class _Matrix(NamedTuple):
 
 
 def _matrix(x: Tensor) -> _Matrix:
-    x = layout.matrix(x)
-    rows, width = x.shape
-    return _Matrix(x, width if x.is_contiguous() else x.stride(0), rows, width)
+    operands: Any = layout.strided(x)[0]
+    return _Matrix(operands[0], operands[1], x.shape[:-1].numel(), x.shape[-1])
 
 
 def _as_one_row(x: Tensor) -> list[_Matrix]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rooftile.matmul.linear import Linear
-from rooftile.matmul.recipe import Operand
+from rooftile.matmul.recipe import Operand, saved_operands
 from rooftile.ops import dispatch
 from rooftile.ops.fp8.scaling import Fp8Recipe, Scaling, checked, scaling
 from rooftile.runtime import checks, library
@@ -71,8 +71,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> library.Gradients:
         refuse_second_order()
-        linear, saved, (tokens, outputs) = ctx.linear, ctx.saved_tensors, grad.shape
+        linear, (x_t, w_t), (tokens, outputs) = ctx.linear, saved_operands(ctx.saved_tensors), grad.shape
         g, g_t = linear.upstream(grad)
-        d_input = linear.input_gradient(g, Operand(*saved[2:]), tokens)
-        d_weight = linear.weight_gradient(g_t, Operand(*saved[:2]), outputs)
+        d_input = linear.input_gradient(g, w_t, tokens)
+        d_weight = linear.weight_gradient(g_t, x_t, outputs)
         return d_input, d_weight, linear.bias_gradient(grad), None

@@ -58,19 +58,15 @@ class Scaling(NamedTuple):
         cast = self.gradient_cast if role == "gradient" else self.cast
         if not transposed or (self.saves_weight if role == "weight" else not self.dense_weight_gradient):
             return self._quantized(x, cast, plain, transposed)
-        if role == "weight" and plain and not self.by_row:
-            # The uncast weight goes with its amax, which backward then need not find again.
-            out = quantize(self.backend, x, None, cast, [True, False])
-            return Operand(out.data, out.scale_inv), Operand(x.T, out.amax)
-        uncast = Operand((x if role == "weight" else x.bfloat16()).T)
-        return self._quantized(x, cast, True, False)[0] if plain else Operand(None), uncast
+        operand = self._quantized(x, cast, True, False)[0] if plain else Operand(None)
+        return operand, Operand(x.T, amax=operand.amax) if role == "weight" else Operand(x.bfloat16().T)
 
     def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
         assert a.data is not None and b.data is not None
         if a.scale is None:
             return dense.product(a.data, b.data.T, product.dtype)
         if b.data.itemsize > 1:
-            _, b = self._quantized(b.data.T, self.cast, False, True, b.scale)
+            _, b = self._quantized(b.data.T, self.cast, False, True, b.amax)
         return scaled.multiply(a, b, product, bias)
 
     def _quantized(
@@ -80,7 +76,7 @@ class Scaling(NamedTuple):
             rows = quantize_rows(self.backend, x, cast, [plain, transposed])
             return Operand(rows.data, rows.scale_inv), Operand(rows.transposed, rows.transposed_scale_inv)
         out = quantize(self.backend, x, amax, cast, [plain, transposed])
-        return Operand(out.data, out.scale_inv), Operand(out.transposed, out.scale_inv)
+        return Operand(out.data, out.scale_inv, out.amax), Operand(out.transposed, out.scale_inv)
 
 
 def scaling(recipe: Fp8Recipe, backend: Backend, device: torch.device, saves_weight: bool = False) -> Scaling:

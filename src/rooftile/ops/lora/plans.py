@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rooftile.ops.attention import plans as attention
 from rooftile.runtime.profiles import Profile
-from rooftile.runtime.tiling import MIN_ROW, Plan, Tuning, ceil_div, next_power_of_2
+from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ceil_div, next_power_of_2
 
 #: The adapters that one launch takes.
 TOGETHER = 3
@@ -27,6 +27,7 @@ class StreamTile(NamedTuple):
 class Tiles(NamedTuple):
     update: StreamTile
     gradients: StreamTile
+    dequantize: Tile = Tile(4096, 4)
 
 
 TUNING = Tuning(

@@ -1,4 +1,4 @@
-"""The Triton kernels. Each serves up to three adapters on one input, and rounds their matrices as it loads them.
+"""The Triton kernels. The first two serve up to three adapters on one input, and round their matrices as they load.
 
 All tensors are dense. A is (rank, inputs) and B is (outputs, rank). Between them, a token is `reduced` to a few
 columns. That tensor is (adapters, tokens, `WIDEST` rank), in the dtype that the adapters are multiplied in.
@@ -163,3 +163,20 @@ def _lora_gradients(
     _sum_over_tokens(
         first, d_b2, g2, None, reduced + 2 * plane, tokens, outputs2, RANK2, WIDEST, PADDED, False, ROWS, BLOCK
     )
+
+
+@triton.jit(do_not_specialize=["groups"])
+def _dequantize(
+    packed: tl.tensor, table: tl.tensor, scales: tl.tensor, outer_table: tl.tensor, outer_scales: tl.tensor,
+    offset: tl.tensor, out: tl.tensor, groups: tl.tensor, OUTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """A tile's rows are groups of 4-bit codes. `OUTER` groups share an outer scale, if there are any."""
+    for step in range(tl.program_id(0), tl.cdiv(groups, ROWS), tl.num_programs(0)):
+        # Rows past the end repeat the last, so that every code is a real one.
+        group = tl.minimum(tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS), groups - 1)[:, None]
+        scale = tl.load(scales + group)
+        if outer_table is not None:
+            scale = tl.load(outer_table + scale.to(tl.int32)) * tl.load(outer_scales + group // OUTER) + tl.load(offset)
+        pairs = tl.load(packed + group * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]).to(tl.int32)
+        first, second = tl.load(table + (pairs >> 4)) * scale, tl.load(table + (pairs & 15)) * scale
+        tl.store(out + group * BLOCK + tl.arange(0, BLOCK)[None, :], tl.interleave(first, second))
