@@ -7,11 +7,13 @@ from functools import partial
 import offline
 import pytest
 import torch
-from harness import LAYOUTS, differentiate, equal, laid_out, randn
+from harness import LAYOUTS, differentiate, equal, laid_out, poisoned, randn
 from specs import SPECS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rooftile
+from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, devices, launch, records, tape
 from rooftile.runtime.profiles import PROFILES
 
@@ -105,6 +107,14 @@ def test_a_call_that_copies_or_zeroes_is_not_taped(played):
     assert not played
     rooftile.amax(randn(2**16), strategy="two_stage")
     assert played == ["_magnitudes", "_finish"]
+
+
+def test_an_empty_sum_is_zero_each_time(played):
+    weights, (cos, sin) = randn(2, 8).requires_grad_(), randn(2, 1, 0, 4)
+    for _ in range(3):
+        with poisoned():
+            q, k = normed_rope(NormedHeads(*randn(2, 1, 2, 0, 8), *weights), cos, sin, Norm(1e-6, 0.0, "llama"))
+            assert not torch.autograd.grad(q.sum() + k.sum(), weights)[0].any()
 
 
 def test_no_tensor_is_kept_alive(played):

@@ -52,14 +52,15 @@ class Launcher(Generic[T]):
         return x
 
     def zero(self, x: Tensor) -> Tensor:
-        if self.log is not None:
-            self.log.launches.append((None, 0, [x]))
+        """No tape can repeat this."""
+        self._note(None, 0, [x])
         return x.zero_()
 
     def launch(self, kernel: Any, plan: Plan, *args: Any, asserts: bool = False, **constants: Any) -> None:
         """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
         if plan.programs == 0:
-            return
+            # PyTorch may then be left to fill the outputs.
+            return self._note(None, 0, [])
         constants["BLOCK"] = plan.block
         if plan.rows:
             constants["ROWS"] = plan.rows
@@ -73,8 +74,11 @@ class Launcher(Generic[T]):
                 repeat = self._launch_directly(kernel, plan, values, asserts)
             else:
                 self._dispatch(kernel, plan, values, asserts)
+        self._note(repeat, plan.programs, values)
+
+    def _note(self, repeat: Repeater | None, programs: int, values: list[Any]) -> None:
         if self.log is not None:
-            self.log.launches.append((repeat, plan.programs, values))
+            self.log.launches.append((repeat, programs, values))
 
     def _dispatch(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> Any:
         """Triton's own launch. It returns the compiled kernel, or None in the interpreter."""
