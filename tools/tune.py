@@ -6,7 +6,7 @@ python tools/tune.py swiglu 16384x14336 'block=2048; warps=8'
 
 import argparse
 import ast
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
@@ -35,6 +35,14 @@ def tried(op, backend, candidate):
             yield
     finally:
         family._launcher.cache_clear()
+
+
+@contextmanager
+def candidate_of(op, provider):
+    """A provider's name may end in a candidate, as `rooftile-triton@block=2048;warps=8` does. Gives the bare name."""
+    name, _, candidate = provider.partition("@")
+    with tried(op, name.split("-")[1], candidate) if candidate else nullcontext():
+        yield name
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 import torch
+from kernel_times import stepper
+from tune import candidate_of
 
 from rooftile.bench import timing
 from rooftile.bench.providers import WORKLOADS, providers
@@ -47,6 +49,7 @@ class Task(NamedTuple):
     case: Case
     provider: str
     #: "layers" runs the whole benchmark on two layers and a small head. "head" runs the real head on one layer.
+    #: "op" runs a single op once.
     part: str
     liger_slice: int = 0
 
@@ -91,6 +94,8 @@ def tasks(jobs, names, device):
 def bytes_needed(task):
     """A generous guess."""
     shape = task.case.shape
+    if task.part == "op":
+        return GIB + op_bytes(task.case)
     try:
         model = new_model(task.case, torch.device("meta"))
     except Unavailable:
@@ -104,6 +109,13 @@ def bytes_needed(task):
     return GIB + weights + shape.rows * shape.length * per_token + 7 * scores * shape.layers * eager
 
 
+def op_bytes(case):
+    """Its inputs a few times over, and the logits that a peer may make of them."""
+    inputs = WORKLOADS[case.op].inputs(case, torch.device("meta"))
+    logits = 8 * case.shape[0] * case.shape[-1] if case.op.startswith("linear_") else 0
+    return max(4 * GIB, 3 * sum(x.nbytes for x in inputs.values()) + logits)
+
+
 def warm(case, provider, device, task):
     """Runs in a worker. The result's reason is what to print."""
     # What is fastest on a shared card is no guide, so Inductor must not keep its picks among a kernel's variants.
@@ -111,6 +123,10 @@ def warm(case, provider, device, task):
 
     config.autotune_local_cache = False
     try:
+        if task.part == "op":
+            with candidate_of(case.op, provider) as name:
+                run_op(case, providers(case.op, device)[name](case), device)
+            return Measurement(case, provider, "ok")
         speed_up = providers(OP, device)[provider](case)
         if (case.variant, provider) == ("moe", "liger-triton"):
             keep_slice_of_liger(task.liger_slice)
@@ -140,6 +156,13 @@ def keep_slice_of_liger(number):
             kernel.cache.clear()
 
 
+def run_op(case, function, device):
+    """Forward alone compiles apart from forward with backward."""
+    inputs = WORKLOADS[case.op].inputs(case, device)
+    function(**{name: x.detach() for name, x in inputs.items()})
+    stepper(function, inputs)
+
+
 def run_head(case, speed_up, device):
     """Forward and backward at each length that the benchmark will use. Returns the seconds of the first."""
     trainer, plan, seconds = Trainer(case, device), lengths(case, 0), []
@@ -165,11 +188,31 @@ def work(pending, memory, device, start):
                 # If the guess was too low, the task tries again with the card to itself.
                 if not row.reason.startswith("OutOfMemoryError"):
                     break
-            title = f"{task.case.variant} {task.provider} {task.part}: {row.status}"
+            name = task.case.title if task.part == "op" else task.case.variant
+            title = f"{name} {task.provider} {task.part}: {row.status}"
             print(f"{time.perf_counter() - start:3.0f} s {title},", row.reason.partition("\n")[0], flush=True)
             if row.status in ("failed", "wrong"):
                 failures.append(f"{title}, {row.reason}")
     return failures
+
+
+def run(todo, processes, device, share=0.85):
+    """The rest of the card's memory is for each process's context, and for guesses that fall short."""
+    # The processes are the parallelism. Neither setting is part of a cache's key.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    pending, start = queue.SimpleQueue(), time.perf_counter()
+    for task in [*todo, *[None] * processes]:
+        pending.put(task)
+    card = (
+        8 * GIB if device.type == "cpu" else torch.get_device_module(device).get_device_properties(device).total_memory
+    )
+    memory = Memory(share * card)
+    with ThreadPoolExecutor(processes) as pool:
+        shares = [pool.submit(work, pending, memory, device, start) for _ in range(processes)]
+    failures = [failure for share in shares for failure in share.result()]
+    print(*failures, f"{len(failures)} went wrong, in {time.perf_counter() - start:.0f} s.", sep="\n\n")
+    return int(bool(failures))
 
 
 def main():
@@ -180,24 +223,8 @@ def main():
     args = parser.parse_args()
     for job in set(args.jobs) - set(DEFAULT_JOBS):
         parser.error(f"there is no job {job}")
-    # The processes are the parallelism. Neither setting is part of a cache's key.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-
-    device, pending, start = default_device(), queue.SimpleQueue(), time.perf_counter()
-    names = [name for name in PROVIDERS if fnmatch(name, args.provider)]
-    for task in [*tasks(args.jobs or DEFAULT_JOBS, names, device), *[None] * args.processes]:
-        pending.put(task)
-    card = (
-        8 * GIB if device.type == "cpu" else torch.get_device_module(device).get_device_properties(device).total_memory
-    )
-    # The rest is for each process's context, and for guesses that fall short.
-    memory = Memory(0.85 * card)
-    with ThreadPoolExecutor(args.processes) as pool:
-        shares = [pool.submit(work, pending, memory, device, start) for _ in range(args.processes)]
-    failures = [failure for share in shares for failure in share.result()]
-    print(*failures, f"{len(failures)} went wrong, in {time.perf_counter() - start:.0f} s.", sep="\n\n")
-    return int(bool(failures))
+    device, names = default_device(), [name for name in PROVIDERS if fnmatch(name, args.provider)]
+    return run(tasks(args.jobs or DEFAULT_JOBS, names, device), args.processes, device)
 
 
 if __name__ == "__main__":

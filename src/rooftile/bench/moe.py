@@ -85,7 +85,7 @@ def _grouped(case: Case, device: torch.device) -> Inputs:
     return {
         "input": torch.randn(rows, inputs, device=device).to(case.torch_dtype).requires_grad_(),
         "weight": _stack(case, device, groups, outputs, inputs),
-        "offsets": torch.randint(groups, (rows,), device=device).bincount(minlength=groups).cumsum(0).int(),
+        "offsets": torch.randint(groups, (rows,)).bincount(minlength=groups).cumsum(0).int().to(device),
     }
 
 
