@@ -269,7 +269,7 @@ def no_waiting(op):
 
 @pytest.mark.gpu
 @kernels_only
-def test_few_kernel_variants_for_many_lengths(op, monkeypatch):
+def test_few_kernel_variants_for_many_lengths(op, monkeypatch, launches):
     from triton import knobs
 
     compiled = []
@@ -279,9 +279,13 @@ def test_few_kernel_variants_for_many_lengths(op, monkeypatch):
         build = kernel._compile
         monkeypatch.setattr(kernel, "_compile", lambda k, *args: compiled.append(k._pyfunc.__name__) or build(k, *args))
     monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["fn"].name))
+    # A group norm's last dimensions are what it normalises, as a width is. So there the count of samples varies.
+    inner = (5,) if op.function.func is rooftile.group_norm else ()
     for length in range(1, 101):
-        differentiate(op.function, op.inputs((length,), 320, torch.bfloat16))
-    assert all(compiled.count(name) <= 3 for name in compiled), compiled
+        differentiate(op.function, op.inputs((length, *inner), 320, torch.bfloat16))
+    # One call may put a kernel to several uses, which differ in the tensors that it gets.
+    uses = [name for name, _ in {(name, tuple(map(torch.is_tensor, args))) for name, _, args in launches}]
+    assert all(compiled.count(name) <= 3 * max(1, uses.count(name)) for name in compiled), compiled
 
 
 @pytest.mark.gpu

@@ -371,7 +371,7 @@ def test_compiled_layers_run_our_attention(kernels, launches):
     assert [name for name, _, _ in launches].count("_attend") == 2
 
 
-@pytest.mark.parametrize("family", ["Llama", "GptOss"])
+@pytest.mark.parametrize("family", ["Llama", "GptOss", "Mistral", "Qwen3Moe"])
 def test_a_bare_batch_is_not_searched_for_documents(family, monkeypatch):
     model = tiny(family, **FAMILIES[family])
     expected = results(model, batch())

@@ -34,6 +34,16 @@ def test_against_the_reference(dtype, options, classes):
     check_on_a_copy(specs.logits((3, 7), classes, dtype), weight=weight, **options)
 
 
+@pytest.mark.parametrize("upstream", [1 / 3, 0.7, 1.9])
+def test_the_labels_entry_is_rounded_once(upstream):
+    """Every row's is near -1 / rows, so a second rounding would move them all the same way."""
+    inputs, upstream = specs.logits((21,), 320, torch.bfloat16), [tensor(upstream)]
+    found, _ = differentiate(lambda input, target: loss(input.clone(), target), inputs, upstream)
+    expected, _ = differentiate(rooftile.cross_entropy, inputs, upstream)
+    labels = inputs["target"].clamp(0)[:, None]
+    equal(found["d input"].gather(1, labels), expected["d input"].gather(1, labels))
+
+
 @kernels_only
 @given(rows=st.lists(st.integers(0, 4), max_size=2), classes=st.integers(2, 5000))
 @pytest.mark.thin

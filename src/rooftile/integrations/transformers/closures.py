@@ -11,6 +11,8 @@ from typing import Any
 
 from rooftile.integrations.transformers.rule import Unsuited
 
+_EITHER_MAKER = r"\w*causal_mask if .* else \w*causal_mask"
+
 
 def captured(function: Any) -> dict[str, Any]:
     """The variables in a function's closure."""
@@ -59,9 +61,10 @@ def only_hands_on(kind: type, function: Any, parameter: str) -> bool:
 def only_makes_masks(function: Any) -> bool:
     """Whether a decoder's forward takes an `attention_mask`, and uses it only to make its causal masks."""
     nodes = list(ast.walk(tree)) if (tree := _syntax_of(function)) else []
-    calls = [
-        x for x in nodes if isinstance(x, ast.Call) and re.search("causal_mask$|^isinstance$", ast.unparse(x.func))
-    ]
+    # A model with an optional window first picks one of two makers, and calls that by another name.
+    picks = [x for x in nodes if isinstance(x, ast.Assign) and re.fullmatch(_EITHER_MAKER, ast.unparse(x.value))]
+    harmless = "|".join([".*causal_mask", "isinstance", *(re.escape(ast.unparse(x.targets[0])) for x in picks)])
+    calls = [x for x in nodes if isinstance(x, ast.Call) and re.fullmatch(harmless, ast.unparse(x.func))]
     # With several kinds of layer, the arguments are first put in a dictionary.
     passed = {x for whole in calls + [x for x in nodes if isinstance(x, ast.Dict)] for x in ast.walk(whole)}
     uses = {x for x in nodes if isinstance(x, ast.Name) and x.id == "attention_mask"}

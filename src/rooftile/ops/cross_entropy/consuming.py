@@ -1,6 +1,7 @@
 """A reduced loss whose forward writes the gradient over the logits, for an upstream gradient of 1.
 
-Each row then crosses the memory bus twice, and not three times. Backward rescales, unless its upstream is 1.
+Each row then crosses the memory bus twice, and not three times. Backward rescales, unless its upstream is 1. That
+rounds a second time, so the label's entry, which outweighs the rest of its row, is also kept in fp32.
 """
 
 from importlib import import_module
@@ -30,12 +31,12 @@ def serves(loss: CrossEntropy, logits: Tensor) -> bool:
 class Consuming(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, loss: CrossEntropy) -> tuple[Tensor | None, ...]:
-        rows = allocate_rows(logits, len(loss.targets.labels), loss.extras)
-        _fill(
-            "triton", (rows, logits), logits, loss.targets, loss.slopes(Upstream(rows.losses.new_ones(()), None), None)
-        )
+        labels = loss.targets.labels
+        rows = allocate_rows(logits, len(labels), loss.extras)
+        at_labels, slopes = torch.empty_like(rows.losses), loss.slopes(Upstream(rows.losses.new_ones(()), None), None)
+        _fill("triton", (rows, logits, at_labels), logits, loss.targets, slopes)
         torch.autograd.graph.increment_version(logits)
-        ctx.save_for_backward(logits)
+        ctx.save_for_backward(logits, labels.clamp(0, logits.shape[-1] - 1).long(), at_labels)
         ctx.backend = loss.backend
         return library.differentiable_first(ctx, 1, loss.outputs(rows))
 
@@ -44,20 +45,22 @@ class Consuming(torch.autograd.Function):
     def backward(ctx: Any, saved: tuple[Tensor, ...], d_loss: Tensor | None, *_: None) -> library.Gradients:
         if d_loss is None:
             return None, None
-        gradient = saved[0].detach()
+        gradient, columns, at_labels = saved[0].detach(), *saved[1:]
         scale_in_place(ctx.backend, gradient, d_loss)
+        rounded_once = (at_labels * d_loss).to(gradient.dtype)
+        gradient.view(-1, gradient.shape[-1]).scatter_(1, columns[:, None], rounded_once[:, None])
         torch.autograd.graph.increment_version(gradient)
         return gradient, None
 
 
 def _launch(
-    launcher: Launcher[plans.Tiles], out: tuple[Rows, Tensor], logits: Tensor, targets: Targets, slopes: Slopes
+    launcher: Launcher[plans.Tiles], out: tuple[Rows, Tensor, Tensor], logits: Tensor, targets: Targets, slopes: Slopes
 ) -> None:
-    kernels, (rows, gradient) = import_module("rooftile.ops.cross_entropy.triton_consuming"), out
+    kernels, (rows, *written) = import_module("rooftile.ops.cross_entropy.triton_consuming"), out
     count, width, asserts = len(targets.labels), logits.shape[-1], launcher.profile.asserts
     check_labels(targets, width, asserts)
     plan = plans.consuming(launcher.profile, launcher.tiles, count, width, logits.itemsize)
-    args = logits, *launches.scoring(logits, targets), rows.losses, rows.stats, rows.predictions, *slopes[:2], gradient
+    args = logits, *launches.scoring(logits, targets), rows.losses, rows.stats, rows.predictions, *slopes[:2], *written
     launcher.launch(kernels._consume, plan, *args, RAGGED=layout.is_ragged(logits), asserts=asserts)
 
 

@@ -12,7 +12,7 @@ def _consume(
     logits: tl.tensor, rows: tl.tensor, width: tl.tensor, labels: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor,
     ignore_index: tl.tensor, smoothing: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor,
     stats: tl.tensor, predictions: tl.tensor, d_loss: tl.tensor, d_square: tl.tensor, out: tl.tensor,
-    RAGGED: tl.constexpr, BLOCK: tl.constexpr,
+    at_labels: tl.tensor, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """The logits are dense, and `out` may be they. A row's second read goes backwards, and finds it in the cache."""
     SMOOTH: tl.constexpr = smoothing is not None
@@ -21,8 +21,6 @@ def _consume(
             logits, None, width, 1, row, width, labels, weight, mean_weight, ignore_index, smoothing, logit_scale,
             softcap, losses, stats, predictions, None, True, RAGGED, BLOCK,
         )
-        # Every thread reads the label's logit, so none may write before all have.
-        tl.debug_barrier()
         label, kept = _label_of(labels, row, width, ignore_index)
         d_lse, d_label, d_each = _factors(
             _scaled(tl.load(d_loss), logit_scale), label, width, weight, mean_weight, smoothing
@@ -30,6 +28,12 @@ def _consume(
         if d_square is not None:
             d_lse += _scaled(tl.load(d_square), logit_scale) * 2 * (peak + log_total)
         start, head, length = tiles.row_start(None, width, row), 0, width
+        _write_gradient(
+            logits + start + label, 1, at_labels + row, weight, label, tl.arange(0, 1), 1,
+            kept, label, peak, log_total, d_lse, d_label, d_each, None, None, logit_scale, softcap, SMOOTH,
+        )
+        # Every thread reads the label's logit, so none may write before all have.
+        tl.debug_barrier()
         if RAGGED:
             head, length, edges = tiles.split_row(start, width)
             _write_gradient(
