@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import rooftile
-from rooftile.bench import results
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -54,5 +53,4 @@ def test_the_reference_has_every_public_name():
 
 def test_the_figures_are_the_result_files():
     report = runpy.run_path(str(ROOT / "tools/report.py"))
-    steps = results.load(report["STEPS"]) if report["STEPS"].exists() else None
-    assert report["page"](results.load(report["RESULT"]), steps) == PAGES["docs/performance.md"]
+    assert report["page"](*report["stored"]()) == PAGES["docs/performance.md"]

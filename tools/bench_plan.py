@@ -34,6 +34,8 @@ from rooftile.runtime import devices
 TIMERS = (timing, "median_ms"), (steps, "time_steps"), (kernels, "by_name")
 # Time for a stopped process's last kernels to end.
 DRAIN_SECONDS = 0.05
+# A first step is not timed alone, so tools/report.py leaves it out of a run with a tag.
+BESIDE_TAG = "beside other work"
 
 
 def rows_of(plan):
@@ -84,7 +86,8 @@ def summary(row):
 def new_run(runner, device, args):
     ceilings = runner.call(alone, args.beside, timing.measure_ceilings, device, torch.bfloat16, args.seconds)
     machine = devices.device_name(device), devices.profile_for(device).name, results.versions(rooftile.__version__)
-    return results.Run(datetime.now(UTC).isoformat(timespec="seconds"), None, *machine, *ceilings)
+    date = datetime.now(UTC).isoformat(timespec="seconds")
+    return results.Run(date, BESIDE_TAG if args.beside else None, *machine, *ceilings)
 
 
 def measure_all(rows, device, args):

@@ -13,7 +13,10 @@ from rooftile.bench.steps.kernels import KINDS
 
 ROOT = Path(__file__).parents[1]
 RESULT = ROOT / "benchmarks/results/h200.json"
+#: Some cases, measured since. They take the place of the same cases in `RESULT`.
+RECENT = ROOT / "benchmarks/results/h200-recent.json"
 STEPS = ROOT / "benchmarks/results/h200-steps.json"
+MARK = "\N{DAGGER}"
 LIGER = "#3f5f7f"
 TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
 # Each column shows the fastest of the providers whose names begin so.
@@ -48,8 +51,9 @@ def cell(t):
 
 
 def label(case):
-    op, shape, *variant = case.split()
-    return ", ".join([f"`{op}` {shape.replace('x', ' × ')}", *variant])  # noqa: RUF001
+    op, shape, *variant = case.removesuffix(MARK).split()
+    mark = f" {MARK}" * case.endswith(MARK)
+    return ", ".join([f"`{op}` {shape.replace('x', ' × ')}", *variant]) + mark  # noqa: RUF001
 
 
 def table(header, rows):
@@ -121,7 +125,7 @@ def step_times(steps):
             f"{model.name}{cut}, {shape.rows} \N{MULTIPLICATION SIGN} {shape.length}",
             *(figures(row) if row else "" for row in [ours, *columns]),
             f"{best.forward_backward.ms / ours.forward_backward.ms:.2f}" if best else "",
-            "; ".join(f"{row.step.first_ms / 1e3:.1f}" for row in (ours, best) if row),
+            *([] if steps.tag else ["; ".join(f"{row.step.first_ms / 1e3:.1f}" for row in (ours, best) if row)]),
         ]
 
 
@@ -132,7 +136,9 @@ def step_kernels(steps):
 
 
 def step_section(steps):
-    header = ["Job", "Shape", "rooftile", *STEP_COLUMNS, "Best peer / ours", "First step, s: ours; the best peer's"]
+    header = ["Job", "Shape", "rooftile", *STEP_COLUMNS, "Best peer / ours"]
+    header += [] if steps.tag else ["First step, s: ours; the best peer's"]
+    first = "" if steps.tag else " A first step found its kernels in the caches on disk, and takes longer without them."
     missing = [
         f"- {row.case.variant}, {row.provider}: {row.status} ({row.reason[:90]})\n"
         for row in steps.measurements
@@ -141,13 +147,13 @@ def step_section(steps):
     not_measured = "\nThese were not measured:\n\n" + "".join(missing) if missing else ""
     return f"""## Training steps
 
-These figures are from a run of their own on an {steps.device} on {steps.date[:10]}, saved in
+These figures are from an {steps.device} on {steps.date[:10]}, saved in
 [{STEPS.name}](../{STEPS.relative_to(ROOT)}).
 [The benchmark](benchmark.md#training-steps) describes the jobs. The versions were:
 {versions(steps)}.
 
 Milliseconds a step, with peak GiB in brackets. The compiled column is the faster of the model's own attention and
-FlexAttention, marked "flex". A first step found its kernels in the caches on disk, and takes longer without them.
+FlexAttention, marked "flex". A peer with no figure was not timed.{first}
 
 {table(header, step_times(steps))}
 
@@ -162,28 +168,46 @@ def without_steps(run):
     return replace(run, measurements=[row for row in run.measurements if row.case.op != "training_step"])
 
 
-def only_steps(run):
-    return replace(run, measurements=[row for row in run.measurements if row.case.op == "training_step"])
+def updated(run, recent):
+    """A case's figures all come from one run, since only those can be compared."""
+    newer = {row.case for row in recent.measurements}
+    rows = [row for row in run.measurements if row.case not in newer] + recent.measurements
+    ops = list(dict.fromkeys(row.case.op for row in run.measurements + recent.measurements))
+    return replace(run, measurements=sorted(rows, key=lambda row: ops.index(row.case.op)))
 
 
-def page(run, steps=None):
-    run = without_steps(run) if steps else run
-    found, header = timings(run), ["Case", "rooftile", "Peer", "Its figures"]
+def recent_note(recent):
+    return f"""
+Cases marked {MARK} are from a run on {recent.date[:10]}, saved in [{RECENT.name}](../{RECENT.relative_to(ROOT)}),
+which timed only the peers shown. Its ceilings were {ceilings(recent)}.
+"""
+
+
+def ceilings(run):
+    return f"{run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s"
+
+
+def stored():
+    return results.load(RESULT), results.load(STEPS), results.load(RECENT) if RECENT.exists() else None
+
+
+def page(run, steps, recent=None):
+    run = without_steps(updated(run, recent) if recent else run)
+    marked, header = timings(recent) if recent else (), ["Case", "rooftile", "Peer", "Its figures"]
+    found = {case + f" {MARK}" * (case in marked): times for case, times in timings(run).items()}
     return f"""# Performance
 
 <!-- tools/report.py writes this page. -->
-These figures are from one run on an {run.device} on {run.date[:10]}, saved in
-[{RESULT.name}](../{RESULT.relative_to(ROOT)}); `make bench` repeats it.
-[The benchmark](benchmark.md) gives the method and each shape's meaning.
+[The benchmark](benchmark.md) gives the method and each shape's meaning, and `make bench` repeats it.
 
-The floors come from that run's ceilings, {run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s. \
-Matmuls run at the card's power limit,
+{step_section(steps)}## Every case
+
+These figures are from an {run.device} on {run.date[:10]}, saved in [{RESULT.name}](../{RESULT.relative_to(ROOT)}).
+The floors come from that run's ceilings, {ceilings(run)}. Matmuls run at the card's power limit,
 where times move by about 3% with its temperature. The versions were:
 {versions(run)}.
-
+{recent_note(recent) if recent else ""}
 ![Each case's time over its floor, for rooftile and its peers](plots/time.png)
-
-{step_section(steps) if steps else ""}## Every case
 
 Milliseconds, with peak MiB in brackets, for forward and backward in bf16. `amax` and `quantize_fp8` have no backward.
 Liger's column is the fastest of its Triton and cuTile forms, several of which work in place. A row that begins with …
@@ -247,7 +271,7 @@ def all_cases(run):
         ("eager", PEER, "x", COLUMNS["Eager"]),
         ("compiled", PEER, "s", COLUMNS["Compiled"]),
         ("Liger", LIGER, "D", COLUMNS["Liger"]),
-        ("others", LIGER, "1", ("cut-", "flex-", "trl", "transformer-")),
+        ("others", LIGER, "1", ("cudnn", "cut-", "flex-", "trl", "transformer-")),
         ("rooftile on cuTile", OURS, "+", (CUTILE,)),
         ("rooftile", OURS, "o", (TRITON,)),
     ):
@@ -273,8 +297,9 @@ def finish(figure, axes, labels, run):
 
 
 if __name__ == "__main__":
-    measured, steps = results.load(RESULT), results.load(STEPS) if STEPS.exists() else None
-    (ROOT / "docs/performance.md").write_text(page(measured, steps))
+    measured, steps, recent = stored()
+    (ROOT / "docs/performance.md").write_text(page(measured, steps, recent))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
-    headline(steps or only_steps(measured)).savefig(ROOT / "docs/plots/headline.png", dpi=110)
-    all_cases(without_steps(measured)).savefig(ROOT / "docs/plots/time.png", dpi=100)
+    headline(steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
+    measured = without_steps(updated(measured, recent) if recent else measured)
+    all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
