@@ -238,26 +238,30 @@ These have no figure for some cases. The result file gives each reason.
 """
 
 
+def step_bars(ours, others):
+    """By legend name: our timing, and that of each column's fastest peer."""
+    times = {provider: row.forward_backward for provider, row in others.items()}
+    fastest = {name: least(times, "ms", prefixes) for name, prefixes in STEP_COLUMNS.items()}
+    return {"rooftile": ours.forward_backward} | {name: times[x] for name, x in fastest.items() if x}
+
+
 def headline(steps):
-    """Whole training steps by job, in time and in memory."""
-    found = list(jobs(steps))
-    bars = {"rooftile": (OURS, None)}
-    for (name, prefixes), color in zip(STEP_COLUMNS.items(), ("#d5dae0", PEER, LIGER, "#6f9f7f"), strict=True):
-        if any(least({n: row.forward_backward for n, row in others.items()}, "ms", prefixes) for *_, others in found):
-            bars[name] = color, prefixes
-    figure = Figure(figsize=(9, 1.1 + 0.2 * len(bars) * len(found)), layout="constrained")
+    """Whole training steps in time and in memory, for each job that has a peer."""
+    found = {case.variant: step_bars(ours, others) for case, ours, others in jobs(steps) if others}
+    colors = dict(zip(["rooftile", *STEP_COLUMNS], (OURS, "#d5dae0", PEER, LIGER, "#6f9f7f"), strict=True))
+    rows = [(job, name) for job, bars in found.items() for name in (*bars, None)]
+    figure = Figure(figsize=(9, 1.1 + 0.16 * len(rows)), layout="constrained")
     panels = zip(figure.subplots(1, 2, sharey=True), ("ms", "peak_mib"), (1, 1024), ("ms", "peak GiB"), strict=True)
     for axes, field, unit, title in panels:
-        for place, (name, (color, prefixes)) in enumerate(bars.items()):
-            values = {}
-            for job, (_, ours, others) in enumerate(found):
-                times = {provider: row.forward_backward for provider, row in others.items()}
-                if t := times.get(least(times, "ms", prefixes)) if prefixes else ours.forward_backward:
-                    values[job + (place + 0.5) * 0.85 / len(bars) - 0.425] = getattr(t, field) / unit
-            drawn = axes.barh(list(values), list(values.values()), 0.8 / len(bars), color=color, label=name)
-            axes.bar_label(drawn, fmt="%.0f", padding=3, fontsize=7)
-        axes.set(xlabel=f"{title} for one training step; less is better", ylim=(len(found) - 0.5, -0.5))
-        axes.set_yticks(range(len(found)), [f"{x.variant}\n{JOBS[x.variant].architecture.name}" for x, *_ in found])
+        for name, color in colors.items():
+            values = {rows.index((job, name)): bars[name] for job, bars in found.items() if name in bars}
+            if values:
+                widths = [getattr(t, field) / unit for t in values.values()]
+                drawn = axes.barh(list(values), widths, 0.9, color=color, label=name)
+                axes.bar_label(drawn, fmt="%.0f" if unit == 1 else "%.1f", padding=3, fontsize=7)
+        axes.set(xlabel=f"{title} for one training step; less is better", ylim=(len(rows) - 1, -1))
+        middles = [rows.index((job, "rooftile")) + (len(bars) - 1) / 2 for job, bars in found.items()]
+        axes.set_yticks(middles, [f"{job}\n{JOBS[job].architecture.name}" for job in found], fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     return figure

@@ -28,6 +28,8 @@ def changed(tiles, candidate):
 @contextmanager
 def tried(op, backend, candidate):
     """The op's family runs under that candidate on this device."""
+    # The benchmark has a name of its own for `rms_norm` with a gate, which runs the layer norm's kernels.
+    op = "layer_norm" if op == "gated_rms_norm" else op
     tuning, own = dispatch.OPS[op].family.tuning, devices.profile_for(devices.default_device())
     family._launcher.cache_clear()
     try:
