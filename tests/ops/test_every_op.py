@@ -269,7 +269,7 @@ def no_waiting(op):
 
 @pytest.mark.gpu
 @kernels_only
-def test_few_kernel_variants_for_many_lengths(op, monkeypatch, launches):
+def test_few_kernel_variants_for_many_lengths(op, monkeypatch):
     from triton import knobs
 
     compiled = []
@@ -283,9 +283,8 @@ def test_few_kernel_variants_for_many_lengths(op, monkeypatch, launches):
     inner = (5,) if op.function.func is rooftile.group_norm else ()
     for length in range(1, 101):
         differentiate(op.function, op.inputs((length, *inner), 320, torch.bfloat16))
-    # One call may put a kernel to several uses, which differ in the tensors that it gets.
-    uses = [name for name, _ in {(name, tuple(map(torch.is_tensor, args))) for name, _, args in launches}]
-    assert all(compiled.count(name) <= 3 * max(1, uses.count(name)) for name in compiled), compiled
+    # A layer of experts has four different matmuls, each a variant of one kernel at any length.
+    assert all(compiled.count(name) <= (4 if name == "_grouped_product" else 3) for name in compiled), compiled
 
 
 @pytest.mark.gpu
