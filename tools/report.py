@@ -109,6 +109,12 @@ def jobs(steps):
             yield case, ours, peers(found)
 
 
+def fastest_by_column(others):
+    """Each column's fastest measurement of a step, or None."""
+    times = {name: row.forward_backward for name, row in others.items()}
+    return {column: others.get(least(times, prefixes=prefixes)) for column, prefixes in STEP_COLUMNS.items()}
+
+
 def step_times(steps):
     def figures(row):
         mark = " flex" * row.provider.endswith("flex")
@@ -117,9 +123,8 @@ def step_times(steps):
     for case, ours, others in jobs(steps):
         shape, model = Shape(*case.shape), JOBS[case.variant].architecture
         cut = f" cut to {shape.layers} layers" * (shape.layers < model.layers)
-        times = {name: row.forward_backward for name, row in others.items()}
-        columns = [others.get(least(times, prefixes=prefixes)) for prefixes in STEP_COLUMNS.values()]
-        best = others.get(least(times))
+        columns = fastest_by_column(others).values()
+        best = min(others.values(), key=lambda row: row.forward_backward.ms, default=None)
         yield [
             case.variant,
             f"{model.name}{cut}, {shape.rows} \N{MULTIPLICATION SIGN} {shape.length}",
@@ -164,15 +169,12 @@ Where rooftile's GPU time goes, in milliseconds, with the count of launches in b
 """
 
 
-def without_steps(run):
-    return replace(run, measurements=[row for row in run.measurements if row.case.op != "training_step"])
-
-
-def updated(run, recent):
-    """A case's figures all come from one run, since only those can be compared."""
-    newer = {row.case for row in recent.measurements}
-    rows = [row for row in run.measurements if row.case not in newer] + recent.measurements
-    ops = list(dict.fromkeys(row.case.op for row in run.measurements + recent.measurements))
+def current_ops(run, recent):
+    """Without the steps. A case's figures all come from one run, since only those can be compared."""
+    newer = recent.measurements if recent else []
+    replaced = {row.case for row in newer}
+    rows = [row for row in run.measurements if row.case not in replaced and row.case.op != "training_step"] + newer
+    ops = list(dict.fromkeys(row.case.op for row in run.measurements + newer))
     return replace(run, measurements=sorted(rows, key=lambda row: ops.index(row.case.op)))
 
 
@@ -192,7 +194,7 @@ def stored():
 
 
 def page(run, steps, recent=None):
-    run = without_steps(updated(run, recent) if recent else run)
+    run = current_ops(run, recent)
     marked, header = timings(recent) if recent else (), ["Case", "rooftile", "Peer", "Its figures"]
     found = {case + f" {MARK}" * (case in marked): times for case, times in timings(run).items()}
     return f"""# Performance
@@ -240,9 +242,8 @@ These have no figure for some cases. The result file gives each reason.
 
 def step_bars(ours, others):
     """By legend name: our timing, and that of each column's fastest peer."""
-    times = {provider: row.forward_backward for provider, row in others.items()}
-    fastest = {name: least(times, "ms", prefixes) for name, prefixes in STEP_COLUMNS.items()}
-    return {"rooftile": ours.forward_backward} | {name: times[x] for name, x in fastest.items() if x}
+    rows = {"rooftile": ours} | fastest_by_column(others)
+    return {name: row.forward_backward for name, row in rows.items() if row}
 
 
 def headline(steps):
@@ -305,5 +306,4 @@ if __name__ == "__main__":
     (ROOT / "docs/performance.md").write_text(page(measured, steps, recent))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
     headline(steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
-    measured = without_steps(updated(measured, recent) if recent else measured)
-    all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
+    all_cases(current_ops(measured, recent)).savefig(ROOT / "docs/plots/time.png", dpi=100)

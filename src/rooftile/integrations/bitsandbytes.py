@@ -9,6 +9,7 @@ from torch import Tensor
 from rooftile.ops import dispatch
 from rooftile.ops.lora.four_bits import Codebook, Format, dequantize_four_bits
 from rooftile.runtime import records
+from rooftile.runtime.tiling import ceil_div
 
 
 def dequantize(packed: Tensor, state: Any) -> Tensor:
@@ -30,7 +31,7 @@ def _format(packed: Tensor, state: Any) -> Format | None:
     expected = [(torch.float32, 16), (torch.uint8 if state.nested else torch.float32, groups)]
     if state.nested:
         form = form._replace(scales=Codebook(outer.blocksize, outer.code, outer.absmax), offset=state.offset)
-        expected += (torch.float32, 256), (torch.float32, -(-groups // outer.blocksize)), (torch.float32, 1)
+        expected += (torch.float32, 256), (torch.float32, ceil_div(groups, outer.blocksize)), (torch.float32, 1)
     tensors = records.tensors(form)
     usual = [(x.dtype, x.numel()) for x in tensors if x.device == packed.device and x.is_contiguous()] == expected
     return form if usual and packed.is_contiguous() else None

@@ -44,9 +44,9 @@ class Launcher(Generic[T]):
     tiles: T
     log: Log | None = None
 
-    def scratch(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        """Room for what one kernel leaves for the next."""
-        x = torch.empty(shape, dtype=dtype, device=self.device)
+    def scratch(self, shape: Sequence[int]) -> Tensor:
+        """Room in fp32 for what one kernel leaves for the next."""
+        x = torch.empty(shape, dtype=torch.float32, device=self.device)
         if self.log is not None:
             self.log.scratch.append(x)
         return x

@@ -48,8 +48,8 @@ class Consuming(torch.autograd.Function):
         gradient, columns, at_labels = saved[0].detach(), *saved[1:]
         scale_in_place(ctx.backend, gradient, d_loss)
         rounded_once = (at_labels * d_loss).to(gradient.dtype)
+        # This also raises the saved tensor's version, so that a second backward is refused.
         gradient.view(-1, gradient.shape[-1]).scatter_(1, columns[:, None], rounded_once[:, None])
-        torch.autograd.graph.increment_version(gradient)
         return gradient, None
 
 
