@@ -19,13 +19,13 @@ from unittest.mock import patch
 
 import torch
 import warm_caches
-from kernel_times import cases
+from kernel_times import cases, stepper
 from tune import candidate_of
 
 import rooftile
 from rooftile.bench import results, timing
 from rooftile.bench.measure import measure
-from rooftile.bench.providers import OP_WORKLOADS, WORKLOADS
+from rooftile.bench.providers import OP_WORKLOADS, WORKLOADS, providers
 from rooftile.bench.runner import Runner
 from rooftile.bench.steps import kernels
 from rooftile.bench.steps import measure as steps
@@ -74,6 +74,9 @@ def measure_row(case, provider, device, ceilings, args):
 
     with candidate_of(case.op, provider) as name, patch.object(kernels, "by_name", listing):
         row = alone(args.beside, measure, case, name, device, ceilings, args.seconds)
+        if args.lines and case.op in OP_WORKLOADS and row.status == "ok":
+            step = stepper(providers(case.op, device)[name](case), OP_WORKLOADS[case.op].inputs(case, device))
+            alone(args.beside, lambda: kernels.by_name(step, device))
     return replace(row, provider=provider)
 
 
@@ -120,7 +123,7 @@ def main():
     add("plan", type=Path)
     add("--output", type=Path, default=Path("plan.json"), help="default: %(default)s")
     add("--seconds", type=float, default=0.5, help="of timed runs for each figure (default: %(default)s)")
-    add("--lines", type=int, default=0, help="list this many of each step's slowest kernels")
+    add("--lines", type=int, default=0, help="list this many of each row's slowest kernels")
     add("--beside", type=int, metavar="GROUP", help="a process group, such as the tests, to stop during each timing")
     add("--warm", type=int, metavar="PROCESSES", help="time nothing, and only fill the caches on disk")
     add("--share", type=float, default=0.85, help="of the card's memory for --warm (default: %(default)s)")

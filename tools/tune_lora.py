@@ -1,6 +1,5 @@
 """Time the adapters' kernels over one layer of Qwen3-8B under each candidate tile. All cores compile first."""
 
-import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -8,26 +7,32 @@ from functools import cache, partial
 
 import torch
 from triton.runtime.errors import OutOfResources
-from triton.testing import do_bench
 
+from rooftile.bench.timing import median_ms
 from rooftile.ops import dispatch
 from rooftile.ops.lora import launches
-from rooftile.ops.lora.plans import StreamTile, Tiles
+from rooftile.ops.lora.plans import StreamTile
 from rooftile.runtime.devices import default_device
 
 TOKENS, RANK = 4096, 16
 # The width of each input, and of the outputs that share it.
 GROUPS = [(4096, (4096, 1024, 1024)), (4096, (4096,)), (4096, (12288, 12288)), (12288, (4096,))]
-UPDATE_TILES = [
-    StreamTile(rows, cols, warps, stages)
-    for (rows, warps), (cols, stages) in itertools.product(
-        [(16, 2), (16, 4), (32, 4), (32, 8), (64, 4)], [(64, 6), (128, 3), (128, 5), (256, 3)]
-    )
+REDUCE_TILES = [
+    *[(128, 64, 4, 4, 2), (128, 64, 4, 4, 1), (128, 128, 8, 4, 1), (128, 64, 8, 5, 2)],
+    *[(64, 128, 4, 4, 2), (64, 128, 4, 3, 4), (64, 64, 4, 6, 3), (64, 256, 4, 3, 2)],
 ]
-GRADIENT_TILES = [
-    StreamTile(rows, cols, 4, stages) for rows, cols, stages in itertools.product([64, 128], [32, 64], [4, 6])
+EXPAND_TILES = [
+    *[(64, 128, 4, 3, 4), (64, 128, 4, 3, 2), (64, 128, 4, 1, 8), (64, 64, 4, 3, 6), (64, 64, 4, 4, 4)],
+    *[(128, 64, 8, 3, 2), (128, 64, 4, 3, 4), (128, 128, 8, 3, 2), (32, 128, 4, 3, 8)],
+    *[(64, 64, 4, 1, 8), (64, 128, 8, 3, 3)],
 ]
-CANDIDATES = {"forward": UPDATE_TILES, "backward": UPDATE_TILES, "gradients": GRADIENT_TILES}
+GRADIENT_TILES = [(64, 64, 4, 6), (128, 64, 4, 4), (128, 32, 4, 6), (256, 32, 4, 4), (256, 64, 4, 3), (128, 128, 4, 3)]
+# What is timed, the field of `Tiles` that changes, and its value. With no `reduce`, one launch does both phases.
+CANDIDATES = [
+    *[(kind, "reduce", tile) for kind in ("forward", "backward") for tile in [None, *REDUCE_TILES]],
+    *[(kind, "expand", tile) for kind in ("forward", "backward") for tile in EXPAND_TILES],
+    *[("gradients", "gradients", tile) for tile in GRADIENT_TILES],
+]
 
 
 @cache
@@ -39,10 +44,11 @@ def problem(inputs, widths):
     return x, ys, adapters, random(len(widths), TOKENS, RANK).bfloat16()
 
 
-def launch(kind, tile, group):
+def launch(kind, field, tile, group):
     """It returns a function that launches again, or None if the tile does not fit."""
     x, ys, adapters, reduced = problem(*group)
-    launcher = replace(dispatch.LORA.launcher("triton", default_device()), tiles=Tiles(tile, tile))
+    own = dispatch.LORA.launcher("triton", default_device())
+    launcher = replace(own, tiles=own.tiles._replace(**{field: tile and StreamTile(*tile)}))
     run = partial(launches.update, launcher, reduced, x, ys, adapters, kind == "backward")
     if kind == "gradients":
         out = [torch.empty_like(m) for pair in zip(adapters.a, adapters.b, strict=True) for m in pair]
@@ -58,20 +64,23 @@ def compile_one(task):
     launch(*task)
 
 
-def main():
-    tasks = [(kind, tile, group) for kind, tiles in CANDIDATES.items() for tile in tiles for group in GROUPS[:3]]
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+def compile_all(processes=None):
+    tasks = [(*candidate, group) for candidate in CANDIDATES for group in GROUPS[:3]]
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_one, tasks))
-    for kind, tiles in CANDIDATES.items():
-        runs = {tile: [launch(kind, tile, group) for group in GROUPS] for tile in tiles}
-        times = {
-            tile: [round(1e3 * do_bench(run, 1, 4, return_mode="median")) for run in found]
-            for tile, found in runs.items()
-            if all(found)
-        }
-        for tile in sorted(times, key=lambda tile: sum(times[tile])):
-            print(kind, tuple(tile), sum(times[tile]), "us:", *times[tile], flush=True)
+
+
+def time_all():
+    for candidate in CANDIDATES:
+        if all(runs := [launch(*candidate, group) for group in GROUPS]):
+            times = [microseconds(run) for run in runs]
+            print(*candidate, sum(times), "us:", *times, flush=True)
+
+
+def microseconds(run):
+    return round(1e3 * median_ms(run, default_device(), 0.003).device)
 
 
 if __name__ == "__main__":
-    main()
+    compile_all()
+    time_all()

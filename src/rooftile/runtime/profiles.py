@@ -50,6 +50,8 @@ class Profile:
     descriptors: bool = False
     #: Whether `tl.dot` takes tiles that were gathered row by row.
     gathered_dot: bool = True
+    #: Whether PyTorch's grouped matmul is fast, and gives zeros for an empty group. On Blackwell it has given garbage.
+    grouped_matmul: bool = False
 
 
 _FIELDS = list(Profile.__annotations__)
@@ -70,8 +72,8 @@ _SM80 = Profile(
     asserts=True,
 )
 _SM89 = replace(_SM80, name="sm89", like=("sm80",), fp8=OCP_FP8, saturates_fp8=True)
-_SM90 = replace(_SM89, name="sm90", prefetch_bytes=200 * 1024, rounds_fp8=True, descriptors=True)
-_SM100 = replace(_SM90, name="sm100")
+_SM100 = replace(_SM89, name="sm100", prefetch_bytes=200 * 1024, rounds_fp8=True, descriptors=True)
+_SM90 = replace(_SM100, name="sm90", grouped_matmul=True)
 
 _GFX942 = Profile(
     "gfx942",

@@ -381,9 +381,9 @@ def test_a_bare_batch_is_not_searched_for_documents(family, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "count"), [("left", 1), ("plain", 0)])
+@pytest.mark.parametrize(("kind", "count"), [("left", 1), ("packed", 1), ("plain", 0)])
 def test_waits_for_the_gpu_at_most_once(kind, count):
-    model, inputs = patched(tiny("Mistral", sliding_window=4), head=False), batch(kind)
+    model, inputs = patched(tiny("Mistral", sliding_window=4)), batch(kind)
     results(model, inputs)
     torch.cuda.set_sync_debug_mode("warn")
     try:

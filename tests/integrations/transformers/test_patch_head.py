@@ -11,6 +11,7 @@ import transformers
 from models import CLASSES, EVERYTHING, batch, loaded, patched, results, same, tiny, trainer
 
 import rooftile
+from rooftile.ops.head.census import Census
 
 pytest_plugins = ["patch_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
@@ -30,6 +31,34 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 def test_the_losss_keywords(changes, calls):
     same(results(patched(tiny()), **changes), results(tiny(), **changes))
     assert calls == EVERYTHING
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_labels_are_counted_before_the_layers_run(shifted, monkeypatch):
+    model, inputs, order = patched(tiny()), batch(), []
+    labels = inputs["labels"].flip(1) if shifted else inputs["labels"][:, 1:]
+    count = Census.count
+    monkeypatch.setattr(Census, "count", lambda self: order.append(count(self)) or count(self))
+    model.model.register_forward_pre_hook(lambda *_: order.append(model.loss_function.census is not None))
+    model(**inputs, **{"shift_labels": labels} if shifted else {})
+    assert order == [True, (labels != -100).sum()]
+
+
+def test_labels_that_change_while_the_model_runs():
+    def loss(model):
+        inputs = batch()
+        model.model.register_forward_pre_hook(lambda *_: inputs["labels"][:, -2].fill_(-100) is None or None)
+        return model(**inputs).loss
+
+    torch.testing.assert_close(loss(patched(tiny())), loss(tiny()))
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="on a GPU, the assert would end the process")
+def test_labels_that_change_unseen_are_an_error():
+    model, inputs = patched(tiny()), batch()
+    model.model.register_forward_pre_hook(lambda *_: inputs["labels"].data.fill_(-100) is None or None)
+    with pytest.raises(RuntimeError, match="the labels changed"):
+        model(**inputs)
 
 
 def test_a_resized_head(calls):

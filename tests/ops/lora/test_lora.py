@@ -88,6 +88,32 @@ def test_a_gated_mlp(dtype, op, form, backend):
     check(ours, theirs, inputs, frozen=[f"{down} weight"])
 
 
+def test_large_layers_drop_what_small_ones_do(kernels, profile):
+    def results(large_work):
+        profile("sm90", large_work=large_work, cores=8)
+        torch.manual_seed(0)
+        inputs = adapted((150,), 328, torch.bfloat16, outputs=264)
+        return differentiate(partial(rooftile.lora_linear, dropout=0.5), inputs)[0]
+
+    # They differ only in the order of their sums, and so in a few roundings.
+    assert max(errors(results(0), results(2**62)).values()) < 2e-3
+
+
+@pytest.mark.parametrize("frozen", [(), ("input",)], ids=["all", "no input"])
+def test_large_layers_share_their_columns_out(frozen, kernels, profile, launches):
+    profile("sm90", large_work=0, cores=8)
+    inputs = layers(torch.bfloat16, [(328, 400, 8), (328, 16, 3), (328, 136, 16)])
+    inputs["input"] = randn(150, 328, dtype=torch.bfloat16)
+    check(
+        lambda input, **tensors: project(input, [projection(tensors, name) for name in SCALES]),
+        lambda input, **tensors: [plainly(input, projection(tensors, name)) for name in SCALES],
+        inputs,
+        frozen,
+    )
+    phases = {x for _, _, args in launches for x in args if isinstance(x, str)}
+    assert phases == ({"reduce", "expand"} if rooftile.backend_for("lora_linear", DEVICE) == "triton" else set())
+
+
 def test_an_mlp_saves_its_input_once_in_16_bits_and_not_its_product(kernels):
     tensors = layers(torch.bfloat16, [(24, 40, 4), (24, 40, 4), (40, 24, 4)])
     tensors, saved = {name: x.requires_grad_("lora" in name or name == "input") for name, x in tensors.items()}, []

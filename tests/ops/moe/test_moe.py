@@ -1,6 +1,7 @@
 """`moe` and `grouped_linear`, beyond what holds for every op."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import specs
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 
 import rooftile
 from rooftile import ExpertActivation
-from rooftile.ops.moe import reference
+from rooftile.ops.moe import reference, vendor
+from rooftile.runtime.devices import profile_for
 
 pytestmark = pytest.mark.usefixtures("backend")
 GPT_OSS = ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0)
@@ -71,6 +73,28 @@ ROUTINGS = {
 def test_routings(routing):
     inputs = biased(specs.routed((37,), 40, torch.float32, experts=5))
     agree(inputs | {"expert_ids": ROUTINGS[routing](inputs["expert_ids"])})
+
+
+@kernels_only
+@pytest.mark.parametrize("routing", ["two idle", "some skipped", "all skipped"])
+@pytest.mark.parametrize("layout", [dict, transposed])
+@pytest.mark.thin
+def test_weight_gradients_by_the_vendor(routing, layout, profile, monkeypatch):
+    profile("sm90")
+    if not profile_for(DEVICE).grouped_matmul or rooftile.backend_for("moe", DEVICE) == "torch":
+        pytest.skip("PyTorch's grouped matmul is not used here")
+    monkeypatch.setattr(vendor, "sum_outer_products", spy := Mock(wraps=vendor.sum_outer_products))
+    inputs = layout(specs.routed((37,), 136, torch.bfloat16, experts=5, inner=128))
+    agree(inputs | {"expert_ids": ROUTINGS[routing](inputs["expert_ids"])})
+    assert spy.call_count >= 2
+
+
+@kernels_only
+@pytest.mark.parametrize("offsets", [[3, 3, 20], [2, 5, 5, 20]], ids=str)
+def test_wide_groups_that_leave_rows_out(offsets, profile):
+    profile("sm90")
+    inputs = {"input": randn(23, 128, dtype=torch.bfloat16), "weight": randn(3, 136, 128, dtype=torch.bfloat16)}
+    check(rooftile.grouped_linear, reference.grouped_linear, inputs | {"offsets": tensor(offsets)})
 
 
 @pytest.mark.parametrize("sizes", [{"rows": (1,)}, {"rows": (0,)}, {"rows": (3,), "chosen": 0}], ids=str)

@@ -22,6 +22,7 @@ from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
+from rooftile.ops.head import census
 from rooftile.runtime.checks import is_dtensor
 
 
@@ -65,6 +66,8 @@ class ModelPatch(forwards.Patch):
             return self.original(model)(*args, **kwargs)
         # The head is looked up on each call, since adapters and resizing replace it.
         head, obstacle = model.get_output_embeddings(), self.obstacle(model)
+        if obstacle is None and not torch.compiler.is_compiling():
+            self.loss.census = census.begun(*_unshifted(labels, kwargs.get("shift_labels")), head.weight)
         if obstacle is None and not _is_whole_linear(head):
             with _compat.replacing_call(head, lambda x: Logits(HeadCall(head, x, self.activity, sharded=True))):
                 return outputs.without_stand_ins(self.original(model)(*args, **kwargs))
@@ -119,6 +122,11 @@ def _switch_of(head: Module) -> _Switch | None:
     return patch if isinstance(patch, _Switch) else None
 
 
+def _unshifted(labels: Tensor, shift_labels: Tensor | None) -> tuple[Tensor, int]:
+    """The tensor that holds the targets, and the position in each row at which they begin."""
+    return (labels, 1) if shift_labels is None else (shift_labels, 0)
+
+
 class _Loss:
     """The patched model's `loss_function`. It hides `model.loss_type`, and so honours that itself."""
 
@@ -127,6 +135,11 @@ class _Loss:
         #: The loss that the model had been assigned, as opposed to the one that its `loss_type` names.
         self.explicit = vars(model).get(_compat.LOSS_FUNCTION)
         self.equivalent = model.loss_function, _loss_utils().fixed_cross_entropy
+        #: That of the call in progress, until the loss takes it.
+        self.census: census.Census | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"census": None}
 
     def replacement(self) -> Any:
         """The loss that the unpatched model would use now, if that is no longer the one that ours equals."""
@@ -164,6 +177,10 @@ class _Loss:
             value: Any = cross_entropy(logits, target.reshape(logits.shape[:-1]), **options)
             return value.to_local() if is_dtensor(value) else value
         options |= {"logit_scale": logits.scale * (logits.cap or 1.0), "softcap": logits.cap}
+        if not torch.compiler.is_compiling():
+            counted, self.census = self.census, None
+            if counted is not None and counted.is_of(*_unshifted(labels, shift_labels), ignore_index):
+                options["skip_ignored"] = counted
 
         def loss(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
             return linear_cross_entropy(hidden, weight, target.reshape(hidden.shape[:-1]), linear_bias=bias, **options)

@@ -13,6 +13,7 @@ from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_red
 from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import Extras, Options
 from rooftile.ops.head import autograd as head
+from rooftile.ops.head.census import Census
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 from rooftile.ops.head.projection import is_quicker_whole
 
@@ -26,7 +27,7 @@ def linear_cross_entropy(
     lora: tuple[Any, ...] | None = None,
     max_workspace_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
-    skip_ignored: bool = True,
+    skip_ignored: bool | Census = True,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -56,7 +57,10 @@ def linear_cross_entropy(
     input, local, bias, shard = vocabulary.split_head(input, linear_weight, linear_bias, process_group, vocab_start)
     layer = with_adapter(checked_layer(input, local, bias), lora, shard)
     backend = dispatch.select("linear_cross_entropy", layer.input)
-    settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
+    settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, bool(skip_ignored))
+    if isinstance(skip_ignored, Census):
+        # A patched model has counted these very labels.
+        settings = settings._replace(kept=skip_ignored.count())
     target, normalizer = shard.locals(target=target, normalizer=normalizer)
     weight = shard.per_class("weight", weight, linear_weight.shape[0])
     options = Options(ignore_index, label_smoothing, logit_scale, softcap)

@@ -8,6 +8,9 @@ from rooftile.tiles import triton as tiles
 
 _STATS = tl.constexpr(per_row.STATS)
 _LARGEST_GAP = tl.constexpr(per_row.LARGEST_GAP)
+_LN2 = tl.constexpr(0.6931471805599453)
+_ROOT_OF_HALF_BITS = tl.constexpr(0x3F3504F3)
+_EXPONENT_BITS = tl.constexpr(-(2**23))
 
 
 @triton.jit
@@ -29,10 +32,18 @@ def _logits(
 
 @triton.jit
 def _log1p(x: tl.tensor) -> tl.tensor:
-    """With no libdevice. Near 0, where 1 + x would round x away, it is the series of 2 atanh(x / (2 + x))."""
-    s = x / (2 + x)
-    series = 2 * s * (1 + s * s * (1 / 3 + s * s * (1 / 5 + s * s * (1 / 7))))
-    return tl.where(tl.abs(x) < 0.25, series, tl.log(1 + x))
+    """For a finite x of at least -1/2, in half the instructions of `tl.log`. A NaN stays.
+
+    1 + x is 2^k (1 + f), with f near 0. The series of 2 atanh(f / (2 + f)) then converges quickly.
+    """
+    bits = (1 + x).to(tl.int32, bitcast=True)
+    exponent = (bits - _ROOT_OF_HALF_BITS) & _EXPONENT_BITS
+    # Where k is 0, 1 + x would round a small x away.
+    f = tl.where((exponent != 0) & (x == x), (bits - exponent).to(tl.float32, bitcast=True) - 1, x)
+    s = f / (2 + f)
+    squared = s * s
+    series = s * (2 + squared * (2 / 3 + squared * (2 / 5 + squared * (2 / 7))))
+    return series + exponent.to(tl.float32) * (_LN2 / 2**23)
 
 
 @triton.jit

@@ -6,7 +6,6 @@ writing it in 16 bits and reading it twice. The operands are dense matrices, who
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
@@ -28,9 +27,9 @@ class Gating(NamedTuple):
 
 
 def _forward(launcher: _Launcher, out: Quantized, gate: Tensor, up: Tensor, gating: Gating) -> None:
-    operands, scales = (gate, up, None), out.amax.new_empty(2)
-    find_scale(launcher, out, scales, _magnitudes(launcher, operands, gating)[0], gating.cast)
-    _cast(launcher, launcher.tiles.gated, [out.data, *[None] * 5], operands, scales, gating)
+    operands, scale = (gate, up, None), launcher.scratch((2,))
+    find_scale(launcher, out, scale, _magnitudes(launcher, operands, gating)[0], gating.cast)
+    _cast(launcher, launcher.tiles.gated, [scale, out.data, *[None] * 7], operands, gating)
 
 
 def _backward(
@@ -42,48 +41,44 @@ def _backward(
     amax: Tensor,
     gating: Gating,
 ) -> None:
-    operands, scales = (gate, up, grad), amax.new_empty(3, 2)
+    operands, scales = (gate, up, grad), [launcher.scratch((2,)) for _ in out]
     find_scale(launcher, out[0], scales[0], amax, gating.cast)
     for result, scale, partials in zip(out[1:], scales[1:], _magnitudes(launcher, operands, gating), strict=True):
         find_scale(launcher, result, scale, partials, gating.gradient_cast)
-    outputs = [x for result in out for x in (result.data, result.transposed)]
-    _cast(launcher, launcher.tiles.gated_backward, outputs, operands, scales, gating)
+    outputs = [x for scale, result in zip(scales, out, strict=True) for x in (scale, result.data, result.transposed)]
+    _cast(launcher, launcher.tiles.gated_backward, outputs, operands, gating)
 
 
 _Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
-def _magnitudes(launcher: _Launcher, operands: _Operands, gating: Gating) -> Tensor:
+def _magnitudes(launcher: _Launcher, operands: _Operands, gating: Gating) -> list[Tensor]:
     (gate, _, grad), tile, profile = operands, launcher.tiles.gated_whole, launcher.profile
     programs = min(tiling.ceil_div(gate.numel(), tile.block), tile.per_core * profile.cores, profile.max_programs)
-    partials = gate.new_empty((1 if grad is None else 2, programs), dtype=torch.float32)
+    first, second = launcher.scratch((programs,)), None if grad is None else launcher.scratch((programs,))
     plan = tiling.Plan(programs, tile.block, tile.warps)
-    launcher.launch(launcher.kernels._gated_magnitudes, plan, *operands, gate.numel(), partials, gating.gelu)
-    return partials
+    launcher.launch(launcher.kernels._gated_magnitudes, plan, *operands, gate.numel(), first, second, gating.gelu)
+    return [first] if second is None else [first, second]
 
 
 def _cast(
-    launcher: _Launcher,
-    tile: tiling.RowTile,
-    out: list[Tensor | None],
-    operands: _Operands,
-    scales: Tensor,
-    gating: Gating,
+    launcher: _Launcher, tile: tiling.RowTile, out: list[Tensor | None], operands: _Operands, gating: Gating
 ) -> None:
+    """`out` has the scale, the data and the transpose of each of the three results."""
     rows, width = operands[0].shape
     padded = tiling.round_up(rows, gating.cast.multiple)
     plan = plans.transposing(launcher.profile, tile, padded, width)
     limits = clamp_for(launcher, gating.cast), clamp_for(launcher, gating.gradient_cast)
-    args = *operands, rows, width, padded, scales, *out, gating.gelu, *limits, not launcher.profile.rounds_fp8
+    args = *operands, rows, width, padded, *out, gating.gelu, *limits, not launcher.profile.rounds_fp8
     launcher.launch(launcher.kernels._gated_cast, plan, *args)
 
 
-@dispatch.FP8.operator(_forward)
+@dispatch.FP8.operator(_forward, taped=True)
 def quantize_gated(backend: Backend, gate: Tensor, up: Tensor, gating: Gating) -> Quantized:
     return allocate_quantized(gate, gating.cast, [True, False])
 
 
-@dispatch.FP8.operator(_backward)
+@dispatch.FP8.operator(_backward, taped=True)
 def quantize_gated_backward(
     backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, amax: Tensor, gating: Gating, needs: list[bool]
 ) -> tuple[Quantized, Quantized, Quantized]:

@@ -181,10 +181,10 @@ def _raised(largest: tl.tensor, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gated_magnitudes(
-    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, size: tl.tensor, partials: tl.tensor, GELU: tl.constexpr,
-    BLOCK: tl.constexpr,
+    gate: tl.tensor, up: tl.tensor, grad: tl.tensor, size: tl.tensor, partials: tl.tensor, more_partials: tl.tensor,
+    GELU: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`partials` has a row for the activation, or given `grad` for each of the gradients."""
+    """It leaves those of the activation, or given `grad` those of the two gradients."""
     first, second = tl.zeros([BLOCK // 8], tl.int32), tl.zeros([BLOCK // 8], tl.int32)
     for block in range(tiles.program(), tl.cdiv(tl.cast(size, tl.int64), BLOCK), tl.num_programs(0)):
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -193,18 +193,17 @@ def _gated_magnitudes(
             first = _raised(first, product)
         else:
             first, second = _raised(first, d_gate), _raised(second, d_up)
-    own = partials + tl.program_id(0)
-    tl.store(own, _rounded(tl.max(first).to(tl.float32, bitcast=True), gate))
+    tl.store(partials + tl.program_id(0), _rounded(tl.max(first).to(tl.float32, bitcast=True), gate))
     if grad is not None:
-        tl.store(own + tl.num_programs(0), _rounded(tl.max(second).to(tl.float32, bitcast=True), gate))
+        tl.store(more_partials + tl.program_id(0), _rounded(tl.max(second).to(tl.float32, bitcast=True), gate))
 
 
 @triton.jit(do_not_specialize=["rows", "width", "out_rows"])
 def _gated_cast(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, rows: tl.tensor, width: tl.tensor, out_rows: tl.tensor,
-    scales: tl.tensor, product: tl.tensor, product_t: tl.tensor, d_gate: tl.tensor, d_gate_t: tl.tensor,
-    d_up: tl.tensor, d_up_t: tl.tensor, GELU: tl.constexpr, LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr,
-    ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    scale: tl.tensor, product: tl.tensor, product_t: tl.tensor, gate_scale: tl.tensor, d_gate: tl.tensor,
+    d_gate_t: tl.tensor, up_scale: tl.tensor, d_up: tl.tensor, d_up_t: tl.tensor, GELU: tl.constexpr,
+    LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """16 divides `width` and `out_rows`. As in `_cast`, each result has two scales, and the tiles go backwards."""
     blocks = tl.cdiv(width, BLOCK)
@@ -214,10 +213,10 @@ def _gated_cast(
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, 16)
         y, dg, du = _gated(gate, up, grad, row * (width // 16 * 16) + cols, mask, GELU)
         y, dg, du = _rounded(y, gate), _rounded(dg, gate), _rounded(du, gate)
-        _store_cast(y, step, block, scales, product, product_t, out_rows, width, False, LIMIT, ROUND_TO_ODD, 16, 16)
+        _store_cast(y, step, block, scale, product, product_t, out_rows, width, False, LIMIT, ROUND_TO_ODD, 16, 16)
         _store_cast(
-            dg, step, block, scales + 2, d_gate, d_gate_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
+            dg, step, block, gate_scale, d_gate, d_gate_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
         )
         _store_cast(
-            du, step, block, scales + 4, d_up, d_up_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
+            du, step, block, up_scale, d_up, d_up_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16
         )

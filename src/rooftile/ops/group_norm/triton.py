@@ -15,35 +15,50 @@ def _by_channel(vector: tl.tensor, first: tl.tensor, row: tl.tensor, rows: tl.te
     return values
 
 
+@triton.jit
+def _load(x: tl.tensor, at: tl.tensor, mask: tl.tensor, AGAIN: tl.constexpr) -> tl.tensor:
+    """The cache is told whether it will be read `AGAIN`. Masked lanes hold anything."""
+    return tl.load(x + at, mask=mask, eviction_policy="evict_last" if AGAIN else "evict_first").to(tl.float32)
+
+
+@triton.jit
+def _eighths(tile: tl.tensor) -> tl.tensor:
+    """The sums of each thread's adjacent elements, which take an eighth of the registers."""
+    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 8, 8]), 2)
+
+
 @triton.jit(do_not_specialize=["count", "groups", "rows"])
 def _group_forward(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, statistics: tl.tensor, count: tl.tensor,
     groups: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    blocks, size = tl.cdiv(width, BLOCK), tl.cast(rows, tl.int64) * (width // VEC * VEC)
+    steps, blocks, stride = tl.cdiv(rows, ROWS), tl.cdiv(width, BLOCK), width // VEC * VEC
+    size = tl.cast(rows, tl.int64) * stride
     for group in range(tiles.program(), count, tl.num_programs(0)):
         start, first = group * size, group % groups * rows
         # Sums are taken about the first tile's mean. About zero, the variance would cancel.
         row0, cols0, mask0 = tiles.place(0, 0, rows, width, ROWS, BLOCK, VEC)
-        near = tl.sum(tiles.load_tile(x + start, width, row0, cols0, mask0, VEC))
+        near = tl.sum(tl.where(mask0, _load(x + start, row0 * stride + cols0, mask0, True), 0.0))
         near /= tl.minimum(rows, ROWS) * tl.minimum(width, BLOCK)
-        total = tl.zeros([ROWS, BLOCK], tl.float32)
+        total = tl.zeros([ROWS, BLOCK // 8], tl.float32)
         squares = total
-        for tile in range(0, tiles.tile_count(rows, blocks, ROWS)):
-            row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
-            v = tl.where(mask, tiles.load_tile(x + start, width, row, cols, mask, VEC, None) - near, 0.0)
-            total += v
-            squares += v * v
+        for step in range(steps):
+            for block in range(blocks):
+                row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
+                v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - near, 0.0)
+                total += _eighths(v)
+                squares += _eighths(v * v)
         drift = tl.sum(total) / size
         mean, r = near + drift, tl.rsqrt(tl.abs(tl.sum(squares) / size - drift * drift) + eps)
         tl.store(statistics + 2 * group, mean)
         tl.store(statistics + 2 * group + 1, r)
-        for tile in range(0, tiles.tile_count(rows, blocks, ROWS)):
-            row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
-            v = tiles.load_tile(x + start, width, row, cols, mask, VEC, None) - mean
-            y = v * (r * _by_channel(weight, first, row, rows, 1.0)) + _by_channel(bias, first, row, rows, 0.0)
-            tiles.store_tile(out + start, width, row, cols, mask, VEC, y)
+        for turn in range(steps):
+            for block in range(blocks):
+                row, cols, mask = tiles.place(steps - 1 - turn, blocks - 1 - block, rows, width, ROWS, BLOCK, VEC)
+                v = _load(x + start, row * stride + cols, mask, False) - mean
+                y = v * (r * _by_channel(weight, first, row, rows, 1.0)) + _by_channel(bias, first, row, rows, 0.0)
+                tl.store(out + start + row * stride + cols, y, mask=mask, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["count", "groups", "rows"])
@@ -53,20 +68,22 @@ def _group_backward(
     BLOCK: tl.constexpr,
 ) -> None:
     """`shares` gets each sample's part of each channel's two gradients."""
-    blocks, size = tl.cdiv(width, BLOCK), tl.cast(rows, tl.int64) * (width // VEC * VEC)
+    steps, blocks, stride = tl.cdiv(rows, ROWS), tl.cdiv(width, BLOCK), width // VEC * VEC
+    size = tl.cast(rows, tl.int64) * stride
     for group in range(tiles.program(), count, tl.num_programs(0)):
         start, first = group * size, group % groups * rows
         mean, r = tl.load(statistics + 2 * group), tl.load(statistics + 2 * group + 1)
         along = tl.zeros([ROWS, 1], tl.float32)
         total = along
-        for step in range(0, tl.cdiv(rows, ROWS)):
-            weight_sum = tl.zeros([ROWS, BLOCK], tl.float32)
+        for step in range(steps):
+            weight_sum = tl.zeros([ROWS, BLOCK // 8], tl.float32)
             bias_sum = weight_sum
-            for block in range(0, blocks):
+            for block in range(blocks):
                 row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
-                g = tiles.load_tile(grad + start, width, row, cols, mask, VEC)
-                weight_sum += g * (tiles.load_tile(x + start, width, row, cols, mask, VEC) - mean)
-                bias_sum += g
+                g = tl.where(mask, _load(grad + start, row * stride + cols, mask, True), 0.0)
+                v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - mean, 0.0)
+                weight_sum += _eighths(g * v)
+                bias_sum += _eighths(g)
             channel = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
             d_weight, d_bias = tl.sum(weight_sum, 1)[:, None] * r, tl.sum(bias_sum, 1)[:, None]
             tl.store(shares + 2 * (group * rows + channel), d_weight, mask=channel < rows)
@@ -76,9 +93,10 @@ def _group_backward(
             total += d_bias * w
         if d_input is not None:
             slope, level = tl.sum(along) * r / size, tl.sum(total) / size
-            for tile in range(0, tiles.tile_count(rows, blocks, ROWS)):
-                row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
-                g = tiles.load_tile(grad + start, width, row, cols, mask, VEC, None)
-                v = tiles.load_tile(x + start, width, row, cols, mask, VEC, None) - mean
-                d = r * (g * _by_channel(weight, first, row, rows, 1.0) - level - v * slope)
-                tiles.store_tile(d_input + start, width, row, cols, mask, VEC, d)
+            for turn in range(steps):
+                for block in range(blocks):
+                    row, cols, mask = tiles.place(steps - 1 - turn, blocks - 1 - block, rows, width, ROWS, BLOCK, VEC)
+                    g = _load(grad + start, row * stride + cols, mask, False)
+                    v = _load(x + start, row * stride + cols, mask, False) - mean
+                    d = r * (g * _by_channel(weight, first, row, rows, 1.0) - level - v * slope)
+                    tl.store(d_input + start + row * stride + cols, d, mask=mask, eviction_policy="evict_first")

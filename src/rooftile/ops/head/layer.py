@@ -31,6 +31,8 @@ class Settings(NamedTuple):
     #: Whether a 16-bit weight's gradient is summed in fp32, however few the chunks.
     accumulate_wide: bool = False
     skip_ignored: bool = False
+    #: How many tokens are kept, if the host knows that already. They are then one sequence.
+    kept: int | None = None
 
 
 def checked_layer(

@@ -11,7 +11,7 @@ from rooftile.matmul import dense
 from rooftile.ops.head import chunks
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.head.protocol import Form
-from rooftile.runtime import library
+from rooftile.runtime import checks, library
 from rooftile.runtime.devices import is_capturing
 from rooftile.runtime.tiling import round_up
 
@@ -40,6 +40,13 @@ def is_quicker_whole(layer: Layer, settings: Settings) -> bool:
     return fits and classes % _CLASS_ALIGN == 0 and is_small(layer)
 
 
+def _kept_lengths(kept: Tensor, known: int | None) -> list[int]:
+    if known is None:
+        return kept.sum(1).tolist()
+    checks.require(kept.sum() == known, RuntimeError, "the labels changed while the model ran")
+    return [known]
+
+
 class Projection:
     """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
 
@@ -59,7 +66,7 @@ class Projection:
         alone = form.coupling != "batch" and not form.lockstep
         self.is_small = alone and is_small(layer)
         if settings.skip_ignored and not self.is_small and not is_capturing(layer.input.device):
-            lengths, self.mask = form.kept.sum(1).tolist(), None
+            lengths, self.mask = _kept_lengths(form.kept, settings.kept), None
         self.tokens = sum(lengths)
         if self.tokens < len(layer.input):
             self.index = form.kept.flatten().argsort(stable=True, descending=True)[: self.tokens]

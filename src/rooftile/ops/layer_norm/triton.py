@@ -34,6 +34,9 @@ def _layer_forward(
         block = tile % blocks
         row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
+        if gate is not None:
+            # Asked for now, it arrives while the row is summed.
+            z = tiles.load_tile(gate, gate_stride, row, cols, mask, VEC, None)
         if residual is not None:
             v += tiles.load_tile(residual, residual_stride, row, cols, mask, VEC)
             v = v.to(summed.dtype.element_ty).to(tl.float32)
@@ -49,7 +52,6 @@ def _layer_forward(
             if bias is not None:
                 v += norm._load_vector(bias, block, width, 1, BLOCK, VEC)
             if gate is not None:
-                z = tiles.load_tile(gate, gate_stride, row, cols, mask, VEC)
                 v *= z * tiles.sigmoid_gate(z, False)[0]
             tiles.store_tile(out, width, row, cols, mask, VEC, v)
 
@@ -81,7 +83,10 @@ def _layer_backward(
                 sigmoid, slope = tiles.sigmoid_gate(z, False)
                 through_gate, g = g * slope * w, g * z * sigmoid
             scaled = g * w
-            if CENTRED:
+            if CENTRED and PHASE == "whole":
+                total, level = norm._two_row_sums(v, scaled, sums, 0, row, rows, block, blocks, PHASE, WARPS)
+                v, scaled = tl.where(mask, v - total / width, 0.0), scaled - level / width
+            elif CENTRED:
                 v = _centred(v, mask, means, row, rows, width)
                 scaled -= norm._row_sum(scaled, sums, 2, row, rows, block, blocks, PHASE) / width
             squares, along = norm._two_row_sums(v * v, g * w * v, sums, 0, row, rows, block, blocks, PHASE, WARPS)

@@ -1,4 +1,8 @@
-"""A group's adapters take one launch in forward and two in backward. Their layers' own matmuls are cuBLAS's."""
+"""A group's adapters take one launch in forward and two in backward. Their layers' own matmuls are cuBLAS's.
+
+Every tile of tokens reads the whole adapters, so tall tiles read least. Those fill the device only if their columns are
+shared out, which takes one more launch in each direction. Large layers get that.
+"""
 
 from typing import Any, NamedTuple
 
@@ -33,16 +37,23 @@ def update(
     launcher: _Launcher, reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapters, backward: bool
 ) -> None:
     """Fills `reduced`, and adds to the outputs `ys`. In backward those are gradients, and it adds to the input's."""
-    count, tokens, widest = reduced.shape
-    args: list[Any] = [x, reduced, tokens, adapters.a[0].shape[1]]
+    (count, tokens, widest), inputs, tiles = reduced.shape, adapters.a[0].shape[1], launcher.tiles
+    args: list[Any] = [x, reduced, tokens, inputs]
+    weights = 0
     for y, a, b, kept, scale in zip(ys, *adapters, strict=False):
-        args += y, a, b, kept, scale, *b.shape
-    args += [None, None, None, None, 0.0, 0, 0] * (plans.TOGETHER - count)
-    lanes = 1 if backward else count
-    plan = plans.update(launcher.profile, launcher.tiles.update, tokens, lanes, widest, reduced.itemsize)
-    launcher.launch(
-        launcher.kernels._lora_update, plan, *args, widest, plans.padded(widest), backward, lanes, plan.stages
-    )
+        outputs, rank = b.shape
+        args += y, a, b, kept, scale, outputs, rank
+        weights += inputs * outputs
+    args += [None, None, None, None, 0.0, 0, 0] * (plans.TOGETHER - count) + [widest, plans.padded(widest), backward]
+    kernel, lanes, sizes = launcher.kernels._lora_update, 1 if backward else count, (tokens, widest, reduced.itemsize)
+    if tiles.reduce is None or tiles.expand is None or tokens * weights < tiles.large_work or reduced.itemsize == 4:
+        plan, _ = plans.update(launcher.profile, tiles.update, lanes, *sizes)
+        return launcher.launch(kernel, plan, *args, None, 1, 1, "whole", lanes, plan.stages)
+    plan, terms = plans.update(launcher.profile, tiles.reduce, count, *sizes)
+    partials = launcher.scratch((count, terms, tokens, widest))
+    launcher.launch(kernel, plan, *args, partials, terms, terms, "reduce", count, plan.stages)
+    plan, parts = plans.update(launcher.profile, tiles.expand, lanes, *sizes)
+    return launcher.launch(kernel, plan, *args, partials, terms, parts, "expand", lanes, plan.stages)
 
 
 def gradients(launcher: _Launcher, out: list[Any], grads: list[Tensor], sums: Sums, adapters: Adapters) -> None:

@@ -13,6 +13,8 @@ TOGETHER = 3
 MAX_RANK = 32
 #: Offsets within a tile are counted in 32 bits.
 MAX_WIDTH = 2**22
+# Each part leaves a sum that every other one reads.
+_MAX_PARTS = 16
 
 
 class StreamTile(NamedTuple):
@@ -22,19 +24,31 @@ class StreamTile(NamedTuple):
     cols: int
     warps: int
     stages: int
+    #: If set, the columns are cut into as many parts as give each core about this many programs.
+    per_core: int = 0
 
 
 class Tiles(NamedTuple):
     update: StreamTile
     gradients: StreamTile
     dequantize: Tile = Tile(4096, 4)
+    #: Where these are set, they take the place of `update` from `large_work` on.
+    reduce: StreamTile | None = None
+    expand: StreamTile | None = None
+    #: Multiplications in the layers' own matmuls. They then take a GPU longer than a launch takes the host.
+    large_work: int = 2**35
 
 
 TUNING = Tuning(
     {
         "generic": Tiles(StreamTile(32, 64, 4, 1), StreamTile(64, 64, 4, 1)),
         "sm80": Tiles(StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3)),
-        "sm90": Tiles(StreamTile(32, 128, 4, 5), StreamTile(64, 64, 4, 6)),
+        "sm90": Tiles(
+            update=StreamTile(32, 128, 4, 5),
+            gradients=StreamTile(64, 64, 4, 6),
+            reduce=StreamTile(128, 64, 4, 4, per_core=2),
+            expand=StreamTile(64, 128, 4, 3, per_core=4),
+        ),
     }
 )
 
@@ -46,11 +60,13 @@ def obstacle(profile: Profile) -> str:
 
 
 @lru_cache(1024)
-def update(profile: Profile, tile: StreamTile, tokens: int, lanes: int, rank: int, itemsize: int) -> Plan:
-    """A program for each tile of tokens in each lane. Without the matrix units, fp32 takes a narrow tile."""
+def update(profile: Profile, tile: StreamTile, lanes: int, tokens: int, rank: int, itemsize: int) -> tuple[Plan, int]:
+    """A program for each part of each tile of tokens in each lane, and the count of parts."""
+    # Without the matrix units, fp32 takes a narrow tile.
     cols = 32 if itemsize == 4 else tile.cols * MIN_ROW // padded(rank)
-    programs = min(ceil_div(tokens, tile.rows) * lanes, profile.max_programs)
-    return Plan(programs, cols, tile.warps, tile.stages, tile.rows)
+    tiles = ceil_div(tokens, tile.rows) * lanes
+    parts = max(1, min(_MAX_PARTS, tile.per_core * profile.cores // tiles))
+    return Plan(min(tiles * parts, profile.max_programs), cols, tile.warps, tile.stages, tile.rows), parts
 
 
 @lru_cache(1024)

@@ -47,37 +47,77 @@ def _dropped(
 
 
 @triton.jit
-def _adapt(
-    x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, kept: tl.tensor, reduced: tl.tensor, scale: tl.tensor,
-    top: tl.tensor, tokens: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, RANK: tl.constexpr, WIDEST: tl.constexpr,
-    PADDED: tl.constexpr, BACKWARD: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:
-    """Forward reduces x by A, expands that by B and adds it to y. Backward goes from y to x, if there is an x."""
+def _span(width: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where a part's columns begin and end."""
+    blocks = tl.cdiv(width, BLOCK)
+    return blocks * part // parts * BLOCK, blocks * (part + 1) // parts * BLOCK
+
+
+@triton.jit
+def _narrowed(
+    wide: tl.tensor, matrix: tl.tensor, kept: tl.tensor, scale: tl.tensor, width: tl.tensor, RANK: tl.constexpr,
+    WHICH: tl.constexpr, reduced: tl.tensor, partials: tl.tensor, terms: tl.tensor, top: tl.tensor, tokens: tl.tensor,
+    part: tl.tensor, WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, PHASE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Some tokens, reduced by the A of adapter number `WHICH`, or in backward by its B. They are stored too."""
     dtype: tl.constexpr = reduced.dtype.element_ty
-    total = tl.zeros([ROWS, PADDED], tl.float32)
-    for left in range(0, outputs if BACKWARD else inputs, BLOCK):
-        if BACKWARD:
-            tile = _load(y, top, left, tokens, outputs, ROWS, BLOCK)
-            total = dot(tile, _load(b, left, 0, outputs, RANK, BLOCK, PADDED).to(dtype), total)
-        else:
-            tile = _dropped(_load(x, top, left, tokens, inputs, ROWS, BLOCK), kept, top, left, tokens, inputs)
-            total = dot(tile, tl.trans(_load(a, 0, left, RANK, inputs, PADDED, BLOCK).to(dtype)), total)
-    narrow = (total * scale).to(dtype)
-    _store(reduced, top, 0, tokens, WIDEST, narrow)
-    if x is not None:
-        # In backward, other threads may just have added another adapter's part to these rows.
-        tl.debug_barrier()
-        for left in tl.range(0, inputs if BACKWARD else outputs, BLOCK, num_stages=STAGES):
+    plane, total = tokens.to(tl.int64) * WIDEST, tl.zeros([ROWS, PADDED], tl.float32)
+    if PHASE == "expand":
+        for term in range(terms):
+            total += _load(partials + (WHICH * terms + term) * plane, top, 0, tokens, WIDEST, ROWS, PADDED)
+    else:
+        begin, end = _span(width, part, terms, BLOCK)
+        for left in range(begin, end, BLOCK):
+            tile = _dropped(_load(wide, top, left, tokens, width, ROWS, BLOCK), kept, top, left, tokens, width)
             if BACKWARD:
-                update = dot(narrow, _load(a, 0, left, RANK, inputs, PADDED, BLOCK).to(dtype))
-                update = _dropped(update, kept, top, left, tokens, inputs)
-                _store(x, top, left, tokens, inputs, _load(x, top, left, tokens, inputs, ROWS, BLOCK) + update)
+                total = dot(tile, _load(matrix, left, 0, width, RANK, BLOCK, PADDED).to(dtype), total)
             else:
-                update = dot(narrow, tl.trans(_load(b, left, 0, outputs, RANK, BLOCK, PADDED).to(dtype)))
+                total = dot(tile, tl.trans(_load(matrix, 0, left, RANK, width, PADDED, BLOCK).to(dtype)), total)
+    narrow = (total * scale).to(dtype)
+    if PHASE == "reduce":
+        _store(partials + (WHICH * terms + part) * plane, top, 0, tokens, WIDEST, total)
+    elif part == 0:
+        _store(reduced + WHICH * plane, top, 0, tokens, WIDEST, narrow)
+    return narrow
+
+
+@triton.jit
+def _adapt(
+    x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, kept: tl.tensor, scale: tl.tensor, outputs: tl.tensor,
+    RANK: tl.constexpr, WHICH: tl.constexpr, reduced: tl.tensor, partials: tl.tensor, terms: tl.tensor, top: tl.tensor,
+    tokens: tl.tensor, inputs: tl.tensor, part: tl.tensor, parts: tl.tensor, WIDEST: tl.constexpr, PADDED: tl.constexpr,
+    BACKWARD: tl.constexpr, PHASE: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Forward reduces x by A, expands that by B and adds it to y. Backward only reduces y by B."""
+    if BACKWARD:
+        narrow = _narrowed(
+            y, b, None, scale, outputs, RANK, WHICH, reduced, partials, terms, top, tokens, part,
+            WIDEST, PADDED, BACKWARD, PHASE, ROWS, BLOCK,
+        )
+    else:
+        narrow = _narrowed(
+            x, a, kept, scale, inputs, RANK, WHICH, reduced, partials, terms, top, tokens, part,
+            WIDEST, PADDED, BACKWARD, PHASE, ROWS, BLOCK,
+        )
+        if PHASE != "reduce":
+            begin, end = _span(outputs, part, parts, BLOCK)
+            for left in tl.range(begin, end, BLOCK, num_stages=STAGES):
+                update = dot(narrow, tl.trans(_load(b, left, 0, outputs, RANK, BLOCK, PADDED).to(narrow.dtype)))
                 _store(y, top, left, tokens, outputs, _load(y, top, left, tokens, outputs, ROWS, BLOCK) + update)
+    return narrow
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit
+def _through_a(
+    narrow: tl.tensor, a: tl.tensor, kept: tl.tensor, RANK: tl.constexpr, top: tl.tensor, left: tl.tensor,
+    tokens: tl.tensor, inputs: tl.tensor, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    update = dot(narrow, _load(a, 0, left, RANK, inputs, narrow.shape[1], BLOCK).to(narrow.dtype))
+    return _dropped(update, kept, top, left, tokens, inputs)
+
+
+@triton.jit(do_not_specialize=["tokens", "terms", "parts"])
 def _lora_update(
     x: tl.tensor, reduced: tl.tensor, tokens: tl.tensor, inputs: tl.tensor,
     y0: tl.tensor, a0: tl.tensor, b0: tl.tensor, kept0: tl.tensor, scale0: tl.tensor, outputs0: tl.tensor,
@@ -86,30 +126,44 @@ def _lora_update(
     RANK1: tl.constexpr,
     y2: tl.tensor, a2: tl.tensor, b2: tl.tensor, kept2: tl.tensor, scale2: tl.tensor, outputs2: tl.tensor,
     RANK2: tl.constexpr,
-    WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, partials: tl.tensor, terms: tl.tensor,
+    parts: tl.tensor, PHASE: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """In forward each adapter has a lane of programs. In backward they all add to x, so they take turns in one."""
-    plane = tokens.to(tl.int64) * WIDEST
-    for task in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * LANES, tl.num_programs(0)):
-        top, lane = task // LANES * ROWS, task % LANES
-        if lane == 0:
-            _adapt(
-                x, y0, a0, b0, kept0, reduced, scale0, top, tokens, inputs, outputs0, RANK0,
-                WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+    """Each adapter has a lane of programs, unless they all add to x, as they do in backward.
+
+    Columns are cut into `parts`. The "reduce" phase then leaves that many `terms` for "expand" to sum.
+    """
+    for task in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * parts * LANES, tl.num_programs(0)):
+        top, part, lane = task // LANES // parts * ROWS, task // LANES % parts, task % LANES
+        first = tl.zeros([ROWS, PADDED], reduced.dtype.element_ty)
+        second, third = first, first
+        if LANES == 1 or lane == 0:
+            first = _adapt(
+                x, y0, a0, b0, kept0, scale0, outputs0, RANK0, 0, reduced, partials, terms, top, tokens, inputs, part,
+                parts, WIDEST, PADDED, BACKWARD, PHASE, STAGES, ROWS, BLOCK,
             )
         if y1 is not None:
-            if lane == 1 % LANES:
-                _adapt(
-                    x, y1, a1, b1, kept1, reduced + plane, scale1, top, tokens, inputs, outputs1, RANK1,
-                    WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+            if LANES == 1 or lane == 1:
+                second = _adapt(
+                    x, y1, a1, b1, kept1, scale1, outputs1, RANK1, 1, reduced, partials, terms, top, tokens, inputs,
+                    part, parts, WIDEST, PADDED, BACKWARD, PHASE, STAGES, ROWS, BLOCK,
                 )
         if y2 is not None:
-            if lane == 2 % LANES:
-                _adapt(
-                    x, y2, a2, b2, kept2, reduced + 2 * plane, scale2, top, tokens, inputs, outputs2, RANK2,
-                    WIDEST, PADDED, BACKWARD, STAGES, ROWS, BLOCK,
+            if LANES == 1 or lane == 2:
+                third = _adapt(
+                    x, y2, a2, b2, kept2, scale2, outputs2, RANK2, 2, reduced, partials, terms, top, tokens, inputs,
+                    part, parts, WIDEST, PADDED, BACKWARD, PHASE, STAGES, ROWS, BLOCK,
                 )
+        if BACKWARD and PHASE != "reduce" and x is not None:
+            begin, end = _span(inputs, part, parts, BLOCK)
+            for left in tl.range(begin, end, BLOCK, num_stages=STAGES):
+                update = _through_a(first, a0, kept0, RANK0, top, left, tokens, inputs, BLOCK)
+                if y1 is not None:
+                    update += _through_a(second, a1, kept1, RANK1, top, left, tokens, inputs, BLOCK)
+                if y2 is not None:
+                    update += _through_a(third, a2, kept2, RANK2, top, left, tokens, inputs, BLOCK)
+                _store(x, top, left, tokens, inputs, _load(x, top, left, tokens, inputs, ROWS, BLOCK) + update)
 
 
 @triton.jit

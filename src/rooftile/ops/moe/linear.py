@@ -36,22 +36,24 @@ def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tens
     if rows.shape[0] > stack.MAX_ROWS:
         raise ValueError(f"input must have at most {stack.MAX_ROWS} rows, got {rows.shape[0]}")
     starts = operators.checked_starts(F.pad(offsets.long(), (groups + 1 - offsets.shape[0], 0)), rows.shape[0])
-    backend = dispatch.select("grouped_linear", rows)
-    result: Tensor = _GroupedLinear.apply(backend, starts, rows, layer.weight, layer.bias)
+    how = dispatch.select("grouped_linear", rows), offsets.shape[0] == groups
+    result: Tensor = _GroupedLinear.apply(how, starts, rows, layer.weight, layer.bias)
     return result.view(*input.shape[:-1], outputs)
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backend: Backend, starts: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, how: tuple[Backend, bool], starts: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(starts, x if weight.requires_grad else None, weight)
-        ctx.backend = backend
-        return Groups(backend, starts).multiply(Product(Rows(x), weight, bias), zeroed=True)
+        ctx.backend, ctx.from_top = how
+        return Groups(ctx.backend, starts).multiply(Product(Rows(x), weight, bias), zeroed=True)
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         (starts, x, weight), needs = saved, ctx.needs_input_grad
-        groups, backward = Groups(ctx.backend, starts), Product(Rows(layout.matrix(grad)), weight.mT)
+        groups, backward = Groups(ctx.backend, starts, ctx.from_top), Product(Rows(layout.matrix(grad)), weight.mT)
         d_weight, d_bias, _, _ = groups.gradients(Stack(weight), None if x is None else Rows(x), backward, needs[3:])
         return None, None, groups.multiply(backward, zeroed=True) if needs[2] else None, d_weight, d_bias

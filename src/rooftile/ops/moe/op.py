@@ -87,7 +87,7 @@ class _Moe(torch.autograd.Function):
         starts, slots, tokens = operators.sort(ids, experts)
         groups = Groups(call.backend, starts)
         first = groups.product(Rows(x, tokens), up)
-        inner, before = operators.experts_activate(*groups, first, call.gating, call.trains)
+        inner, before = operators.experts_activate(call.backend, starts, first, call.gating, call.trains)
         ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *stacks)
         ctx.call = call
         if not call.needs_output:
@@ -106,7 +106,7 @@ class _Moe(torch.autograd.Function):
         second = groups.product(upstream, down.transposed())
         wanted = [x_needs or any(up_needs), down_needs[0] or any(down_needs[2:]), scales_need]
         d_before, scaled, d_scales = operators.experts_differentiate(
-            *groups, groups.multiply(second), ctx.call.gating, Activated(before, scales, slots), wanted
+            groups.backend, starts, groups.multiply(second), ctx.call.gating, Activated(before, scales, slots), wanted
         )
         if d_scales is not None and down.bias is not None:
             through_bias = groups.multiply(Product(upstream, down.bias[:, None]), slots, d_scales.dtype, zeroed=True)

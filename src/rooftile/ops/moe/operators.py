@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.dispatch import MOE
-from rooftile.ops.moe import launches
+from rooftile.ops.moe import launches, vendor
 from rooftile.ops.moe import torch as in_pytorch
 from rooftile.ops.moe.activation import Gating
 from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Routing, Rows
@@ -65,10 +65,22 @@ def experts_differentiate(
     return ActivationGradients(library.allocate_if(needs[0], before), library.allocate_if(needs[1], grad), d_scales)
 
 
-@MOE.operator(launches.sum_outer_products, in_pytorch.sum_outer_products)
-def grouped_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows) -> Tensor:
-    """Each expert's `left.T @ right`."""
+def _allocate_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows, from_top: bool) -> Tensor:
     return left.data.new_empty(starts.shape[0] - 1, left.data.shape[1], right.data.shape[1])
+
+
+_fill_outer_products = MOE.filler(launches.sum_outer_products, in_pytorch.sum_outer_products)
+
+
+@operators.define("grouped_outer_products", _allocate_outer_products)
+def grouped_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows, from_top: bool) -> Tensor:
+    """Each expert's `left.T @ right`. `from_top` says that the first expert's rows come first."""
+    if backend != "torch" and from_top and vendor.serves(starts, left, right):
+        return vendor.sum_outer_products(starts, left, right)
+    _fill_outer_products(
+        backend, out := _allocate_outer_products(backend, starts, left, right, from_top), starts, left, right
+    )
+    return out
 
 
 @MOE.operator(launches.combine, in_pytorch.combine)

@@ -62,6 +62,8 @@ class Groups(NamedTuple):
 
     backend: Backend
     starts: Tensor
+    #: Whether the host knows that the first expert's rows come first.
+    from_top: bool = True
 
     def product(self, x: Rows, stack: Stack) -> Product:
         if stack.a is None or stack.b is None:
@@ -95,4 +97,4 @@ class Groups(NamedTuple):
         return [d_weight, d_bias, d_a, d_b]
 
     def _sum(self, left: Rows, right: Rows) -> Tensor:
-        return grouped_outer_products(self.backend, self.starts, left, right)
+        return grouped_outer_products(self.backend, self.starts, left, right, self.from_top)

@@ -1,0 +1,34 @@
+"""The experts' weight gradients by PyTorch's grouped matmul, which wins by more than a passing copy of the rows costs."""
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.moe.operands import Rows
+from rooftile.runtime.devices import profile_for
+
+# Its tiles are this wide, so a bias or an adapter would leave them nearly empty.
+_NARROWEST = 128
+_MOST_EXPERTS = 1023
+
+
+def serves(starts: Tensor, left: Rows, right: Rows) -> bool:
+    if not profile_for(starts.device).grouped_matmul or len(starts) - 1 > _MOST_EXPERTS or not left.height:
+        return False
+    return _suits(left) and _suits(right)
+
+
+def sum_outer_products(starts: Tensor, left: Rows, right: Rows) -> Tensor:
+    """The first expert's rows must come first."""
+    return torch._grouped_mm(_sorted(left).T, _sorted(right), offs=starts[1:])
+
+
+def _suits(x: Rows) -> bool:
+    data, width = x.data, x.data.shape[1]
+    dense = x.order is not None or (data.is_contiguous() and data.data_ptr() % 16 == 0)
+    return (
+        dense and data.dtype == torch.bfloat16 and width >= _NARROWEST and width % 8 == 0 and x.height * width < 2**31
+    )
+
+
+def _sorted(x: Rows) -> Tensor:
+    return x.data if x.order is None else x.data.index_select(0, x.order)
