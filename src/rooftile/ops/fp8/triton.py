@@ -203,7 +203,8 @@ def _gated_cast(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, rows: tl.tensor, width: tl.tensor, out_rows: tl.tensor,
     scale: tl.tensor, product: tl.tensor, product_t: tl.tensor, gate_scale: tl.tensor, d_gate: tl.tensor,
     d_gate_t: tl.tensor, up_scale: tl.tensor, d_up: tl.tensor, d_up_t: tl.tensor, GELU: tl.constexpr,
-    LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """16 divides `width` and `out_rows`. As in `_cast`, each result has two scales, and the tiles go backwards."""
     blocks = tl.cdiv(width, BLOCK)

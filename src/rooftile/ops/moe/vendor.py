@@ -1,4 +1,4 @@
-"""The experts' weight gradients by PyTorch's grouped matmul, which wins by more than a passing copy of the rows costs."""
+"""The experts' weight gradients by PyTorch's grouped matmul, which wins even though it needs the rows copied."""
 
 import torch
 from torch import Tensor
