@@ -48,6 +48,8 @@ class RowTile(NamedTuple):
     per_core: int = 0
     #: Otherwise, a cap on each thread's registers.
     registers: int = 0
+    #: Whether a row that fills at most 5/8 of a long tile gets half the warps, which then have no idle lanes.
+    snug: bool = False
 
 
 def ascend_tile(live_tiles: int) -> Tile:
@@ -119,6 +121,8 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
     """
     block = max(MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
+    if tile.snug and scale > 1 and 8 * width <= 5 * block:
+        scale //= 2
     warps = min(profile.max_warps, tile.warps * scale)
     blocks, steps, stages = ceil_div(width, block), ceil_div(rows, height), 1
     registers = min(tile.registers, profile.lane_registers // warps)

@@ -116,7 +116,7 @@ class Stream(Deferred):
         """The norm's second output becomes the base, so that its backward kernel also adds the base's gradient."""
         base, branch = self.base, self.branch
         if branch is not None:
-            if branch.shape == base.shape and torch.result_type(base, branch) == base.dtype:
+            if branch.shape == base.shape and torch.promote_types(base.dtype, branch.dtype) == base.dtype:
                 self.activity.ran(f"add_{op}")
                 add_norm: Any = add_rms_norm if op == "rms_norm" else add_layer_norm
                 (normed, self.base), self.branch = add_norm(base, branch, *args, **options), None
@@ -139,9 +139,10 @@ class Stream(Deferred):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # This is how `branch + stream` arrives.
-        if function is Tensor.add and len(args) == 2 and type(args[0]) is Tensor and not kwargs:
-            return args[1] + args[0]
+        # This is how `branch + stream` arrives, and under the compiler `stream + branch` too.
+        if function is Tensor.add and len(args) == 2 and not kwargs:
+            stream, other = args if isinstance(args[0], Stream) else args[::-1]
+            return stream.__add__(other)
         return super().__torch_function__(function, types, args, kwargs)
 
 

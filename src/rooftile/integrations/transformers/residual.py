@@ -24,7 +24,7 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 class ResidualPatch(forwards.Patch):
     def __init__(self, layer: Module, norms: list[str]) -> None:
         super().__init__()
-        self.norms = norms
+        self.norms, self.rebound = norms, _Rebound(type(layer))
         self.note = f"add_{_norm_patch(getattr(layer, norms[-1])).form.op}"
         self.assumptions = Assumptions(layer, ignoring=_compat.children(layer))
 
@@ -38,13 +38,22 @@ class ResidualPatch(forwards.Patch):
         return self.assumptions.broken(layer)
 
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # The compiler fuses the additions itself.
-        if torch.compiler.is_compiling() or not self.applies(layer):
+        if not self.applies(layer):
             return self.original(layer)(*args, **kwargs)
         if not args or type(args[0]) is not Tensor:
             self.activity.fell_back("its hidden states are not a plain tensor, passed by position")
             return self.original(layer)(*args, **kwargs)
-        return _streaming(type(layer).forward, _start)(layer, *args, **kwargs)
+        return self.rebound.forward(layer, *args, **kwargs)
+
+
+class _Rebound:
+    """Such a function cannot be pickled, so it is made again."""
+
+    def __init__(self, kind: type[Module]) -> None:
+        self.kind, self.forward = kind, _streaming(kind.forward, _start)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rebound, (self.kind,)
 
 
 def _is_patched_norm(module: Module) -> bool:

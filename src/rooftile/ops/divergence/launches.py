@@ -4,24 +4,26 @@ from typing import Any
 
 from torch import Tensor
 
+from rooftile.ops.divergence.plans import Tiles
 from rooftile.ops.divergence.rows import Rows, Targets
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
-from rooftile.runtime.tiling import Tile
 
 
-def forward(launcher: Launcher[Tile], out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
+def forward(launcher: Launcher[Tiles], out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
     """Over a shard, `out.stats` comes with the normalisers of all ranks, and the sums are of this rank's classes."""
-    plan = tiling.per_row(launcher.profile, launcher.tiles, len(targets.kept), student.shape[-1])
+    at_once = targets.kind in ("forward", "reverse") and not targets.group
+    tile = launcher.tiles.one_pass if at_once else launcher.tiles.two_passes
+    plan = tiling.per_row(launcher.profile, tile, len(targets.kept), student.shape[-1])
     args = *_arguments(student, teacher, targets), *out, targets.kind, _vector(student, teacher)
-    if targets.kind in ("forward", "reverse") and not targets.group:
+    if at_once:
         launcher.launch(launcher.kernels._kls, plan, *args)
     else:
         launcher.launch(launcher.kernels._divergences, plan, *args, bool(targets.group))
 
 
 def backward(
-    launcher: Launcher[Tile],
+    launcher: Launcher[Tiles],
     out: Tensor,
     student: Tensor,
     teacher: Tensor,
@@ -30,7 +32,7 @@ def backward(
     upstream: Tensor,
 ) -> None:
     rows, classes = len(targets.kept), student.shape[-1]
-    plan, matrix = tiling.per_row(launcher.profile, launcher.tiles, rows, classes), out.view(rows, classes)
+    plan, matrix = tiling.per_row(launcher.profile, launcher.tiles.one_pass, rows, classes), out.view(rows, classes)
     plan = plan._replace(programs=min(rows * tiling.ceil_div(classes, plan.block), launcher.profile.max_programs))
     args = *_arguments(student, teacher, targets), stats, upstream, layout.step(upstream), matrix, matrix.stride(0)
     launcher.launch(launcher.kernels._divergence_gradients, plan, *args, targets.kind, _vector(student, teacher, out))

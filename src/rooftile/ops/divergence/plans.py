@@ -1,5 +1,16 @@
 """How the divergence's kernels are tiled, for each profile."""
 
+from typing import NamedTuple
+
 from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
 
-TUNING = Tuning({"generic": Tile(), "sm80": Tile(2048, 8), "ascend-910b": ascend_tile(40)})
+
+class Tiles(NamedTuple):
+    #: For the kernels that read a row once, and for the one that compares its sides in a second pass.
+    one_pass: Tile = Tile()
+    two_passes: Tile = Tile()
+
+
+_NVIDIA = Tiles(Tile(2048, 4), Tile(2048, 8))
+
+TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(ascend_tile(40), ascend_tile(40))})

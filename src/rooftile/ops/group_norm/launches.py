@@ -4,34 +4,39 @@ from typing import Any
 
 from torch import Tensor
 
-from rooftile.ops.group_norm.plans import Tiles
+from rooftile.ops.group_norm import plans
 from rooftile.ops.norm.launches import dense
+from rooftile.ops.norm.plans import column_sums
 from rooftile.runtime import layout
 from rooftile.runtime.launch import Launcher
-from rooftile.runtime.tiling import MIN_ROW, Plan, next_power_of_2
+from rooftile.runtime.library import Gradients
+
+_Launcher = Launcher[plans.Tiles]
 
 
 def forward(
-    launcher: Launcher[Tiles], out: Any, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    launcher: _Launcher, out: Any, x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> None:
-    _launch(launcher, False, x, groups, (dense(weight), dense(bias), *out), eps)
+    plan, sizes, constants = _planned(launcher, launcher.tiles.group, x, groups)
+    args = x.contiguous(), dense(weight), dense(bias), *out, *sizes, eps
+    launcher.launch(launcher.kernels._group_forward, plan, *args, **constants)
 
 
 def backward(
-    launcher: Launcher[Tiles], out: Any, x: Tensor, grad: Tensor, weight: Tensor | None, statistics: Tensor
+    launcher: _Launcher, out: Gradients, x: Tensor, grad: Tensor, weight: Tensor | None, statistics: Tensor
 ) -> None:
-    _launch(launcher, True, x, statistics.shape[1], (grad.contiguous(), dense(weight), statistics, *out))
+    plan, sizes, constants = _planned(launcher, launcher.tiles.group_backward, x, statistics.shape[1])
+    (d_input, *gradients), shape = out, x.shape[:2]
+    shares = [None if gradient is None else launcher.scratch(shape) for gradient in gradients]
+    args = x.contiguous(), grad.contiguous(), dense(weight), statistics, d_input, *shares, *sizes
+    launcher.launch(launcher.kernels._group_backward, plan, *args, **constants)
+    if shapes := [shape for gradient in gradients if gradient is not None]:
+        sums = [x for pair in zip(shares, gradients, strict=True) for x in (*pair, *shape)]
+        plan = column_sums(launcher.profile, launcher.tiles.partials, *shapes)
+        launcher.launch(launcher.kernels._sum_partials, plan, *sums, None, None, 0, 0)
 
 
-def _launch(launcher: Launcher[Tiles], backward: bool, x: Tensor, groups: int, tensors: Any, *numbers: float) -> None:
-    count, rows, width, profile = len(x) * groups, x.shape[1] // groups, x.shape[2:].numel(), launcher.profile
-    kernel = launcher.kernels._group_backward if backward else launcher.kernels._group_forward
-    tile = launcher.tiles.group_backward if backward else launcher.tiles.group
-    # A tile spans as many channels as it can, since threads must meet after each run of them.
-    cols = max(MIN_ROW, min(next_power_of_2(width), max(tile.widest, tile.block // next_power_of_2(rows))))
-    programs = min(count, tile.per_core * profile.cores or count, profile.max_programs)
-    registers = min(255, profile.lane_registers // (tile.per_core * tile.warps) // 8 * 8) if tile.per_core else 0
-    plan = Plan(programs, cols, tile.warps, 1, tile.block // cols, registers)
-    launcher.launch(
-        kernel, plan, x.contiguous(), *tensors, count, groups, rows, width, *numbers, VEC=layout.vector(width)
-    )
+def _planned(launcher: _Launcher, tile: plans.GroupTile, x: Tensor, groups: int) -> tuple[Any, ...]:
+    count, rows, width = len(x) * groups, x.shape[1] // groups, x.shape[2:].numel()
+    plan = plans.plan(launcher.profile, tile, count, rows, width)
+    return plan, (count, groups, rows, width), {"STAGES": plan.stages, "VEC": layout.vector(width)}

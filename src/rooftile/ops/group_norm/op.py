@@ -42,10 +42,8 @@ class _GroupNorm(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
-        (input, weight, bias, statistics), needs = saved, ctx.needs_input_grad
-        d_input, shares = _group_norm_backward(ctx.backend, input, grad, weight, statistics, needs[0])
-        d_weight = shares[..., 0].sum(0).to(weight.dtype) if needs[1] else None
-        return d_input, d_weight, shares[..., 1].sum(0).to(bias.dtype) if needs[2] else None, None, None, None
+        (input, weight, bias, statistics), needs = saved, list(ctx.needs_input_grad[:3])
+        return *_group_norm_backward(ctx.backend, input, grad, weight, statistics, bias, needs), None, None, None
 
 
 @dispatch.GROUP_NORM.operator(launches.forward)
@@ -57,6 +55,13 @@ def _group_norm_forward(
 
 @dispatch.GROUP_NORM.operator(launches.backward)
 def _group_norm_backward(
-    backend: Backend, x: Tensor, grad: Tensor, weight: Tensor | None, statistics: Tensor, input_needs: bool
-) -> tuple[Tensor | None, Tensor]:
-    return library.allocate_if(input_needs, x), x.new_empty((*x.shape[:2], 2), dtype=torch.float32)
+    backend: Backend,
+    x: Tensor,
+    grad: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    bias: Tensor | None,
+    needs: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    d_input, d_weight, d_bias = map(library.allocate_if, needs, (x, weight, bias))
+    return d_input, d_weight, d_bias

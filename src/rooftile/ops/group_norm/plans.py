@@ -1,17 +1,36 @@
-"""The group norm's tiles, for each profile."""
+"""How the group norm's kernels are tiled, for each profile."""
 
 from typing import NamedTuple
 
-from rooftile.runtime.tiling import RowTile, Tuning, ascend_rows
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ascend_tile, next_power_of_2
+
+
+class GroupTile(NamedTuple):
+    block: int = 2048
+    warps: int = 4
+    #: If set, so few groups are at work on a core that the second read finds them in L2.
+    per_core: int = 0
+    stages: int = 1
 
 
 class Tiles(NamedTuple):
-    """With `per_core`, so few groups are at work that the second read finds them in L2."""
+    group: GroupTile = GroupTile()
+    group_backward: GroupTile = GroupTile()
+    partials: Tile = Tile()
 
-    group: RowTile = RowTile(2048, 4, widest=2048)
-    group_backward: RowTile = RowTile(2048, 4, widest=2048)
+
+_NVIDIA = Tiles(GroupTile(8192, 8, per_core=3), GroupTile(8192, 16, per_core=2), Tile(4096, 8))
+_ASCEND = GroupTile(*ascend_tile(24))
+
+TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(_ASCEND, _ASCEND, ascend_tile(12))})
+# A warp's 16-byte loads cover this many columns.
+_COLUMNS = 256
 
 
-_NVIDIA = Tiles(RowTile(8192, 8, widest=512, per_core=3), RowTile(8192, 16, widest=512, per_core=2))
-
-TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(ascend_rows(24), ascend_rows(24))})
+def plan(profile: Profile, tile: GroupTile, groups: int, channels: int, width: int) -> Plan:
+    """A tile spans as many channels as it can, since its threads must meet after each run of them."""
+    cols = max(MIN_ROW, min(next_power_of_2(width), max(_COLUMNS, tile.block // next_power_of_2(channels))))
+    programs = min(groups, tile.per_core * profile.cores or groups, profile.max_programs)
+    registers = profile.lane_registers // (tile.per_core * tile.warps) // 8 * 8 if tile.per_core else 0
+    return Plan(programs, cols, tile.warps, tile.stages, tile.block // cols, registers)

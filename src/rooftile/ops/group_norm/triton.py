@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from rooftile.ops.norm import triton as norm
 from rooftile.tiles import triton as tiles
+
+_sum_partials = norm._sum_partials
 
 
 @triton.jit
@@ -30,8 +33,8 @@ def _eighths(tile: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["count", "groups", "rows"])
 def _group_forward(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor, statistics: tl.tensor, count: tl.tensor,
-    groups: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    groups: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor, STAGES: tl.constexpr, VEC: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     steps, blocks, stride = tl.cdiv(rows, ROWS), tl.cdiv(width, BLOCK), width // VEC * VEC
     size = tl.cast(rows, tl.int64) * stride
@@ -44,7 +47,7 @@ def _group_forward(
         total = tl.zeros([ROWS, BLOCK // 8], tl.float32)
         squares = total
         for step in range(steps):
-            for block in range(blocks):
+            for block in tl.range(blocks, num_stages=STAGES):
                 row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - near, 0.0)
                 total += _eighths(v)
@@ -54,7 +57,7 @@ def _group_forward(
         tl.store(statistics + 2 * group, mean)
         tl.store(statistics + 2 * group + 1, r)
         for turn in range(steps):
-            for block in range(blocks):
+            for block in tl.range(blocks, num_stages=STAGES):
                 row, cols, mask = tiles.place(steps - 1 - turn, blocks - 1 - block, rows, width, ROWS, BLOCK, VEC)
                 v = _load(x + start, row * stride + cols, mask, False) - mean
                 y = v * (r * _by_channel(weight, first, row, rows, 1.0)) + _by_channel(bias, first, row, rows, 0.0)
@@ -63,11 +66,11 @@ def _group_forward(
 
 @triton.jit(do_not_specialize=["count", "groups", "rows"])
 def _group_backward(
-    x: tl.tensor, grad: tl.tensor, weight: tl.tensor, statistics: tl.tensor, d_input: tl.tensor, shares: tl.tensor,
-    count: tl.tensor, groups: tl.tensor, rows: tl.tensor, width: tl.tensor, VEC: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    x: tl.tensor, grad: tl.tensor, weight: tl.tensor, statistics: tl.tensor, d_input: tl.tensor,
+    weight_shares: tl.tensor, bias_shares: tl.tensor, count: tl.tensor, groups: tl.tensor, rows: tl.tensor,
+    width: tl.tensor, STAGES: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`shares` gets each sample's part of each channel's two gradients."""
+    """The shares are each sample's part of each channel's two gradients."""
     steps, blocks, stride = tl.cdiv(rows, ROWS), tl.cdiv(width, BLOCK), width // VEC * VEC
     size = tl.cast(rows, tl.int64) * stride
     for group in range(tiles.program(), count, tl.num_programs(0)):
@@ -78,7 +81,7 @@ def _group_backward(
         for step in range(steps):
             weight_sum = tl.zeros([ROWS, BLOCK // 8], tl.float32)
             bias_sum = weight_sum
-            for block in range(blocks):
+            for block in tl.range(blocks, num_stages=STAGES):
                 row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
                 g = tl.where(mask, _load(grad + start, row * stride + cols, mask, True), 0.0)
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - mean, 0.0)
@@ -86,15 +89,17 @@ def _group_backward(
                 bias_sum += _eighths(g)
             channel = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
             d_weight, d_bias = tl.sum(weight_sum, 1)[:, None] * r, tl.sum(bias_sum, 1)[:, None]
-            tl.store(shares + 2 * (group * rows + channel), d_weight, mask=channel < rows)
-            tl.store(shares + 2 * (group * rows + channel) + 1, d_bias, mask=channel < rows)
+            if weight_shares is not None:
+                tl.store(weight_shares + group * rows + channel, d_weight, mask=channel < rows)
+            if bias_shares is not None:
+                tl.store(bias_shares + group * rows + channel, d_bias, mask=channel < rows)
             w = _by_channel(weight, first, channel, rows, 1.0)
             along += d_weight * w
             total += d_bias * w
         if d_input is not None:
             slope, level = tl.sum(along) * r / size, tl.sum(total) / size
             for turn in range(steps):
-                for block in range(blocks):
+                for block in tl.range(blocks, num_stages=STAGES):
                     row, cols, mask = tiles.place(steps - 1 - turn, blocks - 1 - block, rows, width, ROWS, BLOCK, VEC)
                     g = _load(grad + start, row * stride + cols, mask, False)
                     v = _load(x + start, row * stride + cols, mask, False) - mean

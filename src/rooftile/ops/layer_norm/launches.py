@@ -31,7 +31,7 @@ class Options(NamedTuple):
 
 def forward(launcher: Launcher[Tiles], out: Gradients, like: Tensor, operands: Operands, options: Options) -> None:
     x, residual, gate, weight, bias = operands
-    rows = Pass(launcher, x, residual, gate)
+    rows = Pass(launcher, x, residual, gate, gated=gate is not None)
     means = _means(x if residual is None else x + residual) if options.centred and rows.is_split else None
     args = dense(weight), dense(bias), means, options.eps, options.offset, *out
     rows.run(launcher.kernels._layer_forward, 1, *args, CENTRED=options.centred, ROUNDING=options.rounding)
@@ -40,7 +40,7 @@ def forward(launcher: Launcher[Tiles], out: Gradients, like: Tensor, operands: O
 def backward(
     launcher: Launcher[Tiles], out: Gradients, grad: Tensor, d_sum: Tensor | None, saved: Operands, options: Options
 ) -> None:
-    rows = Pass(launcher, saved.input, saved.gate, grad, d_sum, backward=True)
+    rows = Pass(launcher, saved.input, saved.gate, grad, d_sum, backward=True, gated=saved.gate is not None)
     means = _means(saved.input) if options.centred and rows.is_split else None
     args = dense(saved.weight), means, options.eps, options.offset, *out[:3], *map(rows.per_column, out[3:])
     sums = 2 + options.centred

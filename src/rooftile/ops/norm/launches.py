@@ -76,13 +76,19 @@ class Pass:
     """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows."""
 
     def __init__(
-        self, launcher: _Launcher, x: Tensor, *others: Tensor | None, backward: bool = False, whole: bool = True
+        self,
+        launcher: _Launcher,
+        x: Tensor,
+        *others: Tensor | None,
+        backward: bool = False,
+        whole: bool = True,
+        gated: bool = False,
     ) -> None:
         self._launcher, self._x = launcher, x
         self._operands, self._vec = layout.strided(x, *others)
         self._width = x.shape[-1]
         self._rows = x.numel() // self._width if self._width else x.shape[:-1].numel()
-        tile = launcher.tiles.for_pass(backward, whole, self._vec > 1)
+        tile = launcher.tiles.for_pass(backward, whole, self._vec > 1, gated)
         # Only wide loads can be fetched ahead.
         element_bytes = sum([t.itemsize for t in (x, *others) if t is not None]) if backward and self._vec > 1 else 0
         self._plan = tiling.whole_rows(launcher.profile, tile, self._rows, self._width, element_bytes)

@@ -81,7 +81,8 @@ def rms_norm_and_input(
     input: Tensor, weight: Tensor | None, eps: float, *, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
-    if dtensor.among(input, weight):
+    # Under PyTorch 2.11's compiler, a Function's own argument would get a gradient of zero as its output.
+    if torch.compiler.is_compiling() or dtensor.among(input, weight):
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
     options, backend = _check_rms(input, weight, eps, offset, casting), dispatch.select("rms_norm", input, weight)
     if backend == "torch" or not input.requires_grad:

@@ -18,11 +18,16 @@ class Tiles(NamedTuple):
     unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
     #: The kernel that adds up the parameters' partial gradients.
     partials: Tile = Tile()
+    #: Where these are set, a gate's longer arithmetic gets more threads than `norm` and `norm_backward` have.
+    gated: RowTile | None = None
+    gated_backward: RowTile | None = None
 
-    def for_pass(self, backward: bool, whole_rows: bool, aligned: bool) -> RowTile:
+    def for_pass(self, backward: bool, whole_rows: bool, aligned: bool, gated: bool) -> RowTile:
         if not aligned:
             tile = self.unaligned if whole_rows else self.unaligned._replace(widest=self.unaligned.block)
             return tile if backward else tile._replace(per_core=0)
+        if gated and self.gated and self.gated_backward:
+            return self.gated_backward if backward else self.gated
         if whole_rows:
             return self.norm_backward if backward else self.norm
         return self.columns_backward if backward else self.columns
@@ -43,8 +48,16 @@ _CUTILE = _NVIDIA._replace(
 _AMD = Tiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
 _LOOPING = ascend_rows(24, per_core=1)
 _ASCEND = Tiles(ascend_rows(12), _LOOPING, ascend_rows(12)._replace(widest=1024), _LOOPING, _LOOPING, ascend_tile(12))
+# A mean is one more sum along the row, so a row is best kept within few warps.
+_NVIDIA_LAYER = _NVIDIA._replace(
+    norm=RowTile(1024, 1, widest=32768, snug=True),
+    norm_backward=RowTile(1024, 1, widest=16384, per_core=8, snug=True),
+    gated=RowTile(2048, 4, widest=32768),
+    gated_backward=RowTile(2048, 2, widest=16384, per_core=4),
+)
 
 TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND}, cutile={"sm80": _CUTILE})
+LAYER_TUNING = Tuning(TUNING.triton | {"sm80": _NVIDIA_LAYER})
 
 
 @lru_cache(256)
