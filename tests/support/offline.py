@@ -25,7 +25,7 @@ from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.lora.four_bits import dequantize_four_bits
 from rooftile.ops.rope.launches import Norm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
-from rooftile.runtime import backends, cutile, devices, profiles
+from rooftile.runtime import backends, cutile, devices, magnitudes, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
 TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
@@ -91,6 +91,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     tables = [heads[name].chunk(2, -1)[0] for name in ("cos", "sin")]
     rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], *weights), *tables, Norm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
+    with magnitudes.asked_for():
+        for name in "add_rms_norm", "rope":
+            differentiate(SPECS[name].function, SPECS[name].inputs(rows, min(width, 512), dtype))
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
     if rooftile.backend_for("lora_linear", DEVICE) != "torch":

@@ -14,6 +14,7 @@ import rooftile
 from rooftile import Fp8Recipe
 from rooftile.integrations.transformers import fp8
 from rooftile.ops.fp8 import scaling
+from rooftile.runtime import magnitudes
 from rooftile.runtime.devices import fp8_formats
 
 pytestmark = pytest.mark.skipif(not fp8_formats(DEVICE), reason="this device has no FP8")
@@ -65,6 +66,21 @@ def test_an_mlp_is_one_block_unless_a_hook_watches_a_projection(watched, kernels
         each.model.layers[0].mlp.up_proj.register_forward_hook(lambda *args: 2 * args[2])
     same(results(model), results(twin))
     assert [name for name, *_ in launches].count("_gated_cast") == (0 if watched else 2)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+def test_norms_and_rotations_find_their_own_magnitudes(family, kernels, launches, monkeypatch):
+    def passes_and_results():
+        launches.clear()
+        found = results(patched(tiny(family), fp8=True))
+        return [name for name, *_ in launches].count("_magnitudes"), found
+
+    fewer, found = passes_and_results()
+    monkeypatch.setattr(magnitudes, "are_wanted", lambda backend: False)
+    all_passes, expected = passes_and_results()
+    same(found, expected)
+    # Two layers have two inputs each, and the gradients of q and k. Three gradients come from their norms.
+    assert all_passes - fewer == (11 if rooftile.backend_for("rms_norm", DEVICE) == "triton" else 4)
 
 
 def test_a_padded_batch_of_any_token_count():

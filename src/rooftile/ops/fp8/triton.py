@@ -1,13 +1,10 @@
-"""The Triton kernels.
-
-Magnitudes are compared by their bits, as integers. That keeps their order and puts NaN on top, where a floating-point
-maximum would skip it, and it is what an atomic can do.
-"""
+"""The Triton kernels."""
 
 import triton
 import triton.language as tl
 
 from rooftile.tiles import triton as tiles
+from rooftile.tiles import triton_magnitudes as magnitudes
 
 _INF = tl.constexpr(float("inf"))
 _DROPPED = tl.constexpr(2**18 - 1)
@@ -25,7 +22,7 @@ def _magnitudes(
     down, across = tl.num_programs(0) // blocks, tl.num_programs(0) % blocks
     for _ in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
-        bits = tiles.load_tile(x, x_stride, row, cols, mask, VEC).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        bits = magnitudes.bits(tiles.load_tile(x, x_stride, row, cols, mask, VEC))
         largest = tl.maximum(largest, tl.max(tl.reshape(bits, [ROWS, BLOCK // 8, 8]), 2))
         wraps = block + across >= blocks
         step, block = step + down + wraps, block + across - tl.where(wraps, blocks, 0)
@@ -80,7 +77,7 @@ def _line_magnitudes(
     for tile in range(tiles.program(), tiles.tile_count(out_rows, blocks, ROWS), tl.num_programs(0)):
         step, block = tl.cast(tile // blocks, tl.int64), tl.cast(tile % blocks, tl.int64)
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
-        bits = tiles.load_tile(x, x_stride, row, cols, mask, VEC).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        bits = magnitudes.bits(tiles.load_tile(x, x_stride, row, cols, mask, VEC))
         if of_rows is not None:
             tl.store(of_rows + block * out_rows + row, tl.max(bits, 1)[:, None], mask=row < out_rows)
         if of_cols is not None:
@@ -168,18 +165,6 @@ def _gated(
 
 
 @triton.jit
-def _rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """As if it had been stored, so that results do not depend on whether the cast is fused."""
-    return value.to(like.dtype.element_ty).to(tl.float32)
-
-
-@triton.jit
-def _raised(largest: tl.tensor, value: tl.tensor) -> tl.tensor:
-    bits = value.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    return tl.maximum(largest, tl.max(tl.reshape(bits, [largest.shape[0], 8]), 1))
-
-
-@triton.jit
 def _gated_magnitudes(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, size: tl.tensor, partials: tl.tensor, more_partials: tl.tensor,
     GELU: tl.constexpr, BLOCK: tl.constexpr,
@@ -190,12 +175,11 @@ def _gated_magnitudes(
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
         product, d_gate, d_up = _gated(gate, up, grad, at, at < size, GELU)
         if grad is None:
-            first = _raised(first, product)
+            first = magnitudes.raised(first, product)
         else:
-            first, second = _raised(first, d_gate), _raised(second, d_up)
-    tl.store(partials + tl.program_id(0), _rounded(tl.max(first).to(tl.float32, bitcast=True), gate))
-    if grad is not None:
-        tl.store(more_partials + tl.program_id(0), _rounded(tl.max(second).to(tl.float32, bitcast=True), gate))
+            first, second = magnitudes.raised(first, d_gate), magnitudes.raised(second, d_up)
+    magnitudes.leave(partials, first, gate)
+    magnitudes.leave(more_partials, second, gate)
 
 
 @triton.jit(do_not_specialize=["rows", "width", "out_rows"])
@@ -213,7 +197,7 @@ def _gated_cast(
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
         row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, 16)
         y, dg, du = _gated(gate, up, grad, row * (width // 16 * 16) + cols, mask, GELU)
-        y, dg, du = _rounded(y, gate), _rounded(dg, gate), _rounded(du, gate)
+        y, dg, du = magnitudes.rounded(y, gate), magnitudes.rounded(dg, gate), magnitudes.rounded(du, gate)
         _store_cast(y, step, block, scale, product, product_t, out_rows, width, False, LIMIT, ROUND_TO_ODD, 16, 16)
         _store_cast(
             dg, step, block, gate_scale, d_gate, d_gate_t, out_rows, width, False, GRADIENT_LIMIT, ROUND_TO_ODD, 16, 16

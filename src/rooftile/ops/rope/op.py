@@ -10,7 +10,7 @@ from rooftile.distributed import dtensor
 from rooftile.ops import dispatch
 from rooftile.ops.rope import launches, reference
 from rooftile.ops.rope.launches import Rotation
-from rooftile.runtime import checks, library
+from rooftile.runtime import checks, library, magnitudes
 from rooftile.runtime.backends import Backend
 
 
@@ -56,18 +56,21 @@ class _RoPE(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, rotation: Rotation, backend: Backend) -> library.Gradients:
         ctx.save_for_backward(rotation.cos, rotation.sin)
-        ctx.backend, ctx.interleaved = backend, rotation.interleaved
-        return _rope(backend, q, k, rotation, [True, True])
+        ctx.backend, ctx.interleaved, ctx.measured = backend, rotation.interleaved, magnitudes.are_wanted(backend)
+        return _rope(backend, q, k, rotation, [True, True])[:2]
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], d_q: Tensor, d_k: Tensor) -> library.Gradients:
-        back = Rotation(saved[0], saved[1], ctx.interleaved, inverse=True)
-        return *_rope(ctx.backend, d_q, d_k, back, list(ctx.needs_input_grad[:2])), None, None
+        back = Rotation(saved[0], saved[1], ctx.interleaved, True, ctx.measured)
+        of_q, of_k, q_amax, k_amax = _rope(ctx.backend, d_q, d_k, back, list(ctx.needs_input_grad[:2]))
+        return magnitudes.note(of_q, q_amax), magnitudes.note(of_k, k_amax), None, None
 
 
 @dispatch.ROPE.operator(launches.rope, taped=True)
 def _rope(
     backend: Backend, q: Tensor, k: Tensor, rotation: Rotation, needs: list[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    return library.allocate_heads(q) if needs[0] else None, library.allocate_heads(k) if needs[1] else None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    new_q, new_k = library.allocate_heads(q) if needs[0] else None, library.allocate_heads(k) if needs[1] else None
+    q_amax, k_amax = magnitudes.allocate_if(rotation.measured, new_q), magnitudes.allocate_if(rotation.measured, new_k)
+    return new_q, new_k, q_amax, k_amax
