@@ -72,7 +72,10 @@ def test_an_mlp_is_one_block_unless_a_hook_watches_a_projection(watched, kernels
 def test_norms_and_rotations_find_their_own_magnitudes(family, kernels, launches, monkeypatch):
     def passes_and_results():
         launches.clear()
-        found = results(patched(tiny(family), fp8=True))
+        # A packed batch gets our attention, whose gradients are laid out so that nothing copies them.
+        found = results(
+            patched(tiny(family), fp8=True), position_ids=tensor([[0, 1, 2, 0, 1, 2, 3]] * 2), use_cache=False
+        )
         return [name for name, *_ in launches].count("_magnitudes"), found
 
     fewer, found = passes_and_results()

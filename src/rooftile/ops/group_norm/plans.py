@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
     partials: Tile = Tile()
 
 
-_NVIDIA = Tiles(GroupTile(8192, 8, per_core=3), GroupTile(8192, 16, per_core=2), Tile(4096, 8))
+_NVIDIA = Tiles(GroupTile(8192, 8, per_core=3, stages=3), GroupTile(8192, 16, per_core=2), Tile(4096, 8))
 _ASCEND = GroupTile(*ascend_tile(24))
 
 TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(_ASCEND, _ASCEND, ascend_tile(12))})
