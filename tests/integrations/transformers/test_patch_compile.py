@@ -14,14 +14,20 @@ pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 def test_compiles_whole(family, kernels):
     model, names = patched(tiny(family, num_hidden_layers=1), recompute_activation=family == "Gemma2"), set()
 
+    with_residual = []
+
     def backend(graph, inputs):
-        names.update(str(node.target) for part in graph.modules() for node in part.graph.nodes)
+        nodes = [node for part in graph.modules() for node in part.graph.nodes]
+        names.update(str(node.target) for node in nodes)
+        with_residual.extend(node.args[2] is not None for node in nodes if "rms_norm_forward" in str(node.target))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     same(
         results(model, torch.compile(model, fullgraph=True, backend=backend)),
         results(tiny(family, num_hidden_layers=1)),
     )
+    # The norm before the MLP does the addition.
+    assert with_residual.count(True) == 1
     assert {
         f"rooftile.{op}.default" for op in ("linear_cross_entropy", "rms_norm_forward", "glu_forward", "rope")
     } <= names
@@ -44,6 +50,16 @@ def test_compiled_layers_share_a_graph_and_notice_a_change():
         each.model.layers[1].mlp.act_fn = torch.nn.ReLU()
     with pytest.warns(UserWarning, match="its act_fn has changed"):
         same(results(model), results(plain))
+
+
+@pytest.mark.parametrize("child", ["self_attn", "mlp"])
+@pytest.mark.thin
+def test_a_residual_outlasts_a_break_in_the_graph(child, kernels):
+    model = patched(tiny())
+    for layer in model.model.layers:
+        getattr(layer, child).register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        layer.compile(backend="aot_eager")
+    same(results(model), results(tiny()))
 
 
 @pytest.mark.slow

@@ -155,7 +155,7 @@ def _lora_update(
                     x, y2, a2, b2, kept2, scale2, outputs2, RANK2, 2, reduced, partials, terms, top, tokens, inputs,
                     part, parts, WIDEST, PADDED, BACKWARD, PHASE, STAGES, ROWS, BLOCK,
                 )
-        if BACKWARD and PHASE != "reduce" and x is not None:
+        if BACKWARD and (PHASE != "reduce" and x is not None):
             begin, end = _span(inputs, part, parts, BLOCK)
             for left in tl.range(begin, end, BLOCK, num_stages=STAGES):
                 update = _through_a(first, a0, kept0, RANK0, top, left, tokens, inputs, BLOCK)
