@@ -91,9 +91,6 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     tables = [heads[name].chunk(2, -1)[0] for name in ("cos", "sin")]
     rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], *weights), *tables, Norm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
-    with magnitudes.asked_for():
-        for name in "add_rms_norm", "rope":
-            differentiate(SPECS[name].function, SPECS[name].inputs(rows, min(width, 512), dtype))
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
     if rooftile.backend_for("lora_linear", DEVICE) != "torch":
@@ -102,6 +99,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
     if devices.fp8_formats(DEVICE):
+        with magnitudes.asked_for():
+            for name in "add_rms_norm", "rope":
+                differentiate(SPECS[name].function, SPECS[name].inputs(rows, min(width, 512), dtype))
         inputs = {"input": x, "weight": randn(16, width, dtype=dtype)}
         for recipe in "tensor", "row":
             differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
