@@ -37,8 +37,8 @@ def stepper(function, inputs):
     def step():
         leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
         outputs = tree_leaves(function(**leaves))
-        upstream[:] = upstream or [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
         if sources := [x for x in leaves.values() if x.requires_grad]:
+            upstream[:] = upstream or [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
             torch.autograd.grad(outputs, sources, upstream)
 
     step()

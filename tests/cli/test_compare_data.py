@@ -82,7 +82,8 @@ def test_messages_go_through_the_chat_template(tmp_path, trained, name, encoding
 def test_a_split_of_a_folder(tmp_path, trained):
     jsonl(tmp_path / "train.jsonl", [{"text": "a b c"}])
     jsonl(tmp_path / "test.jsonl", [{"text": "a b"}])
-    assert main([*SMALL, "--data", str(tmp_path), "--split", "test"]) == 0
+    # At the default rate, a GPU's larger model learns the one pair in a step, and rounding then decides its loss.
+    assert main([*SMALL, "--data", str(tmp_path), "--split", "test", "--learning-rate", "1e-6"]) == 0
     assert trained[0][1][0]["input_ids"].shape == (2, 2)
 
 
