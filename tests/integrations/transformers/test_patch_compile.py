@@ -52,6 +52,20 @@ def test_compiled_layers_share_a_graph_and_notice_a_change():
         same(results(model), results(plain))
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_layer_fuses_what_an_eager_one_does(compiler, kernels, launches):
+    def launched(model):
+        launches.clear()
+        same(results(model), results(tiny("Qwen3")))
+        return sorted((name, sum(map(torch.is_tensor, args))) for name, _, args in launches)
+
+    model = patched(tiny("Qwen3"))
+    eager = launched(model)
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend=compiler)
+    assert launched(model) == eager
+
+
 @pytest.mark.parametrize("child", ["self_attn", "mlp"])
 @pytest.mark.thin
 def test_a_residual_outlasts_a_break_in_the_graph(child, kernels):

@@ -54,8 +54,7 @@ class RopePatch(forwards.Patch):
         if _compat.ZERO3_MARK in module.__dict__ and isinstance(kwargs.get("position_embeddings"), tuple):
             for table in kwargs["position_embeddings"]:
                 _mark_by_looking(table)
-        # The compiler cannot see through a stand-in.
-        norms = _unwatched_norms(module) if self.with_norms and not torch.compiler.is_compiling() else []
+        norms = _unwatched_norms(module) if self.with_norms else []
         for norm in norms:
             norm.deferring = True
         try:

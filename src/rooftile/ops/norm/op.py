@@ -81,8 +81,7 @@ def rms_norm_and_input(
     input: Tensor, weight: Tensor | None, eps: float, *, offset: float, casting: str
 ) -> tuple[Tensor, Tensor]:
     """`add_rms_norm` with nothing to add: backward sums the gradients of the norm and of the input's later uses."""
-    # Under PyTorch 2.11's compiler, a Function's own argument would get a gradient of zero as its output.
-    if torch.compiler.is_compiling() or dtensor.among(input, weight):
+    if dtensor.among(input, weight):
         return rms_norm(input, weight, eps, offset=offset, casting=casting), input
     options, backend = _check_rms(input, weight, eps, offset, casting), dispatch.select("rms_norm", input, weight)
     if backend == "torch" or not input.requires_grad:
@@ -185,6 +184,9 @@ class _RMSNorm(torch.autograd.Function):
 class _RMSNormAndInput(_RMSNorm):
     @staticmethod
     def forward(ctx: Any, input: Tensor, *args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            # As an output, the argument itself would get a gradient of zero from PyTorch 2.11's compiler.
+            return _RMSNorm.forward(ctx, input, *args), input.view_as(input)
         ctx.set_materialize_grads(False)
         return _RMSNorm.forward(ctx, input, *args), input
 
