@@ -13,8 +13,8 @@ from rooftile.bench.steps.kernels import KINDS
 
 ROOT = Path(__file__).parents[1]
 RESULT = ROOT / "benchmarks/results/h200.json"
-#: Some cases, measured since. They take the place of the same cases in `RESULT`.
-RECENT = ROOT / "benchmarks/results/h200-recent.json"
+#: Runs of some cases, none of them twice. They take the place of the same cases in `RESULT`.
+RECENT = sorted(RESULT.parent.glob("h200-recent-*.json"))
 STEPS = ROOT / "benchmarks/results/h200-steps.json"
 MARK = "\N{DAGGER}"
 LIGER = "#3f5f7f"
@@ -171,7 +171,7 @@ Where rooftile's GPU time goes, in milliseconds, with the count of launches in b
 
 def current_ops(run, recent):
     """Without the steps. A case's figures all come from one run, since only those can be compared."""
-    newer = recent.measurements if recent else []
+    newer = [row for other in recent for row in other.measurements]
     replaced = {row.case for row in newer}
     rows = [row for row in run.measurements if row.case not in replaced and row.case.op != "training_step"] + newer
     ops = list(dict.fromkeys(row.case.op for row in run.measurements + newer))
@@ -179,10 +179,14 @@ def current_ops(run, recent):
 
 
 def recent_note(recent):
-    return f"""
-Cases marked {MARK} are from a run on {recent.date[:10]}, saved in [{RECENT.name}](../{RECENT.relative_to(ROOT)}),
-which timed only the peers shown. Its ceilings were {ceilings(recent)}.
-"""
+    runs = [
+        f"- [{path.name}](../{path.relative_to(ROOT)}), of {run.date[:10]}: {ceilings(run)}\n"
+        for path, run in zip(RECENT, recent, strict=True)
+    ]
+    start = (
+        f"Each case marked {MARK} is from one of these runs, which timed only the peers shown and had these ceilings:"
+    )
+    return f"\n{start}\n\n{''.join(runs)}"
 
 
 def ceilings(run):
@@ -190,12 +194,12 @@ def ceilings(run):
 
 
 def stored():
-    return results.load(RESULT), results.load(STEPS), results.load(RECENT) if RECENT.exists() else None
+    return results.load(RESULT), results.load(STEPS), [results.load(path) for path in RECENT]
 
 
-def page(run, steps, recent=None):
+def page(run, steps, recent=()):
     run = current_ops(run, recent)
-    marked, header = timings(recent) if recent else (), ["Case", "rooftile", "Peer", "Its figures"]
+    marked, header = {case for other in recent for case in timings(other)}, ["Case", "rooftile", "Peer", "Its figures"]
     found = {case + f" {MARK}" * (case in marked): times for case, times in timings(run).items()}
     return f"""# Performance
 
