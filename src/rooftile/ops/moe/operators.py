@@ -77,9 +77,8 @@ def grouped_outer_products(backend: Backend, starts: Tensor, left: Rows, right: 
     """Each expert's `left.T @ right`. `from_top` says that the first expert's rows come first."""
     if backend != "torch" and from_top and vendor.serves(starts, left, right):
         return vendor.sum_outer_products(starts, left, right)
-    _fill_outer_products(
-        backend, out := _allocate_outer_products(backend, starts, left, right, from_top), starts, left, right
-    )
+    out = _allocate_outer_products(backend, starts, left, right, from_top)
+    _fill_outer_products(backend, out, starts, left, right)
     return out
 
 

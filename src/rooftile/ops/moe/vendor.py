@@ -25,9 +25,8 @@ def sum_outer_products(starts: Tensor, left: Rows, right: Rows) -> Tensor:
 def _suits(x: Rows) -> bool:
     data, width = x.data, x.data.shape[1]
     dense = x.order is not None or (data.is_contiguous() and data.data_ptr() % 16 == 0)
-    return (
-        dense and data.dtype == torch.bfloat16 and width >= _NARROWEST and width % 8 == 0 and x.height * width < 2**31
-    )
+    fits = width >= _NARROWEST and width % 8 == 0 and x.height * width < 2**31
+    return dense and fits and data.dtype == torch.bfloat16
 
 
 def _sorted(x: Rows) -> Tensor:
