@@ -118,6 +118,16 @@ def globals_of(function: Any) -> dict[str, Any]:
     return getattr(inspect.unwrap(function), "__globals__", {})
 
 
+class Rebound:
+    """What `make` turns a class's forward into. Such a function cannot be pickled, so it is made again."""
+
+    def __init__(self, kind: Any, make: Any) -> None:
+        self.kind, self.make, self.forward = kind, make, make(kind.forward)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rebound, (self.kind, self.make)
+
+
 def with_globals(function: Any, replacements: dict[str, Any]) -> Any:
     """A copy of a decorated function, for which some globals have other values."""
 

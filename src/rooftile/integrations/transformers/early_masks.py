@@ -22,7 +22,7 @@ class _EarlyMasksPatch(forwards.Patch):
 
     def __init__(self, model: Module) -> None:
         super().__init__()
-        self.code, self.rebound = Code(type(model)), _Rebound(type(model))
+        self.code, self.rebound = Code(type(model)), closures.Rebound(type(model), _leaving_usual_masks)
 
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not forwards.in_use(model) or self.code.changed(model):
@@ -30,15 +30,8 @@ class _EarlyMasksPatch(forwards.Patch):
         return self.rebound.forward(model, *args, **kwargs)
 
 
-class _Rebound:
-    """Such a function cannot be pickled, so it is made again."""
-
-    def __init__(self, kind: type[Module]) -> None:
-        self.kind, own = kind, closures.globals_of(kind.forward)[_MAKER]
-        self.forward = closures.with_globals(kind.forward, {_MAKER: partial(_unless_usual, own)})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Rebound, (self.kind,)
+def _leaving_usual_masks(forward: Any) -> Any:
+    return closures.with_globals(forward, {_MAKER: partial(_unless_usual, closures.globals_of(forward)[_MAKER])})
 
 
 def _unless_usual(make: Any, /, *args: Any, **kwargs: Any) -> Any:

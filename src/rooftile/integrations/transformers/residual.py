@@ -5,7 +5,7 @@ asks for the sum. It never leaves the layer, and reaches no module but a patched
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, cast
 
 import torch
@@ -26,7 +26,7 @@ class ResidualPatch(forwards.Patch):
     def __init__(self, layer: Module, norms: list[str], feeds_fp8: bool) -> None:
         super().__init__()
         self.feeds_fp8 = feeds_fp8
-        self.norms, self.rebound = norms, _Rebound(type(layer))
+        self.norms, self.rebound = norms, closures.Rebound(type(layer), partial(_streaming, start=_start))
         self.note = f"add_{_norm_patch(getattr(layer, norms[-1])).form.op}"
         self.assumptions = Assumptions(layer, ignoring=_compat.children(layer))
 
@@ -49,16 +49,6 @@ class ResidualPatch(forwards.Patch):
             with magnitudes.asked_for():
                 return self.rebound.forward(layer, *args, **kwargs)
         return self.rebound.forward(layer, *args, **kwargs)
-
-
-class _Rebound:
-    """Such a function cannot be pickled, so it is made again."""
-
-    def __init__(self, kind: type[Module]) -> None:
-        self.kind, self.forward = kind, _streaming(kind.forward, _start)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Rebound, (self.kind,)
 
 
 def _is_patched_norm(module: Module) -> bool:

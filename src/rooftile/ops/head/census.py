@@ -31,7 +31,7 @@ class Census:
 
 def begun(labels: object, first: int, weight: Tensor) -> Census | None:
     """None if the head will not count, or if a change to the labels would not show."""
-    if torch.compiler.is_compiling() or type(labels) is not Tensor or not labels.dim():
+    if type(labels) is not Tensor or not labels.dim():
         return None
     if labels.is_meta or labels.is_inference() or is_capturing(labels.device):
         return None
