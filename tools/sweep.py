@@ -1,7 +1,9 @@
 """Look for cliffs: the row ops' GPU time over widths and row counts, beside eager PyTorch and torch.compile.
 
 Forward and backward are replayed in a CUDA graph, so host time plays no part. Workers compile side by side, and then
-take turns at the GPU.
+take turns at the GPU. An op may be followed by candidate tiles, as tools/tune.py takes them:
+
+    python tools/sweep.py softmax rms_norm 'rms_norm@unaligned=(1024, 4, 4096, 8)'
 """
 
 import argparse
@@ -10,26 +12,32 @@ import multiprocessing
 import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from bench_plan import stopped
 from kernel_times import stepper
+from tune import tried
 
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.workload import Case
 
-WIDTHS = [64, 127, 128, 256, 512, 768, 1023, 2048, 3072, 4099, 8192, 12288, 20000, 32768, 50257, 131072, 262144]
+ALIGNED = [64, 128, 576, 896, 1152, 2048, 3072, 5120, 8192, 12288, 20000, 32768, 131072]
+ODD = [100, 127, 333, 1023, 1501, 2001, 4099, 9001, 50257]
 # The other ops share their plans with these two, and get fewer shapes.
 THOROUGH = ["softmax", "rms_norm"]
-OTHERS = ["add_rms_norm", "dyt", "poly_norm", "swiglu", "tvd"]
-PROVIDERS = ["rooftile", "eager", "compile"]
-FULL = 2**26
+OTHERS = ["add_rms_norm", "layer_norm", "dyt", "poly_norm", "swiglu", "tvd"]
+FEW_WIDTHS = [576, 1023, 4099, 8192]
+# Elements. The smaller size is about the least that fills a GPU.
+SIZES = [2**26, 2**24]
+MARGIN = 1.05
 
 
 def cases(ops):
     for op in ops:
-        widths, rows = (WIDTHS, [1, 16, 256]) if op in THOROUGH else ([64, 4099, 8192, 262144], [1, 64])
-        yield from (Case(op, (n, width)) for width in widths for n in dict.fromkeys([*rows, FULL // width]))
+        widths, sizes = (sorted(ALIGNED + ODD), SIZES) if op in THOROUGH else (FEW_WIDTHS, SIZES[:1])
+        yield from (Case(op, (size // width, width)) for width in widths for size in sizes)
 
 
 def step_of(case, function):
@@ -52,21 +60,32 @@ def microseconds(step, flush):
     return round(1e3 * statistics.median(start.elapsed_time(end) for start, end in pairs), 1)
 
 
-def work(share, providers, compiled, turn):
+def providers(case, candidates):
+    """By name: a function, and the candidate that it runs under."""
+    workload = WORKLOADS[case.op]
+    eager, ours = workload.eager(case), workload.ours(case)
+    found = {"rooftile": (ours, ""), "eager": (eager, ""), "compile": (torch.compile(eager, dynamic=False), "")}
+    return found | {candidate: (ours, candidate) for op, _, candidate in candidates if op == case.op and candidate}
+
+
+def each_step(case, functions, use):
+    results = {}
+    for name, (function, candidate) in functions.items():
+        with tried(case.op, "triton", candidate):
+            results[name] = use(step_of(case, function))
+    return results
+
+
+def work(share, candidates, compiled, turn, beside):
     torch._dynamo.config.recompile_limit = 1000
-    functions = {}
+    functions = {case: providers(case, candidates) for case in share}
     for case in share:
-        workload = WORKLOADS[case.op]
-        eager = workload.eager(case)
-        known = {"rooftile": workload.ours(case), "eager": eager, "compile": torch.compile(eager, dynamic=False)}
-        functions[case] = {name: known[name] for name in providers}
-        for function in functions[case].values():
-            step_of(case, function)
+        each_step(case, functions[case], lambda step: None)
         torch.cuda.empty_cache()
     compiled.wait()
-    with turn:
+    with turn, stopped(beside) if beside else nullcontext():
         flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-        times = {c.title: {n: microseconds(step_of(c, f), flush) for n, f in functions[c].items()} for c in share}
+        times = {c.title: each_step(c, functions[c], lambda step: microseconds(step, flush)) for c in share}
         torch.cuda.empty_cache()
     return times
 
@@ -74,21 +93,22 @@ def work(share, providers, compiled, turn):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", default=THOROUGH + OTHERS)
-    parser.add_argument("--provider", action="append", choices=PROVIDERS)
     parser.add_argument("--output", type=Path, default=Path("sweep.json"), help="microseconds by case and provider")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count()))
+    parser.add_argument("--beside", type=int, metavar="GROUP", help="a process group to stop during the timing")
     args = parser.parse_args()
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    todo, context = list(cases(args.ops)), multiprocessing.get_context("spawn")
+    candidates, context = [text.partition("@") for text in args.ops], multiprocessing.get_context("spawn")
+    todo = list(cases(dict.fromkeys(op for op, _, _ in candidates)))
     with context.Manager() as manager, ProcessPoolExecutor(args.workers, context) as pool:
-        shared = args.provider or PROVIDERS, manager.Barrier(args.workers, timeout=1800), manager.Lock()
+        shared = candidates, manager.Barrier(args.workers, timeout=1800), manager.Lock(), args.beside
         jobs = [pool.submit(work, todo[i :: args.workers], *shared) for i in range(args.workers)]
         found = {title: times for job in jobs for title, times in job.result().items()}
     rows = [f" {json.dumps(case.title)}: {json.dumps(found[case.title])}" for case in todo]
     args.output.write_text("{\n" + ",\n".join(rows) + "\n}\n")
     for case in todo:
-        if found[case.title].get("rooftile", 0) > 1.1 * min(found[case.title].values()):
+        if found[case.title]["rooftile"] > MARGIN * min(found[case.title].values()):
             print(case.title, found[case.title])
 
 

@@ -24,8 +24,8 @@ def _add_product(
     left, right = rows[:, None] + terms[None, :], cols[None, :] + terms.to(tl.int64)[:, None] * step
     for done in range(0, depth, DEPTH):
         inside = terms < depth - done
-        a = tl.load(left + done, mask=inside[None, :], other=0)
-        b = tl.load(right + tl.cast(done, tl.int64) * step, mask=inside[:, None] & in_cols[None, :], other=0)
+        a = tl.load(left + done, mask=inside[None, :], other=0.0)
+        b = tl.load(right + tl.cast(done, tl.int64) * step, mask=inside[:, None] & in_cols[None, :], other=0.0)
         total = dot(a, b, total)
     return total
 
