@@ -1,55 +1,29 @@
-"""Time `moe` with the four products that read its weights in FP8, to see what that could gain at best.
+"""Time `moe` in bf16 and in FP8, to find how many tokens an expert needs before FP8 gains."""
 
-The casts are real, with one scale a tensor, but no product is scaled back. So only the times mean something.
-"""
+from functools import partial
 
-from unittest.mock import patch
-
-import torch
 from kernel_times import stepper
 
 from rooftile.bench import timing
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.steps import kernels
 from rooftile.bench.workload import Case
-from rooftile.ops.fp8.launches import Cast
-from rooftile.ops.fp8.op import amax, quantize
-from rooftile.ops.moe import launches
 from rooftile.runtime.devices import default_device
 
-# Tokens, hidden size, inner size, experts, and those chosen.
-CASES = {
-    "Qwen3-30B-A3B": Case("moe", (8192, 2048, 768, 128, 8)),
-    "Qwen3-30B-A3B, four times the tokens": Case("moe", (32768, 2048, 768, 128, 8)),
-    "GPT-OSS-20B": Case("moe", (4096, 2880, 2880, 32, 4), "gpt-oss"),
-    "GPT-OSS-20B, four times the tokens": Case("moe", (16384, 2880, 2880, 32, 4), "gpt-oss"),
-    "Mixtral-8x7B": Case("moe", (8192, 4096, 14336, 8, 2)),
+# Hidden size, inner size, experts and those chosen, and the benchmark's variant.
+MODELS = {
+    "Qwen3-30B-A3B": ((2048, 768, 128, 8), "plain"),
+    "GPT-OSS-20B": ((2880, 2880, 32, 4), "gpt-oss"),
+    "Mixtral-8x7B": ((4096, 14336, 8, 2), "plain"),
 }
-CAST = Cast(torch.float8_e4m3fn, atomic=False)
-CASTS = "_magnitudes", "_finish", "_cast"
+TOKENS_AN_EXPERT = 512, 1024, 2048
+CASTS = "_line_magnitudes", "_finish_lines", "_cast"
 
 
-def in_fp8():
-    launch, amaxes = launches._launch, {}
-
-    def cast_weight(weight):
-        """Its terms must be adjacent. Backward takes the amax that forward left."""
-        key, (experts, outputs, inputs) = weight.data_ptr(), weight.shape
-        largest = amaxes.pop(key) if key in amaxes else amaxes.setdefault(key, amax(weight))
-        if weight.stride(2) == 1:
-            return quantize("triton", weight, largest, CAST, [True, False]).data
-        transposed = quantize("triton", weight.mT, largest, CAST, [False, True]).transposed
-        return transposed.view(outputs, experts, inputs).transpose(0, 1)
-
-    def cast_and_launch(launcher, tile, starts, product, *args, **ending):
-        # A single column is the bias's share of the routing weights' gradient.
-        if product.weight.shape[1] > 1:
-            x = product.x._replace(data=quantize("triton", product.x.data, None, CAST, [True, False]).data)
-            product = product._replace(x=x, weight=cast_weight(product.weight))
-            tile = tile._replace(depth=2 * tile.depth)
-        launch(launcher, tile, starts, product, *args, **ending)
-
-    return patch.object(launches, "_launch", cast_and_launch)
+def cases():
+    for name, (sizes, variant) in MODELS.items():
+        for each in TOKENS_AN_EXPERT:
+            yield f"{name}, {each} tokens an expert", Case("moe", (each * sizes[2] // sizes[3], *sizes), variant)
 
 
 def figures(step, device):
@@ -60,12 +34,10 @@ def figures(step, device):
 
 def main():
     device, workload = default_device(), WORKLOADS["moe"]
-    for name, case in CASES.items():
-        step = stepper(workload.ours(case), workload.inputs(case, device))
-        plain = figures(step, device)
-        with in_fp8():
-            step()
-            print(f"{name}: bf16 {plain}, FP8 {figures(step, device)}", flush=True)
+    for title, case in cases():
+        inputs = workload.inputs(case, device)
+        plain, fp8 = (stepper(partial(workload.ours(case), fp8=fp8), inputs) for fp8 in (False, True))
+        print(f"{title}: bf16 {figures(plain, device)}, FP8 {figures(fp8, device)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 import rooftile
+from rooftile.runtime.devices import fp8_formats
 from rooftile.runtime.profiles import PROFILES
 
 
@@ -68,6 +69,8 @@ def experts(transposed, dtype):
     factors = randn(2, 16, 512, dtype=dtype).requires_grad_(), randn(2, 1024, 16, dtype=dtype).requires_grad_(), 1.0
     for lora in None, factors:
         differentiate(partial(rooftile.moe, interleaved=transposed, gate_up_lora=lora), inputs)
+        if fp8_formats(inputs["input"].device):
+            differentiate(partial(rooftile.moe, interleaved=transposed, gate_up_lora=lora, fp8=True), inputs)
 
 
 def steps():

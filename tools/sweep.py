@@ -24,11 +24,11 @@ from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.workload import Case
 
 ALIGNED = [64, 128, 576, 896, 1152, 2048, 3072, 5120, 8192, 12288, 20000, 32768, 131072]
-ODD = [100, 127, 333, 1023, 1501, 2001, 4099, 9001, 50257]
+UNALIGNED = [100, 127, 250, 333, 1002, 1023, 1500, 2001, 4099, 9001, 50257]
 # The other ops share their plans with these two, and get fewer shapes.
 THOROUGH = ["softmax", "rms_norm"]
 OTHERS = ["add_rms_norm", "layer_norm", "dyt", "poly_norm", "swiglu", "tvd"]
-FEW_WIDTHS = [576, 1023, 4099, 8192]
+FEW_WIDTHS = [250, 576, 1023, 4099, 8192]
 # Elements. The smaller size is about the least that fills a GPU.
 SIZES = [2**26, 2**24]
 MARGIN = 1.05
@@ -36,7 +36,7 @@ MARGIN = 1.05
 
 def cases(ops):
     for op in ops:
-        widths, sizes = (sorted(ALIGNED + ODD), SIZES) if op in THOROUGH else (FEW_WIDTHS, SIZES[:1])
+        widths, sizes = (sorted(ALIGNED + UNALIGNED), SIZES) if op in THOROUGH else (FEW_WIDTHS, SIZES[:1])
         yield from (Case(op, (size // width, width)) for width in widths for size in sizes)
 
 

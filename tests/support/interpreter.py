@@ -27,9 +27,15 @@ def mend():
             return torch.from_numpy(np.array(data)).clamp(-limit, limit).to(FP8[result]).view(torch.uint8).numpy()
         return convert(data, source, result, rounding)
 
+    def widened(builder, x):
+        if x.dtype.scalar not in FP8:
+            return builder.cast_impl(x, tl.float32)
+        values = torch.from_numpy(np.array(x.data)).view(FP8[x.dtype.scalar]).float()
+        return interpreter.TensorHandle(values.numpy(), tl.float32)
+
     def dot_widening(self, a, b, *rest):
         """Its own dot multiplies the bit patterns of bf16."""
-        return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
+        return dot(self, widened(self, a), widened(self, b), *rest)
 
     def load_unfilled(self, pointers, mask, other, *rest, **options):
         """Its own fills masked lanes with zeros, where a GPU leaves anything. All ones are NaN in each float type."""

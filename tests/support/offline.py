@@ -29,11 +29,12 @@ from rooftile.runtime import backends, cutile, devices, magnitudes, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
 TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
-# Kernels that only some profiles launch: those with FP8, and those with tensor descriptors.
+# Kernels that only some profiles launch: those with FP8, those with tensor descriptors, and NVIDIA's.
 FP8_KERNELS = {
     f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
 }
 DESCRIPTOR_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
+NVIDIA_KERNELS = {"softmax._ragged_rows"}
 
 
 class Launch(NamedTuple):
@@ -96,6 +97,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     if rooftile.backend_for("lora_linear", DEVICE) != "torch":
         dequantize_four_bits("triton", *specs.four_bits(3, width, 64, dtype, outer=256))
     x = randn(*rows, width, dtype=dtype)
+    differentiate(rooftile.softmax, {"input": randn(*rows, min(width, 512) | 1, dtype=dtype)})
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
     if devices.fp8_formats(DEVICE):
@@ -105,6 +107,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         inputs = {"input": x, "weight": randn(16, width, dtype=dtype)}
         for recipe in "tensor", "row":
             differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
+        if rooftile.backend_for("moe", DEVICE) != "torch":
+            differentiate(partial(rooftile.moe, fp8=True), SPECS["moe"].inputs(rows, width, dtype))
         weights = [randn(*shape, dtype=dtype).requires_grad_() for shape in ((48, width), (48, width), (width, 48))]
         recipe = scaling(rooftile.Fp8Recipe(), rooftile.backend_for("fp8_linear", DEVICE), DEVICE)
         if serves(Weights(*weights), recipe):
@@ -130,9 +134,9 @@ def samples(language, profile):
     for width, dtype in (320, torch.bfloat16), (4099, torch.float32):
         for one in launches_of(partial(every_op, width, dtype), language, profile):
             if width == 320 or not one.name.startswith(("attention", "neighborhood")):
-                found.setdefault(
-                    (one.name, width, one.named.get("grad", one.named.get("g_q")) is None, one.named.get("PHASE")), one
-                )
+                named = one.named
+                kind = named.get("grad", named.get("g_q")) is None, named.get("PHASE"), named.get("WIDE_SUMS")
+                found.setdefault((one.name, width, *kind), one)
     return list(found.values())
 
 

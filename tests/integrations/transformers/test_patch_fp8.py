@@ -110,6 +110,24 @@ def test_routers_stay_in_16_bits():
     assert "mlp.shared_expert.up_proj" in notes(report.patched)
 
 
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_experts_run_in_fp8_where_they_have_tokens_enough(family, kernels, monkeypatch):
+    monkeypatch.setattr(fp8, "BREAK_EVEN", 10**9)
+    model = with_experts(family, num_hidden_layers=1, intermediate_size=32, moe_intermediate_size=32)
+    plain, report = results(copy.deepcopy(model)), rooftile.patch(model, fp8=True)
+
+    def ran():
+        return [entry.note for entry in report.ran if entry.part == "experts"]
+
+    same(results(model), plain)
+    monkeypatch.setattr("rooftile.ops.moe.fp8.BREAK_EVEN", 1)
+    with torch.no_grad():
+        model.eval()(**batch())
+    assert ran() == ["moe"]
+    near(results(model.train()), plain)
+    assert ran() == ["moe", "moe in FP8"]
+
+
 def test_an_input_is_cast_once_and_neither_weight_nor_activation_is_saved_in_fp8(monkeypatch, kernels):
     model, casts, saved, real = patched(tiny(num_hidden_layers=1), fp8=True), [], [], scaling.quantize
     monkeypatch.setattr(scaling, "quantize", lambda *args: casts.append(args[1].shape) or real(*args))

@@ -41,8 +41,16 @@ def test_widths_that_leave_lanes_idle(name, width, profile):
     check(SPECS[name].function, SPECS[name].reference, SPECS[name].inputs((3,), width, torch.float32))
 
 
-@pytest.mark.parametrize("tile", ["norm", "norm_backward"])
-@pytest.mark.parametrize("step", [0, 8])
+@pytest.mark.parametrize("name", [*NORMS, "layer_norm"])
+@pytest.mark.parametrize("width", [100, 250, 2054])
+@pytest.mark.thin
+def test_widths_that_only_2_or_4_divides(name, width, profile):
+    profile("sm90", cores=1)
+    check(SPECS[name].function, SPECS[name].reference, SPECS[name].inputs((37,), width, torch.bfloat16))
+
+
+@pytest.mark.parametrize("tile", ["norm", "norm_backward", "unaligned"])
+@pytest.mark.parametrize("step", [-1, 0, 1, 8])
 def test_widths_around_each_switch(tile, step):
     width = getattr(dispatch.NORM.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
     check_norm("rms_norm", SPECS["rms_norm"].inputs((3,), width, torch.bfloat16))

@@ -84,10 +84,24 @@ def test_each_path_with_infinities(name, path):
 
 
 @pytest.mark.parametrize("tile", ["softmax", "unaligned"])
-@pytest.mark.parametrize("step", [-8, -1, 0, 1, 8])
+@pytest.mark.parametrize("step", [-8, -1, 0, 1, 7, 8, 9])
 def test_widths_around_each_switch(tile, step):
     width = getattr(dispatch.SOFTMAX.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
     check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
+
+
+@pytest.mark.skipif(KERNELS != "triton", reason="cuTile has no such kernel")
+@pytest.mark.parametrize("width", [65, 100, 135, 333])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_ragged_rows_at_every_offset(name, width, dtype, profile, launches):
+    profile("sm90", max_programs=2)
+    x = randn(37, width, dtype=dtype, scale=3)
+    check_softmax(name, x)
+    assert [name for name, _, _ in launches] == ["_ragged_rows"] * 2
+    # Each row's neighbours share its first and last 16 bytes, and must not reach it.
+    x[::3, [0, -1]], x[1, :-1], x[2, 1:], x[4] = math.nan, -math.inf, -math.inf, -math.inf
+    expected = getattr(torch, name)(x.double(), -1).to(dtype)
+    torch.testing.assert_close(getattr(rooftile, name)(x, -1), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [131071, 131072, 131073])

@@ -16,7 +16,7 @@ from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.config_view import NAME, ConfigView
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops import dispatch
-from rooftile.ops.moe import activation, reference
+from rooftile.ops.moe import activation, fp8, reference
 from rooftile.ops.moe.activation import ExpertActivation, Gating
 from rooftile.ops.moe.op import moe
 from rooftile.ops.moe.stack import Lora
@@ -31,9 +31,11 @@ _PLAIN = Tensor, torch.nn.Parameter
 class ExpertsPatch(forwards.Patch):
     note = "moe"
 
-    def __init__(self, experts: Module, gating: Gating) -> None:
+    def __init__(self, experts: Module, gating: Gating, wants_fp8: bool) -> None:
         super().__init__()
-        self.gating = gating
+        self.gating, self.wants_fp8 = gating, wants_fp8
+        if wants_fp8:
+            self.note = f"moe, in FP8 from {fp8.BREAK_EVEN} tokens an expert on"
         self.assumptions = Assumptions(experts, ignoring=_NOT_ASSUMED, methods=[_compat.APPLY_GATE])
 
     def obstacle(self, experts: Any) -> str | None:
@@ -69,8 +71,9 @@ def experts_function(experts: Any, *args: Any, **kwargs: Any) -> Any:
 def run(experts: Any, adapters: dict[str, Lora], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The adapters go by the names of their stacks."""
     patch, (first, second) = _patch_of(experts), stack_names(experts)
-    patch.activity.ran("moe")
     operands = _operands(experts, patch.gating)
+    operands["fp8"] = patch.wants_fp8 and experts.training and fp8.gains(ids.numel(), operands["down_weight"])
+    patch.activity.ran("moe in FP8" if operands["fp8"] else "moe")
     result = moe(hidden, ids, weights, **operands, gate_up_lora=adapters.get(first), down_lora=adapters.get(second))
     return library.cast(result, hidden.dtype)
 
@@ -143,7 +146,7 @@ def _probe(experts: Any, request: Request) -> ExpertsPatch:
         expected = trials.run(reference.moe, x, *routing, **_operands(replica, gating))
         # The module's own loop and transformers' faster functions must both be this formula.
         if trials.agrees(found, expected) and (not experts.has_gate or _gates_so(replica, gating)):
-            return ExpertsPatch(experts, gating)
+            return ExpertsPatch(experts, gating, request.fp8 is not None)
     raise Unsuited("its activation is none that moe has")
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rooftile.ops.moe import plans
+from rooftile.ops.moe import fp8, plans
 from rooftile.ops.moe.activation import Gating
 from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Rows
 from rooftile.runtime import tiling
@@ -13,11 +13,12 @@ from rooftile.runtime.tiling import ceil_div, next_power_of_2
 
 _Launcher = Launcher[plans.Tiles]
 _PLAIN: dict[str, Any] = dict.fromkeys(["places", "before", "alpha", "limit", "up_offset", "FUNCTION"])
-_PLAIN |= {"LAYOUT": "single"}
+_PLAIN |= {"LAYOUT": "single", "x_scales": None, "weight_scales": None, "scales_stride": None}
 
 
 def multiply(launcher: _Launcher, out: Tensor, starts: Tensor, product: Product, places: Tensor | None) -> None:
-    _launch(launcher, _fitted(launcher.tiles.multiply, product), starts, product, out=out, places=places)
+    tile = launcher.tiles.fp8_backward if product.fp8 == "backward" else launcher.tiles.multiply
+    _launch(launcher, _fitted(tile or launcher.tiles.multiply, product), starts, product, out=out, places=places)
 
 
 def activate(
@@ -49,12 +50,17 @@ def _launch(
     launcher: _Launcher, tile: plans.ProductTile, starts: Tensor, product: Product, parts: int = 1, **ending: Any
 ) -> None:
     """`parts` of the product's columns go into one of the result's."""
-    x, weight, bias, reduced, expansion = product
+    if product.fp8:
+        # A step takes as many bytes as before.
+        (product, scales), tile = fp8.quantized("triton", product), tile._replace(depth=2 * tile.depth)
+        ending |= {"x_scales": scales.x, "weight_scales": scales.weight, "scales_stride": scales.weight.stride(0)}
+    x, weight, bias, reduced, expansion, _ = product
     experts, width, depth = weight.shape
     plan = plans.plan(launcher.profile, tile, plans.row_tiles(tile, x.height, experts) * ceil_div(width, tile.cols))
     args = starts, experts, *x, x.data.stride(0), weight, *weight.stride(), width // parts, depth, bias
     rank = 0 if reduced is None else reduced.shape[1]
     ending |= {"EXPERTS": max(tiling.MIN_ROW, next_power_of_2(experts)), "DEPTH": tile.depth}
+    ending["WIDE_SUMS"] = product.fp8 == "backward"
     launcher.launch(launcher.kernels._grouped_product, plan, *args, reduced, expansion, rank, **_PLAIN | ending)
 
 

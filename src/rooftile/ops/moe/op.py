@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rooftile.checkpointing import chunks, replay
 from rooftile.ops import dispatch
+from rooftile.ops.fp8.op import checked_format
 from rooftile.ops.moe import activation as activations
 from rooftile.ops.moe import operators, stack
 from rooftile.ops.moe.activation import ExpertActivation, Gating
@@ -30,6 +31,7 @@ def moe(
     interleaved: bool = False,
     gate_up_lora: Lora | None = None,
     down_lora: Lora | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """Each token's weighted sum of its experts' MLPs. Autocast acts as on `F.linear`.
 
@@ -41,6 +43,7 @@ def moe(
         activation: "swiglu", "geglu" or an `ExpertActivation`.
         interleaved: The gate has the even outputs of `gate_up_weight`, and not the first half.
         gate_up_lora, down_lora: `(a, b, scale)`, where a is (experts, rank, inputs) and b is (experts, outputs, rank).
+        fp8: The weights are multiplied in FP8, with a scale for each row. Their gradients are not.
     """
     checks.tensor("input", input, min_dims=1)
     checks.tensor("expert_ids", expert_ids, checks.INTEGERS, min_dims=1, device=input.device)
@@ -54,21 +57,26 @@ def moe(
     (experts, _, inner), hidden = down_weight.shape, input.shape[-1]
     checks.tensor("down_weight", down_weight, shape=(experts, hidden, inner))
     checks.tensor("gate_up_weight", gate_up_weight, shape=(experts, gating.parts * inner, hidden))
+    checks.one_of("fp8", fp8, (False, True))
+    if fp8:
+        checked_format(input.device, None, False)
 
     x, ids, scales = map(layout.matrix, (library.autocast(input), expert_ids.long(), expert_weights))
     rows = x, ids.contiguous(), scales.contiguous()
     if (current := replay.current()) is None:
-        result = _run(gating, rows, (up, down), True)
+        result = _run(gating, fp8, rows, (up, down), True)
     else:
-        mlp = chunks.Mlp(partial(_run, gating), ids.shape[1] * max(hidden, gating.parts * inner), hidden, x.dtype)
+        mlp = chunks.Mlp(partial(_run, gating, fp8), ids.shape[1] * max(hidden, gating.parts * inner), hidden, x.dtype)
         result = chunks.over_tokens(current, mlp, rows, (up, down))
     return result if input.dim() == 2 else result.view(input.shape)
 
 
-def _run(gating: Gating, rows: tuple[Tensor, ...], stacks: tuple[Stack, Stack], needs_output: bool) -> Tensor:
+def _run(
+    gating: Gating, fp8: bool, rows: tuple[Tensor, ...], stacks: tuple[Stack, Stack], needs_output: bool
+) -> Tensor:
     (x, ids, scales), (up, down) = rows, stacks
     trains = any(library.needs_gradients(x, scales, *up, *down))
-    call = _Call(dispatch.select("moe", x, scales), gating, trains, needs_output)
+    call = _Call(dispatch.select("moe", x, scales), gating, fp8, trains, needs_output)
     result: Tensor = _Moe.apply(call, ids, scales, x, *up, *down)
     return result
 
@@ -76,6 +84,7 @@ def _run(gating: Gating, rows: tuple[Tensor, ...], stacks: tuple[Stack, Stack], 
 class _Call(NamedTuple):
     backend: Backend
     gating: Gating
+    fp8: bool
     trains: bool
     needs_output: bool
 
@@ -85,7 +94,7 @@ class _Moe(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, ids: Tensor, scales: Tensor, x: Tensor, *stacks: Any) -> Tensor:
         up, down, experts = Stack(*stacks[:4]), Stack(*stacks[4:]), stacks[0].shape[0]
         starts, slots, tokens = operators.sort(ids, experts)
-        groups = Groups(call.backend, starts)
+        groups = Groups(call.backend, starts, fp8="forward" if call.fp8 else "")
         first = groups.product(Rows(x, tokens), up)
         inner, before = operators.experts_activate(call.backend, starts, first, call.gating, call.trains)
         ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *stacks)
@@ -99,7 +108,8 @@ class _Moe(torch.autograd.Function):
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         ids, scales, x, before, starts, slots, tokens = saved[:7]
-        up, down, groups = Stack(*saved[7:11]), Stack(*saved[11:]), Groups(ctx.call.backend, starts)
+        up, down = Stack(*saved[7:11]), Stack(*saved[11:])
+        groups = Groups(ctx.call.backend, starts, fp8="backward" if ctx.call.fp8 else "")
         needs, upstream = ctx.needs_input_grad, Rows(layout.matrix(grad), tokens)
         scales_need, x_needs, up_needs, down_needs = needs[2], needs[3], needs[4:8], needs[8:]
 

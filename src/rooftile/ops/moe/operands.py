@@ -4,9 +4,12 @@ A slot is one token's choice of one expert. The slots are sorted by expert, and 
 `starts[e]` to `starts[e + 1]`. Rows outside all of these belong to no expert, and are never read.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+#: Whether a product's weight is multiplied in FP8. As is usual, only forward lets the matrix units keep narrow sums.
+Fp8 = Literal["", "forward", "backward"]
 
 
 class Routing(NamedTuple):
@@ -28,13 +31,14 @@ class Rows(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`x @ weight.T + bias + reduced @ expansion.T`, each row with its expert's matrices. The last two are LoRA's."""
+    """`x @ weight.T + bias + reduced @ expansion.T`, each row with its expert's matrices. The last term is LoRA's."""
 
     x: Rows
     weight: Tensor
     bias: Tensor | None = None
     reduced: Tensor | None = None
     expansion: Tensor | None = None
+    fp8: Fp8 = ""
 
 
 class Activated(NamedTuple):

@@ -27,6 +27,8 @@ class Tiles(NamedTuple):
     outer_products: ProductTile
     differentiate: Tile = Tile(1024, 4)
     combine: Tile = Tile(2048, 4)
+    #: It takes the place of `multiply` where that leaves no registers for a second, wider set of sums.
+    fp8_backward: ProductTile | None = None
 
 
 _SMALL = ProductTile(64, 64, 32, 4, 1)
@@ -40,6 +42,7 @@ TUNING = Tuning(
             multiply=ProductTile(128, 256, 64, 8, 4, per_core=1),
             activate=ProductTile(128, 256, 64, 8, 4, per_core=1),
             outer_products=ProductTile(128, 128, 64, 4, 3),
+            fp8_backward=ProductTile(128, 128, 64, 8, 4, per_core=1),
         ),
     }
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.moe.operands import Product, Rows
+from rooftile.ops.moe.operands import Fp8, Product, Rows
 from rooftile.ops.moe.operators import grouped_multiply, grouped_outer_products
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
@@ -64,11 +64,12 @@ class Groups(NamedTuple):
     starts: Tensor
     #: Whether the host knows that the first expert's rows come first.
     from_top: bool = True
+    fp8: Fp8 = ""
 
     def product(self, x: Rows, stack: Stack) -> Product:
         if stack.a is None or stack.b is None:
-            return Product(x, stack.weight, stack.bias)
-        return Product(x, stack.weight, stack.bias, self.multiply(Product(x, stack.a)), stack.b.contiguous())
+            return Product(x, stack.weight, stack.bias, fp8=self.fp8)
+        return Product(x, stack.weight, stack.bias, self.multiply(Product(x, stack.a)), stack.b.contiguous(), self.fp8)
 
     def multiply(
         self, product: Product, places: Tensor | None = None, dtype: torch.dtype | None = None, zeroed: bool = False

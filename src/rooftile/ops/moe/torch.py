@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rooftile.matmul import dense
-from rooftile.ops.moe import activation
+from rooftile.ops.moe import activation, fp8
 from rooftile.ops.moe.activation import Gating
 from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Rows
 from rooftile.runtime.library import compute_dtype, widen
@@ -31,9 +31,16 @@ def _take(x: Rows, at: Tensor) -> Tensor:
     return x.data[inside if x.order is None else x.order[inside]].where((at == inside)[:, None], 0)
 
 
+def _rounded(product: Product) -> Product:
+    """With its operands as FP8 holds them."""
+    wide, (product, scales) = compute_dtype(product.weight.dtype), fp8.quantized("torch", product)
+    x, weight = product.x.data.to(wide) * scales.x[:, None], product.weight.to(wide) * scales.weight[..., None]
+    return product._replace(x=product.x._replace(data=x), weight=weight)
+
+
 def _product(starts: Tensor, product: Product) -> Tensor:
     """Unrounded, and zero in the rows of no expert."""
-    x, weight, bias, reduced, expansion = product
+    x, weight, bias, reduced, expansion, _ = _rounded(product) if product.fp8 else product
     result = weight.new_zeros((x.height + 1, weight.shape[1]), dtype=compute_dtype(weight.dtype))
     for expert, at in _pieces(starts, x.height):
         piece = dense.product(_take(x, at), weight[expert][0].T, result.dtype)

@@ -17,7 +17,7 @@ def _reordered(order: tl.tensor, rows: tl.tensor) -> tl.tensor:
 @triton.jit
 def _add_product(
     total: tl.tensor, rows: tl.tensor, cols: tl.tensor, in_cols: tl.tensor, step: tl.tensor, depth: tl.tensor,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr, WIDE_SUMS: tl.constexpr = False,
 ) -> tl.tensor:
     """`rows` and `cols` point to the first terms. A row's terms are adjacent, and a column's are `step` apart."""
     terms = tl.arange(0, DEPTH)
@@ -26,7 +26,7 @@ def _add_product(
         inside = terms < depth - done
         a = tl.load(left + done, mask=inside[None, :], other=0.0)
         b = tl.load(right + tl.cast(done, tl.int64) * step, mask=inside[:, None] & in_cols[None, :], other=0.0)
-        total = dot(a, b, total)
+        total = tl.dot(a, b, total, max_num_imprecise_acc=DEPTH) if WIDE_SUMS else dot(a, b, total)
     return total
 
 
@@ -102,6 +102,7 @@ def _grouped_product(
     weight: tl.tensor, expert_stride: tl.tensor, col_stride: tl.tensor, term_stride: tl.tensor, width: tl.tensor,
     depth: tl.tensor, bias: tl.tensor, reduced: tl.tensor, expansion: tl.tensor, rank: tl.tensor,
     out: tl.tensor, places: tl.tensor, before: tl.tensor, alpha: tl.tensor, limit: tl.tensor, up_offset: tl.tensor,
+    x_scales: tl.tensor, weight_scales: tl.tensor, scales_stride: tl.tensor, WIDE_SUMS: tl.constexpr,
     FUNCTION: tl.constexpr, LAYOUT: tl.constexpr, EXPERTS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -129,7 +130,11 @@ def _grouped_product(
         total = _add_product(
             tl.zeros([ROWS, BLOCK], tl.float32), x + _reordered(order, rows) * x_stride,
             weight + expert * expert_stride + cols.to(tl.int64) * col_stride, in_cols, term_stride, depth, DEPTH,
+            WIDE_SUMS,
         )
+        if x_scales is not None:
+            total *= tl.load(x_scales + _reordered(order, rows))[:, None]
+            total *= tl.load(weight_scales + expert * scales_stride + cols, mask=in_cols, other=0)[None, :]
         if reduced is not None:
             own = expansion + (expert * PARTS * width + cols) * rank
             total = _add_product(total, reduced + rows * rank, own, in_cols, 1, rank, 16)

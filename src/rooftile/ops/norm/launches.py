@@ -5,7 +5,8 @@ each block's row sums, and an "apply" phase reads their totals. In backward a fe
 parameters' gradients in registers and leave one fp32 partial each, which are summed in a fixed order.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -94,6 +95,8 @@ class Pass:
         self._launcher, self._x = launcher, x
         self._operands, self._vec = layout.strided(x, *others)
         self._width = x.shape[-1]
+        if self._vec == 1 and launcher.tiles.part_vectors:
+            self._vec = math.gcd(8, self._width, *cast(list[int], self._operands[1::2]))
         self._rows = x.numel() // self._width if self._width else x.shape[:-1].numel()
         tile = launcher.tiles.for_pass(backward, whole, self._vec > 1, gated)
         # Only wide loads can be fetched ahead.

@@ -14,13 +14,15 @@ class Tiles(NamedTuple):
     #: Kernels that need no whole row.
     columns: RowTile = RowTile(2048, 4, widest=1024)
     columns_backward: RowTile = RowTile(2048, 4, widest=1024, per_core=2)
-    #: Any of those on rows off 16-byte boundaries, whose narrow loads spread a short row over many warps.
+    #: Any of those on rows that are loaded element by element, which spreads a short row over many warps.
     unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
     #: The kernel that adds up the parameters' partial gradients.
     partials: Tile = Tile()
     #: Where these are set, a gate's longer arithmetic gets more threads than `norm` and `norm_backward` have.
     gated: RowTile | None = None
     gated_backward: RowTile | None = None
+    #: Whether rows that only 2 or 4 divides get loads of that many elements, and the tiles of aligned rows.
+    part_vectors: bool = False
 
     def for_pass(self, backward: bool, whole_rows: bool, aligned: bool, gated: bool) -> RowTile:
         if not aligned:
@@ -35,15 +37,19 @@ class Tiles(NamedTuple):
 
 _NVIDIA = Tiles(
     norm=RowTile(2048, 2, widest=32768),
-    norm_backward=RowTile(4096, 4, widest=16384, per_core=2),
+    norm_backward=RowTile(2048, 2, widest=16384, per_core=4),
     columns=RowTile(4096, 4, widest=1024),
     columns_backward=RowTile(2048, 4, widest=1024, per_core=4),
-    unaligned=RowTile(1024, 2, widest=4096, per_core=8),
+    unaligned=RowTile(512, 2, widest=16384, per_core=16),
     partials=Tile(4096, 8),
+    part_vectors=True,
 )
 # cuTile spends more on a program's addresses, and is freer with registers.
 _CUTILE = _NVIDIA._replace(
-    norm=RowTile(4096, 4, widest=32768, registers=80), norm_backward=RowTile(4096, 8, widest=16384, per_core=2)
+    norm=RowTile(4096, 4, widest=32768, registers=80),
+    norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
+    unaligned=RowTile(1024, 2, widest=4096, per_core=8),
+    part_vectors=False,
 )
 _AMD = Tiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
 _LOOPING = ascend_rows(24, per_core=1)

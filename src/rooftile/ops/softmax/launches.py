@@ -42,7 +42,11 @@ def backward(launcher: Launcher[plans.Tiles], out: Tensor, x: Tensor, grad: Tens
         size = outer * tiling.round_up(inner, plan.block)
     else:
         operands, vec = layout.strided(x, grad)
-        # Rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
+        dense = x.is_contiguous() and (grad is None or grad.is_contiguous())
+        if vec < 8 and dense and (ragged := plans.ragged_rows(profile, tiles, outer, width)):
+            launcher.launch(kernels._ragged_rows, ragged, x, grad, out, outer, width, LOG=log)
+            return
+        # Other rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
         tile = tiles.softmax if vec == 8 else tiles.unaligned
         if width <= tile.widest:
             plan = tiling.whole_rows(profile, tile, outer, width)

@@ -13,10 +13,13 @@ from rooftile.runtime.tiling import (
     ceil_div,
     next_power_of_2,
     round_up,
+    whole_rows,
 )
 
 #: The most programs that share one line.
 MAX_PARTS = 256
+# The ends of a shorter row are too much of it for its body to gain.
+_MIN_BODY = 64
 # The columns that a program takes of a softmax over a middle dimension.
 _STRIP = 64
 
@@ -49,13 +52,22 @@ class Tiles(NamedTuple):
     strip_team: TeamTile | None = None
     #: How often a member asks after the others before it reduces their parts itself, so that it never hangs.
     patience: int = 1000
+    #: Where this is set, dense rows off 16-byte boundaries get wide loads too. The tile holds a row's aligned body.
+    ragged: RowTile | None = None
 
 
-_NVIDIA = Tiles(RowTile(4096, 4, 8192), RowTile(1024, 2, 4096), Tile(32768, 32), Tile(16384, 16), Tile(4096, 4))
+_NVIDIA = Tiles(
+    softmax=RowTile(4096, 4, 8192),
+    unaligned=RowTile(1024, 2, 4096),
+    twice=Tile(32768, 32),
+    strips=Tile(16384, 16),
+    parts=Tile(4096, 4),
+    ragged=RowTile(1024, 1, 4096),
+)
 _HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
 _AMD = Tiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
-# cuTile has no eviction hints.
-_CUTILE = _NVIDIA._replace(twice_bytes=4)
+# cuTile has no eviction hints, and no kernel for ragged rows.
+_CUTILE = _NVIDIA._replace(twice_bytes=4, ragged=None)
 
 TUNING = Tuning(
     {
@@ -77,6 +89,13 @@ class Lines(NamedTuple):
     span: int
     #: Whether the programs that share a line wait for each other, within one launch.
     team: bool = False
+
+
+def ragged_rows(profile: Profile, tiles: Tiles, rows: int, width: int) -> Plan | None:
+    body = width // 8 * 8
+    if tiles.ragged is None or not _MIN_BODY <= body <= tiles.ragged.widest:
+        return None
+    return whole_rows(profile, tiles.ragged, rows, body)
 
 
 def long_rows(profile: Profile, tiles: Tiles, rows: int, width: int, element_bytes: int) -> Lines:

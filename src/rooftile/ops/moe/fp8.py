@@ -1,0 +1,48 @@
+"""A product's operands in FP8.
+
+Each row gets its own scale, since the rows of no expert hold anything and would spoil a shared one.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rooftile.matmul.scaled import MULTIPLE
+from rooftile.ops.fp8.launches import Cast
+from rooftile.ops.fp8.op import checked_format, quantize_rows
+from rooftile.ops.moe.operands import Product
+from rooftile.runtime.backends import Backend
+
+#: An expert's matmuls grow with its rows, and the casts of its weights do not. On an H200 FP8 gains from this many on.
+BREAK_EVEN = 1024
+
+
+class Scales(NamedTuple):
+    """What the FP8 values are to be multiplied by."""
+
+    #: One for each row of `x.data`.
+    x: Tensor
+    #: (experts, outputs).
+    weight: Tensor
+
+
+def gains(slots: int, weight: Tensor) -> bool:
+    experts, outputs, inputs = weight.shape
+    return slots >= BREAK_EVEN * experts and not (outputs % MULTIPLE or inputs % MULTIPLE)
+
+
+def quantized(backend: Backend, product: Product) -> tuple[Product, Scales]:
+    """The matrix units need each sum's terms adjacent, so a weight that lies the other way is transposed."""
+    weight, (experts, outputs, inputs) = product.weight, product.weight.shape
+    cast = Cast(checked_format(weight.device, None, False), atomic=False, keeps_inf=True)
+    x, x_scales, _, _ = quantize_rows(backend, product.x.data, cast, [True, False])
+    if weight.stride(1) < weight.stride(2):
+        _, _, data, scales = quantize_rows(backend, weight.mT.flatten(0, 1), cast, [False, True])
+        assert data is not None and scales is not None
+        data, scales = data.view(outputs, experts, inputs).transpose(0, 1), scales.expand(experts, outputs)
+    else:
+        data, scales, _, _ = quantize_rows(backend, weight.flatten(0, 1), cast, [True, False])
+        assert data is not None and scales is not None
+        data, scales = data.view(weight.shape), scales.view(experts, outputs)
+    assert x is not None and x_scales is not None
+    return product._replace(x=product.x._replace(data=x), weight=data), Scales(x_scales, scales)
