@@ -94,7 +94,7 @@ def test_widths_around_each_switch(tile, step):
 @pytest.mark.parametrize("width", [65, 100, 135, 333])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_ragged_rows_at_every_offset(name, width, dtype, profile, launches):
-    profile("sm90", max_programs=2)
+    profile("sm90")
     x = randn(37, width, dtype=dtype, scale=3)
     check_softmax(name, x)
     assert [name for name, _, _ in launches] == ["_ragged_rows"] * 2

@@ -93,7 +93,7 @@ class Lines(NamedTuple):
 
 def ragged_rows(profile: Profile, tiles: Tiles, rows: int, width: int) -> Plan | None:
     body = width // 8 * 8
-    if tiles.ragged is None or not _MIN_BODY <= body <= tiles.ragged.widest:
+    if tiles.ragged is None or not _MIN_BODY <= body <= tiles.ragged.widest or rows > profile.max_programs:
         return None
     return whole_rows(profile, tiles.ragged, rows, body)
 

@@ -50,25 +50,26 @@ def _ragged_rows(
     x: tl.tensor, grad: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, LOG: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The same for dense rows off 16-byte boundaries. A row's aligned body gets wide loads, and its ends go apart."""
+    """The same for dense rows off 16-byte boundaries. A row's aligned body gets wide loads, and its ends go apart.
+
+    A program takes one tile, since a loop would nearly double its registers.
+    """
     FILL: tl.constexpr = tiles.NEG_INF if grad is None else 0.0
-    for step in range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0)):
-        row = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        cols, lanes, head = tl.arange(0, BLOCK)[None, :], tl.arange(0, 16)[None, :], (-row * width & 7).to(tl.int32)
-        length = (width - head) // 8 * 8
-        edges = tl.where(lanes < head, lanes, lanes + length)
-        body, in_body = (row * width + head) // 8 * 8 + cols, (row < rows) & (cols < length)
-        ends, in_ends = row * width + edges, (row < rows) & (edges < width)
-        v, end_v = tl.load(x + body, in_body, FILL).to(tl.float32), tl.load(x + ends, in_ends, FILL).to(tl.float32)
-        if grad is None:
-            g, end_g, peak = None, None, tl.maximum(tl.max(v, 1), tl.max(end_v, 1))[:, None]
-            total = tl.sum(tiles.exp(v - peak), 1) + tl.sum(tiles.exp(end_v - peak), 1)
-        else:
-            g, peak = tl.load(grad + body, in_body, 0.0).to(tl.float32), None
-            end_g = tl.load(grad + ends, in_ends, 0.0).to(tl.float32)
-            total = tl.sum(_term(v, g, LOG), 1) + tl.sum(_term(end_v, end_g, LOG), 1)
-        tl.store(out + body, _result(v, g, peak, total[:, None], LOG), in_body)
-        tl.store(out + ends, _result(end_v, end_g, peak, total[:, None], LOG), in_ends)
+    row = tiles.program() * ROWS + tl.arange(0, ROWS)[:, None]
+    cols, lanes, head = tl.arange(0, BLOCK)[None, :], tl.arange(0, 16)[None, :], (-row * width & 7).to(tl.int32)
+    length = (width - head) // 8 * 8
+    edges = tl.where(lanes < head, lanes, lanes + length)
+    body, in_body = (row * width + head) // 8 * 8 + cols, (row < rows) & (cols < length)
+    ends, in_ends = row * width + edges, (row < rows) & (edges < width)
+    v, end_v = tl.load(x + body, in_body, FILL).to(tl.float32), tl.load(x + ends, in_ends, FILL).to(tl.float32)
+    if grad is None:
+        g, end_g, peak = None, None, tl.maximum(tl.max(v, 1), tl.max(end_v, 1))[:, None]
+        total = tl.sum(tiles.exp(v - peak), 1) + tl.sum(tiles.exp(end_v - peak), 1)
+    else:
+        g, end_g = tl.load(grad + body, in_body, 0.0).to(tl.float32), tl.load(grad + ends, in_ends, 0.0).to(tl.float32)
+        peak, total = None, tl.sum(_term(v, g, LOG), 1) + tl.sum(_term(end_v, end_g, LOG), 1)
+    tl.store(out + body, _result(v, g, peak, total[:, None], LOG), in_body)
+    tl.store(out + ends, _result(end_v, end_g, peak, total[:, None], LOG), in_ends)
 
 
 @triton.jit
