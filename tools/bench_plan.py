@@ -7,19 +7,19 @@ Each row is saved as it comes, and a second run leaves out the rows that the out
 """
 
 import argparse
-import os
-import signal
 import sys
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import turns
 import warm_caches
 from kernel_times import cases, stepper
+from triton.runtime import Autotuner
 from tune import candidate_of
 
 import rooftile
@@ -31,9 +31,8 @@ from rooftile.bench.steps import kernels
 from rooftile.bench.steps import measure as steps
 from rooftile.runtime import devices
 
-TIMERS = (timing, "median_ms"), (steps, "time_steps"), (kernels, "by_name")
-# Time for a stopped process's last kernels to end.
-DRAIN_SECONDS = 0.05
+# The last is how a peer picks among its kernel's variants.
+TIMERS = (timing, "median_ms"), (steps, "time_steps"), (kernels, "by_name"), (Autotuner, "_bench")
 # A first step is not timed alone, so tools/report.py leaves it out of a run with a tag.
 BESIDE_TAG = "beside other work"
 
@@ -43,25 +42,11 @@ def rows_of(plan):
     return [(case, provider) for text, *names in lines for case in cases(text) for provider in names]
 
 
-@contextmanager
-def stopped(group):
-    def send(number):
-        with suppress(ProcessLookupError):
-            os.killpg(group, number)
-
-    send(signal.SIGSTOP)
-    try:
-        time.sleep(DRAIN_SECONDS)
-        yield
-    finally:
-        send(signal.SIGCONT)
-
-
-def alone(group, function, *args):
-    """Runs in a worker. That process group is stopped whenever `function` times something."""
+def alone(groups, function, *args):
+    """Runs in a worker. The other programs are stopped whenever `function` times something."""
     with ExitStack() as stack:
-        for module, name in TIMERS if group else ():
-            stack.enter_context(patch.object(module, name, stopped(group)(getattr(module, name))))
+        for owner, name in TIMERS if groups else ():
+            stack.enter_context(patch.object(owner, name, turns.alone(groups)(getattr(owner, name))))
         return function(*args)
 
 
@@ -124,7 +109,7 @@ def main():
     add("--output", type=Path, default=Path("plan.json"), help="default: %(default)s")
     add("--seconds", type=float, default=0.5, help="of timed runs for each figure (default: %(default)s)")
     add("--lines", type=int, default=0, help="list this many of each row's slowest kernels")
-    add("--beside", type=int, metavar="GROUP", help="a process group, such as the tests, to stop during each timing")
+    add("--beside", type=Path, metavar="FILE", help="lists the process groups to stop during each timing: see turns.py")
     add("--warm", type=int, metavar="PROCESSES", help="time nothing, and only fill the caches on disk")
     add("--share", type=float, default=0.85, help="of the card's memory for --warm (default: %(default)s)")
     args = parser.parse_args()

@@ -12,11 +12,10 @@ import multiprocessing
 import os
 import statistics
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from pathlib import Path
 
 import torch
-from bench_plan import stopped
+import turns
 from kernel_times import stepper
 from tune import tried
 
@@ -83,7 +82,7 @@ def work(share, candidates, compiled, turn, beside):
         each_step(case, functions[case], lambda step: None)
         torch.cuda.empty_cache()
     compiled.wait()
-    with turn, stopped(beside) if beside else nullcontext():
+    with turn, turns.alone(beside):
         flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
         times = {c.title: each_step(c, functions[c], lambda step: microseconds(step, flush)) for c in share}
         torch.cuda.empty_cache()
@@ -95,7 +94,7 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", default=THOROUGH + OTHERS)
     parser.add_argument("--output", type=Path, default=Path("sweep.json"), help="microseconds by case and provider")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count()))
-    parser.add_argument("--beside", type=int, metavar="GROUP", help="a process group to stop during the timing")
+    parser.add_argument("--beside", type=Path, metavar="FILE", help="lists the process groups to stop: see turns.py")
     args = parser.parse_args()
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
