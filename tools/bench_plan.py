@@ -3,7 +3,8 @@
     training_step:lora rooftile-triton torch-compile
     softmax:plain:4096x50257 torch-compile rooftile-triton rooftile-triton@twice=(16384,16)
 
-Each row is saved as it comes, and a second run leaves out the rows that the output already has.
+A line with no provider has them all. Each row is saved as it comes, and a second run leaves out the rows that the
+output already has.
 """
 
 import argparse
@@ -37,9 +38,16 @@ TIMERS = (timing, "median_ms"), (steps, "time_steps"), (kernels, "by_name"), (Au
 BESIDE_TAG = "beside other work"
 
 
-def rows_of(plan):
+def every_provider(case, device):
+    return [
+        name for name in providers(case.op, device) if name != "rooftile-torch" and WORKLOADS[case.op].takes(case, name)
+    ]
+
+
+def rows_of(plan, device):
     lines = [words for line in plan.read_text().splitlines() if (words := line.partition("#")[0].split())]
-    return [(case, provider) for text, *names in lines for case in cases(text) for provider in names]
+    listed = [(case, names) for text, *names in lines for case in cases(text)]
+    return [(case, provider) for case, names in listed for provider in names or every_provider(case, device)]
 
 
 def alone(groups, function, *args):
@@ -113,7 +121,8 @@ def main():
     add("--warm", type=int, metavar="PROCESSES", help="time nothing, and only fill the caches on disk")
     add("--share", type=float, default=0.85, help="of the card's memory for --warm (default: %(default)s)")
     args = parser.parse_args()
-    rows, device = rows_of(args.plan), devices.default_device()
+    device = devices.default_device()
+    rows = rows_of(args.plan, device)
     if args.warm:
         return warm_caches.run(warm_tasks(rows, device), args.warm, device, args.share)
     return measure_all(rows, device, args)

@@ -55,7 +55,8 @@ def test_trains_in_fp8(recipe, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_long_bf16_run_follows_the_plain_curve():
-    assert main(["compare", "--steps", "300", "--batch-size", "4", "--seq-len", "512"]) == 0
+    """At the default rate the model begins to learn its text by heart, and there even two plain runs drift apart."""
+    assert main(["compare", "--steps", "300", "--batch-size", "4", "--seq-len", "512", "--learning-rate", "3e-5"]) == 0
 
 
 @pytest.mark.parametrize("factor", [1.05, float("nan")])

@@ -143,7 +143,7 @@ def _tvd_reference(case: Case, inputs: Inputs) -> Function:
     return lambda p, q: tvd_reference.tvd(p, q, reduction="sum") / inputs["p"].shape[:-1].numel()
 
 
-_SOFTMAX_SHAPES = [(1048576, 128), (32768, 4096), (8192, 32768), (4096, 131072), (4096, 50257)]
+_SOFTMAX_SHAPES = [(1048576, 128), (262144, 333), (32768, 4096), (8192, 32768), (4096, 131072), (4096, 50257)]
 
 WORKLOADS = {
     "softmax": _workload(
@@ -165,7 +165,7 @@ WORKLOADS = {
         (norm.rms_norm, norm_reference.rms_norm, _rms_norm),
         (2, 5),
         # The last is for its host time.
-        [(32768, 4096), (1048576, 128), (16384, 5120), (64, 1024)],
+        [(32768, 4096), (1048576, 128), (16384, 5120), (65536, 1023), (64, 1024)],
         _liger("rms_norm", "LigerRMSNormFunction", _EPS),
         parameters={"weight": None},
     ),
