@@ -114,13 +114,15 @@ def test_routers_stay_in_16_bits():
 def test_experts_run_in_fp8_where_they_have_tokens_enough(family, kernels, monkeypatch):
     monkeypatch.setattr(fp8, "BREAK_EVEN", 10**9)
     model = with_experts(family, num_hidden_layers=1, intermediate_size=32, moe_intermediate_size=32)
+    assert "since FP8 gains nothing at its sizes" in str(rooftile.patch(copy.deepcopy(model), fp8=True))
+    monkeypatch.setattr("rooftile.ops.moe.fp8.BREAK_EVEN", 0)
     plain, report = results(copy.deepcopy(model)), rooftile.patch(model, fp8=True)
 
     def ran():
         return [entry.note for entry in report.ran if entry.part == "experts"]
 
     same(results(model), plain)
-    monkeypatch.setattr("rooftile.ops.moe.fp8.BREAK_EVEN", 1)
+    monkeypatch.setattr("rooftile.ops.moe.fp8.FEWEST_ROWS", 1)
     with torch.no_grad():
         model.eval()(**batch())
     assert ran() == ["moe"]

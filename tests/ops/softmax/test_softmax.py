@@ -83,9 +83,10 @@ def test_each_path_with_infinities(name, path):
     torch.testing.assert_close(getattr(rooftile, name)(x, dim), getattr(torch, name)(x, dim), equal_nan=True)
 
 
-@pytest.mark.parametrize("tile", ["softmax", "unaligned"])
+@pytest.mark.parametrize("tile", ["softmax", "unaligned", *["ragged"] * (KERNELS == "triton")])
 @pytest.mark.parametrize("step", [-8, -1, 0, 1, 7, 8, 9])
-def test_widths_around_each_switch(tile, step):
+def test_widths_around_each_switch(tile, step, profile):
+    profile("sm90")
     width = getattr(dispatch.SOFTMAX.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
     check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
 

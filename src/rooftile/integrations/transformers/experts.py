@@ -31,11 +31,13 @@ _PLAIN = Tensor, torch.nn.Parameter
 class ExpertsPatch(forwards.Patch):
     note = "moe"
 
-    def __init__(self, experts: Module, gating: Gating, wants_fp8: bool) -> None:
+    def __init__(self, experts: Module, gating: Gating, request: Request) -> None:
         super().__init__()
-        self.gating, self.wants_fp8 = gating, wants_fp8
-        if wants_fp8:
-            self.note = f"moe, in FP8 from {fp8.BREAK_EVEN} tokens an expert on"
+        self.gating, self.gains_from_fp8 = gating, False
+        if request.fp8 is not None:
+            self.gains_from_fp8 = fp8.is_large_enough(*request.shapes_of(experts)["down_proj"][1:])
+            in_fp8 = f"moe, in FP8 from {fp8.FEWEST_ROWS} tokens an expert on"
+            self.note = in_fp8 if self.gains_from_fp8 else "moe, in 16 bits, since FP8 gains nothing at its sizes"
         self.assumptions = Assumptions(experts, ignoring=_NOT_ASSUMED, methods=[_compat.APPLY_GATE])
 
     def obstacle(self, experts: Any) -> str | None:
@@ -72,7 +74,8 @@ def run(experts: Any, adapters: dict[str, Lora], hidden: Tensor, ids: Tensor, we
     """The adapters go by the names of their stacks."""
     patch, (first, second) = _patch_of(experts), stack_names(experts)
     operands = _operands(experts, patch.gating)
-    operands["fp8"] = patch.wants_fp8 and experts.training and fp8.gains(ids.numel(), operands["down_weight"])
+    rows = fp8.FEWEST_ROWS * operands["down_weight"].shape[0]
+    operands["fp8"] = patch.gains_from_fp8 and experts.training and ids.numel() >= rows
     patch.activity.ran("moe in FP8" if operands["fp8"] else "moe")
     result = moe(hidden, ids, weights, **operands, gate_up_lora=adapters.get(first), down_lora=adapters.get(second))
     return library.cast(result, hidden.dtype)
@@ -146,7 +149,7 @@ def _probe(experts: Any, request: Request) -> ExpertsPatch:
         expected = trials.run(reference.moe, x, *routing, **_operands(replica, gating))
         # The module's own loop and transformers' faster functions must both be this formula.
         if trials.agrees(found, expected) and (not experts.has_gate or _gates_so(replica, gating)):
-            return ExpertsPatch(experts, gating, request.fp8 is not None)
+            return ExpertsPatch(experts, gating, request)
     raise Unsuited("its activation is none that moe has")
 
 

@@ -13,8 +13,10 @@ from rooftile.ops.fp8.op import checked_format, quantize_rows
 from rooftile.ops.moe.operands import Product
 from rooftile.runtime.backends import Backend
 
-#: An expert's matmuls grow with its rows, and the casts of its weights do not. On an H200 FP8 gains from this many on.
-BREAK_EVEN = 1024
+#: An expert's matmuls grow with its rows, and the casts of its weights do not. FP8 gains from this many rows on.
+FEWEST_ROWS = 1024
+#: A row's matmuls grow with inputs x outputs, and its casts with inputs + outputs. FP8 gains from this ratio on.
+BREAK_EVEN = 3000
 
 
 class Scales(NamedTuple):
@@ -26,9 +28,8 @@ class Scales(NamedTuple):
     weight: Tensor
 
 
-def gains(slots: int, weight: Tensor) -> bool:
-    experts, outputs, inputs = weight.shape
-    return slots >= BREAK_EVEN * experts and not (outputs % MULTIPLE or inputs % MULTIPLE)
+def is_large_enough(hidden: int, inner: int) -> bool:
+    return hidden * inner > BREAK_EVEN * (hidden + inner) and not (hidden % MULTIPLE or inner % MULTIPLE)
 
 
 def quantized(backend: Backend, product: Product) -> tuple[Product, Scales]:

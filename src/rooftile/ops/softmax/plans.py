@@ -62,7 +62,7 @@ _NVIDIA = Tiles(
     twice=Tile(32768, 32),
     strips=Tile(16384, 16),
     parts=Tile(4096, 4),
-    ragged=RowTile(1024, 1, 4096),
+    ragged=RowTile(1024, 1, 16384),
 )
 _HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
 _AMD = Tiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
