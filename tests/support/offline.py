@@ -98,6 +98,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         dequantize_four_bits("triton", *specs.four_bits(3, width, 64, dtype, outer=256))
     x = randn(*rows, width, dtype=dtype)
     differentiate(rooftile.softmax, {"input": randn(*rows, min(width, 512) | 1, dtype=dtype)})
+    differentiate(rooftile.softmax, {"input": randn(*rows, width + 8, dtype=dtype)[..., :width]})
     for strategy in "two_stage", "atomic":
         rooftile.amax(x, strategy=strategy)
     if devices.fp8_formats(DEVICE):
