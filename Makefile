@@ -65,7 +65,7 @@ bench: $(VENV)/.dev
 sanitize: $(VENV)/.dev
 	set -e; for backend in triton cutile; do for tool in memcheck racecheck; do \
 		ROOFTILE_BACKEND=$$backend PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			--kernel-name 'regex=^_[a-z]' $(BIN)/python tools/sanitize.py; \
+			--target-processes application-only --kernel-name 'regex=^_[a-z]' $(BIN)/python tools/sanitize.py; \
 	done; done
 
 # Huawei's Triton cannot share an environment with the usual one, so it gets its own, which borrows PyTorch.
