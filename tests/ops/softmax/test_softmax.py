@@ -88,7 +88,10 @@ def test_each_path_with_infinities(name, path):
 def test_widths_around_each_switch(tile, step, profile):
     profile("sm90")
     width = getattr(dispatch.SOFTMAX.tuning.tiles(profile_for(DEVICE), KERNELS), tile).widest + step
-    check_softmax("softmax", randn(3, width, dtype=torch.bfloat16))
+    check_softmax("softmax", x := randn(3, width, dtype=torch.bfloat16))
+    # Dense rows get the ragged kernel, so only rows with gaps meet this tile's switch.
+    if tile == "unaligned":
+        check_softmax("softmax", LAYOUTS["padded"](x))
 
 
 @pytest.mark.skipif(KERNELS != "triton", reason="cuTile has no such kernel")

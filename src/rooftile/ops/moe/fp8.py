@@ -15,7 +15,8 @@ from rooftile.runtime.backends import Backend
 
 #: An expert's matmuls grow with its rows, and the casts of its weights do not. FP8 gains from this many rows on.
 FEWEST_ROWS = 1024
-#: A row's matmuls grow with inputs x outputs, and its casts with inputs + outputs. FP8 gains from this ratio on.
+#: A row's matmuls grow with inputs x outputs, and its casts with inputs + outputs. FP8 gained at Mixtral's ratio,
+#: which is just above this, and not at GPT-OSS's 1440.
 BREAK_EVEN = 3000
 
 
@@ -35,7 +36,7 @@ def is_large_enough(hidden: int, inner: int) -> bool:
 def quantized(backend: Backend, product: Product) -> tuple[Product, Scales]:
     """The matrix units need each sum's terms adjacent, so a weight that lies the other way is transposed."""
     weight, (experts, outputs, inputs) = product.weight, product.weight.shape
-    cast = Cast(checked_format(weight.device, None, False), atomic=False, keeps_inf=True)
+    cast = Cast(checked_format(weight.device, None), atomic=False, keeps_inf=True)
     x, x_scales, _, _ = quantize_rows(backend, product.x.data, cast, [True, False])
     if weight.stride(1) < weight.stride(2):
         _, _, data, scales = quantize_rows(backend, weight.mT.flatten(0, 1), cast, [False, True])

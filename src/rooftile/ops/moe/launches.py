@@ -17,8 +17,9 @@ _PLAIN |= {"LAYOUT": "single", "x_scales": None, "weight_scales": None, "scales_
 
 
 def multiply(launcher: _Launcher, out: Tensor, starts: Tensor, product: Product, places: Tensor | None) -> None:
-    tile = launcher.tiles.fp8_backward if product.fp8 == "backward" else launcher.tiles.multiply
-    _launch(launcher, _fitted(tile or launcher.tiles.multiply, product), starts, product, out=out, places=places)
+    tiles = launcher.tiles
+    tile = tiles.fp8_backward if product.fp8 == "backward" and tiles.fp8_backward else tiles.multiply
+    _launch(launcher, _fitted(tile, product), starts, product, out=out, places=places)
 
 
 def activate(

@@ -59,7 +59,7 @@ def moe(
     checks.tensor("gate_up_weight", gate_up_weight, shape=(experts, gating.parts * inner, hidden))
     checks.one_of("fp8", fp8, (False, True))
     if fp8:
-        checked_format(input.device, None, False)
+        checked_format(input.device, None)
 
     x, ids, scales = map(layout.matrix, (library.autocast(input), expert_ids.long(), expert_weights))
     rows = x, ids.contiguous(), scales.contiguous()
