@@ -4,36 +4,47 @@
     softmax:plain:4096x50257 torch-compile rooftile-triton rooftile-triton@twice=(16384,16)
 
 A line with no provider has them all. Each row is saved as it comes, and a second run leaves out the rows that the
-output already has.
+output already has. With `--workers`, cases are compiled and checked side by side, and take turns to be timed.
 """
 
 import argparse
 import sys
+import tempfile
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 import torch
 import turns
 import warm_caches
+import workers
 from kernel_times import cases, stepper
-from triton.runtime import Autotuner
 from tune import candidate_of
 
 import rooftile
+from rooftile.bench import measure as op_measure
 from rooftile.bench import results, timing
-from rooftile.bench.measure import measure
 from rooftile.bench.providers import OP_WORKLOADS, WORKLOADS, providers
 from rooftile.bench.runner import Runner
 from rooftile.bench.steps import kernels
-from rooftile.bench.steps import measure as steps
 from rooftile.runtime import devices
 
-# The last is how a peer picks among its kernel's variants.
-TIMERS = (timing, "median_ms"), (steps, "time_steps"), (kernels, "by_name"), (Autotuner, "_bench")
+STORED = Path(__file__).parents[1] / "benchmarks/results"
+TIMERS = (
+    "rooftile.bench.timing.median_ms",
+    "rooftile.bench.steps.measure.time_steps",
+    "rooftile.bench.steps.kernels.by_name",
+    # With these a peer picks among its kernel's variants, and on a busy card it would pick badly.
+    "triton.runtime.Autotuner._bench",
+    "torch._inductor.runtime.triton_heuristics.CachingAutotuner.benchmark_all_configs",
+    "cuda.tile.tune._tune._TimingCandidate.run_benchmark",
+)
 # A first step is not timed alone, so tools/report.py leaves it out of a run with a tag.
 BESIDE_TAG = "beside other work"
 
@@ -52,9 +63,14 @@ def rows_of(plan, device):
 
 def alone(groups, function, *args):
     """Runs in a worker. The other programs are stopped whenever `function` times something."""
+    if groups is None:
+        return function(*args)
+    turns.join(groups)
     with ExitStack() as stack:
-        for owner, name in TIMERS if groups else ():
-            stack.enter_context(patch.object(owner, name, turns.alone(groups)(getattr(owner, name))))
+        for name in TIMERS:
+            # cuTile may not be installed.
+            with suppress(ImportError, AttributeError) if name.startswith("cuda.") else ExitStack():
+                stack.enter_context(patch(name, turns.alone(groups)(resolve_name(name))))
         return function(*args)
 
 
@@ -66,7 +82,7 @@ def measure_row(case, provider, device, ceilings, args):
         return found
 
     with candidate_of(case.op, provider) as name, patch.object(kernels, "by_name", listing):
-        row = alone(args.beside, measure, case, name, device, ceilings, args.seconds)
+        row = alone(args.beside, op_measure.measure, case, name, device, ceilings, args.seconds)
         if args.lines and case.op in OP_WORKLOADS and row.status == "ok":
             step = stepper(providers(case.op, device)[name](case), OP_WORKLOADS[case.op].inputs(case, device))
             alone(args.beside, lambda: kernels.by_name(step, device))
@@ -79,26 +95,75 @@ def summary(row):
     return f"{row.case.title}, {row.provider}: {figures or f'{row.status}, {row.reason}'}"
 
 
-def new_run(runner, device, args):
-    ceilings = runner.call(alone, args.beside, timing.measure_ceilings, device, torch.bfloat16, args.seconds)
+def new_run(device, args):
+    with Runner(device) as runner:
+        # The clock needs a second or two to settle at the power limit.
+        seconds = max(0.5, args.seconds)
+        ceilings = runner.call(alone, args.beside, timing.measure_ceilings, device, torch.bfloat16, seconds)
     machine = devices.device_name(device), devices.profile_for(device).name, results.versions(rooftile.__version__)
     date = datetime.now(UTC).isoformat(timespec="seconds")
     return results.Run(date, BESIDE_TAG if args.beside else None, *machine, *ceilings)
 
 
+def bytes_needed(case, stored):
+    """The most that a provider took in the stored runs, and for an op what its check takes. A new job takes all."""
+    found = [row.forward_backward or row.forward for row in stored if row.case == case and row.status == "ok"]
+    peak = 1.15 * 2**20 * max((t.peak_mib for t in found), default=0)
+    if case.op not in OP_WORKLOADS:
+        return 2 * workers.GIB + peak if peak else sys.maxsize
+    workload = OP_WORKLOADS[case.op]
+    inputs = workload.inputs(case, torch.device("meta"))
+    held = sum(x.nbytes for x in inputs.values())
+    # The reference works on a block of rows. What it cannot cut it holds in fp64, with two gradients.
+    uncut = sum(x.numel() for name, x in inputs.items() if workload.whole or name in workload.shared)
+    return workers.GIB + 2 * held + max(peak, min(8 * workers.GIB, 40 * held) + 24 * uncut)
+
+
+def forget(device):
+    op_measure._problem.cache_clear()
+    timing.free_memory(device)
+
+
 def measure_all(rows, device, args):
-    start = time.perf_counter()
-    with Runner(device) as runner:
-        run = results.load(args.output) if args.output.exists() else new_run(runner, device, args)
-        done = {(row.case, row.provider) for row in run.measurements}
-        rows, ceilings = [row for row in rows if row not in done], timing.Ceilings(run.bytes_per_s, run.flops_per_s)
-        isolated = [row for row in rows if row[0].variant in WORKLOADS[row[0].op].isolated]
-        for row in rows:
-            if row in isolated:
-                runner.renew(len(isolated) - isolated.index(row))
-            run.measurements.append(runner.attempt(measure_row, *row, ceilings, args))
-            results.save(run, args.output)
-            print(f"{time.perf_counter() - start:3.0f} s", summary(run.measurements[-1]), flush=True)
+    """A case's providers all run in one worker, one after another, but for those that need a new process."""
+    start, saving = time.perf_counter(), threading.Lock()
+    run = results.load(args.output) if args.output.exists() else new_run(device, args)
+    ceilings, found = (
+        timing.Ceilings(run.bytes_per_s, run.flops_per_s),
+        {(x.case, x.provider): x for x in run.measurements},
+    )
+
+    order = dict.fromkeys([*rows, *found])
+
+    def keep(row):
+        with saving:
+            found[row.case, row.provider] = row
+            results.save(replace(run, measurements=[found[key] for key in order if key in found]), args.output)
+            print(f"{time.perf_counter() - start:3.0f} s", summary(row), flush=True)
+
+    def work(runner, case, last_try):
+        todo, ended = [row for row in rows if row[0] == case and row not in found], True
+        for row in todo:
+            if case.variant in WORKLOADS[case.op].isolated:
+                runner.renew(len(todo) - todo.index(row))
+            result = runner.attempt(measure_row, *row, ceilings, args)
+            if result.status == "failed" and args.beside:
+                turns.wake(args.beside)
+            # The failure may be only for want of the memory that others hold.
+            if result.status == "failed" and args.beside and not last_try:
+                ended = False
+                print("To be tried again:", summary(result), flush=True)
+            else:
+                keep(result)
+        runner.call(forget, device)
+        return ended
+
+    stored = [row for path in STORED.glob("*.json") for row in results.load(path).measurements]
+    size, todo = partial(bytes_needed, stored=stored), list(dict.fromkeys(row[0] for row in rows if row not in found))
+    if args.workers > 1:
+        # The large ops start first, and the small ones fill the gaps. Jobs keep their order.
+        todo.sort(key=lambda case: -size(case) if case.op in OP_WORKLOADS else 0)
+    workers.run(todo, work, size, args.workers, device, args.share)
 
 
 def warm_tasks(rows, device):
@@ -118,14 +183,17 @@ def main():
     add("--seconds", type=float, default=0.5, help="of timed runs for each figure (default: %(default)s)")
     add("--lines", type=int, default=0, help="list this many of each row's slowest kernels")
     add("--beside", type=Path, metavar="FILE", help="lists the process groups to stop during each timing: see turns.py")
-    add("--warm", type=int, metavar="PROCESSES", help="time nothing, and only fill the caches on disk")
-    add("--share", type=float, default=0.85, help="of the card's memory for --warm (default: %(default)s)")
+    add("--workers", type=int, default=1, help="processes (default: %(default)s)")
+    add("--warm", action="store_true", help="time nothing, and only fill the caches on disk")
+    add("--share", type=float, default=0.85, help="of the card's memory for the workers (default: %(default)s)")
     args = parser.parse_args()
     device = devices.default_device()
     rows = rows_of(args.plan, device)
     if args.warm:
-        return warm_caches.run(warm_tasks(rows, device), args.warm, device, args.share)
-    return measure_all(rows, device, args)
+        return warm_caches.run(warm_tasks(rows, device), args.workers, device, args.share)
+    with tempfile.NamedTemporaryFile() as groups:
+        args.beside = args.beside or (Path(groups.name) if args.workers > 1 else None)
+        return measure_all(rows, device, args)
 
 
 if __name__ == "__main__":

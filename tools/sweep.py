@@ -33,10 +33,10 @@ SIZES = [2**26, 2**24]
 MARGIN = 1.05
 
 
-def cases(ops):
+def cases(ops, chosen_widths):
     for op in ops:
         widths, sizes = (sorted(ALIGNED + UNALIGNED), SIZES) if op in THOROUGH else (FEW_WIDTHS, SIZES[:1])
-        yield from (Case(op, (size // width, width)) for width in widths for size in sizes)
+        yield from (Case(op, (size // width, width)) for width in chosen_widths or widths for size in sizes)
 
 
 def step_of(case, function):
@@ -84,7 +84,11 @@ def work(share, candidates, compiled, turn, beside):
     compiled.wait()
     with turn, turns.alone(beside):
         flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
-        times = {c.title: each_step(c, functions[c], lambda step: microseconds(step, flush)) for c in share}
+        times = {}
+        for case in share:
+            # The first timing after a rest is a few percent slow.
+            for _ in range(2):
+                times[case.title] = each_step(case, functions[case], lambda step: microseconds(step, flush))
         torch.cuda.empty_cache()
     return times
 
@@ -93,13 +97,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ops", nargs="*", default=THOROUGH + OTHERS)
     parser.add_argument("--output", type=Path, default=Path("sweep.json"), help="microseconds by case and provider")
+    parser.add_argument("--widths", type=int, nargs="+", help="in place of each op's own")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count()))
     parser.add_argument("--beside", type=Path, metavar="FILE", help="lists the process groups to stop: see turns.py")
     args = parser.parse_args()
 
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     candidates, context = [text.partition("@") for text in args.ops], multiprocessing.get_context("spawn")
-    todo = list(cases(dict.fromkeys(op for op, _, _ in candidates)))
+    todo = list(cases(dict.fromkeys(op for op, _, _ in candidates), args.widths))
     with context.Manager() as manager, ProcessPoolExecutor(args.workers, context) as pool:
         shared = candidates, manager.Barrier(args.workers, timeout=1800), manager.Lock(), args.beside
         jobs = [pool.submit(work, todo[i :: args.workers], *shared) for i in range(args.workers)]

@@ -6,6 +6,7 @@ Each program has a process group of its own, and a file lists them all. While on
 import fcntl
 import os
 import signal
+import threading
 import time
 from contextlib import contextmanager, suppress
 
@@ -14,29 +15,44 @@ import torch
 # A spin of about a millisecond takes twice as long while the GPU still has another process's work.
 _SPINS, _CYCLES, _IDLE_SECONDS = 8, 2_000_000, 0.012
 _MOST_PROBES = 200
-_stopped = set()
+_turn = threading.Lock()
 
 
 @contextmanager
 def alone(groups):
     """`groups` is the path of that file, or None where nothing else runs."""
-    if groups is None or _stopped:
+    if groups is None or _turn.locked():
         yield
         return
-    with groups.open() as file:
+    with _turn, groups.open() as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        _stopped.update({*map(int, file.read().split())} - {os.getpgrp()})
-        _send(signal.SIGSTOP)
+        others = {*map(int, file.read().split())} - {os.getpgrp()}
+        _send(signal.SIGSTOP, others)
         try:
             _wait_until_idle()
             yield
         finally:
-            _send(signal.SIGCONT)
-            _stopped.clear()
+            _send(signal.SIGCONT, others)
 
 
-def _send(number):
-    for group in _stopped:
+def join(groups):
+    """Gives this process a group of its own, and lists it."""
+    if os.getpgrp() != os.getpid():
+        os.setpgrp()
+        with groups.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            print(os.getpid(), file=file)
+
+
+def wake(groups):
+    """For after a crash, which may have left the others stopped."""
+    with groups.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        _send(signal.SIGCONT, map(int, file.read().split()))
+
+
+def _send(number, groups):
+    for group in groups:
         with suppress(ProcessLookupError):
             os.killpg(group, number)
 

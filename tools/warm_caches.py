@@ -6,25 +6,22 @@ on the way, and each failure is printed with its traceback. The times are cold, 
 
 import argparse
 import os
-import queue
 import sys
-import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatch
 from typing import NamedTuple
 
 import torch
+import workers
 from kernel_times import stepper
 from tune import candidate_of
+from workers import GIB
 
 from rooftile.bench import timing
 from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.results import Measurement
-from rooftile.bench.runner import Runner
 from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS, Shape, new_batch, new_model
 from rooftile.bench.steps.measure import lengths, measure
 from rooftile.bench.steps.trainer import Trainer
@@ -42,7 +39,6 @@ HEADS = {"torch-compile": 6, "rooftile-triton": 1, "liger-triton": 1}
 FEW_CLASSES = 4096
 # Liger's experts autotune over some 200 variants of their kernels, which this many tasks share out.
 LIGER_SLICES = 6
-GIB = 2**30
 
 
 class Task(NamedTuple):
@@ -52,26 +48,6 @@ class Task(NamedTuple):
     #: "op" runs a single op once.
     part: str
     liger_slice: int = 0
-
-
-class Memory:
-    """Holds a task back until the card has room for it."""
-
-    def __init__(self, total):
-        self.total, self._free, self._changed = total, total, threading.Condition()
-
-    @contextmanager
-    def reserve(self, size):
-        size = min(size, self.total)
-        with self._changed:
-            self._changed.wait_for(lambda: size <= self._free)
-            self._free -= size
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free += size
-                self._changed.notify_all()
 
 
 def tasks(jobs, names, device):
@@ -176,41 +152,25 @@ def run_head(case, speed_up, device):
     return seconds[0]
 
 
-def work(pending, memory, device, start):
-    """One process's share of the tasks. Returns a report of each that went wrong."""
-    failures = []
-    with Runner(device) as runner:
-        for task in iter(pending.get, None):
-            for size in runner.call(bytes_needed, task), memory.total:
-                with memory.reserve(size):
-                    row = runner.attempt(warm, task.case, task.provider, task)
-                    runner.call(timing.free_memory, device)
-                # If the guess was too low, the task tries again with the card to itself.
-                if not row.reason.startswith("OutOfMemoryError"):
-                    break
-            name = task.case.title if task.part == "op" else task.case.variant
-            title = f"{name} {task.provider} {task.part}: {row.status}"
-            print(f"{time.perf_counter() - start:3.0f} s {title},", row.reason.partition("\n")[0], flush=True)
-            if row.status in ("failed", "wrong"):
-                failures.append(f"{title}, {row.reason}")
-    return failures
-
-
 def run(todo, processes, device, share=0.85):
     """The rest of the card's memory is for each process's context, and for guesses that fall short."""
-    # The processes are the parallelism. Neither setting is part of a cache's key.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # This is no part of a cache's key.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    pending, start = queue.SimpleQueue(), time.perf_counter()
-    for task in [*todo, *[None] * processes]:
-        pending.put(task)
-    card = (
-        8 * GIB if device.type == "cpu" else torch.get_device_module(device).get_device_properties(device).total_memory
-    )
-    memory = Memory(share * card)
-    with ThreadPoolExecutor(processes) as pool:
-        shares = [pool.submit(work, pending, memory, device, start) for _ in range(processes)]
-    failures = [failure for share in shares for failure in share.result()]
+    failures, start = [], time.perf_counter()
+
+    def work(runner, task, last_try):
+        row = runner.attempt(warm, task.case, task.provider, task)
+        runner.call(timing.free_memory, device)
+        if row.reason.startswith("OutOfMemoryError") and not last_try:
+            return False
+        name = task.case.title if task.part == "op" else task.case.variant
+        title = f"{name} {task.provider} {task.part}: {row.status}"
+        print(f"{time.perf_counter() - start:3.0f} s {title},", row.reason.partition("\n")[0], flush=True)
+        if row.status in ("failed", "wrong"):
+            failures.append(f"{title}, {row.reason}")
+        return True
+
+    workers.run(todo, work, bytes_needed, processes, device, share)
     print(*failures, f"{len(failures)} went wrong, in {time.perf_counter() - start:.0f} s.", sep="\n\n")
     return int(bool(failures))
 

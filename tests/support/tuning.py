@@ -20,6 +20,7 @@ SMALL_TILES = {
     **dict.fromkeys(["softmax", "norm", "columns"], RowTile(256, 2, widest=256)),
     **dict.fromkeys(["norm_backward", "columns_backward", "whole"], RowTile(256, 2, widest=256, per_core=2)),
     "unaligned": lambda own: RowTile(256, 2, widest=256, per_core=2 * bool(own.per_core)),
+    "unaligned_columns": RowTile(256, 2, widest=256, per_core=2),
     "ragged": lambda own: own and RowTile(256, 2, widest=256),
     "twice_bytes": 8,
 }

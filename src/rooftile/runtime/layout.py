@@ -41,7 +41,7 @@ def matrix(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-def strided(*tensors: Tensor | None) -> tuple[list[Tensor | int | None], int]:
+def strided(*tensors: Tensor | None, partly: bool = False) -> tuple[list[Tensor | int | None], int]:
     """Tensors of one shape as kernel arguments, a matrix and its row stride for each, and their `vector`."""
     args: list[Tensor | int | None] = []
     sizes: list[int] = []
@@ -55,12 +55,16 @@ def strided(*tensors: Tensor | None) -> tuple[list[Tensor | int | None], int]:
             stride = x.stride(0)
         args += x, stride
         sizes += width, stride
-    return args, vector(*sizes)
+    return args, vector(*sizes, partly=partly)
 
 
-def vector(*sizes: int) -> int:
-    """A kernel's `VEC`: 8 if that divides all these lengths and strides, which allows 16-byte loads, and else 1."""
-    return 1 if math.gcd(*sizes) % 8 else 8
+def vector(*sizes: int, partly: bool = False) -> int:
+    """A kernel's `VEC`: 8 if that divides all these lengths and strides, which allows 16-byte loads, and else 1.
+
+    With `partly` it may also be 2 or 4.
+    """
+    divisor = math.gcd(8, *sizes)
+    return divisor if partly or divisor == 8 else 1
 
 
 def flat_parts(size: int) -> list[slice]:

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import rooftile
 from rooftile import Fp8Recipe
+from rooftile.checkpointing import chunks
 from rooftile.integrations.transformers import fp8
 from rooftile.ops.fp8 import scaling
 from rooftile.runtime import magnitudes
@@ -128,6 +129,20 @@ def test_experts_run_in_fp8_where_they_have_tokens_enough(family, kernels, monke
     assert ran() == ["moe"]
     near(results(model.train()), plain)
     assert ran() == ["moe", "moe in FP8"]
+
+
+@pytest.mark.parametrize(("elements", "note"), [(2**27, "moe in FP8"), (1, "moe")])
+def test_checkpointed_experts_count_the_tokens_of_a_chunk(elements, note, kernels, monkeypatch):
+    model = with_experts("Qwen3Moe", num_hidden_layers=1, intermediate_size=32, moe_intermediate_size=32)
+    inputs, config = batch(16), model.config
+    monkeypatch.setattr(fp8, "BREAK_EVEN", 10**9)
+    monkeypatch.setattr("rooftile.ops.moe.fp8.BREAK_EVEN", 0)
+    monkeypatch.setattr("rooftile.ops.moe.fp8.FEWEST_ROWS", 32 * config.num_experts_per_tok // config.num_experts)
+    monkeypatch.setattr(chunks, "ELEMENTS", elements)
+    whole = results(patched(copy.deepcopy(model), fp8=True) if "FP8" in note else copy.deepcopy(model), **inputs)
+    report = rooftile.patch(model, fp8=True, checkpoint="layers")
+    same(results(model, **inputs), whole)
+    assert [entry.note for entry in report.ran if entry.part == "experts"] == [note]
 
 
 def test_an_input_is_cast_once_and_neither_weight_nor_activation_is_saved_in_fp8(monkeypatch, kernels):

@@ -18,7 +18,7 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops import dispatch
 from rooftile.ops.moe import activation, fp8, reference
 from rooftile.ops.moe.activation import ExpertActivation, Gating
-from rooftile.ops.moe.op import moe
+from rooftile.ops.moe.op import moe, rows_at_once
 from rooftile.ops.moe.stack import Lora
 from rooftile.runtime import checks, library
 
@@ -74,9 +74,10 @@ def run(experts: Any, adapters: dict[str, Lora], hidden: Tensor, ids: Tensor, we
     """The adapters go by the names of their stacks."""
     patch, (first, second) = _patch_of(experts), stack_names(experts)
     operands = _operands(experts, patch.gating)
-    rows = fp8.FEWEST_ROWS * operands["down_weight"].shape[0]
-    operands["fp8"] = patch.gains_from_fp8 and experts.training and ids.numel() >= rows
-    patch.activity.ran("moe in FP8" if operands["fp8"] else "moe")
+    if patch.gains_from_fp8 and experts.training:
+        weight = operands["gate_up_weight"]
+        operands["fp8"] = rows_at_once(ids, weight) >= fp8.FEWEST_ROWS * weight.shape[0]
+    patch.activity.ran("moe in FP8" if operands.get("fp8") else "moe")
     result = moe(hidden, ids, weights, **operands, gate_up_lora=adapters.get(first), down_lora=adapters.get(second))
     return library.cast(result, hidden.dtype)
 

@@ -66,9 +66,21 @@ def moe(
     if (current := replay.current()) is None:
         result = _run(gating, fp8, rows, (up, down), True)
     else:
-        mlp = chunks.Mlp(partial(_run, gating, fp8), ids.shape[1] * max(hidden, gating.parts * inner), hidden, x.dtype)
+        mlp = chunks.Mlp(partial(_run, gating, fp8), _widest(ids, gate_up_weight), hidden, x.dtype)
         result = chunks.over_tokens(current, mlp, rows, (up, down))
     return result if input.dim() == 2 else result.view(input.shape)
+
+
+def rows_at_once(expert_ids: Tensor, gate_up_weight: Tensor) -> int:
+    """The rows that share one pass over the weights. In a checkpointed layer they are those of a chunk of tokens."""
+    tokens = expert_ids.shape[:-1].numel()
+    if replay.current() is not None:
+        tokens = min(tokens, chunks.tokens_in_a_chunk(tokens, _widest(expert_ids, gate_up_weight)))
+    return tokens * expert_ids.shape[-1]
+
+
+def _widest(expert_ids: Tensor, gate_up_weight: Tensor) -> int:
+    return expert_ids.shape[-1] * max(gate_up_weight.shape[1:])
 
 
 def _run(

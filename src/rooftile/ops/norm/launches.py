@@ -5,8 +5,7 @@ each block's row sums, and an "apply" phase reads their totals. In backward a fe
 parameters' gradients in registers and leave one fp32 partial each, which are summed in a fixed order.
 """
 
-import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -93,10 +92,8 @@ class Pass:
         gated: bool = False,
     ) -> None:
         self._launcher, self._x = launcher, x
-        self._operands, self._vec = layout.strided(x, *others)
+        self._operands, self._vec = layout.strided(x, *others, partly=launcher.tiles.part_vectors)
         self._width = x.shape[-1]
-        if self._vec == 1 and launcher.tiles.part_vectors:
-            self._vec = math.gcd(8, self._width, *cast(list[int], self._operands[1::2]))
         self._rows = x.numel() // self._width if self._width else x.shape[:-1].numel()
         tile = launcher.tiles.for_pass(backward, whole, self._vec > 1, gated)
         # Only wide loads can be fetched ahead.

@@ -14,8 +14,9 @@ class Tiles(NamedTuple):
     #: Kernels that need no whole row.
     columns: RowTile = RowTile(2048, 4, widest=1024)
     columns_backward: RowTile = RowTile(2048, 4, widest=1024, per_core=2)
-    #: Any of those on rows that are loaded element by element, which spreads a short row over many warps.
+    #: Both kinds on rows that are loaded element by element, which spreads a short row over many warps.
     unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
+    unaligned_columns: RowTile = RowTile(1024, 2, widest=1024, per_core=8)
     #: The kernel that adds up the parameters' partial gradients.
     partials: Tile = Tile()
     #: Where these are set, a gate's longer arithmetic gets more threads than `norm` and `norm_backward` have.
@@ -26,7 +27,7 @@ class Tiles(NamedTuple):
 
     def for_pass(self, backward: bool, whole_rows: bool, aligned: bool, gated: bool) -> RowTile:
         if not aligned:
-            tile = self.unaligned if whole_rows else self.unaligned._replace(widest=self.unaligned.block)
+            tile = self.unaligned if whole_rows else self.unaligned_columns
             return tile if backward else tile._replace(per_core=0)
         if gated and self.gated and self.gated_backward:
             return self.gated_backward if backward else self.gated
@@ -41,6 +42,7 @@ _NVIDIA = Tiles(
     columns=RowTile(4096, 4, widest=1024),
     columns_backward=RowTile(2048, 4, widest=1024, per_core=4),
     unaligned=RowTile(512, 2, widest=16384, per_core=16),
+    unaligned_columns=RowTile(256, 2, widest=256, per_core=16),
     partials=Tile(4096, 8),
     part_vectors=True,
 )
@@ -49,11 +51,20 @@ _CUTILE = _NVIDIA._replace(
     norm=RowTile(4096, 4, widest=32768, registers=80),
     norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
     unaligned=RowTile(1024, 2, widest=4096, per_core=8),
+    unaligned_columns=Tiles().unaligned_columns,
     part_vectors=False,
 )
 _AMD = Tiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
 _LOOPING = ascend_rows(24, per_core=1)
-_ASCEND = Tiles(ascend_rows(12), _LOOPING, ascend_rows(12)._replace(widest=1024), _LOOPING, _LOOPING, ascend_tile(12))
+_ASCEND = Tiles(
+    norm=ascend_rows(12),
+    norm_backward=_LOOPING,
+    columns=ascend_rows(12)._replace(widest=1024),
+    columns_backward=_LOOPING,
+    unaligned=_LOOPING,
+    unaligned_columns=_LOOPING,
+    partials=ascend_tile(12),
+)
 # A mean is one more sum along the row, so a row is best kept within few warps.
 _NVIDIA_LAYER = _NVIDIA._replace(
     norm=RowTile(1024, 1, widest=32768, snug=True),
