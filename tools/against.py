@@ -1,7 +1,7 @@
 """Time this checkout against an earlier one, in turns and in one process, so that both get the same card and host.
 
     mkdir /tmp/before && git archive REVISION src | tar -xC /tmp/before
-    python tools/against.py /tmp/before [OP or JOB ...]
+    python tools/against.py /tmp/before [OP[:VARIANT[:SHAPE]] or JOB ...]
 
 Nothing is checked here: `rooftile bench` does that.
 """
@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from kernel_times import cases
 from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
@@ -107,9 +108,8 @@ def main():
                 case = Case("training_step", (2, 32, 64, 2, 512) if ON_CPU else JOBS[name].shape, name)
                 in_turns(name, [job_step(package, case) for package in PACKAGES], measure, args.turns)
             else:
-                workload = OP_WORKLOADS[name]
-                for shape, variant in [(workload.cpu_shape, "plain")] if ON_CPU else workload.cases:
-                    case = Case(name, shape, variant, "float32" if ON_CPU else "bfloat16")
+                workload = OP_WORKLOADS[op := name.partition(":")[0]]
+                for case in [Case(op, workload.cpu_shape, "plain", "float32")] if ON_CPU else cases(name):
                     inputs = workload.inputs(case, DEVICE)
                     in_turns(case.title, [op_step(package, case, inputs) for package in PACKAGES], measure, args.turns)
             timing.free_memory(DEVICE)

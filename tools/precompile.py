@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -29,8 +30,9 @@ def build(target: str, archive: Path, pytest_args: list[str]) -> None:
     env |= {"PYTHONOPTIMIZE": "1"}
     options = ["-p", "precompile", "--assert=plain", "--tb=no", "-qq", "-rN", "-W", "ignore", "-n", "auto"]
     tests = pytest_args or ["tests/ops", "-k", "not [torch] and not [torch- and not compile and not inductor"]
+    start = time.time()
     subprocess.run([sys.executable, "-m", "pytest", *options, *tests], env=env, cwd=ROOT)
-    folders = sorted({path.parent for path in cache.glob("*/__grp__*.json")})
+    folders = sorted({path.parent for path in cache.glob("*/__grp__*.json") if path.parent.stat().st_mtime >= start})
     with tarfile.open(archive, "w:xz") as file:
         for folder in folders:
             file.add(folder, folder.name)
@@ -52,7 +54,12 @@ def pytest_configure() -> None:
     """Makes this module the plugin that `build` runs the tests with."""
     import offline
     import torch
+    from triton import knobs
 
+    def mark_as_used(metadata_group, **_):
+        os.utime(Path(next(iter(metadata_group.values()))).parent)
+
+    knobs.compilation.listener = mark_as_used
     torch.testing.assert_close = lambda *_, **__: None
     offline.compile_in_place_of_launching(os.environ[_TARGET])
 
