@@ -26,6 +26,7 @@ def without_matmuls():
     library, key = torch.library.Library("aten", "IMPL"), DEVICE.type.upper()
     for name in "mm", "mm.out", "mm.dtype_out", "addmm.out", "addmm.dtype_out", "_scaled_mm":
         library.impl(name, zeros, key)
+    library.impl("addmm", lambda _, a, b, **__: zeros(a, b), key)
     library.impl("addmm_", lambda out, *_, **__: out, key)
     return library
 

@@ -22,6 +22,7 @@ SMALL_TILES = {
     "unaligned": lambda own: RowTile(256, 2, widest=256, per_core=2 * bool(own.per_core)),
     "unaligned_columns": RowTile(256, 2, widest=256, per_core=2),
     "ragged": lambda own: own and RowTile(256, 2, widest=256),
+    "pairs": lambda own: own and RowTile(256, 2, widest=256, per_core=2),
     "twice_bytes": 8,
 }
 # With these, nine such lines are shared by teams.

@@ -52,8 +52,9 @@ def _group_forward(
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - near, 0.0)
                 total += _eighths(v)
                 squares += _eighths(v * v)
-        drift = tl.sum(total) / size
-        mean, r = near + drift, tl.rsqrt(tl.abs(tl.sum(squares) / size - drift * drift) + eps)
+        # One axis at a time: else threads that hold the same sum, each rounded its own way, would race to store it.
+        drift = tl.sum(tl.sum(total, 1), 0) / size
+        mean, r = near + drift, tl.rsqrt(tl.abs(tl.sum(tl.sum(squares, 1), 0) / size - drift * drift) + eps)
         tl.store(statistics + 2 * group, mean)
         tl.store(statistics + 2 * group + 1, r)
         for turn in range(steps):

@@ -66,11 +66,11 @@ def dyt_backward(launcher: _Launcher, out: Gradients, x: Tensor, alpha: Tensor, 
 
 
 def poly_forward(launcher: _Launcher, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> None:
-    Pass(launcher, x).run(launcher.kernels._poly_forward, 3, dense(weight), bias, eps, out)
+    Pass(launcher, x, heavy=True).run(launcher.kernels._poly_forward, 3, dense(weight), bias, eps, out)
 
 
 def poly_backward(launcher: _Launcher, out: Gradients, x: Tensor, weight: Tensor, grad: Tensor, eps: float) -> None:
-    rows, (d_input, d_weight, d_bias) = Pass(launcher, x, grad, backward=True), out
+    rows, (d_input, d_weight, d_bias) = Pass(launcher, x, grad, backward=True, heavy=True), out
     args = dense(weight), eps, d_input, rows.per_program(d_weight), rows.per_program(d_bias)
     rows.run(launcher.kernels._poly_backward, 6, *args)
 
@@ -80,7 +80,10 @@ def dense(vector: Tensor | None) -> Tensor | None:
 
 
 class Pass:
-    """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows."""
+    """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows.
+
+    A `heavy` kernel keeps more values for each element than a plain norm does.
+    """
 
     def __init__(
         self,
@@ -90,14 +93,16 @@ class Pass:
         backward: bool = False,
         whole: bool = True,
         gated: bool = False,
+        heavy: bool = False,
     ) -> None:
         self._launcher, self._x = launcher, x
         self._operands, self._vec = layout.strided(x, *others, partly=launcher.tiles.part_vectors)
         self._width = x.shape[-1]
         self._rows = x.numel() // self._width if self._width else x.shape[:-1].numel()
-        tile = launcher.tiles.for_pass(backward, whole, self._vec > 1, gated)
+        tensors = [t for t in (x, *others) if t is not None]
+        tile = launcher.tiles.for_pass(backward, whole, self._vec, gated, not heavy and len(tensors) <= 1 + backward)
         # Only wide loads can be fetched ahead.
-        element_bytes = sum([t.itemsize for t in (x, *others) if t is not None]) if backward and self._vec > 1 else 0
+        element_bytes = sum([t.itemsize for t in tensors]) if backward and self._vec > 1 else 0
         self._plan = tiling.whole_rows(launcher.profile, tile, self._rows, self._width, element_bytes)
         self._blocks = tiling.ceil_div(self._width, self._plan.block)
         #: Whether a row is wider than a tile.

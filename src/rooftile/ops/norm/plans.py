@@ -24,16 +24,23 @@ class Tiles(NamedTuple):
     gated_backward: RowTile | None = None
     #: Whether rows that only 2 or 4 divides get loads of that many elements, and the tiles of aligned rows.
     part_vectors: bool = False
+    #: If set, the tile of whole rows that are loaded 2 elements at a time, which need more threads.
+    pairs: RowTile | None = None
 
-    def for_pass(self, backward: bool, whole_rows: bool, aligned: bool, gated: bool) -> RowTile:
-        if not aligned:
+    def for_pass(self, backward: bool, whole_rows: bool, vector: int, gated: bool, lean: bool) -> RowTile:
+        """A `lean` kernel keeps few values for each element. Any other would run out of registers in a snug tile."""
+        if vector == 1:
             tile = self.unaligned if whole_rows else self.unaligned_columns
-            return tile if backward else tile._replace(per_core=0)
-        if gated and self.gated and self.gated_backward:
+            tile = tile._replace(snug=tile.snug and lean)
+        elif gated and self.gated and self.gated_backward:
             return self.gated_backward if backward else self.gated
-        if whole_rows:
+        elif not whole_rows:
+            return self.columns_backward if backward else self.columns
+        elif vector == 2 and self.pairs:
+            tile = self.pairs
+        else:
             return self.norm_backward if backward else self.norm
-        return self.columns_backward if backward else self.columns
+        return tile if backward else tile._replace(per_core=0)
 
 
 _NVIDIA = Tiles(
@@ -41,10 +48,11 @@ _NVIDIA = Tiles(
     norm_backward=RowTile(2048, 2, widest=16384, per_core=4),
     columns=RowTile(4096, 4, widest=1024),
     columns_backward=RowTile(2048, 4, widest=1024, per_core=4),
-    unaligned=RowTile(512, 2, widest=16384, per_core=16),
+    unaligned=RowTile(512, 2, widest=16384, per_core=16, snug=True),
     unaligned_columns=RowTile(256, 2, widest=256, per_core=16),
     partials=Tile(4096, 8),
     part_vectors=True,
+    pairs=RowTile(1024, 2, widest=16384, per_core=8),
 )
 # cuTile spends more on a program's addresses, and is freer with registers.
 _CUTILE = _NVIDIA._replace(
@@ -69,6 +77,7 @@ _ASCEND = Tiles(
 _NVIDIA_LAYER = _NVIDIA._replace(
     norm=RowTile(1024, 1, widest=32768, snug=True),
     norm_backward=RowTile(1024, 1, widest=16384, per_core=8, snug=True),
+    pairs=None,
     gated=RowTile(2048, 4, widest=32768),
     gated_backward=RowTile(2048, 2, widest=16384, per_core=4),
 )
