@@ -109,6 +109,9 @@ def _flex(case: Case) -> Function:
 
 def _takes(case: Case, provider: str) -> bool:
     """SDPA has no sinks and no softcap, and its fused kernels take no dense mask well."""
+    # It would run eager's kernels, with the upstream in another layout, which cuDNN's cached plan then misreads.
+    if provider == "torch-compile":
+        return False
     if provider in ("cudnn", "flash-attention"):
         return case.variant == "plain"
     return case.variant not in ("sinks", "softcap") or not provider.startswith("torch-")

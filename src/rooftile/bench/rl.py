@@ -121,16 +121,17 @@ def _liger_loss(language: str, case: Case) -> Function:
     return loss
 
 
-def _liger_head(one_chunk: bool, case: Case) -> Function:
+def _liger_head(tuned: bool, case: Case) -> Function:
     if case.variant == "frozen":
         raise Unavailable("it always forms the weight's gradient")
-    # By default it takes one sequence at a time, and the GPU waits for its launches.
-    options = _options(case) | {"chunk_size": case.shape[0] if one_chunk else 1}
+    # By default it takes one sequence at a time, and without autocast it multiplies its gradients in fp32.
+    options = _options(case) | {"chunk_size": case.shape[0] if tuned else 1}
     module = require("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(**options, use_ref_model=False)
 
     def loss(**x: Tensor) -> Any:
         order = "input", "linear_weight", "tokens", "mask", "advantages"
-        return module(*(x[name] for name in order), None, x["ref_logprobs"], x["old_logprobs"])[0]
+        with torch.autocast(x["input"].device.type, case.torch_dtype, enabled=tuned and case.dtype != "float32"):
+            return module(*(x[name] for name in order), None, x["ref_logprobs"], x["old_logprobs"])[0]
 
     return loss
 

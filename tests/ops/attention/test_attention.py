@@ -26,7 +26,7 @@ from hypothesis import strategies as st
 
 import rooftile
 from rooftile.bench.timing import peak_memory
-from rooftile.ops.attention import op, reference
+from rooftile.ops.attention import op, reference, vendor
 from rooftile.ops.attention.reach import Reach, cut_at, cut_where_changed
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -139,6 +139,39 @@ def test_plain_attention_runs_pytorchs_kernels(channels, causal, launches):
         rooftile.attention(**inputs, causal=causal)
     rooftile.attention(**laid_out(inputs, "misaligned"), causal=causal)
     assert len(launches) == 2
+
+
+def upstreams_of_each_layout(q):
+    grad = randn(*q.shape, dtype=q.dtype)
+    return [grad, torch.empty_like(q).copy_(grad), grad[:1].expand_as(grad), laid_out({"q": grad}, "misaligned")["q"]]
+
+
+def test_pytorchs_kernels_get_upstreams_of_one_layout():
+    inputs, seen = qkv(2, 40, dtype=torch.bfloat16), []
+
+    def attend(q, k, v):
+        output = vendor.attend(q, k, v, True, 0.25)
+        output.grad_fn.register_hook(lambda _, upstreams: seen.append(upstreams[0].stride() == output.stride()))
+        return output
+
+    for grad in upstreams_of_each_layout(inputs["q"]):
+        differentiate(attend, inputs, [grad])
+    assert seen == [True] * 4
+
+
+@pytest.mark.gpu
+@kernels_only
+@pytest.mark.parametrize(("length", "ours_first"), [(392, False), (408, True)])
+def test_gradients_are_right_after_upstreams_of_other_layouts(length, ours_first, launches):
+    """And PyTorch's own calls at that shape stay right."""
+    inputs = qkv(2, length, (8, 2), (64, 64), torch.bfloat16)
+    grads = upstreams_of_each_layout(inputs["q"])
+    sdpa = (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)), grads[0]
+    for function, grad in [sdpa] * (not ours_first) + [(rooftile.attention, grad) for grad in grads] + [sdpa]:
+        exact, theirs = (differentiate(written_out, x, [grad])[0] for x in (widened(inputs), inputs))
+        found, allowed = differentiate(function, inputs, [grad])[0], errors(theirs, exact)
+        assert all(gap <= 2 * allowed[name] for name, gap in errors(found, exact).items())
+    assert not launches
 
 
 def test_the_reference_takes_blocks(monkeypatch):

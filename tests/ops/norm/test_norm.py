@@ -42,7 +42,7 @@ def test_widths_that_leave_lanes_idle(name, width, profile):
 
 
 @pytest.mark.parametrize("name", [*NORMS, "layer_norm"])
-@pytest.mark.parametrize("width", [100, 250, 2054])
+@pytest.mark.parametrize("width", [100, 250, 1022, 2054])
 @pytest.mark.thin
 def test_widths_that_only_2_or_4_divides(name, width, profile):
     profile("sm90", cores=1)

@@ -1,5 +1,7 @@
 """Attention with nothing special about it, which cuDNN and FlashAttention do faster than Triton can."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,7 +22,23 @@ def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    """PyTorch reuses cuDNN's plan for backward whatever the upstream's strides, and then returns wrong gradients.
+
+    So our upstreams all get the output's strides. A dropout of -0.0 drops nothing, but it keeps our plans apart from
+    those of other callers, whose upstreams we cannot know.
+    """
+    eager = not torch.compiler.is_compiling()
+    output = F.scaled_dot_product_attention(q, k, v, None, -0.0 if eager else 0.0, causal, scale=scale, enable_gqa=True)
+    if eager and output.grad_fn is not None:
+        output.grad_fn.register_prehook(partial(_with_strides, output.stride()))
+    return output
+
+
+def _with_strides(strides: tuple[int, ...], upstreams: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    grad, *rest = upstreams
+    if grad is None or (grad.stride() == strides and _is_aligned(grad)):
+        return None
+    return grad.new_empty_strided(grad.shape, strides).copy_(grad), *rest
 
 
 @backends.constant

@@ -100,7 +100,8 @@ class Pass:
         self._width = x.shape[-1]
         self._rows = x.numel() // self._width if self._width else x.shape[:-1].numel()
         tensors = [t for t in (x, *others) if t is not None]
-        tile = launcher.tiles.for_pass(backward, whole, self._vec, gated, not heavy and len(tensors) <= 1 + backward)
+        lean = not heavy and len(tensors) <= 1 + backward
+        tile = launcher.tiles.for_pass(backward, whole, self._width, self._vec, gated, lean)
         # Only wide loads can be fetched ahead.
         element_bytes = sum([t.itemsize for t in tensors]) if backward and self._vec > 1 else 0
         self._plan = tiling.whole_rows(launcher.profile, tile, self._rows, self._width, element_bytes)

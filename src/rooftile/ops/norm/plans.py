@@ -24,10 +24,10 @@ class Tiles(NamedTuple):
     gated_backward: RowTile | None = None
     #: Whether rows that only 2 or 4 divides get loads of that many elements, and the tiles of aligned rows.
     part_vectors: bool = False
-    #: If set, the tile of whole rows that are loaded 2 elements at a time, which need more threads.
+    #: If set, the tile of short rows that are loaded 2 elements at a time, which need more threads.
     pairs: RowTile | None = None
 
-    def for_pass(self, backward: bool, whole_rows: bool, vector: int, gated: bool, lean: bool) -> RowTile:
+    def for_pass(self, backward: bool, whole_rows: bool, width: int, vector: int, gated: bool, lean: bool) -> RowTile:
         """A `lean` kernel keeps few values for each element. Any other would run out of registers in a snug tile."""
         if vector == 1:
             tile = self.unaligned if whole_rows else self.unaligned_columns
@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
             return self.gated_backward if backward else self.gated
         elif not whole_rows:
             return self.columns_backward if backward else self.columns
-        elif vector == 2 and self.pairs:
+        elif vector == 2 and self.pairs and width <= self.pairs.widest:
             tile = self.pairs
         else:
             return self.norm_backward if backward else self.norm
@@ -49,10 +49,10 @@ _NVIDIA = Tiles(
     columns=RowTile(4096, 4, widest=1024),
     columns_backward=RowTile(2048, 4, widest=1024, per_core=4),
     unaligned=RowTile(512, 2, widest=16384, per_core=16, snug=True),
-    unaligned_columns=RowTile(256, 2, widest=256, per_core=16),
+    unaligned_columns=RowTile(256, 2, widest=64, per_core=16),
     partials=Tile(4096, 8),
     part_vectors=True,
-    pairs=RowTile(1024, 2, widest=16384, per_core=8),
+    pairs=RowTile(1024, 2, widest=1024, per_core=8),
 )
 # cuTile spends more on a program's addresses, and is freer with registers.
 _CUTILE = _NVIDIA._replace(
