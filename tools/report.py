@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from rooftile.bench import results
 from rooftile.bench.plots import OURS, PEER
+from rooftile.bench.providers import OP_WORKLOADS
 from rooftile.bench.steps.jobs import JOBS, Shape
 from rooftile.bench.steps.kernels import KINDS
 
@@ -174,8 +175,9 @@ def current_ops(run, recent):
     newer = [row for other in recent for row in other.measurements]
     replaced = {row.case for row in newer}
     rows = [row for row in run.measurements if row.case not in replaced and row.case.op != "training_step"] + newer
-    ops = list(dict.fromkeys(row.case.op for row in run.measurements + newer))
-    return replace(run, measurements=sorted(rows, key=lambda row: ops.index(row.case.op)))
+    order = [(op, *case) for op, workload in OP_WORKLOADS.items() for case in workload.cases]
+    rows.sort(key=lambda row: order.index((row.case.op, row.case.shape, row.case.variant)))
+    return replace(run, measurements=rows)
 
 
 def recent_note(recent):
