@@ -15,7 +15,6 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import patch
@@ -128,11 +127,8 @@ def measure_all(rows, device, args):
     """A case's providers all run in one worker, one after another, but for those that need a new process."""
     start, saving = time.perf_counter(), threading.Lock()
     run = results.load(args.output) if args.output.exists() else new_run(device, args)
-    ceilings, found = (
-        timing.Ceilings(run.bytes_per_s, run.flops_per_s),
-        {(x.case, x.provider): x for x in run.measurements},
-    )
-
+    ceilings = timing.Ceilings(run.bytes_per_s, run.flops_per_s)
+    found = {(row.case, row.provider): row for row in run.measurements}
     order = dict.fromkeys([*rows, *found])
 
     def keep(row):
@@ -149,21 +145,22 @@ def measure_all(rows, device, args):
             result = runner.attempt(measure_row, *row, ceilings, args)
             if result.status == "failed" and args.beside:
                 turns.wake(args.beside)
-            # The failure may be only for want of the memory that others hold.
-            if result.status == "failed" and args.beside and not last_try:
-                ended = False
-                print("To be tried again:", summary(result), flush=True)
-            else:
-                keep(result)
+                # The failure may be only for want of the memory that others hold.
+                if not last_try:
+                    ended = False
+                    print("To be tried again:", summary(result), flush=True)
+                    continue
+            keep(result)
         runner.call(forget, device)
         return ended
 
     stored = [row for path in STORED.glob("*.json") for row in results.load(path).measurements]
-    size, todo = partial(bytes_needed, stored=stored), list(dict.fromkeys(row[0] for row in rows if row not in found))
+    sizes = {case: bytes_needed(case, stored) for case in dict.fromkeys(row[0] for row in rows if row not in found)}
+    todo = list(sizes)
     if args.workers > 1:
         # The large ops start first, and the small ones fill the gaps. Jobs keep their order.
-        todo.sort(key=lambda case: -size(case) if case.op in OP_WORKLOADS else 0)
-    workers.run(todo, work, size, args.workers, device, args.share)
+        todo.sort(key=lambda case: -sizes[case] if case.op in OP_WORKLOADS else 0)
+    workers.run(todo, work, sizes.get, args.workers, device, args.share)
 
 
 def warm_tasks(rows, device):

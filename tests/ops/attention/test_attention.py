@@ -122,18 +122,21 @@ def test_real_sizes(channels, options):
     check_attention(qkv(2, 2053, (8, 2), (channels, channels), torch.bfloat16), **options)
 
 
+def check_unpoisoned(function, definition, inputs, upstream=None):
+    """`check` asks for deterministic algorithms, under which PyTorch's kernels are not used."""
+    found, upstream = differentiate(function, inputs, upstream)
+    exact, theirs = (differentiate(definition, x, upstream)[0] for x in (widened(inputs), inputs))
+    allowed = errors(theirs, exact)
+    assert all(gap <= 2 * allowed[name] for name, gap in errors(found, exact).items())
+
+
 @pytest.mark.gpu
 @kernels_only
 @pytest.mark.parametrize("channels", [64, 80, 128, 256])
 @pytest.mark.parametrize("causal", [True, False])
 def test_plain_attention_runs_pytorchs_kernels(channels, causal, launches):
     inputs = qkv(2, 1000, (8, 2), (channels, channels), torch.bfloat16)
-    found, upstream = differentiate(partial(rooftile.attention, causal=causal), inputs)
-    exact, theirs = (
-        differentiate(partial(written_out, causal=causal), x, upstream)[0] for x in (widened(inputs), inputs)
-    )
-    allowed = errors(theirs, exact)
-    assert all(gap <= 2 * allowed[name] for name, gap in errors(found, exact).items())
+    check_unpoisoned(partial(rooftile.attention, causal=causal), partial(written_out, causal=causal), inputs)
     assert not launches
     with poisoned():
         rooftile.attention(**inputs, causal=causal)
@@ -168,9 +171,7 @@ def test_gradients_are_right_after_upstreams_of_other_layouts(length, ours_first
     grads = upstreams_of_each_layout(inputs["q"])
     sdpa = (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)), grads[0]
     for function, grad in [sdpa] * (not ours_first) + [(rooftile.attention, grad) for grad in grads] + [sdpa]:
-        exact, theirs = (differentiate(written_out, x, [grad])[0] for x in (widened(inputs), inputs))
-        found, allowed = differentiate(function, inputs, [grad])[0], errors(theirs, exact)
-        assert all(gap <= 2 * allowed[name] for name, gap in errors(found, exact).items())
+        check_unpoisoned(function, written_out, inputs, [grad])
     assert not launches
 
 
