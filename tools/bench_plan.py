@@ -105,11 +105,12 @@ def new_run(device, args):
 
 
 def bytes_needed(case, stored):
-    """The most that a provider took in the stored runs, and for an op what its check takes. A new job takes all."""
-    found = [row.forward_backward or row.forward for row in stored if row.case == case and row.status == "ok"]
-    peak = 1.15 * 2**20 * max((t.peak_mib for t in found), default=0)
+    """The most that a provider took in the stored runs, and for an op what its check takes."""
+    rows = [row for row in stored if row.case == case and row.status == "ok"]
+    peak = 1.15 * 2**20 * max(((row.forward_backward or row.forward).peak_mib for row in rows), default=0)
     if case.op not in OP_WORKLOADS:
-        return 2 * workers.GIB + peak if peak else sys.maxsize
+        # A job's check runs the plain model. Where its memory is not known, the job takes all.
+        return 2 * workers.GIB + peak if any(row.provider == "torch-eager" for row in rows) else sys.maxsize
     workload = OP_WORKLOADS[case.op]
     inputs = workload.inputs(case, torch.device("meta"))
     held = sum(x.nbytes for x in inputs.values())
