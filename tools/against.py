@@ -57,8 +57,10 @@ def op_step(package, case, inputs):
 
 
 def job_step(package, case):
-    trainer = Trainer(case, DEVICE)
-    importlib.import_module(package).patch(trainer.model)
+    trainer, job = Trainer(case, DEVICE), JOBS[case.variant]
+    # Only those that are set, since an earlier `patch` may lack them.
+    options = {name: value for name in ("fp8", "checkpoint") if (value := getattr(job, name))}
+    importlib.import_module(package).patch(trainer.model, **options)
     return partial(trainer.step, new_batch(case, case.shape[1]).to(DEVICE))
 
 
