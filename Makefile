@@ -58,7 +58,6 @@ bench: $(VENV)/.dev
 	$(BIN)/rooftile bench training_step --seconds 0.5 --output bench-results/h200-steps.json \
 		--provider rooftile-triton --provider '[!r]*'
 	cp bench-results/h200.json bench-results/h200-steps.json benchmarks/results
-	rm -f benchmarks/results/h200-recent-*.json
 	$(BIN)/python tools/report.py
 
 # Needs an NVIDIA GPU. With caching off each tensor is its own allocation, so that any overrun shows.

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import rooftile
+from rooftile.bench import results
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -53,4 +54,5 @@ def test_the_reference_has_every_public_name():
 
 def test_the_figures_are_the_result_files():
     report = runpy.run_path(str(ROOT / "tools/report.py"))
-    assert report["page"](*report["stored"]()) == PAGES["docs/performance.md"]
+    ops, steps = results.load(report["RESULT"]), results.load(report["STEPS"])
+    assert report["page"](ops, steps) == PAGES["docs/performance.md"]

@@ -1,23 +1,18 @@
 """Write docs/performance.md and its plots from the result files."""
 
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from rooftile.bench import results
 from rooftile.bench.plots import OURS, PEER
-from rooftile.bench.providers import OP_WORKLOADS
 from rooftile.bench.steps.jobs import JOBS, Shape
 from rooftile.bench.steps.kernels import KINDS
 
 ROOT = Path(__file__).parents[1]
 RESULT = ROOT / "benchmarks/results/h200.json"
-#: Runs of some cases, none of them twice. They take the place of the same cases in `RESULT`.
-RECENT = sorted(RESULT.parent.glob("h200-recent-*.json"))
 STEPS = ROOT / "benchmarks/results/h200-steps.json"
-MARK = "\N{DAGGER}"
 LIGER = "#3f5f7f"
 TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
 # Each column shows the fastest of the providers whose names begin so.
@@ -52,9 +47,8 @@ def cell(t):
 
 
 def label(case):
-    op, shape, *variant = case.removesuffix(MARK).split()
-    mark = f" {MARK}" * case.endswith(MARK)
-    return ", ".join([f"`{op}` {shape.replace('x', ' × ')}", *variant]) + mark  # noqa: RUF001
+    op, shape, *variant = case.split()
+    return ", ".join([f"`{op}` {shape.replace('x', ' × ')}", *variant])  # noqa: RUF001
 
 
 def table(header, rows):
@@ -104,8 +98,9 @@ def versions(run):
 
 def jobs(steps):
     """Each job that rooftile ran, and by provider the measurements that ended well."""
-    for case, rows in results.by_case([steps]).items():
-        found = {row.provider: row for _, row in rows if row.status == "ok"}
+    by_case = results.by_case([steps])
+    for case in sorted(by_case, key=lambda case: list(JOBS).index(case.variant)):
+        found = {row.provider: row for _, row in by_case[case] if row.status == "ok"}
         if ours := next((row for name, row in found.items() if name.startswith("rooftile")), None):
             yield case, ours, peers(found)
 
@@ -170,39 +165,9 @@ Where rooftile's GPU time goes, in milliseconds, with the count of launches in b
 """
 
 
-def current_ops(run, recent):
-    """Without the steps. A case's figures all come from one run, since only those can be compared."""
-    newer = [row for other in recent for row in other.measurements]
-    replaced = {row.case for row in newer}
-    rows = [row for row in run.measurements if row.case not in replaced and row.case.op != "training_step"] + newer
-    order = [(op, *case) for op, workload in OP_WORKLOADS.items() for case in workload.cases]
-    rows.sort(key=lambda row: order.index((row.case.op, row.case.shape, row.case.variant)))
-    return replace(run, measurements=rows)
-
-
-def recent_note(recent):
-    runs = [
-        f"- [{path.name}](../{path.relative_to(ROOT)}), of {run.date[:10]}: {ceilings(run)}\n"
-        for path, run in zip(RECENT, recent, strict=True)
-    ]
-    start = (
-        f"Each case marked {MARK} is from one of these runs, which timed only the peers shown and had these ceilings:"
-    )
-    return f"\n{start}\n\n{''.join(runs)}"
-
-
-def ceilings(run):
-    return f"{run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s"
-
-
-def stored():
-    return results.load(RESULT), results.load(STEPS), [results.load(path) for path in RECENT]
-
-
-def page(run, steps, recent=()):
-    run = current_ops(run, recent)
-    marked, header = {case for other in recent for case in timings(other)}, ["Case", "rooftile", "Peer", "Its figures"]
-    found = {case + f" {MARK}" * (case in marked): times for case, times in timings(run).items()}
+def page(run, steps):
+    found, header = timings(run), ["Case", "rooftile", "Peer", "Its figures"]
+    ceilings = f"{run.bytes_per_s / 1e12:.2f} TB/s and {run.flops_per_s / 1e12:.0f} TFLOP/s"
     return f"""# Performance
 
 <!-- tools/report.py writes this page. -->
@@ -211,10 +176,10 @@ def page(run, steps, recent=()):
 {step_section(steps)}## Every case
 
 These figures are from an {run.device} on {run.date[:10]}, saved in [{RESULT.name}](../{RESULT.relative_to(ROOT)}).
-The floors come from that run's ceilings, {ceilings(run)}. Matmuls run at the card's power limit,
+The floors come from that run's ceilings, {ceilings}. Matmuls run at the card's power limit,
 where times move by about 3% with its temperature. The versions were:
 {versions(run)}.
-{recent_note(recent) if recent else ""}
+
 ![Each case's time over its floor, for rooftile and its peers](plots/time.png)
 
 Milliseconds, with peak MiB in brackets, for forward and backward in bf16. `amax` and `quantize_fp8` have no backward.
@@ -233,8 +198,8 @@ By over {MEMORY_MARGIN - 1:.0%} in memory. A fused head's `max_workspace_bytes` 
 
 {table(header, wins(found, "peak_mib", MEMORY_MARGIN))}
 
-Small problems are bound by the host, whose time the tables above leave out unless the op waits for the device, as a
-fused head does. These are the host's milliseconds:
+Small problems are bound by the host, whose time the tables above leave out unless the op waits for the device.
+These are the host's milliseconds:
 
 {table(["Case", "rooftile", *COLUMNS], host_bound(found))}
 
@@ -308,8 +273,8 @@ def finish(figure, axes, labels, run):
 
 
 if __name__ == "__main__":
-    measured, steps, recent = stored()
-    (ROOT / "docs/performance.md").write_text(page(measured, steps, recent))
+    measured, steps = results.load(RESULT), results.load(STEPS)
+    (ROOT / "docs/performance.md").write_text(page(measured, steps))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
     headline(steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
-    all_cases(current_ops(measured, recent)).savefig(ROOT / "docs/plots/time.png", dpi=100)
+    all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
