@@ -249,3 +249,4 @@ def test_from_the_command_to_the_report(tmp_path, capsys):
     page = report["page"](results.load(report["RESULT"]), steps)
     row = next(line for line in page.splitlines() if line.startswith("| padded | Llama-3.2-1B cut to 2 layers"))
     assert f"| {plain / ours:.2f} |" in row
+    assert "`training_step` 8" not in page
