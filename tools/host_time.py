@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack
 from unittest.mock import patch
 
+import emulated_graphs
 import torch
 from offline import unset_scaled_mm
 
@@ -19,8 +20,14 @@ from rooftile.bench.steps.jobs import JOBS, new_batch
 from rooftile.bench.steps.trainer import Trainer
 from rooftile.bench.workload import Case
 from rooftile.integrations.transformers import fp8
-from rooftile.runtime import backends, devices, launch
+from rooftile.runtime import backends, capture, devices, launch
 from rooftile.runtime.profiles import PROFILES
+
+
+class IdleRecorder(emulated_graphs.Recorder):
+    def capture(self, function):
+        function()
+        return lambda: None
 
 
 def idle_driver():
@@ -31,6 +38,8 @@ def idle_driver():
         (torch, "_scaled_mm", unset_scaled_mm),
         (devices, "_resolve", lambda *_: PROFILES["sm90"]),
         (backends, "is_interpreted", lambda name: True),
+        (capture, "is_available", lambda device: True),
+        (capture, "Recorder", IdleRecorder),
     ):
         stack.enter_context(patch.object(owner, name, value))
     stack.enter_context(rooftile.use_backend("triton"))
@@ -52,6 +61,7 @@ def main():
     parser.add_argument("job", nargs="?", default="lora-small", choices=JOBS)
     parser.add_argument("--sort", default="tottime", choices=["tottime", "cumtime", "ncalls"])
     parser.add_argument("--lines", type=int, default=40)
+    parser.add_argument("--graphs", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     torch.set_num_threads(1)
     case = Case("training_step", (1, 16, 64, JOBS[args.job].shape.layers, 64), args.job, "float32")
@@ -63,7 +73,7 @@ def main():
 
     plain = fastest_ms(passes)
     with patch.object(fp8, "BREAK_EVEN", 0):
-        rooftile.patch(trainer.model, fp8=JOBS[args.job].fp8)
+        rooftile.patch(trainer.model, fp8=JOBS[args.job].fp8, graphs=args.graphs)
     with idle_driver():
         patched = fastest_ms(passes)
         with cProfile.Profile() as profile:

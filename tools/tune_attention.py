@@ -14,7 +14,7 @@ from triton.testing import do_bench
 from rooftile.bench import attention as workload
 from rooftile.bench.workload import Case
 from rooftile.ops import dispatch
-from rooftile.ops.attention import launches
+from rooftile.ops.attention import forest, launches
 from rooftile.ops.attention.heads import Saved
 from rooftile.ops.attention.plans import BOTH_GRADIENTS, ScoreTile, Tiles
 from rooftile.ops.attention.reach import Reach, cut_at
@@ -52,7 +52,9 @@ def problem(case):
     inputs = {name: x.detach() for name, x in workload._inputs(case, device).items()}
     options, q = workload._options(case, device), inputs["q"]
     cuts = cut_at(options["cu_seqlens"], q.shape[2]) if "cu_seqlens" in options else ()
-    how = Reach(True, options.get("window"), *cuts), launches.Scoring(q.shape[3] ** -0.5, options.get("softcap"))
+    table = forest.from_parents(options["parents"], cuts[0]) if "parents" in options else None
+    reach = Reach(True, options.get("window"), *cuts, forest=table)
+    how = reach, launches.Scoring(q.shape[3] ** -0.5, options.get("softcap"))
     saved = Saved(q, inputs["k"], inputs["v"], torch.randn_like(q), torch.full(q.shape[:3], 12.0, device=device))
     sinks = inputs["sinks"].float() if "sinks" in inputs else None
     return saved, sinks, how, (*map(torch.empty_like, saved[:3]), torch.stack([saved.lse] * 2, -1))

@@ -135,6 +135,7 @@ def samples(language, profile):
             if width == 320 or not one.name.startswith(("attention", "neighborhood")):
                 named = one.named
                 kind = named.get("grad", named.get("g_q")) is None, named.get("PHASE"), named.get("WIDE_SUMS")
+                kind += (named.get("forest") is None,)
                 found.setdefault((one.name, width, *kind), one)
     return list(found.values())
 

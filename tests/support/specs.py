@@ -169,6 +169,12 @@ def documents(rows, width, dtype):
     return {"q": inputs["q"], "k": inputs["k"][:, :1], "v": inputs["v"][:, :1], "cu_seqlens": cu_seqlens}
 
 
+def continued(rows, width, dtype):
+    """The second document continues the first."""
+    inputs = documents(rows, width, dtype)
+    return inputs | {"parents": torch.tensor([-1, 0], dtype=torch.int32, device=inputs["q"].device)}
+
+
 def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="truncate", causal=False):
     """PyTorch's own attention, under a mask that is written out query by query."""
     length = q.shape[2]
@@ -223,6 +229,7 @@ SPECS = {
     "geglu": spec("geglu", glu, named("gate", "up")),
     "rope": spec("rope", rope, heads),
     "attention": spec("attention", attention, documents, window=9),
+    "attention-parents": spec("attention", attention, continued),
     "neighborhood_attention": Spec(
         partial(rooftile.neighborhood_attention, kernel_size=5),
         partial(masked_attention, kernel_size=5),

@@ -18,6 +18,9 @@ from rooftile.runtime.devices import default_device
 
 # The windows of Gemma 3 and of GPT-OSS, as shares of the length, and Gemma 2's softcap.
 _WINDOW_SHARES, _SOFTCAP = {"window": 16, "sinks": 32}, 50.0
+# Each row of "prefixes" is a prompt and then this many answers, each of which has this share of the row.
+_ANSWERS, _ANSWER_SHARE = 8, 24
+_CUT = "packed", "prefixes"
 
 
 def _inputs(case: Case, device: torch.device) -> Inputs:
@@ -32,8 +35,17 @@ def _inputs(case: Case, device: torch.device) -> Inputs:
 
 
 def _documents(case: Case) -> list[int]:
+    if case.variant == "prefixes":
+        answer = case.shape[3] // _ANSWER_SHARE
+        return [case.shape[3] - _ANSWERS * answer, *[answer] * _ANSWERS] * case.shape[0]
     tokens = torch.zeros(case.shape[0], case.shape[3], dtype=torch.long)
     return (batches.packed if case.variant == "packed" else batches.full)(tokens).documents
+
+
+def _parents(case: Case) -> list[int]:
+    if case.variant != "prefixes":
+        return [-1] * len(_documents(case))
+    return [x for prompt in range(0, len(_documents(case)), 1 + _ANSWERS) for x in (-1, *[prompt] * _ANSWERS)]
 
 
 def _window(case: Case) -> int | None:
@@ -42,9 +54,10 @@ def _window(case: Case) -> int | None:
 
 
 def _options(case: Case, device: torch.device) -> dict[str, Any]:
-    if case.variant == "packed":
-        bounds = list(itertools.accumulate(_documents(case), initial=0))
-        return {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=device)}
+    if case.variant in _CUT:
+        lists = {"cu_seqlens": list(itertools.accumulate(_documents(case), initial=0))}
+        lists |= {"parents": _parents(case)} if case.variant == "prefixes" else {}
+        return {name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in lists.items()}
     return {"window": _window(case), "softcap": _SOFTCAP if case.variant == "softcap" else None}
 
 
@@ -52,6 +65,7 @@ def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, floa
     """Two matmuls in forward and five in backward over the pairs that are seen, or the traffic if that takes longer."""
     windows = [(size, min(size, _window(case) or size)) for size in _documents(case)]
     pairs = sum(size * window - window * (window - 1) // 2 for size, window in windows)
+    pairs += sum(windows[i][0] * windows[parent][0] for i, parent in enumerate(_parents(case)) if parent >= 0)
     matmul = 2 * pairs * case.shape[1] * case.shape[4] / ceilings.flops_per_s
     once = 2 * (inputs["q"].nbytes + inputs["k"].nbytes) / ceilings.bytes_per_s
     return max(once, 2 * matmul), max(3 * once, 7 * matmul)
@@ -60,10 +74,15 @@ def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, floa
 def _mask_function(case: Case) -> Function:
     sizes, window = torch.tensor(_documents(case)), _window(case)
     document = torch.arange(len(sizes)).repeat_interleave(sizes).view(case.shape[0], -1).to(default_device())
+    parent = torch.tensor(_parents(case), device=default_device())[document]
 
     def seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         mask = (key <= query) & (query - key < window) if window else key <= query
-        return mask & (document[batch, query] == document[batch, key]) if case.variant == "packed" else mask
+        if case.variant not in _CUT:
+            return mask
+        theirs = document[batch, key]
+        own = document[batch, query] == theirs
+        return mask & (own | (parent[batch, query] == theirs) if case.variant == "prefixes" else own)
 
     return seen
 
@@ -121,7 +140,7 @@ WORKLOADS = {
     "attention": OpWorkload(
         dims="BATCHxHEADSxKEY_HEADSxLENGTHxCHANNELS",
         ranks=range(5, 6),
-        variants=("plain", "packed", "window", "sinks", "softcap"),
+        variants=("plain", "packed", "window", "sinks", "softcap", "prefixes"),
         cases=[
             ((1, 32, 8, 8192, 64), "plain"),
             ((1, 32, 8, 8192, 128), "plain"),
@@ -130,6 +149,7 @@ WORKLOADS = {
             ((2, 4, 1, 8192, 256), "window"),
             ((1, 64, 8, 4096, 64), "sinks"),
             ((1, 8, 4, 8192, 256), "softcap"),
+            ((1, 32, 8, 6144, 128), "prefixes"),
         ],
         cpu_shape=(1, 4, 2, 512, 32),
         inputs=_inputs,

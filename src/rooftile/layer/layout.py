@@ -80,7 +80,7 @@ class Layout(NamedTuple):
 
     def filled_to(self, size: int, device: torch.device) -> "Layout":
         """Pack the tokens into a row of this size. The shapes of its reach then depend on little but that size."""
-        (rows, length), (_, _, bounds, documents, present) = self.shape, self.reach
+        (rows, length), (_, _, bounds, documents, present, _) = self.shape, self.reach
         count = self.tokens or rows * length
         if bounds is None:
             bounds = torch.arange(-length, count + 2 * length, length, dtype=torch.int32, device=device).clamp(0, count)

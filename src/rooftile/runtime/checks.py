@@ -86,3 +86,11 @@ def require(valid: Tensor, error: type[Exception], message: str) -> None:
         torch._assert_async(valid.all(), message)
     elif not valid.all():
         raise error(message)
+
+
+def require_when_run(valid: Tensor, error: type[Exception], message: str) -> None:
+    """`require`, for code that may also be compiled or be given meta tensors."""
+    if torch.compiler.is_compiling():
+        torch._assert_async(valid.all(), message)
+    elif not valid.is_meta:
+        require(valid, error, message)

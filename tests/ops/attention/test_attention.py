@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_cases import check_attention, cuts, means, qkv, written_out
 from functorch.compile import make_boxed_func
 from harness import (
     DEVICE,
@@ -33,39 +34,6 @@ from rooftile.ops.attention import op, reference, vendor
 from rooftile.ops.attention.reach import Reach, cut_at, cut_where_changed
 
 pytestmark = pytest.mark.usefixtures("backend")
-
-
-def qkv(batch, length, heads=(4, 2), channels=(16, 16), dtype=torch.float32, sinks=False):
-    sizes = {"q": (heads[0], channels[0]), "k": (heads[1], channels[0]), "v": (heads[1], channels[1])}
-    inputs = {name: randn(batch, length, *size, dtype=dtype).transpose(1, 2) for name, size in sizes.items()}
-    return inputs | ({"sinks": randn(heads[0]) + 1} if sinks else {})
-
-
-def cuts(*bounds):
-    return tensor(bounds, torch.int32)
-
-
-def written_out(q, k, v, sinks=None, *, causal=True, scale=None, window=None, softcap=None, cu_seqlens=None):
-    """The definition, under a mask that is filled in pair by pair. In 16 bits it rounds as eager models do."""
-    batch, heads, length, _ = q.shape
-    bounds = range(0, batch * length + 1, length) if cu_seqlens is None else cu_seqlens.tolist()
-    seen = torch.zeros(batch * length, batch * length, dtype=torch.bool)
-    for start, stop in itertools.pairwise(bounds):
-        for i in range(start, stop):
-            reach = window or stop
-            seen[i, max(start, i - reach + 1) : i + 1 if causal else min(stop, i + reach)] = True
-    q, k, v = (x.transpose(0, 1).flatten(1, 2).repeat_interleave(heads // x.shape[1], 0) for x in (q, k, v))
-    scores = (q @ k.mT * (q.shape[2] ** -0.5 if scale is None else scale)).to(torch.result_type(q, randn(1)))
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
-    scores = scores.where(seen.to(DEVICE), -1e30)
-    sink = scores.new_full((heads,), -1e20) if sinks is None else sinks.to(scores.dtype)
-    p = torch.cat([scores, sink[:, None, None].expand(-1, batch * length, 1)], 2).softmax(2)[..., :-1]
-    return (p.to(v.dtype) @ v).unflatten(1, (batch, length)).transpose(0, 1)
-
-
-def check_attention(inputs, **options):
-    return check(partial(rooftile.attention, **options), partial(written_out, **options), inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -233,44 +201,34 @@ def test_the_reference_takes_blocks(monkeypatch):
 class TestKnownValues:
     """With q = k = 0, an output is the mean of the values that it sees."""
 
-    @staticmethod
-    def means(values, dtype=torch.float32, function=rooftile.attention, upstream=None, sinks=None, **options):
-        v = tensor(values, dtype).view(1, 1, -1, 1)
-        inputs = {"q": torch.zeros_like(v), "k": torch.zeros_like(v), "v": v}
-        inputs |= {} if sinks is None else {"sinks": tensor(sinks)}
-        upstream = torch.ones_like(v) if upstream is None else tensor(upstream, dtype).view_as(v)
-        with poisoned():
-            found, _ = differentiate(partial(function, **options), inputs, [upstream])
-        return {name: x.flatten() for name, x in found.items()}
-
     def test_a_window(self):
-        close(self.means([1, 2, 4, 8], window=2)["output 0"], [1, 1.5, 3, 6])
-        close(self.means([1, 2, 6, 8], window=2, causal=False)["output 0"], [1.5, 3, 16 / 3, 7])
-        close(self.means([1, 3, 5], window=2**62)["output 0"], [1, 2, 3])
+        close(means([1, 2, 4, 8], window=2)["output 0"], [1, 1.5, 3, 6])
+        close(means([1, 2, 6, 8], window=2, causal=False)["output 0"], [1.5, 3, 16 / 3, 7])
+        close(means([1, 3, 5], window=2**62)["output 0"], [1, 2, 3])
 
     def test_a_sink(self):
-        found = self.means([1], sinks=[0.0])
+        found = means([1], sinks=[0.0])
         close(torch.cat([found["output 0"], found["d v"], found["d sinks"]]), [0.5, 0.5, -0.25])
 
     def test_a_sink_of_minus_infinity_is_no_sink(self):
-        found = self.means([1, 3], sinks=[-math.inf])
+        found = means([1, 3], sinks=[-math.inf])
         close(torch.cat([found["output 0"], found["d sinks"]]), [1, 2, 0])
 
     def test_an_empty_document_and_a_tail(self):
-        found = self.means([1, 3, 5, math.nan], cu_seqlens=cuts(0, 2, 2, 3))
+        found = means([1, 3, 5, math.nan], cu_seqlens=cuts(0, 2, 2, 3))
         close(found["output 0"], [1, 2, 5, 0])
         close(found["d v"], [1.5, 0.5, 1, 0])
         close(torch.cat([found["d q"], found["d k"]]), 0)
 
     def test_tokens_before_the_first_document(self):
-        close(self.means([1, 3, 5], cu_seqlens=cuts(1, 3))["output 0"], [0, 3, 4])
-        close(self.means([1, 3, 5], cu_seqlens=cuts(0))["output 0"], 0)
+        close(means([1, 3, 5], cu_seqlens=cuts(1, 3))["output 0"], [0, 3, 4])
+        close(means([1, 3, 5], cu_seqlens=cuts(0))["output 0"], 0)
 
     def test_a_query_that_sees_no_key(self):
         def attend(q, k, v):
             return op.attend((q, k, v), None, Reach(present=tensor([[False, True]])), 1.0, None)
 
-        found = self.means([7, 3], torch.float16, attend, [0, 1])
+        found = means([7, 3], torch.float16, attend, [0, 1])
         close(found["output 0"], [0, 3])
         close(found["d v"], [0, 1])
         assert found["d q"].isfinite().all() and found["d k"].isfinite().all()

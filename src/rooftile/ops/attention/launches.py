@@ -1,8 +1,8 @@
 """Flash attention, document by document.
 
 A program owns `ROWS` positions of one head of one document, and steps through those within their reach, `BLOCK` at a
-time. It never reads another document. Backward has one kernel that owns queries and one that owns keys, so nothing is
-added by atomics.
+time. It reads no other document but that one's ancestors or descendants. Backward has one kernel that owns queries and
+one that owns keys, so nothing is added by atomics.
 """
 
 import math
@@ -21,6 +21,7 @@ from rooftile.runtime.tiling import MIN_ROW, next_power_of_2
 LOG2E = math.log2(math.e)
 # Up to this many heads run side by side. More would push each other's keys out of L2.
 _TOGETHER = 16
+MODE = 1
 _Launcher = Launcher[plans.Tiles]
 
 
@@ -56,7 +57,7 @@ def backward(
     launch(kernels._query_gradient, tiles.query_gradient, q, [q, k, v, output, grad, d_q], vectors, EXACT=needs[3])
     for key, value in [(d_k, None), (None, d_v)] if q.shape[3] > plans.BOTH_GRADIENTS else [(d_k, d_v)]:
         if key is not None or value is not None:
-            launch(kernels._key_gradients, tiles.key_gradients, k, [q, k, v, grad, key, value], [sums])
+            launch(kernels._key_gradients, tiles.key_gradients, k, [q, k, v, grad, key, value], [sums], MODE=MODE)
 
 
 def _launch(
@@ -78,7 +79,8 @@ def _launch(
     plan = plans.plan(launcher.profile, tile, planes, length, 0 if reach.bounds is None else len(reach.bounds))
     before = min(reach.window or length, length) - 1
     args, vec = with_strides(heads)
-    args += *vectors, reach.bounds, reach.documents, None if reach.present is None else reach.present.contiguous()
+    present = None if reach.present is None else reach.present.contiguous()
+    args += *vectors, reach.bounds, reach.documents, present, reach.forest
     args += planes, math.gcd(planes, _TOGETHER), q.shape[1], q.shape[1] // k.shape[1], length
     args += before, 0 if reach.causal else before, scale, cap and scale / cap, (cap or scale) * LOG2E
     launcher.launch(kernel, plan, *args, VEC=vec, **sizes, **constants)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
-from rooftile.ops.attention import launches, plans, reference, vendor
+from rooftile.ops.attention import forest, launches, plans, reference, vendor
 from rooftile.ops.attention.heads import MAX_LENGTH, Saved, as_one_row, as_rows
 from rooftile.ops.attention.launches import Scoring
 from rooftile.ops.attention.reach import Reach, cut_at
@@ -30,6 +30,7 @@ def attention(
     sinks: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     max_seqlen: int | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
     """Softmax attention that spends nothing on the keys that a query does not see.
 
@@ -43,6 +44,8 @@ def attention(
         cu_seqlens: Cuts the batch's tokens, end to end, into documents that do not see each other. Tokens before its
             first entry or past its last give zeros.
         max_seqlen: A hint, which today's kernels do not need.
+        parents: (documents,). The index of the earlier document that each one continues, or -1. Its queries also see
+            that parent and the parent's ancestors, and a window counts along that path.
     """
     q, k, v = checked_heads(q, k, v)
     if not isinstance(causal, bool):
@@ -57,12 +60,18 @@ def attention(
         checks.tensor("sinks", sinks, shape=q.shape[1:2], device=q.device)
     if max_seqlen is not None:
         checks.integer("max_seqlen", max_seqlen, 0)
+    if parents is not None and (cu_seqlens is None or not causal):
+        raise ValueError("parents needs cu_seqlens and causal=True")
     if cu_seqlens is None:
         return attend((q, k, v), sinks, Reach(causal, window), scale, softcap)
     checks.tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), device=q.device)
     if cu_seqlens.dim() != 1 or not cu_seqlens.shape[0]:
         raise ValueError(f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}")
-    return attend((q, k, v), sinks, Reach(causal, window, *cut_at(cu_seqlens, q.shape[0] * q.shape[2])), scale, softcap)
+    if parents is not None:
+        checks.tensor("parents", parents, (torch.int32, torch.int64), shape=[cu_seqlens.shape[0] - 1], device=q.device)
+    bounds, documents = cut_at(cu_seqlens, q.shape[0] * q.shape[2])
+    table = None if parents is None else forest.from_parents(parents, bounds)
+    return attend((q, k, v), sinks, Reach(causal, window, bounds, documents, None, table), scale, softcap)
 
 
 def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
@@ -129,7 +138,7 @@ class _Attention(torch.autograd.Function):
         backend: Backend,
     ) -> Tensor:
         output, lse = _attention_forward(backend, q, k, v, sinks, reach, scoring)
-        ctx.save_for_backward(q, k, v, output, lse, sinks, reach.bounds, reach.documents, reach.present)
+        ctx.save_for_backward(q, k, v, output, lse, sinks, *reach[2:])
         ctx.backend, ctx.scoring, ctx.causal, ctx.window = backend, scoring, reach.causal, reach.window
         return output
 

@@ -19,18 +19,16 @@ class Reach(NamedTuple):
     documents: Tensor | None = None
     #: (batch, length), and False for a token that no query sees.
     present: Tensor | None = None
+    #: If some documents continue others, the table of `forest.py`. It needs `causal`.
+    forest: Tensor | None = None
 
 
 def cut_at(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     """A reach's `bounds` and `documents`."""
     # A kernel may start before the device's assert has stopped it, so bad values are mended as well.
     mended = cu_seqlens.clamp(0, tokens).cummax(0).values
-    if not cu_seqlens.is_meta:
-        message = "cu_seqlens must not decrease, and must lie between 0 and the count of tokens"
-        if torch.compiler.is_compiling():
-            torch._assert_async((mended == cu_seqlens).all(), message)
-        else:
-            checks.require(mended == cu_seqlens, ValueError, message)
+    message = "cu_seqlens must not decrease, and must lie between 0 and the count of tokens"
+    checks.require_when_run(mended == cu_seqlens, ValueError, message)
     # As a padding value, the count of tokens would be compiled in.
     bounds = torch.cat([F.pad(mended, (1, 0)), mended.new_full((1,), tokens)]).int()
     return bounds, bounds.new_full((1,), cu_seqlens.shape[0] + 1)

@@ -1,6 +1,5 @@
-"""The formula, in plain differentiable PyTorch. Time is quadratic in each document's length, and memory is linear."""
+"""The formula, in plain differentiable PyTorch. Time is quadratic in each path's length, and memory is linear."""
 
-import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -8,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rooftile.ops.attention.forest import Column, from_parents
 from rooftile.ops.attention.heads import as_one_row, as_rows
 from rooftile.ops.attention.reach import Reach, cut_at
+from rooftile.runtime import records
 from rooftile.runtime.devices import is_capturing
 from rooftile.runtime.library import widen
 
@@ -30,11 +31,13 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> Tensor:
     """As in flash attention and in eager models, the probabilities are rounded before they multiply v."""
-    cuts = () if cu_seqlens is None else cut_at(cu_seqlens, q.shape[0] * q.shape[2])
+    bounds, documents = (None, None) if cu_seqlens is None else cut_at(cu_seqlens, q.shape[0] * q.shape[2])
+    forest = None if parents is None or bounds is None else from_parents(parents, bounds)
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else scale
-    return attend((q, k, v), sinks, Reach(causal, window, *cuts), scale, softcap)
+    return attend((q, k, v), sinks, Reach(causal, window, bounds, documents, None, forest), scale, softcap)
 
 
 def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
@@ -42,30 +45,39 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     batch, _, length, _ = qkv[0].shape
     scoring = _Scoring(sinks, reach.causal, reach.window, scale, softcap)
     if reach.bounds is None or reach.documents is None:
-        return _in_blocks(_Tokens(qkv[0], qkv[1], qkv[2], reach.present, None), scoring, length > _BLOCK)
-    document = torch.searchsorted(reach.bounds, torch.arange(batch * length, device=qkv[0].device), right=True)
-    inside = ((document > 1) & (document < reach.documents))[None]
+        places = _Places(torch.arange(length, device=qkv[0].device))
+        return _in_blocks(qkv[0], places, _Keys(qkv[1], qkv[2], reach.present, places), scoring, length > _BLOCK)
+    numbers = torch.arange(batch * length, device=qkv[0].device)
+    document = torch.searchsorted(reach.bounds, numbers, right=True) - 1
+    inside = ((document > 0) & (document + 1 < reach.documents))[None]
     present = inside if reach.present is None else inside & reach.present.flatten()
+    places = _Places(numbers, document, document + 1)
+    if reach.forest is not None:
+        offset, rank, end = (reach.forest[document, int(x)] for x in (Column.OFFSET, Column.RANK, Column.END))
+        places = _Places(numbers - reach.bounds[document] + offset, rank, end)
     # What lies outside every document may hold anything.
     q, k, v = [as_one_row(x).where(inside[..., None], 0) for x in qkv]
+    keys = _Keys(k, v, present, places)
     if batch * length <= _BLOCK or torch.compiler.is_compiling() or q.is_meta or is_capturing(q.device):
-        output = _in_blocks(_Tokens(q, k, v, present, document), scoring, batch * length > _BLOCK)
-        return as_rows(output, batch, length)
-    sizes = _group_sizes(reach.bounds.tolist())
-    parts = q.split(sizes, 2), k.split(sizes, 2), v.split(sizes, 2), present.split(sizes, 1), document.split(sizes)
-    groups = [_Tokens(*group) for group in zip(*parts, strict=True)]
-    outputs = [_in_blocks(group, scoring, group.q.shape[2] > _GROUP) for group in groups]
-    return as_rows(torch.cat(outputs, 2), batch, length)
+        return as_rows(_in_blocks(q, places, keys, scoring, batch * length > _BLOCK), batch, length)
+    sizes = reach.bounds.diff().tolist()
+    parents = [-1] * len(sizes) if reach.forest is None else reach.forest[:, Column.PARENT].tolist()
+    return as_rows(_in_groups(q, keys, scoring, sizes, parents), batch, length)
 
 
-class _Tokens(NamedTuple):
-    """Tokens that see no others, with whether each is seen and its document's number."""
+class _Places(NamedTuple):
+    """Each token's position along its path. A key is seen from the documents whose ranks lie from its own to `end`."""
 
-    q: Tensor
+    position: Tensor
+    rank: Tensor | None = None
+    end: Tensor | None = None
+
+
+class _Keys(NamedTuple):
     k: Tensor
     v: Tensor
     present: Tensor | None
-    document: Tensor | None
+    places: _Places
 
 
 class _Scoring(NamedTuple):
@@ -76,29 +88,52 @@ class _Scoring(NamedTuple):
     softcap: float | None
 
 
-def _group_sizes(bounds: list[int]) -> list[int]:
-    """Cut the tokens between documents, into groups that are one document or at most `_GROUP` tokens."""
-    sizes = [0]
-    for start, stop in itertools.pairwise(bounds):
-        if stop > start and sizes[-1] and sizes[-1] + stop - start > _GROUP:
-            sizes.append(0)
-        sizes[-1] += stop - start
-    return sizes
+def _in_groups(q: Tensor, keys: _Keys, scoring: _Scoring, sizes: list[int], parents: list[int]) -> Tensor:
+    """Give each group of documents only its own keys and its ancestors'."""
+    columns = [(x, x.split(sizes, 2 if x.dim() == 4 else -1)) for x in (q, *records.tensors(keys))]
+
+    def of_documents(numbers: list[int]) -> list[Tensor]:
+        return [torch.cat([parts[i] for i in numbers], 2 if x.dim() == 4 else -1) for x, parts in columns]
+
+    outputs = []
+    for group in _groups(sizes):
+        seen = set(group)
+        for number in group:
+            while (number := parents[number]) >= 0 and number not in seen:
+                seen.add(number)
+        queries, *own = of_documents(group)
+        theirs = own if len(seen) == len(group) else of_documents(sorted(seen))[1:]
+        their_keys = records.with_tensors(keys, tuple(theirs))
+        outputs.append(_in_blocks(queries, _Places(*own[3:]), their_keys, scoring, theirs[0].shape[2] > _GROUP))
+    return torch.cat(outputs, 2)
 
 
-def _in_blocks(tokens: _Tokens, scoring: _Scoring, recompute: bool) -> Tensor:
+def _groups(sizes: list[int]) -> list[list[int]]:
+    """Join adjacent documents, into groups that are one document or at most `_GROUP` tokens."""
+    groups: list[list[int]] = []
+    tokens = _GROUP
+    for number, size in enumerate(sizes):
+        if size and tokens + size > _GROUP:
+            groups.append([])
+            tokens = 0
+        if size:
+            groups[-1].append(number)
+            tokens += size
+    return groups
+
+
+def _in_blocks(q: Tensor, places: _Places, keys: _Keys, scoring: _Scoring, recompute: bool) -> Tensor:
     """With `recompute`, the queries go a block at a time, and backward computes each block's scores again."""
-    present, document = tokens.present, tokens.document
+    k, v, present, theirs = keys
 
     def block(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, first: int) -> Tensor:
         own = slice(first, first + q.shape[2])
-        keys = torch.arange(k.shape[2], device=q.device)
-        distance = keys[own, None] - keys
+        distance = places.position[own, None] - theirs.position
         seen = distance >= 0 if scoring.causal else torch.ones_like(distance, dtype=torch.bool)
         if scoring.window is not None:
             seen = seen & (distance.abs() < scoring.window)
-        if document is not None:
-            seen = seen & (document[own, None] == document)
+        if places.rank is not None and theirs.rank is not None and theirs.end is not None:
+            seen = seen & (theirs.rank <= places.rank[own, None]) & (places.rank[own, None] < theirs.end)
         if present is not None:
             seen = seen & present[:, None, None]
         with torch.autocast(q.device.type if not q.is_meta else "cpu", enabled=False):
@@ -107,7 +142,7 @@ def _in_blocks(tokens: _Tokens, scoring: _Scoring, recompute: bool) -> Tensor:
                 scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
             return _grouped_matmul(_softmax(scores, seen, sinks).to(v.dtype), v)
 
-    q, k, v, sinks = tokens.q, tokens.k, tokens.v, scoring.sinks
+    sinks = scoring.sinks
     if not recompute:
         return block(q, k, v, sinks, 0)
     recomputed = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)

@@ -9,11 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from rooftile.ops.attention.forest import Column
 from rooftile.tiles import triton as tiles
 from rooftile.tiles.triton_heads import dot, plane, store
 
 # The documents that are searched at once.
 _SEARCH = tl.constexpr(256)
+_COLUMNS = tl.constexpr(len(Column))
+_PARENT, _DEPTH, _OFFSET, _RANK, _END, _RANKED = (tl.constexpr(column.value) for column in Column)
 
 
 def _jit(*tensors: str) -> Any:
@@ -36,7 +39,7 @@ def _task(
     task: tl.tensor, slots: tl.tensor, together: tl.tensor, heads: tl.tensor, bounds: tl.tensor, documents: tl.tensor,
     length: tl.tensor, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The batch and head; the document's start, its size, and how much of it can be seen; the first position owned.
+    """The batch and head; the document, its start, size and how much of it is seen; the first position owned.
 
     Under a causal mask the tiles' costs differ, and the dearest should start first.
     """
@@ -45,7 +48,7 @@ def _task(
     if LAST_FIRST:
         slot = slots.to(tl.int32) - 1 - slot
     if bounds is None:
-        begin, size, visible, first = tl.zeros_like(slot), length, length, slot * ROWS
+        document, begin, size, visible, first = tl.zeros_like(slot), tl.zeros_like(slot), length, length, slot * ROWS
     else:
         count, document = tl.load(documents), tl.zeros_like(slot) - 1
         for searched in range(0, count, _SEARCH):
@@ -55,7 +58,39 @@ def _task(
         begin = tl.load(bounds + document)
         size, first = tl.load(bounds + document + 1) - begin, (slot - begin // ROWS - document) * ROWS
         visible = tl.where(tl.minimum(document, count - 1 - document) > 0, size, 0)
-    return line // heads, line % heads, begin.to(tl.int64), size, visible, first
+    return line // heads, line % heads, document, begin.to(tl.int64), size, visible, first
+
+
+@triton.jit
+def _relatives(forest: tl.tensor, document: tl.tensor, DESCENDANTS: tl.constexpr) -> tl.tensor:
+    """Count the document and its ancestors, or else its descendants."""
+    if forest is None:
+        count = 1
+    elif DESCENDANTS:
+        count = tl.load(forest + _COLUMNS * document + _END) - tl.load(forest + _COLUMNS * document + _RANK)
+    else:
+        count = tl.load(forest + _COLUMNS * document + _DEPTH) + 1
+    return count
+
+
+@triton.jit
+def _relative(
+    forest: tl.tensor, bounds: tl.tensor, document: tl.tensor, number: tl.tensor, begin: tl.tensor, visible: tl.tensor,
+    first: tl.tensor, DESCENDANTS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Return that relative's start, how much of it is seen, and `first` as a position in it. The root comes first."""
+    if forest is not None:
+        own = forest + _COLUMNS * document
+        if DESCENDANTS:
+            other = tl.load(forest + _COLUMNS * (tl.load(own + _RANK) + number) + _RANKED)
+        else:
+            other = document
+            for _ in range(number, tl.load(own + _DEPTH)):
+                other = tl.load(forest + _COLUMNS * other + _PARENT)
+        begin = tl.load(bounds + other).to(tl.int64)
+        visible = tl.where(other == document, visible, tl.load(bounds + other + 1) - begin.to(tl.int32))
+        first += tl.load(own + _OFFSET) - tl.load(forest + _COLUMNS * other + _OFFSET)
+    return begin, visible, first
 
 
 @triton.jit
@@ -111,7 +146,7 @@ def _attend(
     k: tl.tensor, k_batch: tl.tensor, k_head: tl.tensor, k_step: tl.tensor,
     v: tl.tensor, v_batch: tl.tensor, v_head: tl.tensor, v_step: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
-    lse: tl.tensor, sinks: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    lse: tl.tensor, sinks: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor, forest: tl.tensor,
     planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
     before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
@@ -119,15 +154,12 @@ def _attend(
 ) -> None:
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
-        batch, head, begin, size, visible, first = _task(
+        batch, head, document, begin, size, visible, first = _task(
             task, slots, together, heads, bounds, documents, length, ROWS, True
         )
         if first < size:
-            own, stop = first + tl.arange(0, ROWS), tl.minimum(first + ROWS + after, visible)
+            own = first + tl.arange(0, ROWS)
             q_origin = _origin(q, q_batch, q_head, q_step, batch, head, begin, VEC)
-            k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, begin, VEC)
-            v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, begin, VEC)
-            flags = present if present is None else present + batch * length + begin
             queries = _load(q_origin, q_step, first, size, ROWS, CHANNELS, PADDED, VEC)
             peak, total = tiles.softmax_start(ROWS, 1)
             if sinks is not None:
@@ -135,14 +167,21 @@ def _attend(
                 peak = tl.maximum(peak, sink)
                 total = tl.exp2(sink - peak)
             result = tl.zeros([ROWS, V_PADDED], tl.float32)
-            for number in range(tl.maximum(first - before, 0), stop, BLOCK):
-                keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
-                raw = _masked(_raw_scores(queries, keys, squash)[0], first, number, stop, before, after, flags)
-                higher = tl.maximum(peak, tl.max(raw, 1) * unit)
-                p, shrink = tl.exp2(raw * unit - higher[:, None]), tl.exp2(peak - higher)
-                values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
-                result = dot(p, values, result * shrink[:, None])
-                peak, total = higher, total * shrink + tl.sum(p, 1)
+            for ancestor in range(_relatives(forest, document, False)):
+                start, seen, at = _relative(forest, bounds, document, ancestor, begin, visible, first, False)
+                k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, start, VEC)
+                v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, start, VEC)
+                flags = present if present is None else present + batch * length + start
+                stop = tl.minimum(at + ROWS + after, seen)
+                # Blocks begin at multiples of their size, so that a query rounds alike in whichever tile it lies.
+                for number in range(tl.maximum(at - before, 0) // BLOCK * BLOCK, stop, BLOCK):
+                    keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
+                    raw = _masked(_raw_scores(queries, keys, squash)[0], at, number, stop, before, after, flags)
+                    higher = tl.maximum(peak, tl.max(raw, 1) * unit)
+                    p, shrink = tl.exp2(raw * unit - higher[:, None]), tl.exp2(peak - higher)
+                    values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
+                    result = dot(p, values, result * shrink[:, None])
+                    peak, total = higher, total * shrink + tl.sum(p, 1)
             # A query that saw nothing gives zeros, and needs a finite logsumexp.
             peak, total = tl.where(total == 0, 0, peak), tl.where(total == 0, 1, total)
             out_origin = _origin(out, out_batch, out_head, out_step, batch, head, begin, VEC)
@@ -158,7 +197,7 @@ def _query_gradient(
     out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_q: tl.tensor, d_q_batch: tl.tensor, d_q_head: tl.tensor, d_q_step: tl.tensor,
-    lse: tl.tensor, sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    lse: tl.tensor, sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor, forest: tl.tensor,
     planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
     before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
@@ -167,7 +206,7 @@ def _query_gradient(
     """Also fills `sums`. A mean taken from the rounded output is a little off, so with `EXACT` it is summed anew."""
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
-        batch, head, begin, size, visible, first = _task(
+        batch, head, document, begin, size, visible, first = _task(
             task, slots, together, heads, bounds, documents, length, ROWS, True
         )
         if first < size:
@@ -180,20 +219,23 @@ def _query_gradient(
             exact, log_total = tl.zeros_like(mean), tl.load(lse + line + own, mask=own < size, other=0)
             if EXACT or d_q is not None:
                 q_origin = _origin(q, q_batch, q_head, q_step, batch, head, begin, VEC)
-                k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, begin, VEC)
-                v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, begin, VEC)
-                flags = present if present is None else present + batch * length + begin
                 queries = _load(q_origin, q_step, first, size, ROWS, CHANNELS, PADDED, VEC)
-                result, stop = tl.zeros([ROWS, PADDED], tl.float32), tl.minimum(first + ROWS + after, visible)
-                for number in range(tl.maximum(first - before, 0), stop, BLOCK):
-                    keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
-                    values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
-                    raw, slope = _raw_scores(queries, keys, squash)
-                    p = tl.exp2(_masked(raw, first, number, stop, before, after, flags) * unit - log_total[:, None])
-                    d_p = dot(g, tl.trans(values))
-                    result = dot(p * (d_p - mean[:, None]) * slope, keys, result)
-                    if EXACT:
-                        exact += tl.sum(p * d_p, 1)
+                result = tl.zeros([ROWS, PADDED], tl.float32)
+                for ancestor in range(_relatives(forest, document, False)):
+                    start, seen, at = _relative(forest, bounds, document, ancestor, begin, visible, first, False)
+                    k_origin = _origin(k, k_batch, k_head, k_step, batch, head // group, start, VEC)
+                    v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, start, VEC)
+                    flags = present if present is None else present + batch * length + start
+                    stop = tl.minimum(at + ROWS + after, seen)
+                    for number in range(tl.maximum(at - before, 0), stop, BLOCK):
+                        keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
+                        values = _load(v_origin, v_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
+                        raw, slope = _raw_scores(queries, keys, squash)
+                        p = tl.exp2(_masked(raw, at, number, stop, before, after, flags) * unit - log_total[:, None])
+                        d_p = dot(g, tl.trans(values))
+                        result = dot(p * (d_p - mean[:, None]) * slope, keys, result)
+                        if EXACT:
+                            exact += tl.sum(p * d_p, 1)
                 if d_q is not None:
                     d_q_origin = _origin(d_q, d_q_batch, d_q_head, d_q_step, batch, head, begin, VEC)
                     store(d_q_origin, d_q_step, own, own < size, result * scale, CHANNELS, VEC)
@@ -209,46 +251,62 @@ def _key_gradients(
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_k: tl.tensor, d_k_batch: tl.tensor, d_k_head: tl.tensor, d_k_step: tl.tensor,
     d_v: tl.tensor, d_v_batch: tl.tensor, d_v_head: tl.tensor, d_v_step: tl.tensor,
-    sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor,
+    sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor, forest: tl.tensor,
     planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
     before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    MODE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A program sums over all the heads of q that share its keys."""
+    """A program sums over all the heads of q that share its keys, and over all the documents that see them."""
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
-        batch, head, begin, size, visible, first = _task(
+        batch, head, document, begin, size, visible, first = _task(
             task, slots, together, heads // group, bounds, documents, length, ROWS, False
         )
         if first < size:
-            own, stop = first + tl.arange(0, ROWS), tl.minimum(first + ROWS + before, visible)
+            own = first + tl.arange(0, ROWS)
             k_origin = _origin(k, k_batch, k_head, k_step, batch, head, begin, VEC)
             v_origin = _origin(v, v_batch, v_head, v_step, batch, head, begin, VEC)
             keys = _load(k_origin, k_step, first, size, ROWS, CHANNELS, PADDED, VEC)
             values = _load(v_origin, v_step, first, size, ROWS, V_CHANNELS, V_PADDED, VEC)
             key_sum, value_sum = tl.zeros([ROWS, PADDED], tl.float32), tl.zeros([ROWS, V_PADDED], tl.float32)
-            for member in range(0, group):
-                sharer = head * group + member
-                q_origin = _origin(q, q_batch, q_head, q_step, batch, sharer, begin, VEC)
-                grad_origin = _origin(grad, grad_batch, grad_head, grad_step, batch, sharer, begin, VEC)
-                line = (batch * heads + sharer) * length + begin
-                for number in range(tl.maximum(first - after, 0), stop, BLOCK):
+            for descendant in range(_relatives(forest, document, True)):
+                start, seen, at = _relative(forest, bounds, document, descendant, begin, visible, first, True)
+                low, stop = tl.maximum(at - after, 0), tl.minimum(at + ROWS + before, seen)
+                blocks = tl.cdiv(tl.maximum(stop - low, 0), BLOCK)
+                for outer in range(1 if MODE % 2 == 1 else group):
+                  member, number = tl.zeros_like(low) + outer, low
+                  for _ in range(blocks * group if MODE % 2 == 1 else blocks):
+                    sharer = head * group + member
+                    q_origin = _origin(q, q_batch, q_head, q_step, batch, sharer, start, VEC)
+                    grad_origin = _origin(grad, grad_batch, grad_head, grad_step, batch, sharer, start, VEC)
+                    line = (batch * heads + sharer) * length + start
                     numbers = number + tl.arange(0, BLOCK)
                     queries = _load(q_origin, q_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
                     g = _load(grad_origin, grad_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
-                    pairs = sums + 2 * line + (2 * numbers[:, None] + tl.arange(0, 2)[None, :])
-                    log_total, mean = tl.split(tl.load(pairs, mask=numbers[:, None] < stop, other=0))
+                    if MODE // 2 % 2 == 1:
+                        log_total = tl.load(sums + 2 * line + 2 * numbers, mask=numbers < stop, other=0)
+                        mean = tl.load(sums + 2 * line + 2 * numbers + 1, mask=numbers < stop, other=0)
+                    else:
+                        pairs = sums + 2 * line + (2 * numbers[:, None] + tl.arange(0, 2)[None, :])
+                        log_total, mean = tl.split(tl.load(pairs, mask=numbers[:, None] < stop, other=0))
                     raw, slope = _raw_scores(keys, queries, squash)
-                    p = tl.exp2(_masked(raw, first, number, stop, after, before, None) * unit - log_total[None, :])
+                    if MODE // 4 == 1:
+                        d_p = dot(values, tl.trans(g))
+                    p = tl.exp2(_masked(raw, at, number, stop, after, before, None) * unit - log_total[None, :])
                     if d_v is not None:
                         value_sum = dot(p, g, value_sum)
                     if d_k is not None:
-                        key_sum = dot(p * (dot(values, tl.trans(g)) - mean[None, :]) * slope, queries, key_sum)
+                        if MODE // 4 == 0:
+                            d_p = dot(values, tl.trans(g))
+                        key_sum = dot(p * (d_p - mean[None, :]) * slope, queries, key_sum)
+                    number += BLOCK
+                    if MODE % 2 == 1:
+                        member, number = member + (number >= stop).to(tl.int32), tl.where(number >= stop, low, number)
             if present is not None:
                 # Each key has a row of its own, so one that is absent can be dropped at the end.
-                seen = tl.load(present + batch * length + begin + own, mask=own < size, other=0)[:, None] != 0
-                key_sum, value_sum = tl.where(seen, key_sum, 0), tl.where(seen, value_sum, 0)
+                kept = tl.load(present + batch * length + begin + own, mask=own < size, other=0)[:, None] != 0
+                key_sum, value_sum = tl.where(kept, key_sum, 0), tl.where(kept, value_sum, 0)
             if d_k is not None:
                 d_k_origin = _origin(d_k, d_k_batch, d_k_head, d_k_step, batch, head, begin, VEC)
                 store(d_k_origin, d_k_step, own, own < size, key_sum * scale, CHANNELS, VEC)
