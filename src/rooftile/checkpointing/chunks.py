@@ -90,15 +90,14 @@ class _Chunks(torch.autograd.Function):
             return None, *_differentiate(call, saved, needs, grad)
         cut = len(records.tensors(call.form[0]))
         totals = [library.allocate_if(need, x) for need, x in zip(needs[:cut], saved, strict=False)]
-        # The weights' gradients are summed in fp32, so that many chunks are as exact as one.
-        totals += [
-            torch.zeros_like(x, dtype=library.compute_dtype(x.dtype)) if need else None
-            for need, x in zip(needs[cut:], saved[cut:], strict=True)
-        ]
+        totals += [None] * len(saved[cut:])
         for chunk in call.chunks:
             shares = _differentiate(call, (*[x[chunk] for x in saved[:cut]], *saved[cut:]), needs, grad[chunk])
             for i, (total, share) in enumerate(zip(totals, shares, strict=True)):
-                if total is not None and share is not None:
+                if share is not None and total is None:
+                    # The weights' gradients are summed in fp32, so that many chunks are as exact as one.
+                    totals[i] = share.to(library.compute_dtype(share.dtype), copy=True)
+                elif share is not None and total is not None:
                     total[chunk].copy_(share) if i < cut else total.add_(share)
             del shares
         return None, *[None if total is None else total.to(x.dtype) for total, x in zip(totals, saved, strict=True)]
@@ -109,5 +108,6 @@ def _differentiate(call: _Call, tensors: tuple[Tensor, ...], needs: Any, grad: T
     rows, operands = records.with_tensors(call.form, leaves)
     with torch.enable_grad(), torch.autocast(**call.autocast):
         output = call.mlp.function(rows, operands, False)
-    found = iter(torch.autograd.grad(output, [x for x in leaves if x.requires_grad], grad))
+    # A weight that has a lease may have had its gradient added in place.
+    found = iter(torch.autograd.grad(output, [x for x in leaves if x.requires_grad], grad, allow_unused=True))
     return [next(found) if need else None for need in needs]

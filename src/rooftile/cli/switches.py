@@ -6,7 +6,8 @@ from typing import Any
 from rooftile.integrations.transformers import checkpointing
 from rooftile.runtime import memory
 
-_PARTS = "head", "norm", "mlp", "rope", "attention", "unpad", "lora", "experts", "graphs", "merge_batches"
+_PARTS: tuple[str, ...] = "head", "norm", "mlp", "rope", "attention", "unpad", "lora", "experts"
+_PARTS += "graphs", "share_prefixes", "merge_batches"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -215,11 +215,6 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, _disable_dynamo(function))
 
 
-def version(x: Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return int(x._version)
-
-
 def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -412,6 +407,21 @@ def trl_head_call() -> tuple[Module, Any, Any] | None:
 def compares_log_probabilities() -> bool:
     """Whether one of TRL's trainers is running that subtracts one pass's log-probabilities from another's."""
     return hasattr(running_trainer(), "beta")
+
+
+def scores_a_token_in_several_batches() -> bool:
+    """Whether a trainer is running that compares a token's log-probabilities from batches of different rows."""
+    args: Any = getattr(running_trainer(), "args", None)
+    if not hasattr(args, "steps_per_generation"):
+        return bool(getattr(args, "precompute_ref_log_probs", False))
+    # RLOO, which has no loss types, always scores its samples beforehand. GRPO does if they outlive a step.
+    outlive = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations)
+    return bool(args.beta or outlive or not hasattr(args, "loss_type"))
+
+
+def learns_only_from_advantages(trainer: Any) -> bool:
+    """Whether the loss of GRPO or RLOO has neither a KL term nor an entropy bonus."""
+    return not (trainer.beta or getattr(trainer, "_entropy_bonus_enabled", False))
 
 
 def generated_batches(trainer: Any) -> list[Any] | None:

@@ -52,7 +52,7 @@ def projections_on(input: Any, layers: list[Any]) -> list[Projection | str]:
     for layer in layers:
         found = projection_of(layer)
         if not isinstance(found, str):
-            weight, _, adapter, quantization, recipe, _ = found
+            weight, _, adapter, quantization, recipe, _, _ = found
             if quantization is None:
                 suits = weight.dtype == dtype or library.autocast_dtype(weight) == library.autocast_dtype(input)
             else:

@@ -1,13 +1,14 @@
 """What a layer holds between forward and backward, and the least recomputation under which a stack of them fits."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
+from rooftile.layer import step
 from rooftile.layer.keeping import Level
 from rooftile.layer.mlp import Mlp
-from rooftile.layer.spec import Attention, LayerSpec
+from rooftile.layer.spec import Attention, LayerSpec, projections
 from rooftile.ops import dispatch
 from rooftile.runtime import library
 
@@ -32,23 +33,26 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
     """Work out the cost of a closed layer that runs our attention, for hidden states like these."""
     attention, mlp = spec.mixer.body, spec.feed_forward.body
     assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
-    projections: list[Any] = [*attention.qkv, attention.output, *mlp.layers]
-    hidden, heads, inner = attention.output.outputs, attention.output.inputs, projections[-1].inputs  # type: ignore[union-attr]
-    qkv = sum(x.outputs for x in projections[: len(attention.qkv)])
+    linears, count = projections(spec), len(attention.qkv)
+    hidden, heads, inner = linears[count].outputs, linears[count].inputs, linears[-1].inputs
+    qkv = sum(x.outputs for x in linears[:count])
     dtype = library.autocast_dtype(like)
     narrow, stream, steps = dtype.itemsize, hidden * like.itemsize, len(spec.mixer.after + spec.feed_forward.after)
 
-    cheap = narrow * (2 * hidden + inner * projections[-1].weight.requires_grad + qkv * bool(attention.norms))
-    adapters = sum(narrow * len(x.adapter.a) + x.inputs * bool(x.adapter.dropout) for x in projections if x.adapter)
+    cheap = narrow * (2 * hidden + inner * linears[-1].weight.requires_grad + qkv * bool(attention.norms))
+    adapters = sum(narrow * len(x.adapter.a) + x.inputs * bool(x.adapter.dropout) for x in linears if x.adapter)
     costly = (2 + steps) * stream + narrow * (qkv + heads + 2 * inner) + adapters
     if dispatch.select(mlp.op, like) == "torch":
         cheap, costly = 0, cheap + costly + _TORCH_BYTES * ((3 + steps) * hidden + 3 * qkv + 2 * inner)
-    casts = sum(x.weight.numel() * narrow for x in projections if x.weight.requires_grad and x.weight.dtype != dtype)
+    cast = [x.weight for x in linears if x.quantization is None and x.weight.dtype != dtype]
+    casts = sum(x.numel() * narrow for x in cast if x.requires_grad)
     everything = _SLACK * tokens * (cheap + costly) + casts
     kept = _SLACK * tokens * (stream + narrow * (heads + hidden * bool(steps)))
     # Backward also holds a few weights that have been cast or dequantised, and their gradients.
-    working = 1.75 * everything + 12 * max(x.inputs * x.outputs for x in projections)
-    return Cost(everything, everything - tokens * cheap, kept, tokens * stream, working)
+    working = 1.75 * everything + 12 * max(x.inputs * x.outputs for x in linears)
+    # Only a trainer's step keeps the casts of frozen weights.
+    leased = sum(x.numel() * narrow for x in cast if not x.requires_grad) if step.current() else 0
+    return Cost(everything + leased, everything - tokens * cheap, kept, tokens * stream, working)
 
 
 def measured(saved_bytes: float, input_bytes: int) -> Cost:

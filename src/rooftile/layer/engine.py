@@ -36,14 +36,23 @@ class Context(NamedTuple):
     keys: Reach | Core | None = None
     #: Whether the rows are plain, and the model would have given them to PyTorch's attention.
     plain: bool = False
+    #: The numbers of the only tokens whose results will be read. The layer returns zeros for the others.
+    wanted: Tensor | None = None
 
 
 def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
     """Each residual addition but the last is done by the kernel of the norm that follows it."""
     normalized, hidden = _enter(spec.mixer, hidden, None)
     mixed = _run_branch(spec.mixer, context, normalized)
-    normalized, hidden = _enter(spec.feed_forward, hidden, mixed)
-    return hidden + _run_branch(spec.feed_forward, context, normalized)
+    shape, (normalized, hidden) = hidden.shape, _enter(spec.feed_forward, _wanted(context, hidden), mixed)
+    output = hidden + _run_branch(spec.feed_forward, context, normalized)
+    if context.wanted is None:
+        return output
+    return output.new_zeros(shape[:2].numel(), shape[2]).index_copy_(0, context.wanted, output[0]).view(shape)
+
+
+def _wanted(context: Context, x: Tensor) -> Tensor:
+    return x if context.wanted is None else x.flatten(0, 1).index_select(0, context.wanted)[None]
 
 
 def _enter(branch: Branch, hidden: Tensor, pending: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -108,7 +117,7 @@ def run_attention(spec: Attention, context: Context, x: Tensor) -> Tensor:
     v, keys = _heads(v, spec.channels), context.keys
     assert keys is not None
     output = _attend(spec, keys, context.plain, q, k, v) if isinstance(keys, Reach) else keys(q, k, v)
-    return project(output.flatten(2).contiguous(), [spec.output])[0]
+    return project(_wanted(context, output.flatten(2)).contiguous(), [spec.output])[0]
 
 
 def _heads(x: Tensor, channels: int) -> Tensor:
@@ -117,7 +126,7 @@ def _heads(x: Tensor, channels: int) -> Tensor:
 
 def _rotated(spec: Attention, context: Context, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     """Return the heads of q and k, after their norms and RoPE."""
-    (cos, sin, rotation, keys, _), channels = context, spec.channels
+    (cos, sin, rotation, keys, *_), channels = context, spec.channels
     if cos is not None and sin is not None and (joined := _joined_norms(spec, rotation, cos, q)) is not None:
         heads = launches.NormedHeads(_heads(q, channels), _heads(k, channels), *joined[:2])
         return normed.normed_rope(heads, cos, sin, joined[2], q.dtype if isinstance(keys, Reach) else None)

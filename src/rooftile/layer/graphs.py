@@ -13,9 +13,7 @@ from torch.nn import Parameter
 from rooftile.layer.captured import Buffers, CapturedLayer
 from rooftile.layer.engine import Context
 from rooftile.layer.keeping import Level, Outcome
-from rooftile.layer.spec import Dropout, LayerSpec
-from rooftile.ops.linear.projection import Projection
-from rooftile.ops.lora.adapter import Adapter
+from rooftile.layer.spec import LayerSpec, has_dropout, projections
 from rooftile.runtime import backends, capture, library, operators
 from rooftile.runtime.devices import is_capturing, profile_for
 from rooftile.runtime.launch import SCALARS
@@ -36,13 +34,7 @@ def size_for(tokens: int) -> int:
 
 
 def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor) -> bool:
-    attention, mlp = spec.mixer.body, spec.feed_forward.body
-    layers: list[Any] = [
-        *getattr(attention, "qkv", ()),
-        getattr(attention, "output", None),
-        *getattr(mlp, "layers", ()),
-    ]
-    work = tokens * sum(x.inputs * x.outputs for x in layers if isinstance(x, Projection))
+    work = tokens * sum(x.inputs * x.outputs for x in projections(spec))
     # Without the matrix units, fp32 takes about eight times as long.
     work *= 1 if library.autocast_dtype(like).itemsize == 2 else 8
     return tokens <= MOST_TOKENS and work <= HOST_BOUND_WORK * profile_for(like.device).cores
@@ -74,7 +66,7 @@ class Graphs:
             if not isinstance(found, CapturedLayer):
                 return found
             captured = found
-        draws_again = described.has_dropout and level in ("inputs", "layers")
+        draws_again = level in ("inputs", "layers") and has_dropout(spec)
         call = _Call(self, captured, given.tensors, described.tensors, draws_again)
         output = _Replayed.apply(call, hidden, *[x for x in described.tensors if x.requires_grad])
         return captured.outcome._replace(output=output)
@@ -142,14 +134,11 @@ class _Description:
         #: The record's tensors, in the order of `records.tensors`; and those that its quantised weights need.
         self.tensors: list[Tensor] = []
         self.others: list[Tensor] = []
-        self.has_dropout = False
         self._add(record)
 
     def _add(self, record: tuple[Any, ...]) -> None:
-        note, kind = self.form.append, type(record)
-        note((kind, len(record)))
-        if kind is Dropout or (kind is Adapter and record[3]):
-            self.has_dropout = True
+        note = self.form.append
+        note((type(record), len(record)))
         for x in record:
             if type(x) in SCALARS:
                 note(x)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rooftile.layer.mlp import Mlp
 from rooftile.ops.linear.op import Linear
+from rooftile.ops.linear.projection import Projection
 
 Opaque = Callable[[Tensor], Tensor]
 #: RoPE's tables have an entry for each channel, or one for each pair, or one for each pair in their first half.
@@ -70,6 +71,19 @@ class Branch(NamedTuple):
 class LayerSpec(NamedTuple):
     mixer: Branch
     feed_forward: Branch
+
+
+def has_dropout(spec: LayerSpec) -> bool:
+    """Whether a closed layer drops values, other than in attention itself."""
+    steps = [x for branch in spec for x in branch.after]
+    return any(isinstance(x, Dropout) for x in steps) or any(x.adapter and x.adapter.dropout for x in projections(spec))
+
+
+def projections(spec: LayerSpec) -> list[Projection]:
+    """List the linear layers that the engine runs itself."""
+    attention, mlp = spec.mixer.body, spec.feed_forward.body
+    layers = (*attention.qkv, attention.output) if isinstance(attention, Attention) else ()
+    return [x for x in (*layers, *(mlp.layers if isinstance(mlp, Mlp) else ())) if isinstance(x, Projection)]
 
 
 def is_closed(piece: Any) -> bool:

@@ -3,6 +3,8 @@
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
+import rooftile
+
 
 @pytest.fixture
 def fresh_accelerate():
@@ -15,3 +17,9 @@ def fresh_accelerate():
     reset()
     yield
     reset()
+
+
+@pytest.fixture
+def trl_restored():
+    yield
+    rooftile.unpatch_trl()

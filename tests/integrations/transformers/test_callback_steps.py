@@ -4,115 +4,23 @@ import os
 from collections import Counter
 
 import emulated_graphs
-import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from harness import DEVICE
-from models import CLASSES, same, tiny, with_experts
+from models import same, tiny, with_experts
+from trainers import MERGED, merges, plain_trainer, plans_of, rows, trained, trl_trainer
 
-import rooftile
 from rooftile.integrations.trainer import RooftileCallback
 from rooftile.layer import engine
 from rooftile.runtime import library, memory
 
-datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-
 pytest_plugins = ["patch_fixtures"]
-pytestmark = [pytest.mark.usefixtures("fresh_accelerate"), pytest.mark.filterwarnings("ignore:rooftile")]
-TEXTS = [f"{i} " + "ab cd " * (1 + i * 5 % 7) for i in range(13)]
-QUIET = {"logging_steps": 1, "report_to": [], "disable_tqdm": True, "bf16": False, "use_cpu": DEVICE.type == "cpu"}
-# Thirteen rows make a window of four micro-batches, and then one of three, of which the last has a single row.
-STEPS = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
-STEPS |= {"optim": "sgd", "learning_rate": 0.5, "gradient_checkpointing": True, "save_strategy": "no"}
-
-
-@pytest.fixture(autouse=True)
-def _unhooked():
-    yield
-    rooftile.unpatch_trl()
-
-
-def rows(side="right", labelled_padding=False):
-    """Return a data set and its collator."""
-
-    def collate(rows):
-        tokens = torch.nn.utils.rnn.pad_sequence([x["input_ids"] for x in rows], True, 0, side)
-        labels = tokens if labelled_padding else tokens.where(tokens > 0, -100)
-        return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": labels}
-
-    generator = torch.Generator().manual_seed(0)
-    data = [{"input_ids": torch.randint(3, CLASSES, (4 + i * 5 % 11,), generator=generator)} for i in range(13)]
-    return {"train_dataset": data, "data_collator": collate}
-
-
-def plain_trainer(folder, model=None, kind=transformers.Trainer, data=None, **settings):
-    arguments = transformers.TrainingArguments(folder, **QUIET | STEPS | settings)
-    return kind(tiny() if model is None else model, arguments, **data or rows())
-
-
-def trl_trainer(kind, folder, lora=False, **settings):
-    model, keywords = tiny(vocab_size=384), {"processing_class": transformers.ByT5Tokenizer()}
-    pairs = {"chosen": TEXTS[::-1], "rejected": TEXTS}
-    columns = {
-        "SFT": {"text": TEXTS},
-        "DPO": {"prompt": TEXTS} | pairs,
-        "KTO": {"prompt": TEXTS[:12], "completion": TEXTS[:0:-1], "label": [True, False, False] * 4},
-        "Reward": pairs,
-    }
-    if kind in ("GRPO", "RLOO"):
-        settings |= {"max_completion_length": 5, "num_generations": 2, "max_steps": 2}
-        keywords["reward_funcs"] = lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids]
-    elif kind == "Reward":
-        model.config.num_labels = 1
-        model = transformers.AutoModelForSequenceClassification.from_config(model.config).to(DEVICE)
-    elif kind != "SFT" and not lora:
-        keywords["ref_model"] = tiny(vocab_size=384)
-    if lora:
-        keywords["peft_config"] = peft.LoraConfig("CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
-    arguments = getattr(trl, f"{kind}Config")(folder, **QUIET | STEPS | settings)
-    data = datasets.Dataset.from_dict(columns.get(kind, {"prompt": TEXTS}))
-    return getattr(trl, f"{kind}Trainer")(model=model, args=arguments, train_dataset=data, **keywords)
-
-
-class Plans(transformers.TrainerCallback):
-    def __init__(self, ours):
-        self.ours, self.said = ours, []
-
-    def on_step_end(self, *args, **kwargs):
-        self.said.append(str(self.ours.report.plan))
-
-
-def trained(trainer, **resuming):
-    before = [x.detach().clone() for x in trainer.model.parameters()]
-    trainer.train(**resuming)
-    moves = torch.cat([(x.detach() - old).flatten() for x, old in zip(trainer.model.parameters(), before, strict=True)])
-    assert moves.any()
-    logs = [{k: v for k, v in x.items() if "time" not in k and "second" not in k} for x in trainer.state.log_history]
-    return moves, logs
-
-
-def plans_of(build, prepare=lambda trainer: None, **options):
-    """Train with and without the callback, require the same result, and return each step's plan."""
-    expected_moves, expected_logs = trained(build())
-    (ours := RooftileCallback(**options)).attach(trainer := build())
-    trainer.add_callback(plans := Plans(ours))
-    prepare(trainer)
-    moves, logs = trained(trainer)
-    # DPO's rewards are differences of sums near 100.
-    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs]
-    # A move is the difference of two rounded weights.
-    same({"moves": moves}, {"moves": expected_moves}, 1e-3)
-    assert not {"training_step", "get_batch_samples", "_prepare_inputs", "floating_point_ops"} & vars(trainer).keys()
-    return plans.said
-
-
-def merges(plans):
-    return [x.partition(";")[0] for x in plans]
-
-
-MERGED = ["4 micro-batches run as 1", "3 micro-batches run as 1"]
+pytestmark = [
+    pytest.mark.usefixtures("fresh_accelerate", "trl_restored"),
+    pytest.mark.filterwarnings("ignore:rooftile"),
+]
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

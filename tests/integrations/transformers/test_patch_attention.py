@@ -368,7 +368,7 @@ def test_a_bare_batch_is_not_searched_for_documents(family, monkeypatch):
     rooftile.patch(model)
     results(model, batch())
     monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", None)
-    monkeypatch.setattr(decoder_call, "survey", None)
+    monkeypatch.setattr(decoder_call, "Fetch", None)
     same(results(model, batch()), expected)
 
 

@@ -70,12 +70,12 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
             memory.give_back(args.device)
 
     def _plan_steps(self, trainer: Any, planner: Planner) -> None:
-        merges = self.merge_batches and trainer.args.gradient_accumulation_steps > 1
         if (unknown := known.why_steps_are_unknown(trainer)) is not None:
-            planner.plan.begin_step(trainer.args.gradient_accumulation_steps * merges, unknown)
+            planner.plan.begin_step(trainer.args.gradient_accumulation_steps * self.merge_batches, unknown)
             return
-        not_merged = known.why_not_merged(trainer, bool(self.options.get("fp8"))) if merges else ""
-        self._steps = Steps(trainer, planner, not_merged, bool({"checkpoint", "memory_limit"} & self.options.keys()))
+        not_merged = known.why_not_merged(trainer, bool(self.options.get("fp8"))) or ""
+        was_asked_for_auto = bool({"checkpoint", "memory_limit"} & self.options.keys())
+        self._steps = Steps(trainer, planner, self.merge_batches, not_merged, was_asked_for_auto)
 
     def _stop_planning(self) -> None:
         if self._steps is not None:

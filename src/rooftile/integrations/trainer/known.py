@@ -5,11 +5,14 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Linear, Module, Parameter
 from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers.merging import Tokens
+from rooftile.integrations.transformers import readers
+from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
 
 _TRAINERS = {"transformers.trainer"} | {
     f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "kto", "reward", "grpo", "rloo")
@@ -38,7 +41,8 @@ def why_steps_are_unknown(trainer: Any) -> str | None:
     return _own_code_among(trainer, _compat.LOSS_METHODS) if trainer.args.world_size > 1 else None
 
 
-def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:
+def why_micro_batches_are_watched(trainer: Any) -> str | None:
+    """Name code of the program's that runs within a step, and may read the gradients or change the weights."""
     if own := _own_code_among(trainer, _compat.LOSS_METHODS):
         return own
     # GRPO sets it to a string, only so that Trainer does not scale the loss.
@@ -46,6 +50,12 @@ def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:
         return "the trainer has a compute_loss_func"
     if any(type(x).on_substep_end is not TrainerCallback.on_substep_end for x in trainer.callback_handler.callbacks):
         return "a callback's on_substep_end may read the gradients"
+    return None
+
+
+def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:
+    if watcher := why_micro_batches_are_watched(trainer):
+        return watcher
     each = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
     if each or getattr(trainer.model_wrapped, "static_graph", False) or trainer.accelerator.parallelism_config:
         return "the ranks meet in each micro-batch"
@@ -62,14 +72,42 @@ def why_gradients_are_watched(parameters: Sequence[Tensor]) -> str | None:
     return "the step begins with gradients" if any(x.grad is not None for x in trained) else None
 
 
-def upcoming_tokens(trainer: Any, batches: Sequence[Any]) -> list[Tokens]:
-    """Foresee the decoder's inputs for these batches, as far as that can be done. The first one has been prepared."""
+def weights_to_lend(trainer: Any) -> list[Tensor]:
+    """List the fp32 weights that autocast will cast, if nothing but the trainer's own code runs within a step."""
+    args = trainer.args
+    if not (args.bf16 or args.fp16) or trainer.is_fsdp_enabled or trainer.accelerator.parallelism_config:
+        return []
+    if why_micro_batches_are_watched(trainer) or getattr(trainer.model_wrapped, "static_graph", False):
+        return []
+    weights = (x.weight for name, x in trainer.model.named_modules() if type(x) is Linear and ".lora_" not in name)
+    return [x for x in weights if type(x) is Parameter and x.dtype == torch.float32]
+
+
+def has_hooks(model: Module) -> bool:
+    """A hook may change a weight through `.data`, which leaves no trace."""
+    hooked = [x for x in _compat.within(model) if _compat.has_foreign_hooks(x)]
+    return _compat.has_global_hooks() or any(map(readers.has_own_hooks, hooked))
+
+
+def upcoming(trainer: Any, batches: Sequence[Any]) -> list[MicroBatch]:
+    """Foresee the decoder's calls for these batches, as far as that can be done. The first one has been prepared."""
     if (generated := _compat.generated_batches(trainer)) is not None:
-        return [
-            Tokens(*(torch.cat([x[f"prompt_{kind}"], x[f"completion_{kind}"]], 1) for kind in ("ids", "mask")))
-            for x in generated[: len(batches)]
-        ]
-    return [Tokens(*map(x.get, Tokens._fields)) for x in takewhile(_has_tokens, batches)]
+        return [_sampled(x, _compat.learns_only_from_advantages(trainer)) for x in generated[: len(batches)]]
+    return [MicroBatch(Tokens(*map(x.get, Tokens._fields)), _labels(x)) for x in takewhile(_has_tokens, batches)]
+
+
+def _sampled(batch: Any, may_be_idle: bool) -> MicroBatch:
+    ids, mask = (torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
+    labels = ids.where(F.pad(batch["completion_mask"], (batch["prompt_ids"].shape[1], 0)) != 0, -100)
+    idle = (batch["advantages"].reshape(len(ids), -1) == 0).all(1).tolist() if may_be_idle else []
+    return MicroBatch(Tokens(ids, mask), labels, idle if any(idle) else None)
+
+
+def _labels(batch: Any) -> Tensor | None:
+    ids, labels, completion = batch["input_ids"], batch.get("labels"), batch.get("completion_mask")
+    if labels is None and isinstance(completion, Tensor) and completion.shape == ids.shape:
+        labels = ids.where(completion != 0, -100)
+    return labels if isinstance(labels, Tensor) and labels.shape == ids.shape and "shift_labels" not in batch else None
 
 
 def _has_tokens(batch: Any) -> bool:

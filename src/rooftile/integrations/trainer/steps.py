@@ -13,6 +13,7 @@ from rooftile.integrations.trainer import known
 from rooftile.integrations.transformers import decoder
 from rooftile.integrations.transformers.merging import Window
 from rooftile.integrations.transformers.planning import Planner
+from rooftile.layer.step import Step
 from rooftile.runtime import memory
 
 # Adam keeps two fp32 moments for each weight.
@@ -22,14 +23,16 @@ _STATE_BYTES = 8
 class Steps:
     """While it is installed, a few of the trainer's methods pass through it."""
 
-    def __init__(self, trainer: Any, planner: Planner, not_merged: str | None, was_asked_for_auto: bool) -> None:
+    def __init__(self, trainer: Any, planner: Planner, merges: bool, not_merged: str, was_asked_for_auto: bool) -> None:
         self._trainer, self._planner = trainer, planner
-        self._not_merged, self._was_asked_for_auto = not_merged, was_asked_for_auto
+        self._merges, self._not_merged, self._was_asked_for_auto = merges, not_merged, was_asked_for_auto
         self._parameters: list[Tensor] = list(trainer.model.parameters())
+        self._to_lend = known.weights_to_lend(trainer)
         #: The step's batches as they were fetched, and as far as the trainer has come, as it prepared them.
         self._batches: list[Any] = []
         self._prepared: list[Any] = []
         self._window: Window | None = None
+        self._step = Step((), None)
         self._may_redo = False
         #: What the trainer had counted before the running micro-batch's loss.
         self._counters: Any = None
@@ -49,13 +52,13 @@ class Steps:
         for name, method in self._methods.items():
             if vars(self._trainer).get(name) is method:
                 del vars(self._trainer)[name]
-        self._batches, self._prepared, self._window = [], [], None
+        self._forget_step()
         self._planner.forced, self._planner.awaited = None, 0
 
     def _get_batch_samples(self, fetch: Any, *args: Any, **kwargs: Any) -> Any:
         fetched = fetch(*args, **kwargs)
-        self._batches, self._prepared, self._window = list(fetched[0]), [], None
-        self._count_parameters = None
+        self._forget_step()
+        self._batches, self._count_parameters = list(fetched[0]), None
         return fetched
 
     def _training_step(self, step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +69,7 @@ class Steps:
             self._begin()
         run = partial(self._run, model, lambda: step(model, inputs, *args, **kwargs))
         try:
-            loss = run(self._prepare_and_note)
+            loss = run(number, self._prepare_and_note)
         except Exception as error:
             if not (self._may_redo and len(self._prepared) > number and memory.has_run_out(error)):
                 raise
@@ -91,13 +94,15 @@ class Steps:
         planner.forced = "inputs" if watched and not self._was_asked_for_auto else None
         has_state = bool(getattr(self._trainer.optimizer, "state", None))
         planner.awaited = 0 if has_state else _STATE_BYTES * sum(x.numel() for x in self._parameters if x.requires_grad)
-        obstacle = self._not_merged if self._not_merged is not None else watched
-        self._window = Window(planner) if obstacle is None and len(self._batches) > 1 else None
-        planner.plan.begin_step(0 if self._window else len(self._batches), obstacle or "")
+        obstacle = (self._not_merged or watched or "") if self._merges else ""
+        self._window = Window(planner) if self._merges and not obstacle else None
+        planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
+        lends = self._to_lend and not watched and not known.has_hooks(self._trainer.model)
+        self._step = Step(self._to_lend if lends else (), planner.head_bytes(self._trainer.args.device))
 
-    def _run(self, model: Any, step: Callable[[], Any], preparing: Callable[..., Any]) -> Any:
+    def _run(self, model: Any, step: Callable[[], Any], number: int, preparing: Callable[..., Any]) -> Any:
         try:
-            with ExitStack() as micro_batch:
+            with self._step.running(number == 0, number + 1 == len(self._batches)), ExitStack() as micro_batch:
                 if self._window is not None and self._window.has_run_ahead:
                     # The modes have been set for the whole group, and setting them takes as long as the layers.
                     micro_batch.enter_context(_compat.replacing(model, train=lambda mode=True: _train(model, mode)))
@@ -113,14 +118,16 @@ class Steps:
         self._prepared.append(_copy(prepared))
         self._counters = _compat.counters(self._trainer)
         if self._window is not None:
-            upcoming = known.upcoming_tokens(self._trainer, [prepared, *following])
-            micro_batch.enter_context(self._window.running(upcoming))
+            foresee = partial(known.upcoming, self._trainer, [prepared, *following])
+            micro_batch.enter_context(self._window.running(foresee))
         return prepared
 
     def _redo(self, run: Callable[..., Any]) -> Any:
         """Run the step again from its first micro-batch, one at a time, keeping as little as the layers can."""
         self._window, self._may_redo, self._planner.forced = None, False, "leanest"
         self._planner.learn()
+        self._step.end()
+        self._step = Step((), self._planner.head_bytes(self._trainer.args.device))
         self._planner.plan.begin_step(len(self._batches), "memory ran out")
         for parameter in self._parameters:
             parameter.grad = None
@@ -128,15 +135,19 @@ class Steps:
         gc.collect()
         memory.give_back(self._trainer.args.device)
         loss = None
-        for prepared in self._prepared:
+        for number, prepared in enumerate(self._prepared):
             _compat.set_counters(self._trainer, self._counters)
-            loss = run(lambda *_, inputs=prepared: _copy(inputs))
+            loss = run(number, lambda *_, inputs=prepared: _copy(inputs))
         return loss
 
     def _ended(self, loss: Tensor) -> Tensor:
         if len(self._prepared) == len(self._batches):
-            self._batches, self._prepared, self._window = [], [], None
+            self._forget_step()
         return loss
+
+    def _forget_step(self) -> None:
+        self._step.end()
+        self._batches, self._prepared, self._window = [], [], None
 
 
 def _train(model: Any, mode: bool) -> Any:

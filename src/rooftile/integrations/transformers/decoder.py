@@ -1,7 +1,7 @@
 """A decoder. It runs its own code, in which each request for a mask is answered by a `DecoderCall`."""
 
 import inspect
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from rooftile.integrations.transformers import (
     merging,
     mixing,
     readers,
+    sharing,
     trials,
 )
 from rooftile.integrations.transformers.assumptions import Code
@@ -32,6 +33,8 @@ from rooftile.integrations.transformers.decoder_call import DecoderCall
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.layer.graphs import Graphs
 from rooftile.layer.layout import Layout
+from rooftile.layer.spec import LayerSpec, has_dropout
+from rooftile.layer.survey import Fetch
 
 # The implementations that ours replaces, and where transformers' own functions for them live.
 _REPLACED = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_attention"}
@@ -59,9 +62,11 @@ class DecoderPatch(forwards.Patch):
         self.routes = _routes(decoder)
         self._trials: dict[Hashable, mixing.Findings] = {}
         self._graphs: dict[torch.device, Graphs] = {}
+        #: The tokens of the latest batch that had no mask.
+        self.last_unmasked: Fetch | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_trials": {}, "_graphs": {}}
+        return super().__getstate__() | {"_trials": {}, "_graphs": {}, "last_unmasked": None}
 
     def obstacle(self, decoder: Any) -> str | None:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -121,11 +126,11 @@ class DecoderPatch(forwards.Patch):
         """The trial found that a `Mask` reaches attention untouched. Say why that might no longer be so."""
         return "a hook watches every module" if _compat.has_global_hooks() else _why_not_along(decoder, self.routes)
 
-    def mixing(self, decoder: Any, closed: Collection[Module]) -> mixing.Findings:
+    def mixing(self, decoder: Any, closed: Mapping[Module, LayerSpec]) -> mixing.Findings:
         """Try the decoder, unless it has been tried as it is now. A closed layer is known to treat each token alone."""
         all_layers = layers.of(decoder)
         others = [x for x in decoder.children() if not (isinstance(x, ModuleList) and len(x) and x[0] in all_layers)]
-        parts = [x in closed or hollow.signature(x) for x in (*others, *all_layers)]
+        parts = [has_dropout(closed[x]) if x in closed else hollow.signature(x) for x in (*others, *all_layers)]
         key = type(decoder).forward, getattr(decoder.config, "num_hidden_layers", None), *parts
         if key not in self._trials:
             self._trials[key] = mixing.findings(decoder, all_layers, Request(decoder))
@@ -250,6 +255,12 @@ def _probe_graphs(decoder: Module, patch: DecoderPatch, request: Request) -> str
     return "CUDA graphs"
 
 
+def _probe_sharing(decoder: Module, patch: DecoderPatch, request: Request) -> str:
+    _require_token_by_token(decoder, request)
+    return "common prefixes once"
+
+
 RULE = Rule("attention", is_decoder, _probe)
 UNPAD = feature("unpad", is_decoder, DecoderPatch, _probe_unpad)
+SHARING = feature(sharing.PART, is_decoder, DecoderPatch, _probe_sharing, dormant=True)
 GRAPHS = feature("graphs", is_decoder, DecoderPatch, _probe_graphs, dormant=True)

@@ -6,16 +6,19 @@ All the state of a call lives here. It reaches the layers inside their masks, so
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import layers, masks, mixing, readers
+from rooftile.integrations.transformers import layers, masks, mixing, readers, sharing
 from rooftile.integrations.transformers.masks import Mask
-from rooftile.layer import graphs
-from rooftile.layer.layout import Layout, Padding, survey
+from rooftile.layer import graphs, packing
+from rooftile.layer.layout import Layout, sent_to
+from rooftile.layer.packing import Document
 from rooftile.layer.spec import LayerSpec
+from rooftile.layer.survey import Fetch, Span, Survey
 from rooftile.ops.attention.reach import Reach, cut_where_changed
 from rooftile.runtime import capture
 from rooftile.runtime.devices import is_capturing
@@ -23,10 +26,13 @@ from rooftile.runtime.devices import is_capturing
 if TYPE_CHECKING:
     from rooftile.integrations.transformers.decoder import DecoderPatch
 
+# The last layer leaves out the tokens that nobody reads, if they are this share of all.
+_LEAST_UNREAD = 1 / 8
+
 
 class DecoderCall:
     def __init__(self, patch: "DecoderPatch", decoder: Any, kwargs: dict[str, Any], usual_arguments: bool) -> None:
-        self.patch, self.decoder, self.layers = patch, decoder, layers.of(decoder)
+        self.patch, self.decoder, self.layers, self._arguments = patch, decoder, layers.of(decoder), kwargs
         self.model_call, self._may_stay_packed = readers.call_around(decoder), usual_arguments
         self._recorded = readers.recorded_outputs(decoder, kwargs)
         self._fills_cache = readers.fills_cache(decoder, kwargs)
@@ -39,6 +45,8 @@ class DecoderCall:
         self.packed: Layout | None = None
         #: Whether the tokens stay in that row from the first layer to the last.
         self.chained = False
+        #: The numbers of the tokens that the last layer must finish, if the others are not read.
+        self.wanted: Tensor | None = None
         #: The spec of each closed layer, for hidden states of the embeddings' dtype and device.
         self.closed: dict[Module, LayerSpec] = {}
         self.like: Tensor | None = None
@@ -91,8 +99,14 @@ class DecoderCall:
     def _declined(self, own: Any, reason: str) -> Any:
         self.patch.activity.fell_back(reason)
         # The layers that get this mask will not pack their tokens.
-        self.chained = self._may_stay_packed = False
+        self.unchain()
         return own()
+
+    def unchain(self) -> None:
+        """Some layer will get the batch as it is. After that one, rows that began alike may differ."""
+        self.chained = self._may_stay_packed = False
+        if self.packed is not None and self.packed.sources is not None:
+            self.packed = self.graphs = self.wanted = None
 
     @cached_property
     def _obstacle(self) -> str | None:
@@ -105,53 +119,106 @@ class DecoderCall:
     def _lay_out(self, config: Any, shape: Any, present: Tensor | None, documents: Tensor | None) -> Layout | str:
         assert self.like is not None
         if not self._obstacle and not self._is_compiled:
-            self.closed = layers.closed_specs(self.layers, self.like)
-        tokens, padding = shape[0] * shape[1], None
-        if present is not None:
-            padding = None if is_capturing(present.device) else survey(present, self.model_call.labels)
-            self._has_padding = padding is None or padding.real_count < tokens
+            like, known = self.model_call.read_already or (None, {})
+            fits = like is not None and layers.is_like(like, self.like)
+            self.closed = known if fits else layers.closed_specs(self.layers, self.like)
+        survey = None if is_capturing(self.like.device) else self._survey(shape, present, documents)
+        if has_mask := present is not None:
+            self._has_padding = survey is None or not survey.present.all()
             if not self._has_padding:
                 # A row must get the same kernel in a batch with no padding as in one with some, or KL starts above 0.
                 present = present if self.model_call.by_trl and _compat.compares_log_probabilities() else None
-            elif self._has_no_formula(config, padding):
+            elif self._has_no_formula(config, survey):
                 return "some padding sees no token, where eager attention reads the future, and its result may be read"
         reach = Reach(present=present) if documents is None else Reach(True, None, *cut_where_changed(documents))
         given = Layout(shape, reach)
         if not self._obstacle:
-            if padding is not None and padding.kept_count < tokens and self._may_skip_padding(shape):
-                self.packed, self.model_call.skipped_padding = given.without_padding(padding), True
+            computed = None if survey is None else self._documents(survey)
+            if survey is not None and computed is not None:
+                self.packed = Layout.of(survey, computed, self.like.device)
             self._plan_graphs(self.packed or given, self.like)
             self.chained = self.packed is not None and self._may_chain()
+            if survey is not None and (has_mask or computed) and self.graphs is None:
+                self._plan_last_layer(survey, computed, self.like.device)
         return given
 
-    def _has_no_formula(self, config: Any, padding: Padding | None) -> bool:
+    def _survey(self, shape: tuple[int, int], present: Tensor | None, documents: Tensor | None) -> Survey | None:
+        """This is a call's one wait for the device. With no mask, it waits only if the last such batch could share."""
+        several = (shape[0] > 1 or documents is not None) and shape[1] >= packing.SHORTEST
+        columns = sharing.identifying(self.patch, self._arguments, shape) if several and self._may_stay_packed else {}
+        if present is None and not columns:
+            return None
+        last = None if present is not None else self.patch.last_unmasked
+        waits = last is None or bool(sharing.worth_sharing(self.decoder, last.survey, last.survey.all_spans()))
+        fetch = Fetch(shape, self.model_call.labels, waits, present=present, documents=documents, **columns)
+        if present is None:
+            self.patch.last_unmasked = fetch
+        return fetch.survey if waits else None
+
+    def _has_no_formula(self, config: Any, survey: Survey | None) -> bool:
         """A query that sees no key gives zeros, except that eager attention with no sinks averages the whole row."""
         if getattr(config, _compat.IMPLEMENTATION) != "eager" or self.patch.has_sinks:
             return False
-        if padding is None:
+        if survey is None:
             return True
-        length = padding.kept.shape[1]
+        length, (widest_gap, labelled_gap) = survey.present.shape[1], survey.widest_gaps()
         reach = min(length, getattr(config, "sliding_window", None) or length)
-        return padding.labelled_gap >= reach or (padding.widest_gap >= reach and bool(self._why_padding_is_read()))
+        return labelled_gap >= reach or (widest_gap >= reach and bool(self._why_padding_is_read()))
+
+    def _documents(self, survey: Survey) -> list[Document] | None:
+        """Return what the layers compute, unless that is the batch as it is."""
+        if self._has_padding:
+            needed = packing.apart(spans := survey.needed_spans(not self.patch.always_unpads))
+            if packing.count(needed) < survey.present.size and self._may_skip_padding(survey):
+                return self._shared(survey, spans) or needed
+        return self._shared(survey, survey.all_spans())
+
+    def _shared(self, survey: Survey, spans: list[Span]) -> list[Document] | None:
+        if (documents := sharing.worth_sharing(self.decoder, survey, spans)) is None:
+            return None
+        obstacle = self._why_layers_need_the_batch() or sharing.why_not(self.patch, self.decoder, self.closed)
+        if obstacle is None and not self._may_chain():
+            obstacle = "the layers' own results are returned"
+        if obstacle is not None:
+            self.patch.features[sharing.PART].fell_back(obstacle, expected=True)
+            return None
+        self.patch.features[sharing.PART].ran("common prefixes once")
+        return documents
 
     def _why_padding_is_read(self) -> str | None:
-        if self.patch.always_unpads:
-            return None
+        return None if self.patch.always_unpads else self._reader
+
+    @cached_property
+    def _reader(self) -> str | None:
         return readers.why_padding_is_read(self.decoder, self.model_call, self._recorded, self.closed)
 
-    def _may_skip_padding(self, shape: tuple[int, int]) -> bool:
+    def _may_skip_padding(self, survey: Survey) -> bool:
         if (activity := self.patch.features.get("unpad")) is None:
             return False
         if reader := self._why_padding_is_read():
             activity.fell_back(f'{reader}. If zeros will do there, pass unpad="always"', expected=True)
-        elif any(x.shape != shape for x in self.model_call.labels):
+        elif any(x.shape != survey.present.shape for x in self.model_call.labels):
             activity.fell_back("its labels have another shape than its mask")
         elif obstacle := self._why_layers_need_the_batch():
             activity.fell_back(obstacle, expected=self._fills_cache and not self.decoder.training)
         else:
             activity.ran("unpad")
+            self.model_call.skipped_positions = True
             return True
         return False
+
+    def _plan_last_layer(self, survey: Survey, computed: list[Document] | None, device: torch.device) -> None:
+        """After the last layer's attention, no token bears on another, so only the labelled ones need go on."""
+        usual = survey.labelled is not None and all(x.shape == survey.present.shape for x in self.model_call.labels)
+        if not usual or "unpad" not in self.patch.features or not self.layers or self.layers[-1] not in self.closed:
+            return
+        wanted, tokens = np.flatnonzero(survey.labelled), survey.present.size  # type: ignore[arg-type]
+        if computed is not None:
+            wanted, tokens = np.unique(packing.sources(computed, tokens)[wanted]), packing.count(computed)
+        if not 0 < len(wanted) <= (1 - _LEAST_UNREAD) * tokens or self._reader or self._why_layers_need_the_batch():
+            return
+        if self._may_chain():
+            self.wanted, self.model_call.skipped_positions = sent_to(device, wanted), True
 
     def _why_layers_need_the_batch(self) -> str | None:
         if self._fills_cache:

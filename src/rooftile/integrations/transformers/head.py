@@ -20,6 +20,7 @@ from rooftile.integrations.transformers.fp8 import Fp8Patch
 from rooftile.integrations.transformers.logits import USES_LOGITS, HeadCall, Logits, computed
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
+from rooftile.layer import step
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.head import census
@@ -83,8 +84,8 @@ class ModelPatch(forwards.Patch):
             output = outputs.without_stand_ins(
                 self._with_stand_in(model, head, args, _without_cache(model, args, kwargs))
             )
-        if call.skipped_padding and leak is None and USES_LOGITS in self.activity.fallbacks:
-            # The trial did not take the path on which the model reads its logits, and those at the padding were wrong.
+        if call.skipped_positions and leak is None and USES_LOGITS in self.activity.fallbacks:
+            # The trial did not take the path on which the model reads its logits, and those with no label were wrong.
             self.leak = USES_LOGITS
             return self.original(model)(*args, **kwargs)
         return output
@@ -251,7 +252,8 @@ class _Loss:
         found = peft.projection_of(call.head)
         assert not isinstance(found, str)
         options["lora"] = found.adapter
-        return loss(call.hidden, found.weight, found.bias)
+        weight, options["max_workspace_bytes"] = step.head_operands(found.weight)
+        return loss(call.hidden, weight, found.bias)
 
 
 def _nan_without_labels(loss: Tensor, target: Tensor, ignore_index: int, count: Any) -> Tensor:

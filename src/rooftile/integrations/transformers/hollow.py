@@ -46,10 +46,12 @@ def signature(module: Module) -> Hashable:
 
 @cache
 def _kinds_of_setting(forward: Any) -> tuple[type, ...]:
-    """transformers' layers differ in their numbers, such as `layer_idx`, and yet run the same code."""
+    """transformers' layers differ in their integers, such as `layer_idx`, and yet run the same code."""
     if not _compat.is_library_code(forward):
         return bool, str, int, float
-    return (bool, str) if _compat.home(forward).startswith("transformers.") else ()
+    if _compat.home(forward) == torch.nn.Dropout.__module__:
+        return int, float
+    return (bool, str, float) if _compat.home(forward).startswith("transformers.") else ()
 
 
 def attend_alone(module: Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:

@@ -33,6 +33,7 @@ from rooftile.integrations.transformers.planning import Load
 from rooftile.integrations.transformers.report import Work
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.integrations.transformers.wiring import INPUT, BranchWiring, Wiring
+from rooftile.layer import step
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Outcome
 from rooftile.layer.spec import Attention, Branch, Dropout, LayerSpec, Norm, is_closed
@@ -62,8 +63,8 @@ class LayerPatch(checkpointing.Checkpointing):
             return _compat.never_compiled(self._in_its_layout)(layer, args, kwargs)
         # The compiler traces transformers' own checkpointing.
         spec = "" if checkpointing.is_asked_of(layer) else self.read(layer, args[0])
-        function, _ = self._bound(layer, spec, args, kwargs)
-        return self.original(layer)(*args, **kwargs) if function is None else function(args[0])
+        bound = self._bound(layer, spec, args, kwargs)
+        return self.original(layer)(*args, **kwargs) if bound is None else run_layer(*bound, args[0])
 
     def _in_its_layout(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mask = next((x for x in (kwargs.get(MASK), *args[1:], *kwargs.values()) if isinstance(x, Mask)), None)
@@ -77,7 +78,7 @@ class LayerPatch(checkpointing.Checkpointing):
         arrives_packed = call.chained and layer is not _compat.unwrapped(call.layers[0])
         if not arrives_packed and (obstacle := self._why_not_packed(layout.shape, args, kwargs)):
             call.patch.features.get("unpad", self.activity).fell_back(obstacle)
-            call.chained = False
+            call.unchain()
             return self._run(layer, None, args, kwargs)
 
         def packed(name: str, x: Any) -> Any:
@@ -107,20 +108,26 @@ class LayerPatch(checkpointing.Checkpointing):
         if asked is None and checkpointing.is_asked_of(layer):
             return self.original(layer)(*args, **kwargs)
         known = None if call is None else call.closed.get(layer)
-        if known is not None and (_compat.has_hooks(layer, recorders=False) or not _is_like(hidden, call.like)):
+        if known is not None and (_compat.has_hooks(layer, recorders=False) or not is_like(hidden, call.like)):
             known = None
-        function, closed = self._bound(layer, known or self.read(layer, hidden), args, kwargs)
-        level = self.chosen(layer, asked, partial(_load, hidden, call, closed is not None and known is not None))
-        if closed is not None and known is not None and call.graphs is not None:
-            outcome = call.graphs.run(*closed, hidden, level)
+        bound = self._bound(layer, known or self.read(layer, hidden), args, kwargs)
+        runs_closed = known is not None and bound is not None and bound[1].keys is not None
+        level = self.chosen(layer, asked, partial(_load, hidden, call, runs_closed))
+        if bound is None:
+            return self.run_checkpointed(layer, level, self.original(layer), args, kwargs)
+        spec, context = bound
+        if runs_closed and call.graphs is not None:
+            outcome = call.graphs.run(spec, context, hidden, level)
             if isinstance(outcome, Outcome):
                 call.patch.features["graphs"].ran("CUDA graphs")
                 return self.noted(outcome)
             if outcome is not None:
                 call.patch.features["graphs"].fell_back(outcome, expected=True)
-        if function is None:
-            return self.run_checkpointed(layer, level, self.original(layer), args, kwargs)
-        return self.run_checkpointed(layer, level, function, args[:1], {})
+        if runs_closed and call.wanted is not None and layer is call.layers[-1]:
+            context = context._replace(wanted=call.wanted)
+        if (running := step.current()) is not None:
+            spec = running.lend(spec, hidden, level)
+        return self.run_checkpointed(layer, level, partial(run_layer, spec, context), args[:1], {})
 
     def read(self, layer: Any, like: Tensor) -> LayerSpec | str:
         """Describe the layer as it is now, for hidden states like these. A piece that we cannot read is its module."""
@@ -133,15 +140,15 @@ class LayerPatch(checkpointing.Checkpointing):
 
     def _bound(
         self, layer: Any, spec: LayerSpec | str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, tuple[LayerSpec, Context] | None]:
-        """Return the engine's function of the hidden states, if it can run this call; and a closed spec's operands."""
+    ) -> tuple[LayerSpec, Context] | None:
+        """Return the engine's operands, if it can run this call."""
         arguments = {} if isinstance(spec, str) else self.signature.bind(args, kwargs)
         for name in self.signature.looked_up:
             spec = f"it is given {name}" if arguments.get(name) is not None else spec
         if isinstance(spec, str) or self.wiring is None:
             for part in ("layer", "residual") if spec else ():
                 self.features.get(part, self.activity).fell_back(str(spec), expected=part == "residual")
-            return None, None
+            return None
         children, extras, context = _compat.children(layer), self.signature.extras(arguments), Context()
         branches = []
         for branch, wired in zip(spec, self.wiring, strict=True):
@@ -154,7 +161,7 @@ class LayerPatch(checkpointing.Checkpointing):
             branches.append(branch if body is branch.body else Branch(branch.before, body, *branch[2:]))
         spec = LayerSpec(*branches)
         self._note(spec)
-        return partial(run_layer, spec, context), (spec, context) if context.keys is not None else None
+        return spec, context
 
     def _note(self, spec: LayerSpec) -> None:
         self.features["layer"].ran("engine")
@@ -217,7 +224,7 @@ def _call_branch(module: Any, call: Any, arguments: dict[str, Any], extras: dict
     return output if output.dim() == x.dim() else output.view(x.shape)
 
 
-def _is_like(x: Tensor, like: Tensor) -> bool:
+def is_like(x: Tensor, like: Tensor) -> bool:
     return type(x) is Tensor and x.dtype == like.dtype and x.device == like.device
 
 

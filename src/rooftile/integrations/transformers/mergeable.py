@@ -1,6 +1,6 @@
 """Whether a decoder gives each micro-batch the same result in a larger batch, with nobody able to tell."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn import Module
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import layers, readers
 from rooftile.integrations.transformers.attention import is_attention
+from rooftile.layer.spec import LayerSpec
 
 _PER_TOKEN = "input_ids", "attention_mask", "position_ids"
 #: These keywords are for the loss, FlashAttention or recurrent layers. A decoder that we merge ignores them.
@@ -49,13 +50,13 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
 _RECORDED = "the layers' own results are returned"
 
 
-def why_not_this_decoder(patch: Any, decoder: Any, closed: Collection[Module]) -> str | None:
+def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
     all_layers, embeddings = layers.of(decoder), decoder.get_input_embeddings()
     if any(map(_compat.is_sharded, [decoder, *all_layers])):
         return "the weights are sharded"
     if any(map(_compat.is_compiled, all_layers)):
         return "the layers are compiled"
-    if _compat.has_global_hooks() or readers.is_watched_within(decoder, closed) or _has_own_hooks(embeddings):
+    if _compat.has_global_hooks() or readers.is_watched_within(decoder, closed) or readers.has_own_hooks(embeddings):
         return "a hook or another forward would see them together, as NEFTune's would"
     if any(getattr(x, "scale_grad_by_freq", False) for x in _compat.within(embeddings)):
         return "the embeddings' gradients are scaled by each batch's counts"
@@ -63,15 +64,6 @@ def why_not_this_decoder(patch: Any, decoder: Any, closed: Collection[Module]) -
         return "a layer has no attention, and may mix tokens in another way"
     obstacle: str | None = patch.obstacle(decoder) or patch.mixing(decoder, closed).obstacle
     return obstacle
-
-
-def _has_own_hooks(embeddings: Any) -> bool:
-    """transformers and PEFT hook the embeddings only to make their result require a gradient."""
-    for module in filter(readers.is_watched, _compat.within(embeddings)):
-        hooks = _compat.forward_hooks(module)
-        if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):
-            return True
-    return False
 
 
 def longest_row(decoder: Any) -> float:

@@ -29,10 +29,13 @@ class Findings(NamedTuple):
     obstacle: str | None
     #: Whether the decoder hands each layer's output straight to the next, and always runs them all.
     chains: bool = False
+    #: Whether anything draws random numbers in training mode.
+    draws: bool = False
 
 
 def findings(decoder: Module, layers: list[Module], request: Request) -> Findings:
-    trial, copies = _Trial(), hollow.copies(decoder, request, hollow.attend_alone)
+    trial = _Trial()
+    copies = hollow.copies(decoder, request, trial.attend)
     for layer in layers:
         own = partial(type(copies[layer]).forward, copies[layer])
         copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(layer).__name__)
@@ -42,9 +45,8 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
             trial.require_spared(run()[0])
     except Unsuited as failure:
         return Findings(trial.verdict or f"we cannot tell whether its layers mix tokens: {failure}")
-    return Findings(
-        None, not (trial.draws_outside or trial.takes_more) and _chains(run, [copies[layer] for layer in layers])
-    )
+    chains = not (trial.draws_outside or trial.takes_more) and _chains(run, [copies[layer] for layer in layers])
+    return Findings(None, chains, trial.draws_outside or trial.draws_inside)
 
 
 def _chains(run: Any, layers: list[Any]) -> bool:
@@ -70,8 +72,8 @@ class _Trial(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.verdict: str | None = None
-        #: Whether the decoder's own code draws random numbers, with which it may skip a layer.
-        self.draws_outside = False
+        #: Whether a layer draws random numbers; and whether the decoder's own code does, and so may skip a layer.
+        self.draws_inside = self.draws_outside = False
         #: Whether a layer takes another tensor than its hidden states and its tables, and so cannot be packed.
         self.takes_more = False
         self._outputs: dict[Hashable, Any] = {}
@@ -85,6 +87,10 @@ class _Trial(TorchDispatchMode):
         if signature not in self._outputs:
             self._outputs[signature] = self._compare(forward, name, trials.sample(*hidden.shape), args, kwargs)
         return self._outputs[signature]
+
+    def attend(self, *args: Any, **options: Any) -> Any:
+        self.draws_inside |= bool(options.get("dropout"))
+        return hollow.attend_alone(*args, **options)
 
     def require_spared(self, hidden: Tensor) -> None:
         """Each layer returns NaN for all tokens but one. The decoder's own code must keep that one finite."""
@@ -121,6 +127,7 @@ class _Trial(TorchDispatchMode):
             self.draws_outside |= is_random
         else:
             name, (rows, length) = self._running
+            self.draws_inside |= is_random
             if is_random and output.shape[:2] != (rows, length) and output.shape[:1] != (rows * length,):
                 self._stop(f"its {name} draws random numbers that several tokens share")
             if trials.goes_along(op, args, output, (length, rows * length)):

@@ -38,7 +38,7 @@ RULES: list[Rule[Any]] = [
     *(part.RULE for part in (fp8, head, norm, lora, mlp, experts, activations, expert_adapters)),
     *(attention.RULE, attention.ROPE),
     *(layers.RULE, layers.ENGINE, layers.RESIDUAL),
-    *(decoder.RULE, decoder.UNPAD, decoder.GRAPHS, early_masks.RULE, checkpointing.RULE),
+    *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, early_masks.RULE, checkpointing.RULE),
 ]
 
 
@@ -58,6 +58,7 @@ def patch(
     skip_eval_logits: bool = False,
     graphs: bool = True,
     memory_limit: int | str | None = None,
+    share_prefixes: bool = True,
 ) -> PatchReport:
     """Put the fused head, norms, MLP activations, RoPE, attention, LoRA and experts into this one model.
 
@@ -75,6 +76,7 @@ def patch(
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         graphs: Layers that are so small that the GPU would wait for the host are replayed from CUDA graphs.
         memory_limit: What "auto" may fill the device to, in bytes or as in "40GiB". It makes "auto" the default.
+        share_prefixes: Rows that begin alike compute their common tokens once. It needs `attention`.
     """
     _require_module(model)
     switches = {
@@ -87,14 +89,15 @@ def patch(
         "lora": lora,
         "experts": experts,
     }
-    check_options(switches | {"skip_eval_logits": skip_eval_logits, "graphs": graphs})
+    automatic = {"graphs": graphs, "share_prefixes": share_prefixes}
+    check_options(switches | automatic | {"skip_eval_logits": skip_eval_logits})
     recipe, level = requested(fp8, model), checkpointing.requested(checkpoint)
     limit = None if memory_limit is None else memory.as_bytes("memory_limit", memory_limit)
     level = "auto" if level is None and limit is not None else level
     unpatch(model)
     wanted = switches | {"fp8": recipe is not None, "checkpoint": level is not None}
     layer_parts = [x for name, x in wanted.items() if name not in ("head", "unpad")]
-    wanted |= {"any": any(layer_parts), "graphs": graphs}
+    wanted |= {"any": any(layer_parts)} | automatic
     rules = [rule for rule in RULES if wanted[rule.keyword or rule.part]]
     request = Request(model, bool(skip_eval_logits), recipe, level, unpad, limit)
     with mixed_precision.wrappers_lifted(model):

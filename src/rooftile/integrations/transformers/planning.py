@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from rooftile.checkpointing.held import Held
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers.report import Plan
-from rooftile.layer import costs
+from rooftile.layer import costs, step
 from rooftile.layer.costs import Cost
 from rooftile.layer.keeping import Level
 from rooftile.layer.spec import LayerSpec
@@ -28,6 +29,8 @@ _GUESS = 64
 _LOGIT_BYTES = 16
 # The embeddings, the last norm's input and result, and their gradients have the padded batch's size.
 _PADDED_COPIES = 8
+# With less, reading the head's weight for each chunk would outlast the matmuls.
+_LEAST_HEAD_BYTES = 2**27
 
 
 class Load(NamedTuple):
@@ -74,7 +77,7 @@ class Planner:
 
     def levels(self, load: Load) -> tuple[list[Level], set[Module]]:
         """Return each layer's level, and the layers whose saved tensors should be counted in this call."""
-        found, (room, taken, total) = self._costs(load), self._room(load)
+        found, (room, taken, total) = self._costs(load), self._room(load.like.device, load.layers)
         reserve = self._reserve(load, found)
         chosen = costs.levels_within(found, room - reserve, leanest := self._leanest(load))
         to_measure = set[Module]()
@@ -91,7 +94,12 @@ class Planner:
         found = self._costs(load)
         known = all(x in load.specs or _kind(x, load) in self._measured for x in load.layers)
         need = costs.kept_bytes(found, [level] * len(found)) + self._reserve(load, found)
-        return known and self.forced is None and need <= self._room(load)[0]
+        return known and self.forced is None and need <= self._room(load.like.device, load.layers)[0]
+
+    def head_bytes(self, device: torch.device) -> int | None:
+        """Bound the workspace of a step's heads, if their default would take much of what is left."""
+        share = int(self._room(device)[0] - self.awaited) // 4 if self.forced != "leanest" else 0
+        return None if share >= chunks.PER_TOKEN_BYTES else max(share, _LEAST_HEAD_BYTES)
 
     def learn(self) -> None:
         """Memory has run out."""
@@ -105,12 +113,12 @@ class Planner:
         """Call a layer's function, and note how much it saves beside its own weights."""
         weights, sizes = {_address(x) for x in layer.parameters()}, dict[Hashable, int]()
 
-        def pack(x: Tensor) -> tuple[Tensor, int]:
+        def pack(x: Tensor) -> Held:
             if _address(x) not in weights:
                 sizes[_address(x)] = x.untyped_storage().nbytes() if _is_plain(x) else x.numel() * x.itemsize
-            return x.detach(), _compat.version(x)
+            return Held(x)
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, Held.get):
             output = function()
         seen = self._measured.setdefault(_kind(layer, load), {})
         seen[_size_class(load)] = load.tokens, load.length, sum(sizes.values())
@@ -141,11 +149,11 @@ class Planner:
 
     def _reserve(self, load: Load, found: list[Cost]) -> float:
         """Return the bytes that the step will need beside what the layers keep."""
-        parameters = self._live_parameters(load)
+        parameters, running = self._live_parameters(load.layers), step.current()
         gradients = sum(x.numel() * x.itemsize for x in parameters if x.requires_grad and x.grad is None)
         narrow, weights = library.autocast_dtype(load.like).itemsize, self._classes * load.width
         logits = load.head_tokens * self._classes
-        largest = chunks.PER_TOKEN_BYTES if self._head_trains else chunks.FROZEN_BYTES
+        largest = (running and running.head_bytes) or chunks.PER_TOKEN_BYTES
         head = min(largest, 2 * narrow * logits) if load.fused_head else _LOGIT_BYTES * logits
         # The head's weight may be cast, and its gradient is summed apart.
         head += weights * (narrow * (narrow != load.like.itemsize) + (narrow + 4) * self._head_trains)
@@ -154,15 +162,18 @@ class Planner:
         padded = _PADDED_COPIES * load.padded * load.width * load.like.itemsize
         return gradients + self.awaited + padded + max(head, working)
 
-    def _room(self, load: Load) -> tuple[float, int, int]:
+    def _room(self, device: torch.device, layers: Sequence[Module] = ()) -> tuple[float, int, int]:
         """Return the bytes that a plan may count on, those that are taken, and all there are, on the fullest device."""
-        parameters = self._live_parameters(load)
-        devices = {x.device for x in parameters if x.device.type == load.like.device.type} | {load.like.device}
+        parameters, running = self._live_parameters(layers), step.current()
+        devices = {x for x in {x.device for x in parameters} if x.type == device.type} or {device}
+        # A plan counts the casts that it keeps, and frees any others that the step still holds.
+        casts = running.held_bytes // len(devices) if running and device.type != "cpu" else 0
         several = torch.distributed.is_available() and torch.distributed.is_initialized()
         margin, rooms = MARGIN_OF_A_RANK if several and torch.distributed.get_world_size() > 1 else MARGIN, []
         for used, free, total in map(memory.of, devices):
             if used is None:
                 used = sum(x.numel() * x.itemsize * (1 + (x.grad is not None)) for x in parameters)
+            used, free = used - casts, free + casts
             room = free - margin * (used + free)
             if self.limit is not None:
                 room, total = min(room, self.limit - used), min(total, self.limit)
@@ -174,11 +185,11 @@ class Planner:
         needed = 8 * len(load.layers) * load.input_bytes
         return "offload" if load.like.is_cuda and 2 * needed < host_memory.available() else "inputs"
 
-    def _live_parameters(self, load: Load) -> list[Tensor]:
+    def _live_parameters(self, layers: Sequence[Module]) -> list[Tensor]:
         """Listing a model's parameters takes longer than a small layer, so it is done again only if one has gone."""
         found = [x for reference in self._parameters if (x := reference()) is not None]
         if len(found) < max(1, len(self._parameters)):
-            found = list({id(x): x for x in (*found, *(x for y in load.layers for x in y.parameters()))}.values())
+            found = list({id(x): x for x in (*found, *(x for y in layers for x in y.parameters()))}.values())
             self._parameters = [weakref.ref(x) for x in found]
         return found
 
@@ -197,10 +208,3 @@ def _is_plain(x: Tensor) -> bool:
 
 def _address(x: Tensor) -> Hashable:
     return x.untyped_storage().data_ptr() if _is_plain(x) else id(x)
-
-
-def _unpack(saved: tuple[Tensor, int]) -> Tensor:
-    """Autograd leaves this check to whoever hooks its saved tensors."""
-    if _compat.version(saved[0]) != saved[1]:
-        raise RuntimeError("a tensor that backward needs has been modified by an inplace operation")
-    return saved[0]

@@ -17,6 +17,7 @@ from torch.nn import Module
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.calls import parameter_names
+from rooftile.layer.spec import LayerSpec
 
 _RETURNED = "the logits or hidden states are returned, and the caller may read them at padded positions"
 _WATCHED = "a hook or another forward watches the hidden states"
@@ -32,11 +33,13 @@ class ModelCall:
     leak: str | None = _RETURNED
     #: Whether it is a call of TRL's head, which returns no router logits.
     by_trl: bool = False
-    #: Whether the decoder has skipped any padding.
-    skipped_padding: bool = False
+    #: Whether the decoder has skipped any padding, or any other position with no label.
+    skipped_positions: bool = False
     #: For a decoder that runs ahead for several micro-batches: the first one's call, and the tokens of the largest.
     first: "ModelCall | None" = None
     head_tokens: int = 0
+    #: For such a decoder: hidden states like its own, and the closed layers that have just been read for them.
+    read_already: tuple[Tensor, dict[Module, LayerSpec]] | None = None
 
     @property
     def is_fused(self) -> bool:
@@ -120,6 +123,15 @@ def is_watched(module: Module) -> bool:
     """Whether the program has given the module a hook or a forward of its own."""
     forward = forwards.beneath_patches(module)
     return _compat.has_foreign_hooks(module) or not (forward is None or _compat.is_library_code(forward))
+
+
+def has_own_hooks(embeddings: Any) -> bool:
+    """transformers and PEFT hook the embeddings only to make their result require a gradient."""
+    for module in filter(is_watched, _compat.within(embeddings)):
+        hooks = _compat.forward_hooks(module)
+        if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):
+            return True
+    return False
 
 
 def _path_to(decoder: Module, module: Module) -> list[Module]:

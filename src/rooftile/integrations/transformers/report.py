@@ -71,6 +71,8 @@ class Plan:
     micro_batches: int = 0
     passes: int = 0
     not_merged: str = ""
+    #: The rows whose backward was left out, since they had no advantage.
+    idle_rows: int = 0
     #: In the latest call under `checkpoint="auto"`: the layers at each level, the estimated peak, and the most allowed.
     levels: Counter[str] = field(default_factory=Counter)
     peak_bytes: int = 0
@@ -79,13 +81,15 @@ class Plan:
     redone: int = 0
 
     def begin_step(self, unmerged: int, why: str) -> None:
-        self.micro_batches, self.passes, self.not_merged = unmerged, unmerged, why
+        self.micro_batches, self.passes, self.not_merged, self.idle_rows = unmerged, unmerged, why, 0
 
     def __str__(self) -> str:
         parts = []
         if self.micro_batches > 1:
             why = f", because {self.not_merged}" if self.not_merged and self.passes == self.micro_batches else ""
             parts.append(f"{self.micro_batches} micro-batches run as {self.passes}{why}")
+        if self.idle_rows:
+            parts.append(f"rows with no advantage skip backward ({self.idle_rows})")
         if self.levels:
             lean = [f"{count} {_KEPT[level]}" for level, count in self.levels.items() if level != "all"]
             parts.append(f"of {self.levels.total()} layers, {', '.join(lean)}" if lean else "nothing is recomputed")

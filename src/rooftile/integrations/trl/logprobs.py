@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
+from rooftile.layer import step
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.arguments import checked_targets
 from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
@@ -39,13 +40,14 @@ def compute(
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Both kinds of ids are padded with -1. With `support_ids`, each token's softmax is over those classes alone."""
+    weight, head_bytes = step.head_operands(weight)
     backend, (weight, bias) = dispatch.select(OP, hidden), first_rows(vocab_size, weight, bias)
     options = transforms(-100, logit_scale, final_logit_softcapping, temperature)
     labels = checked_targets(hidden, len(weight), targets, None, options, Shard())
     # A policy and an equal reference model must agree to the bit, whatever each is asked for and whichever trains.
     # So every call runs the same kernel on the same chunks.
     surprise = CrossEntropy(backend, labels, Extras(True, True), Reduction(), "entropy" in outputs)
-    settings = Settings(backend, autocast_dtype(hidden), PER_TOKEN_BYTES)
+    settings = Settings(backend, autocast_dtype(hidden), head_bytes or PER_TOKEN_BYTES)
     statistics = Statistics(surprise, "mean_logits" in outputs, "log_sum_sq_probs" in outputs)
     layer, scored = Layer(hidden, weight, bias), None
     if support_ids is None and score_ids is None:

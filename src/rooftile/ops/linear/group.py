@@ -13,6 +13,7 @@ from rooftile.matmul import dense
 from rooftile.matmul.recipe import Operand, Product, saved_operands
 from rooftile.ops import dispatch
 from rooftile.ops.fp8.scaling import Scaling
+from rooftile.ops.linear.lease import Lease
 from rooftile.ops.linear.projection import Projection, Quantization
 from rooftile.ops.lora import operators, plans
 from rooftile.ops.lora.adapter import working_dtype
@@ -40,6 +41,7 @@ class Group(NamedTuple):
     #: Each projection's place among them as they were given.
     order: list[int]
     quantizations: list[Quantization | None]
+    leases: list[Lease | None]
     #: The dtype of each weight's gradient, or None if the weight is frozen.
     weight_dtypes: list[torch.dtype | None]
     dropouts: list[float]
@@ -58,7 +60,7 @@ def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, li
     backend, learns = dispatch.select("lora_linear", input), torch.is_grad_enabled()
     weights_train = adapters_train = False
     for i in order:
-        weight, bias, adapter, quantization, _, kept = projections[i]
+        weight, bias, adapter, quantization, _, kept, _ = projections[i]
         weights += [weight]
         biases += [bias]
         quantizations += [quantization]
@@ -78,7 +80,7 @@ def flatten(projections: Sequence[Projection], input: Tensor) -> tuple[Group, li
     group = Group(
         backend, projections[0].recipe, projections[0].inputs,
         input.dtype, dtype, working_dtype(matrices[0], dtype) if matrices else dtype,
-        order, quantizations, trained, dropouts, masks, scales,
+        order, quantizations, [projections[i].lease for i in order], trained, dropouts, masks, scales,
         learns and input.requires_grad, weights_train, adapters_train,
     )  # fmt: skip
     return group, weights + biases + matrices
@@ -159,7 +161,8 @@ def _adapters(group: Group, input: Tensor, tensors: Sequence[Any]) -> Adapters:
 
 def _matrices(group: Group, weights: Sequence[Tensor]) -> list[Tensor]:
     plain = [x if how is None else how.dequantize(x) for how, x in zip(group.quantizations, weights, strict=True)]
-    return [x if x.dtype == group.dtype else x.to(group.dtype) for x in plain]
+    dtype, pairs = group.dtype, zip(plain, group.leases, strict=True)
+    return [x if x.dtype == dtype else x.to(dtype) if lease is None else lease.cast(dtype) for x, lease in pairs]
 
 
 class Backward:
@@ -214,7 +217,9 @@ class Backward:
         for i in range(count) if True in needs[: 2 * count] else ():
             grad, dtype = dense.as_rows(grads[i]), group.weight_dtypes[i]
             if needs[i] and dtype is not None:
-                if group.recipe is None or transposed is None:
+                if (lease := group.leases[i]) is not None:
+                    found[i] = lease.gradient(grad.T, dense.as_rows(input))
+                elif group.recipe is None or transposed is None:
                     found[i] = dense.product(grad.T, dense.as_rows(input), dtype)
                 else:
                     product = Product(grad.shape[1], self._group.inputs, dtype)

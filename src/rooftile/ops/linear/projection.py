@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from rooftile.ops.fp8.scaling import Scaling
+from rooftile.ops.linear.lease import Lease
 from rooftile.ops.lora.adapter import Adapter
 
 
@@ -31,6 +32,8 @@ class Projection(NamedTuple):
     recipe: Scaling | None = None
     #: The adapter's dropout mask, if it has been drawn beforehand.
     kept: Tensor | None = None
+    #: If a trainer's step has lent the weight, this casts it and makes its gradient.
+    lease: Lease | None = None
 
     @property
     def outputs(self) -> int:
