@@ -2,6 +2,7 @@
 
 from rooftile import nn
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
+from rooftile.integrations.transformers.sampling import sample
 from rooftile.integrations.trl.hooks import patch_trl, unpatch_trl
 from rooftile.ops.activation.op import relu_squared
 from rooftile.ops.attention.op import attention
@@ -36,6 +37,7 @@ from rooftile.ops.softmax.op import log_softmax, softmax
 from rooftile.ops.softmax.override import override_torch
 from rooftile.ops.tvd.op import tvd
 from rooftile.runtime.backends import set_backend, use_backend
+from rooftile.sampling.waves import SampleResult
 
 __version__ = "0.1.0"
 
@@ -49,6 +51,7 @@ __all__ = [
     "LogprobsResult",
     "PatchReport",
     "PreferenceResult",
+    "SampleResult",
     "add_layer_norm",
     "add_rms_norm",
     "amax",
@@ -82,6 +85,7 @@ __all__ = [
     "relu_squared",
     "rms_norm",
     "rope",
+    "sample",
     "set_backend",
     "softmax",
     "swiglu",

@@ -20,14 +20,25 @@ def _alias(x):
 class _Noting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.steps = []
+        self.steps, self.written = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default, "a capture cannot wait for a value"
+        if op in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+            raise RuntimeError("a capture cannot wait for a value")
+        for schema, x in zip(op._schema.arguments, args, strict=False):
+            if schema.is_write and isinstance(x, torch.Tensor) and op.overloadpacket is not torch.ops.aten.set_:
+                self.written.append((_alias(x), x.detach().clone()))
         output = op(*args, **kwargs or {})
         if not op.is_view and "empty" not in op.name() and op.overloadpacket is not torch.ops.aten.set_:
             self.steps.append((op, *tree_map_only(torch.Tensor, _alias, (args, kwargs or {}, output))))
         return output
+
+    def __exit__(self, *error):
+        """A real capture runs nothing, so what was written in place is undone."""
+        super().__exit__(*error)
+        while self.written:
+            x, before = self.written.pop()
+            x.copy_(before)
 
     def replay(self):
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -38,7 +49,7 @@ class _Noting(TorchDispatchMode):
 
 
 class Recorder:
-    total_bytes, reserved_bytes, session = 2**40, 0, nullcontext
+    total_bytes, reserved_bytes, session, refusing_to_wait = 2**40, 0, nullcontext, nullcontext
 
     def __init__(self, device):
         pass

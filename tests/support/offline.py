@@ -21,6 +21,8 @@ from triton.runtime import KernelInterface, driver
 import rooftile
 from rooftile.layer.mlp import Mlp, run_mlp
 from rooftile.matmul import dense
+from rooftile.ops.attention.launches import Scoring
+from rooftile.ops.decoding.op import decode
 from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.linear.projection import Projection
 from rooftile.ops.lora.four_bits import dequantize_four_bits
@@ -97,6 +99,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
     if rooftile.backend_for("lora_linear", DEVICE) != "torch":
         dequantize_four_bits("triton", *specs.four_bits(3, width, 64, dtype, outer=256))
+    qkv, cache, places = specs.cached([37, 5], 3, 2, (4, 2), [2 + width % 50] * 2, dtype)
+    decode(qkv, cache, randn(4), places, 9, Scoring(0.3, 5.0))
     x = randn(*rows, width, dtype=dtype)
     differentiate(rooftile.softmax, {"input": randn(*rows, min(width, 512) | 1, dtype=dtype)})
     differentiate(rooftile.softmax, {"input": randn(*rows, width + 8, dtype=dtype)[..., :width]})

@@ -1,5 +1,6 @@
 """The ops that the shared suite runs. A new op adds a row."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ import rooftile
 from rooftile.ops.activation import reference as activation
 from rooftile.ops.attention import reference as attention
 from rooftile.ops.cross_entropy import reference as cross_entropy
+from rooftile.ops.decoding.places import places_of
 from rooftile.ops.divergence import reference as divergence
 from rooftile.ops.glu import reference as glu
 from rooftile.ops.group_norm import reference as group_norm
@@ -173,6 +175,19 @@ def continued(rows, width, dtype):
     """The second document continues the first."""
     inputs = documents(rows, width, dtype)
     return inputs | {"parents": torch.tensor([-1, 0], dtype=torch.int32, device=inputs["q"].device)}
+
+
+def cached(lengths, samples, step, heads, channels, dtype, room=None):
+    """The operands of `decode` for prompts of these lengths. Slots that no row has filled hold NaN."""
+    room, starts = room or step + 1, [0, *itertools.accumulate(lengths)]
+    prompts = [x for x in zip(starts, lengths, strict=False) for _ in range(samples)]
+    rows = [(*prompt, starts[-1] + i * room) for i, prompt in enumerate(prompts)]
+    sizes = (heads[0], channels[0]), (heads[1], channels[0]), (heads[1], channels[1])
+    qkv = tuple(randn(len(rows), *size, dtype=dtype) for size in sizes)
+    cache = tuple(randn(starts[-1] + len(rows) * room, *size, dtype=dtype) for size in sizes[1:])
+    for pool in cache:
+        pool[starts[-1] :].unflatten(0, (len(rows), room))[:, step:] = torch.nan
+    return qkv, cache, places_of(rows, torch.tensor([step], device=qkv[0].device), room)
 
 
 def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="truncate", causal=False):

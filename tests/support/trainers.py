@@ -84,7 +84,8 @@ def trained(trainer, **resuming):
 def plans_of(build, prepare=lambda trainer: None, **options):
     """Train with and without the callback, require the same result, and return each step's plan."""
     expected_moves, expected_logs = trained(build())
-    (ours := RooftileCallback(**options)).attach(trainer := build())
+    # Our sampling draws other random numbers than `generate` does.
+    (ours := RooftileCallback(**{"sampling": False} | options)).attach(trainer := build())
     trainer.add_callback(plans := Plans(ours))
     prepare(trainer)
     moves, logs = trained(trainer)

@@ -7,7 +7,7 @@ from rooftile.integrations.transformers import checkpointing
 from rooftile.runtime import memory
 
 _PARTS: tuple[str, ...] = "head", "norm", "mlp", "rope", "attention", "unpad", "lora", "experts"
-_PARTS += "graphs", "share_prefixes", "merge_batches"
+_PARTS += "graphs", "share_prefixes", "merge_batches", "sampling"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

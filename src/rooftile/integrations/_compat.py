@@ -424,6 +424,17 @@ def learns_only_from_advantages(trainer: Any) -> bool:
     return not (trainer.beta or getattr(trainer, "_entropy_bonus_enabled", False))
 
 
+#: The method of GRPO and RLOO that calls `generate` or vLLM.
+GENERATING_METHOD = "_generate_single_turn"
+
+
+def generation_settings(model: Any, given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings that `generate` would follow under this config, and transformers' defaults among them."""
+    defaults = given._get_default_generation_params()
+    layered = defaults, model.generation_config.to_dict(), given.to_dict()
+    return {name: x for settings in layered for name, x in settings.items() if x is not None}, defaults
+
+
 def generated_batches(trainer: Any) -> list[Any] | None:
     """Return the micro-batches that GRPO or RLOO will train on before it generates again, from the running one on."""
     if (buffered := getattr(trainer, "_buffered_inputs", None)) is None:

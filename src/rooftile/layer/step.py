@@ -39,6 +39,17 @@ class Step:
         finally:
             _STEP.reset(token)
 
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Around calls that need no gradients, and that keep every cast until the block ends."""
+        for lease in self._leases.values():
+            lease.keeps = True
+        try:
+            with self.running(False, False):
+                yield
+        finally:
+            self.end()
+
     def end(self) -> None:
         for lease in self._leases.values():
             lease.end()
@@ -71,7 +82,7 @@ class Step:
         return lease.differentiable_cast(dtype) if lease and lease.keeps else weight
 
     def _lease(self, weight: Tensor, keeps: bool) -> Lease | None:
-        """A call under `no_grad` has no plan, so it uses the casts that are there and keeps no others."""
+        """A call under `no_grad` has no plan, so it leaves the lease as it is."""
         lease = self._leases.get(id(weight))
         if lease is not None and torch.is_grad_enabled():
             lease.keeps = keeps

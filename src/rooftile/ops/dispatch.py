@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rooftile.ops.attention import plans as attention
 from rooftile.ops.cross_entropy import plans as cross_entropy
+from rooftile.ops.decoding import plans as decoding
 from rooftile.ops.divergence import plans as divergence
 from rooftile.ops.fp8 import plans as fp8
 from rooftile.ops.glu import plans as glu
@@ -42,6 +43,7 @@ def _family(folder: str, tuning: Tuning[T], *languages: Language) -> Family[T]:
 ACTIVATION = _family("activation", glu.TUNING, "triton")
 ATTENTION = _family("attention", attention.TUNING, "triton")
 CROSS_ENTROPY = _family("cross_entropy", cross_entropy.TUNING, "triton", "cutile")
+DECODING = _family("decoding", decoding.TUNING, "triton")
 DIVERGENCE = _family("divergence", divergence.TUNING, "triton")
 FP8 = _family("fp8", fp8.TUNING, "triton")
 GLU = _family("glu", glu.TUNING, "triton", "cutile")
@@ -75,6 +77,7 @@ OPS = {
     "amax": Op(FP8),
     "attention": Op(ATTENTION, attention.obstacle),
     "cross_entropy": Op(CROSS_ENTROPY),
+    "decode": Op(DECODING, attention.obstacle),
     "divergence": Op(DIVERGENCE),
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),

@@ -1,9 +1,11 @@
 """Capturing CUDA graphs. All those of one `Recorder` share their working memory, so they must run one at a time."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -54,6 +56,17 @@ class Recorder:
             self.reserved_bytes += max(0, torch.cuda.memory_reserved(self.device) - before)
         return graph.replay
 
+    @contextmanager
+    def refusing_to_wait(self) -> Iterator[None]:
+        """Make a wait for the GPU raise before CUDA sees it. PyTorch cannot recover from a capture that CUDA ends."""
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
     def take_turn(self) -> None:
         """Make the current stream wait, if the last replay ran on another."""
         if (stream := torch.cuda.current_stream(self.device)) != self._last_stream:
@@ -69,6 +82,44 @@ class Recorder:
         with torch.random.fork_rng([self.device]):
             torch.cuda.set_rng_state(state, self.device)
             yield
+
+
+class Repeated:
+    """A function that changes its tensors in place. Its first call runs it, and later ones replay a graph of it."""
+
+    #: PyTorch frees a dropped graph's memory only with its whole cache, which is worth doing for this share of it.
+    _MOST_ABANDONED = 0.02
+    _abandoned_bytes = 0
+
+    def __init__(self, function: Callable[[], None], device: torch.device | None) -> None:
+        """With no device, every call runs the function."""
+        self._run, self._recorder = function, None if device is None else Recorder(device)
+        self._is_first, self.is_replayed, self.failure = True, False, ""
+
+    def __call__(self) -> None:
+        if self._recorder is None or not self._is_first:
+            return self._run()
+        self._is_first = False
+        with self._recorder.session():
+            # Kernels are compiled and loaded, and cuBLAS takes its workspace, at their first use.
+            self._run()
+            try:
+                with self._recorder.refusing_to_wait():
+                    self._run, self.is_replayed = self._recorder.capture(self._run), True
+            except RuntimeError as error:
+                self.failure = f"a capture failed: {str(error).strip().splitlines()[0]}"
+        return None
+
+    def __enter__(self) -> "Repeated":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        del self._run
+        if self._recorder is not None:
+            Repeated._abandoned_bytes += self._recorder.reserved_bytes
+            if Repeated._abandoned_bytes > self._MOST_ABANDONED * self._recorder.total_bytes:
+                Repeated._abandoned_bytes = 0
+                torch.cuda.empty_cache()
 
 
 @cache

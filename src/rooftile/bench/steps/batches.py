@@ -16,13 +16,15 @@ class Batch(NamedTuple):
     inputs: dict[str, Tensor]
     #: The length of each sequence, without its padding.
     documents: list[int]
+    #: The count of tokens with which all sequences begin.
+    common: int = 0
 
     @property
     def length(self) -> int:
         return self.inputs["input_ids"].shape[1]
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch({name: x.to(device) for name, x in self.inputs.items()}, self.documents)
+        return Batch({name: x.to(device) for name, x in self.inputs.items()}, *self[1:])
 
 
 # Makes a batch of (rows, length) tokens.
@@ -55,6 +57,15 @@ def padded_with_prompts(tokens: Tensor) -> Batch:
     for labels, length in zip(batch.inputs["labels"], batch.documents, strict=True):
         labels[: length // 2] = IGNORED
     return batch
+
+
+def with_one_prompt(tokens: Tensor) -> Batch:
+    """Each row is the same prompt and then an answer of its own, which has a sixteenth of its length and the loss."""
+    rows, length = tokens.shape
+    prompt = length * 16 // 17
+    tokens = torch.cat([tokens[:1, :prompt].expand(rows, -1), tokens[:, prompt:]], 1)
+    inputs = {"input_ids": tokens, "labels": tokens.where(torch.arange(length) >= prompt, IGNORED)}
+    return Batch(inputs | {"attention_mask": torch.ones_like(tokens)}, [length] * rows, prompt)
 
 
 def packed(tokens: Tensor) -> Batch:

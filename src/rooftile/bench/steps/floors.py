@@ -1,4 +1,4 @@
-"""The least matmul work of a step. Padding, ignored labels, masked keys and unchosen experts need none."""
+"""The least matmul work of a step. Padding, repeats, ignored labels, masked keys and unchosen experts need none."""
 
 from typing import NamedTuple
 
@@ -19,16 +19,19 @@ def flops(trainer: Trainer, batch: Batch) -> Flops:
     matmuls: list[tuple[float, bool]] = [
         (int((batch.inputs["labels"] != IGNORED).sum()) * head.numel(), head.requires_grad)
     ]
+    repeats = len(batch.documents) - 1
+    tokens = sum(batch.documents) - repeats * batch.common
     for name, weight in trainer.model.named_parameters():
         if ".layers." in name and weight.dim() > 1 and not name.endswith("bias"):
             share = config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1
             share /= 2 if JOBS[trainer.case.variant].fp8 else 1
             # A 4-bit weight's own shape is that of its bytes.
             size = getattr(weight, "quant_state", weight).shape.numel()
-            matmuls.append((sum(batch.documents) * size * share, weight.requires_grad))
+            matmuls.append((tokens * size * share, weight.requires_grad))
     for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:
         window = config.sliding_window if kind == "sliding_attention" else batch.length
         pairs = sum(_causal_pairs(length) - _causal_pairs(length - window) for length in batch.documents)
+        pairs -= repeats * (_causal_pairs(batch.common) - _causal_pairs(batch.common - window))
         matmuls.append((2 * pairs * config.num_attention_heads * config.head_dim, True))
     return Flops(2 * sum(work for work, _ in matmuls), 2 * sum(work * (2 + trains) for work, trains in matmuls))
 

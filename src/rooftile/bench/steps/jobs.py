@@ -61,6 +61,7 @@ DEFAULT_JOBS = {
     "dense-fp8": replace(_DENSE, fp8=True),
     "dense-8b-fp8": replace(_DENSE_8B, fp8=True),
     "lora-small": Job(architectures.QWEN3_06B, 2, 512, lora=True),
+    "prefixes": Job(architectures.QWEN3_17B, 8, 4352, batches.with_one_prompt, lora=True, checkpoint="layers"),
     "varying": replace(_DENSE, layout=batches.padded, varying=True),
 }
 #: These run only when asked for, and also time forward alone, as an op's cases do.

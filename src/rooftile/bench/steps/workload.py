@@ -12,8 +12,8 @@ from rooftile.runtime.devices import default_device, fp8_formats
 
 # FlexAttention can win only where attention needs a mask. Without one, PyTorch has cuDNN's faster kernel.
 _MASKED = "padded", "packed", "window", "gpt-oss", "varying"
-# The peers would repeat "long" and "long-layers".
-_OURS_ALONE = "long-mlp", "long-offload"
+# The peers would repeat "long" and "long-layers", or do the work of "rooftile-triton-unshared".
+_OURS_ALONE = "long-mlp", "long-offload", "prefixes"
 # One job bound by the GPU and one by the host show whether compiling a patched model's layers costs anything.
 _ALSO_COMPILED = "lora", "lora-small"
 
@@ -75,6 +75,8 @@ def _takes(case: Case, provider: str) -> bool:
     """An FP8 job's only peer is torchao, since the others would repeat the 16-bit job."""
     if provider.endswith("-compiled"):
         return case.variant in _ALSO_COMPILED
+    if provider.endswith("-unshared"):
+        return case.variant == "prefixes"
     if case.variant in _OURS_ALONE:
         return provider.startswith("rooftile")
     if provider == "torch-compile-graphs":
@@ -93,7 +95,7 @@ WORKLOADS = {
         cpu_shape=(2, 128, 64, 2, 4096),
         cpu_variants=tuple(DEFAULT_JOBS),
         ours=_ours,
-        modes={"compiled": {"compile_layers": True}},
+        modes={"compiled": {"compile_layers": True}, "unshared": {"share_prefixes": False}},
         eager=lambda case: training.unchanged,
         compiled=_compiled,
         peers={

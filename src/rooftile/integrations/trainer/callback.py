@@ -1,6 +1,7 @@
 """The callback, which patches a trainer's models and plans its steps."""
 
 import sys
+from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
 
@@ -8,7 +9,7 @@ from torch.nn import Module
 from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
-from rooftile.integrations.trainer import known
+from rooftile.integrations.trainer import known, rollouts
 from rooftile.integrations.trainer.steps import Steps
 from rooftile.integrations.transformers import checkpointing, forwards, fp8
 from rooftile.integrations.transformers.head import ModelPatch
@@ -30,14 +31,18 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
 
     Args:
         merge_batches: The layers run once for as many of a step's micro-batches as fit in memory.
+        sampling: GRPO and RLOO get their completions from `rooftile.sample`, where they would call `generate`.
     """
 
-    def __init__(self, *, merge_batches: bool = True, **options: Any) -> None:
+    def __init__(self, *, merge_batches: bool = True, sampling: bool = True, **options: Any) -> None:
         # A mistake shows here, before a model has been loaded.
         check_options(options)
-        if merge_batches not in (True, False):
-            raise TypeError(f"merge_batches must be True or False, got {merge_batches!r}")
-        self.options, self.merge_batches = options, merge_batches
+        for name, value in {"merge_batches": merge_batches, "sampling": sampling}.items():
+            if value not in (True, False):
+                raise TypeError(f"{name} must be True or False, got {value!r}")
+        self.options, self.merge_batches, self.sampling = options, merge_batches, sampling
+        #: Closing this takes our wrapper off the trainer's method for generating.
+        self._generating = ExitStack()
         self._steps: Steps | None = None
         #: The trained model's report. It is None until that is patched, or if the program has patched it.
         self.report: PatchReport | None = None
@@ -57,16 +62,18 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         self._patch(trainer := _compat.running_trainer())
         if self.report is not None and (planner := checkpointing.planner_of(trainer.model)) is not None:
             self._plan_steps(trainer, planner)
+        if self.report is not None and (wrapper := rollouts.wrapper_for(trainer, self.sampling)) is not None:
+            self._generating.enter_context(_compat.replacing(trainer, **{_compat.GENERATING_METHOD: wrapper}))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._print_once(args, state)
-        # vLLM has an allocator of its own, and cannot use what PyTorch's has cached.
-        if self._steps and (control.should_evaluate or control.should_save or getattr(args, "use_vllm", False)):
+        if self._steps and (control.should_evaluate or control.should_save):
             memory.give_back(args.device)
 
     def on_train_end(self, args: Any, *_: Any, **kwargs: Any) -> None:
-        if self._steps is not None:
-            self._stop_planning()
+        has_planned = self._steps is not None
+        self._leave_trainer()
+        if has_planned:
             memory.give_back(args.device)
 
     def _plan_steps(self, trainer: Any, planner: Planner) -> None:
@@ -77,7 +84,8 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         was_asked_for_auto = bool({"checkpoint", "memory_limit"} & self.options.keys())
         self._steps = Steps(trainer, planner, self.merge_batches, not_merged, was_asked_for_auto)
 
-    def _stop_planning(self) -> None:
+    def _leave_trainer(self) -> None:
+        self._generating.close()
         if self._steps is not None:
             self._steps.uninstall()
         self._steps = None
@@ -90,7 +98,7 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
     on_evaluate = on_predict = _print_once
 
     def _patch(self, trainer: Any) -> None:
-        self._stop_planning()
+        self._leave_trainer()
         if _callbacks_of(trainer)[-1] is not self:
             return
         self._notes, self.report, options = [], None, dict(self.options)

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Linear, Module, Parameter
+from torch.nn import Linear, Parameter
 from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import readers
 from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
 
 _TRAINERS = {"transformers.trainer"} | {
@@ -81,12 +80,6 @@ def weights_to_lend(trainer: Any) -> list[Tensor]:
         return []
     weights = (x.weight for name, x in trainer.model.named_modules() if type(x) is Linear and ".lora_" not in name)
     return [x for x in weights if type(x) is Parameter and x.dtype == torch.float32]
-
-
-def has_hooks(model: Module) -> bool:
-    """A hook may change a weight through `.data`, which leaves no trace."""
-    hooked = [x for x in _compat.within(model) if _compat.has_foreign_hooks(x)]
-    return _compat.has_global_hooks() or any(map(readers.has_own_hooks, hooked))
 
 
 def upcoming(trainer: Any, batches: Sequence[Any]) -> list[MicroBatch]:

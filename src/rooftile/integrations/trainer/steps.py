@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rooftile.integrations import _compat
 from rooftile.integrations.trainer import known
-from rooftile.integrations.transformers import decoder
+from rooftile.integrations.transformers import decoder, readers
 from rooftile.integrations.transformers.merging import Window
 from rooftile.integrations.transformers.planning import Planner
 from rooftile.layer.step import Step
@@ -97,7 +97,8 @@ class Steps:
         obstacle = (self._not_merged or watched or "") if self._merges else ""
         self._window = Window(planner) if self._merges and not obstacle else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
-        lends = self._to_lend and not watched and not known.has_hooks(self._trainer.model)
+        # A hook may change a weight through `.data`, which leaves no trace.
+        lends = self._to_lend and not watched and not readers.any_is_hooked(_compat.within(self._trainer.model))
         self._step = Step(self._to_lend if lends else (), planner.head_bytes(self._trainer.args.device))
 
     def _run(self, model: Any, step: Callable[[], Any], number: int, preparing: Callable[..., Any]) -> Any:

@@ -25,7 +25,9 @@ from rooftile.layer.engine import Context, run_attention
 from rooftile.layer.spec import Attention
 from rooftile.ops import dispatch
 from rooftile.ops.attention import op, reference
+from rooftile.ops.attention.launches import Scoring
 from rooftile.runtime.checks import is_dtensor
+from rooftile.sampling.cache import CannotSample
 
 _EAGER = "eager_attention_forward"
 # The keywords that ours honours, or that a mask makes needless.
@@ -177,6 +179,11 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     obstacle = patch.why_not(module, max(q.shape[3], v.shape[3]), q, attention_mask.unmasked, options)
     if q.shape[2] != k.shape[2] or (sinks is not None and sinks.shape != q.shape[1:2]):
         obstacle = "its keys have another length than its queries, or its heads are sharded"
+    if (cache := attention_mask.cache) is not None:
+        if obstacle is not None:
+            raise CannotSample(f"attention is not ours to run: {obstacle}")
+        scale, softcap, _ = scoring(options, q.shape[3])
+        return cache.attend(attention_mask.window, Scoring(scale, softcap), sinks, q, k, v).contiguous(), None
     if attention_mask.plain and (obstacle or replay.leaves_attention_to_pytorch(q)):
         with nullcontext() if options.get("dropout") else replay.attention_kept():
             return interface()["sdpa"](module, q, k, v, None, **options)

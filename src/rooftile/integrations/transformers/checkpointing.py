@@ -71,7 +71,7 @@ class StackPatch(forwards.Patch):
     @_compat.never_compiled
     def _forward(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for layer in (layers := _layers(stack)):
-            _take_over(layer)
+            take_over(layer)
         if self.level and self.cache_position is not None and len(args) <= self.cache_position:
             kwargs["use_cache"] = kwargs.get("use_cache") or False
         token = _STACK_CALL.set(_StackCall(layers, self.planner))
@@ -120,7 +120,7 @@ class Checkpointing(forwards.Patch):
     def run_checkpointed(self, layer: Module, level: Level | None, function: Any, args: Any, kwargs: Any) -> Any:
         if level is None:
             return function(*args, **kwargs)
-        _take_over(layer)
+        take_over(layer)
         function = partial(_taken, function if level in ("all", "mlp") else snapshots.with_state_of(layer, function))
         call = _STACK_CALL.get()
         run = partial(run_keeping, level, function, args[0], args[1:], kwargs, None if call is None else call.offloader)
@@ -166,10 +166,11 @@ class _Handover:
         if _compat.checkpoints_around_forward(function):
             patch = forwards.outermost(layer := self.layer.get())
             taken = isinstance(patch, Checkpointing) and bool(patch.level_for(layer, args, function.keywords))
-        return function(*args) if taken else self.theirs(function, *args, **kwargs)
+        # With no gradients there is nothing to keep, and PyTorch's checkpoint could not be captured in a graph.
+        return function(*args) if taken or not torch.is_grad_enabled() else self.theirs(function, *args, **kwargs)
 
 
-def _take_over(layer: Module) -> None:
+def take_over(layer: Module) -> None:
     theirs = vars(layer).get(_FUNCTION)
     if theirs is not None and not isinstance(theirs, _Handover):
         vars(layer)[_FUNCTION] = _Handover(layer, theirs)

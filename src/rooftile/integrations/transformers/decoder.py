@@ -29,7 +29,7 @@ from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
 from rooftile.integrations.transformers.calls import Signature
 from rooftile.integrations.transformers.config_view import NAME
-from rooftile.integrations.transformers.decoder_call import DecoderCall
+from rooftile.integrations.transformers.decoder_call import DecoderCall, SamplingCall
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.layer.graphs import Graphs
 from rooftile.layer.layout import Layout
@@ -42,6 +42,7 @@ _REPLACED = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_at
 _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict"}
 # Such a model reads a position of its own choice, which may be padding.
 _POOLING = "ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice"
+SAMPLE = "sample"
 
 
 class UnmadeMask:
@@ -64,6 +65,8 @@ class DecoderPatch(forwards.Patch):
         self._graphs: dict[torch.device, Graphs] = {}
         #: The tokens of the latest batch that had no mask.
         self.last_unmasked: Fetch | None = None
+        #: The bytes that sampling has last cached for one token.
+        self.slot_bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_trials": {}, "_graphs": {}, "last_unmasked": None}
@@ -104,7 +107,8 @@ class DecoderPatch(forwards.Patch):
         unusual = [
             x for x in self.signature.names if x not in _USUAL and arguments[x] is not self.signature.defaults[x]
         ]
-        call = DecoderCall(self, decoder, arguments, not unusual)
+        kind = DecoderCall if readers.cache_in_use() is None else SamplingCall
+        call = kind(self, decoder, arguments, not unusual)
         if self.ignores_ones and not args and (tokens := _tokens_of_a_bare_batch(kwargs)) is not None:
             # Given no mask, transformers would wait for the GPU to look for documents in its own positions.
             kwargs["attention_mask"] = call.all_present = tokens.new_ones(tokens.shape, dtype=torch.bool)
@@ -263,4 +267,5 @@ def _probe_sharing(decoder: Module, patch: DecoderPatch, request: Request) -> st
 RULE = Rule("attention", is_decoder, _probe)
 UNPAD = feature("unpad", is_decoder, DecoderPatch, _probe_unpad)
 SHARING = feature(sharing.PART, is_decoder, DecoderPatch, _probe_sharing, dormant=True)
+SAMPLING = feature(SAMPLE, is_decoder, DecoderPatch, lambda *_: SAMPLE, keyword="attention", dormant=True)
 GRAPHS = feature("graphs", is_decoder, DecoderPatch, _probe_graphs, dormant=True)

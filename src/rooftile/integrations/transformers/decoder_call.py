@@ -17,11 +17,12 @@ from rooftile.integrations.transformers.masks import Mask
 from rooftile.layer import graphs, packing
 from rooftile.layer.layout import Layout, sent_to
 from rooftile.layer.packing import Document
-from rooftile.layer.spec import LayerSpec
+from rooftile.layer.spec import LayerSpec, projections
 from rooftile.layer.survey import Fetch, Span, Survey
 from rooftile.ops.attention.reach import Reach, cut_where_changed
 from rooftile.runtime import capture
 from rooftile.runtime.devices import is_capturing
+from rooftile.sampling.cache import CannotSample
 
 if TYPE_CHECKING:
     from rooftile.integrations.transformers.decoder import DecoderPatch
@@ -77,6 +78,8 @@ class DecoderCall:
             self._given = self._lay_out(config, shape, present, pattern.documents)
         if isinstance(self._given, str):
             return self._declined(own, self._given)
+        if (kept := self.model_call.cache) is not None:
+            return Mask(self._given, own, pattern.window, False, self, kept)
         window = pattern.window if (pattern.window or 0) <= shape[1] else None
         skipped = implementation == "sdpa" and bool(sizes.get("allow_is_causal_skip"))
         unmasked = skipped and window is None and pattern.documents is None and not self._has_padding
@@ -212,6 +215,9 @@ class DecoderCall:
         usual = survey.labelled is not None and all(x.shape == survey.present.shape for x in self.model_call.labels)
         if not usual or "unpad" not in self.patch.features or not self.layers or self.layers[-1] not in self.closed:
             return
+        if any(x.recipe is not None for x in projections(self.closed[self.layers[-1]])):
+            # FP8's scales would depend on the labels.
+            return
         wanted, tokens = np.flatnonzero(survey.labelled), survey.present.size  # type: ignore[arg-type]
         if computed is not None:
             wanted, tokens = np.unique(packing.sources(computed, tokens)[wanted]), packing.count(computed)
@@ -259,3 +265,18 @@ class DecoderCall:
             else:
                 self.packed = layout.filled_to(graphs.size_for(tokens), like.device)
                 self.graphs = self.patch.graphs_on(like.device)
+
+
+class SamplingCall(DecoderCall):
+    """A call that `sample` makes. It has laid the tokens out itself, and nothing may run in our attention's place."""
+
+    def _declined(self, own: Any, reason: str) -> Any:
+        raise CannotSample(reason)
+
+    def _lay_out(self, config: Any, shape: Any, present: Tensor | None, documents: Tensor | None) -> Layout | str:
+        assert self.like is not None
+        if self._obstacle or self._is_compiled:
+            return self._obstacle or "the layers are compiled"
+        self.closed = layers.closed_specs(self.layers, self.like)
+        obstacle = self._why_layers_need_the_batch() or sharing.why_rows_differ(self.decoder, self.closed)
+        return obstacle or Layout(shape, Reach())

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import forwards
+from rooftile.integrations.transformers import forwards, readers
 from rooftile.integrations.transformers.experts import ExpertsPatch, is_experts
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.matmul import scaled
@@ -30,7 +30,7 @@ class _Follower(forwards.Patch):
 
     def in_training(self, module: Module) -> bool:
         leader = None if self.leader is None else self.leader()
-        return (module if leader is None else leader).training
+        return (module if leader is None else leader).training and readers.cache_in_use() is None
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"leader": None}

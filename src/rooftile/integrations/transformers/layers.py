@@ -37,6 +37,7 @@ from rooftile.layer import step
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Outcome
 from rooftile.layer.spec import Attention, Branch, Dropout, LayerSpec, Norm, is_closed
+from rooftile.ops.attention.launches import Scoring
 from rooftile.runtime import library
 
 
@@ -70,7 +71,7 @@ class LayerPatch(checkpointing.Checkpointing):
         mask = next((x for x in (kwargs.get(MASK), *args[1:], *kwargs.values()) if isinstance(x, Mask)), None)
         call = None if mask is None else mask.call
         layout = None if call is None else call.packed
-        if self.work is not None and not library.is_in_backward():
+        if self.work is not None and not library.is_in_backward() and (mask is None or mask.cache is None):
             given = args[0].shape[:-1].numel()
             self.work.add(given, given if layout is None else layout.tokens)
         if call is None or layout is None:
@@ -213,7 +214,10 @@ def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tu
     if not mask.plain:
         patch.activity.ran("attention")
     scored = Attention(*spec[:6], *attention.scoring(options, spec.channels))
-    return scored, Context(context.cos, context.sin, context.rotation, mask.reach_on(hidden.device), mask.plain)
+    keys: Any = mask.reach_on(hidden.device)
+    if mask.cache is not None:
+        keys = partial(mask.cache.attend, mask.window, Scoring(scored.scale, scored.softcap), scored.sinks)
+    return scored, Context(context.cos, context.sin, context.rotation, keys, mask.plain)
 
 
 def _call_branch(module: Any, call: Any, arguments: dict[str, Any], extras: dict[str, Any], x: Tensor) -> Any:

@@ -11,6 +11,7 @@ from rooftile.integrations.transformers import closures
 from rooftile.layer.layout import Layout
 from rooftile.ops.attention.reach import Reach
 from rooftile.runtime import records
+from rooftile.sampling.cache import Cache
 
 
 class Mask(NamedTuple):
@@ -24,6 +25,8 @@ class Mask(NamedTuple):
     unmasked: bool = False
     #: The `DecoderCall` that the layers belong to.
     call: Any = None
+    #: While sampling, attention goes through this cache, and not by the layout.
+    cache: Cache | None = None
 
     @property
     def plain(self) -> bool:

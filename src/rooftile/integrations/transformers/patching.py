@@ -38,7 +38,8 @@ RULES: list[Rule[Any]] = [
     *(part.RULE for part in (fp8, head, norm, lora, mlp, experts, activations, expert_adapters)),
     *(attention.RULE, attention.ROPE),
     *(layers.RULE, layers.ENGINE, layers.RESIDUAL),
-    *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, early_masks.RULE, checkpointing.RULE),
+    *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, decoder.SAMPLING),
+    *(early_masks.RULE, checkpointing.RULE),
 ]
 
 
@@ -78,7 +79,7 @@ def patch(
         memory_limit: What "auto" may fill the device to, in bytes or as in "40GiB". It makes "auto" the default.
         share_prefixes: Rows that begin alike compute their common tokens once. It needs `attention`.
     """
-    _require_module(model)
+    require_module(model)
     switches = {
         "head": head,
         "norm": norm,
@@ -106,7 +107,7 @@ def patch(
 
 def unpatch(model: Module) -> None:
     """Undo `patch`. A model that has none is left as it is."""
-    _require_module(model)
+    require_module(model)
     with mixed_precision.wrappers_lifted(model):
         for module in model.modules():
             forwards.uninstall(module)
@@ -127,7 +128,7 @@ def check_options(options: dict[str, Any]) -> None:
             raise (ValueError if isinstance(value, str) else TypeError)(f"{name} must be {allowed}, got {value!r}")
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 

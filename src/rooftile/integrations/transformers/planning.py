@@ -96,6 +96,10 @@ class Planner:
         need = costs.kept_bytes(found, [level] * len(found)) + self._reserve(load, found)
         return known and self.forced is None and need <= self._room(load.like.device, load.layers)[0]
 
+    def room(self, device: torch.device) -> float:
+        """Return the bytes that new tensors may take."""
+        return self._room(device)[0] - (running.held_bytes if (running := step.current()) else 0)
+
     def head_bytes(self, device: torch.device) -> int | None:
         """Bound the workspace of a step's heads, if their default would take much of what is left."""
         share = int(self._room(device)[0] - self.awaited) // 4 if self.forced != "leanest" else 0

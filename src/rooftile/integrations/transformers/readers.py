@@ -18,6 +18,7 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.calls import parameter_names
 from rooftile.layer.spec import LayerSpec
+from rooftile.sampling.cache import Cache
 
 _RETURNED = "the logits or hidden states are returned, and the caller may read them at padded positions"
 _WATCHED = "a hook or another forward watches the hidden states"
@@ -40,6 +41,8 @@ class ModelCall:
     head_tokens: int = 0
     #: For such a decoder: hidden states like its own, and the closed layers that have just been read for them.
     read_already: tuple[Tensor, dict[Module, LayerSpec]] | None = None
+    #: In a call that `sample` makes, the keys and values that attention reads and fills.
+    cache: Cache | None = None
 
     @property
     def is_fused(self) -> bool:
@@ -68,6 +71,10 @@ def current_call() -> ModelCall:
     if call.first is None and (found := _compat.trl_head_call()) is not None:
         return ModelCall(found[0], labels_among(*found[1:]), None, by_trl=True)
     return call
+
+
+def cache_in_use() -> Cache | None:
+    return None if torch.compiler.is_compiling() or (call := _CURRENT.get()) is None else call.cache
 
 
 def call_around(decoder: Module) -> ModelCall:
@@ -132,6 +139,11 @@ def has_own_hooks(embeddings: Any) -> bool:
         if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):
             return True
     return False
+
+
+def any_is_hooked(modules: list[Module]) -> bool:
+    hooked = [x for x in modules if _compat.has_foreign_hooks(x)]
+    return _compat.has_global_hooks() or any(map(has_own_hooks, hooked))
 
 
 def _path_to(decoder: Module, module: Module) -> list[Module]:

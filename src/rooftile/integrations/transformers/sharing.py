@@ -46,13 +46,18 @@ def worth_sharing(decoder: Any, survey: Survey, spans: Sequence[Span]) -> list[D
 
 def why_not(patch: "DecoderPatch", decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
     """Say why equal tokens might not get equal hidden states, or who would see that they were computed once."""
-    embeddings = decoder.get_input_embeddings()
-    if readers.is_watched_within(decoder, closed) or readers.has_own_hooks(embeddings):
-        return "a hook or another forward may treat each row in its own way, as NEFTune does"
-    others = [x for child in decoder.children() if not isinstance(child, ModuleList) for x in _compat.within(child)]
-    if foreign := [x for x in (decoder, *others) if not _compat.is_library_code(type(x).forward)]:
-        return f"{type(foreign[0]).__name__} may treat each row in its own way"
+    if obstacle := why_rows_differ(decoder, closed):
+        return obstacle
     findings = patch.mixing(decoder, closed)
     if findings.draws and any(x.training for x in _compat.within(decoder)):
         return "a dropout is active, and each row needs its own random numbers. Set it to 0 to share them"
     return findings.obstacle or (None if findings.chains else "the decoder works on its rows between the layers")
+
+
+def why_rows_differ(decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
+    """Name code of the program's that may know a token by more than its id and its position."""
+    if readers.is_watched_within(decoder, closed) or readers.has_own_hooks(decoder.get_input_embeddings()):
+        return "a hook or another forward may treat each row in its own way, as NEFTune does"
+    others = [x for child in decoder.children() if not isinstance(child, ModuleList) for x in _compat.within(child)]
+    foreign = [x for x in (decoder, *others) if not _compat.is_library_code(type(x).forward)]
+    return f"{type(foreign[0]).__name__} may treat each row in its own way" if foreign else None

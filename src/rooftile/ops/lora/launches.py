@@ -1,7 +1,7 @@
 """A group's adapters take one launch in forward and two in backward. Their layers' own matmuls are cuBLAS's.
 
 Every tile of tokens reads the whole adapters, so tall tiles read least. Those fill the device only if their columns are
-shared out, which takes one more launch in each direction. Large layers get that.
+shared out, which takes one more launch in each direction. Large layers get that, and so does decoding.
 """
 
 from typing import Any, NamedTuple
@@ -46,14 +46,22 @@ def update(
         weights += inputs * outputs
     args += [None, None, None, None, 0.0, 0, 0] * (plans.TOGETHER - count) + [widest, plans.padded(widest), backward]
     kernel, lanes, sizes = launcher.kernels._lora_update, 1 if backward else count, (tokens, widest, reduced.itemsize)
-    if tiles.reduce is None or tiles.expand is None or tokens * weights < tiles.large_work or reduced.itemsize == 4:
+    reduce, expand = tiles.reduce, tiles.expand
+    if tokens * weights < tiles.large_work or reduced.itemsize == 4:
+        reduce = expand = tiles.few if _is_decoding(ys[0], tokens) else None
+    if reduce is None or expand is None:
         plan, _ = plans.update(launcher.profile, tiles.update, lanes, *sizes)
         return launcher.launch(kernel, plan, *args, None, 1, 1, "whole", lanes, plan.stages)
-    plan, terms = plans.update(launcher.profile, tiles.reduce, count, *sizes)
+    plan, terms = plans.update(launcher.profile, reduce, count, *sizes)
     partials = launcher.scratch((count, terms, tokens, widest))
     launcher.launch(kernel, plan, *args, partials, terms, terms, "reduce", count, plan.stages)
-    plan, parts = plans.update(launcher.profile, tiles.expand, lanes, *sizes)
+    plan, parts = plans.update(launcher.profile, expand, lanes, *sizes)
     return launcher.launch(kernel, plan, *args, partials, terms, parts, "expand", lanes, plan.stages)
+
+
+def _is_decoding(y: Tensor, tokens: int) -> bool:
+    """Decoding has one token in each row. A graph replays it, so a further launch costs the host nothing."""
+    return y.shape[1:-1] == (1,) and tokens <= plans.FEW_TOKENS
 
 
 def gradients(launcher: _Launcher, out: list[Any], grads: list[Tensor], sums: Sums, adapters: Adapters) -> None:

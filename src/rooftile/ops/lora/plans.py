@@ -15,6 +15,7 @@ MAX_RANK = 32
 MAX_WIDTH = 2**22
 # Each part leaves a sum that every other one reads.
 _MAX_PARTS = 16
+FEW_TOKENS = 2048
 
 
 class StreamTile(NamedTuple):
@@ -37,17 +38,20 @@ class Tiles(NamedTuple):
     expand: StreamTile | None = None
     #: Multiplications in the layers' own matmuls. They then take a GPU longer than a launch takes the host.
     large_work: int = 2**35
+    #: If set, this does both phases for decoding up to `FEW_TOKENS` rows, which would keep few cores busy.
+    few: StreamTile | None = None
 
 
 TUNING = Tuning(
     {
         "generic": Tiles(StreamTile(32, 64, 4, 1), StreamTile(64, 64, 4, 1)),
-        "sm80": Tiles(StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3)),
+        "sm80": Tiles(StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3), few=StreamTile(32, 128, 4, 3, per_core=1)),
         "sm90": Tiles(
             update=StreamTile(32, 128, 4, 5),
             gradients=StreamTile(64, 64, 4, 6),
             reduce=StreamTile(128, 64, 4, 4, per_core=2),
             expand=StreamTile(64, 128, 4, 3, per_core=4),
+            few=StreamTile(32, 128, 4, 3, per_core=1),
         ),
     }
 )

@@ -1,0 +1,1 @@
+"""Attention for one new token in each row, over cached keys and values."""

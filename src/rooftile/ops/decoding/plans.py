@@ -1,0 +1,32 @@
+"""How the keys are tiled and split among programs, for each profile."""
+
+from typing import NamedTuple
+
+from rooftile.runtime.profiles import Profile
+from rooftile.runtime.tiling import MIN_ROW, Tuning, ceil_div
+
+#: Each split leaves a result that the last kernel reads.
+MOST_SPLITS = 16
+
+
+class Tiles(NamedTuple):
+    #: The bytes of keys that a program meets at once, and the most elements of its queries.
+    key_bytes: int
+    query_elements: int
+    warps: int
+    stages: int
+    #: The keys are split until each core has about this many programs.
+    per_core: int
+
+
+TUNING = Tuning({"generic": Tiles(2**13, 2**12, 4, 1, 2), "sm80": Tiles(2**14, 2**13, 4, 2, 2)})
+
+
+def block(tiles: Tiles, channels: int, itemsize: int) -> int:
+    """Without the matrix units, fp32 takes the narrowest block."""
+    return MIN_ROW if itemsize == 4 else min(128, max(MIN_ROW, tiles.key_bytes // (channels * itemsize)))
+
+
+def splits(profile: Profile, tiles: Tiles, tasks: int, keys: int, block: int) -> int:
+    """Each split has two blocks at least."""
+    return max(1, min(MOST_SPLITS, ceil_div(tiles.per_core * profile.cores, tasks), keys // (2 * block)))

@@ -1,0 +1,57 @@
+"""The keys and values of one wave of rows. Each prompt has one copy, which all its samples read."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rooftile.ops.attention import op as attention
+from rooftile.ops.attention.launches import Scoring
+from rooftile.ops.attention.reach import Reach
+from rooftile.ops.decoding.op import decode
+from rooftile.ops.decoding.places import Places
+
+
+class CannotSample(ValueError):
+    """The reason why a model or a call needs transformers' `generate`."""
+
+
+class Prefill(NamedTuple):
+    """Some prompts in one row, whose keys go to the slots from `first` on."""
+
+    first: int
+    reach: Reach
+
+
+class Cache:
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        #: The keys and the values of each attention of the model, in the order of their calls.
+        self._pools: list[tuple[Tensor, Tensor]] = []
+        self._call: Prefill | Places | None = None
+        #: How often the running call of the model has attended.
+        self.attended = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return sum(x[0].nbytes for pair in self._pools for x in pair)
+
+    def begin(self, call: Prefill | Places) -> None:
+        self._call, self.attended = call, 0
+
+    def attend(
+        self, window: int | None, scoring: Scoring, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        """Take (batch, heads, length, channels), and return (batch, length, heads, channels)."""
+        (q, k, v), call = attention.checked_heads(q, k, v), self._call
+        if self.attended == len(self._pools):
+            keys, values = (x.new_empty(self._slots, x.shape[1], x.shape[3]) for x in (k, v))
+            self._pools.append((keys, values))
+        pools = self._pools[self.attended]
+        self.attended += 1
+        if isinstance(call, Places):
+            return decode((q[:, :, 0], k[:, :, 0], v[:, :, 0]), pools, sinks, call, window, scoring)[:, None]
+        assert call is not None
+        for pool, x in zip(pools, (k, v), strict=True):
+            pool[call.first : call.first + x.shape[2]] = x[0].transpose(0, 1)
+
+        return attention.attend((q, k, v), sinks, call.reach._replace(window=window), *scoring).transpose(1, 2)

@@ -1,0 +1,133 @@
+"""The rows that are sampled together: their prompts are computed once, and then each gains a token at each step."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.attention.reach import Reach, cut_at
+from rooftile.ops.decoding.places import places_of
+from rooftile.runtime import capture
+from rooftile.sampling.cache import Cache, Prefill
+from rooftile.sampling.drawing import Filters, draw
+
+Prompt = tuple[int, ...]
+#: A function from ids, positions, the columns whose logits are wanted (or 0 for all), and a cache, to those logits.
+Model = Callable[[Tensor, Tensor, Tensor | int, Cache], Tensor]
+
+#: The prompts of one call have at most this many tokens, unless there is only one.
+PREFILL_TOKENS = 2**13
+#: The host looks for ended rows after this many steps.
+CHECK_EVERY = 8
+# A capture takes about as long as two eager steps. Below this many rows, a step's time hardly depends on their count.
+_FEWEST_REPLAYS, _FEWEST_TO_HALVE = 3, 64
+
+
+class Settings(NamedTuple):
+    most_tokens: int
+    filters: Filters
+    ends: tuple[int, ...]
+    graphs: bool
+
+
+class Tally:
+    """What the waves of one call have done."""
+
+    def __init__(self) -> None:
+        self.tokens_computed = self.slot_bytes = 0
+        self.replayed, self.why_not_replayed = False, ""
+
+
+class Wave:
+    def __init__(
+        self, model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: Settings, tally: Tally
+    ) -> None:
+        """Equal prompts are adjacent. `uniforms` are (rows, tokens, stages), so no draw depends on the other rows."""
+        self._model, self._uniforms, self._settings, self._tally = model, uniforms, settings, tally
+        self._distinct = list(dict.fromkeys(prompts))
+        starts = [0, *itertools.accumulate(map(len, self._distinct))]
+        numbers, self._room = {prompt: i for i, prompt in enumerate(self._distinct)}, settings.most_tokens - 1
+        self._prompt_numbers = [numbers[prompt] for prompt in prompts]
+        own = [starts[-1] + row * self._room for row in range(len(prompts))]
+        self._slots = [(starts[numbers[x]], len(x), first) for x, first in zip(prompts, own, strict=True)]
+        self._cache = Cache(starts[-1] + len(prompts) * self._room)
+        self._tokens = uniforms.new_zeros(uniforms.shape[:2], dtype=torch.int64)
+        self._logprobs = uniforms.new_zeros(uniforms.shape[:2], dtype=torch.float32)
+        self._mask = torch.zeros_like(self._tokens, dtype=torch.bool)
+        self._ends = self._tokens.new_tensor(settings.ends)
+        #: The count of the own tokens that each row has in the cache. Its latest token is not yet among them.
+        self._step = self._tokens.new_full((1,), -1)
+        self._keep_rows(list(range(len(prompts))))
+
+    def run(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the tokens, their mask and their log-probabilities. Those outside the mask may be anything."""
+        self._take(self._prefill()[self._tokens.new_tensor(self._prompt_numbers)])
+        self._tally.slot_bytes, remaining = self._cache.slot_bytes, self._room
+        while remaining and self._drop_ended_rows():
+            remaining -= self._decode_until_rows_end(remaining)
+        return self._tokens, self._mask, self._logprobs
+
+    def _prefill(self) -> Tensor:
+        found, first = [], 0
+        for prompts in _in_calls(self._distinct):
+            ids = self._tokens.new_tensor([list(itertools.chain(*prompts))])
+            positions = torch.cat([torch.arange(len(x), device="cpu") for x in prompts]).to(ids.device)[None]
+            bounds = ids.new_tensor([0, *itertools.accumulate(map(len, prompts))])
+            self._cache.begin(Prefill(first, Reach(True, None, *cut_at(bounds, ids.shape[1]))))
+            found.append(self._model(ids, positions, bounds[1:] - 1, self._cache)[0])
+            first += ids.shape[1]
+        self._tally.tokens_computed += first
+        return torch.cat(found)
+
+    def _keep_rows(self, rows: list[int]) -> None:
+        self._rows, self._index = rows, self._tokens.new_tensor(rows)
+        self._places = places_of([self._slots[row] for row in rows], self._step, self._room)
+
+    def _drop_ended_rows(self) -> bool:
+        """Return whether any row is left."""
+        rows = list(itertools.compress(self._rows, self._places.live.tolist()))
+        if 0 < len(rows) < len(self._rows):
+            self._keep_rows(rows)
+        return bool(rows)
+
+    def _decode_until_rows_end(self, most: int) -> int:
+        """Return the count of steps taken. With a graph, ended rows stay until a new capture would pay."""
+        rows, device = len(self._rows), self._step.device
+        captures = self._settings.graphs and most > _FEWEST_REPLAYS and not self._tally.why_not_replayed
+        with capture.Repeated(self._decode, device if captures else None) as decode:
+            for taken in range(1, most + 1):
+                decode()
+                if taken % CHECK_EVERY == 0 and self._ends.numel():
+                    enough = (rows // 2 if rows >= _FEWEST_TO_HALVE else 0) if decode.is_replayed else rows - 1
+                    if int(self._places.live.sum()) <= enough:
+                        break
+            self._tally.replayed |= decode.is_replayed
+            self._tally.why_not_replayed = self._tally.why_not_replayed or decode.failure
+        self._tally.tokens_computed += taken * rows
+        return taken
+
+    def _decode(self) -> None:
+        self._cache.begin(self._places)
+        ids, positions = self._tokens[self._index, self._step], self._places.rows[:, 1] + self._step
+        self._take(self._model(ids[:, None], positions[:, None], 0, self._cache)[:, 0])
+
+    def _take(self, logits: Tensor) -> None:
+        """Draw the next token of each row. All that changes is changed in place, so that a graph can repeat it."""
+        at, live = (self._index, self._step.add_(1)), self._places.live
+        tokens, logprobs = draw(logits, self._uniforms[at], self._settings.filters)
+        self._tokens[at], self._logprobs[at], self._mask[at] = tokens, logprobs.float(), live
+        live &= (tokens[:, None] != self._ends).all(1)
+
+
+def _in_calls(prompts: list[Prompt]) -> list[list[Prompt]]:
+    calls: list[list[Prompt]] = []
+    tokens = PREFILL_TOKENS
+    for prompt in prompts:
+        if tokens + len(prompt) > PREFILL_TOKENS:
+            calls.append([])
+            tokens = 0
+        calls[-1].append(prompt)
+        tokens += len(prompt)
+    return calls
