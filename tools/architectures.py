@@ -1,7 +1,8 @@
 """Patch a tiny model of each causal and image-text architecture in transformers, and compare it with the plain one.
 
-Each trains on a plain batch, a padded one, a packed one and one with images, if it takes them. It prints the parts that
-ran, and any that are wrong. If Liger-Kernel is installed, it also names the parts that only Liger has.
+Each trains on a plain batch, a padded one, a packed one, one with a common prompt and one with images, if it takes
+them, and then samples. It prints the parts that ran, and any that are wrong.
+If Liger-Kernel is installed, it also names the parts that only Liger has.
 """
 
 import argparse
@@ -17,12 +18,23 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from any_model import IMAGE_TEXT, MODEL_TYPES, image_batch, results, text_batches, tiny
+from any_model import (
+    IMAGE_TEXT,
+    MODEL_TYPES,
+    batch_with_one_prompt,
+    image_batch,
+    results,
+    sampled_and_scored,
+    text_batches,
+    tiny,
+)
 
 import rooftile
+from rooftile.sampling.cache import CannotSample
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 PARTS = "head", "layer", "norm", "residual", "mlp", "experts", "rope", "attention", "unpad"
+PARTS += "share_prefixes", "sample"
 # Liger's switches, and the ops of ours that do the same.
 LIGER = {
     "fused_linear_cross_entropy": {"linear_cross_entropy"},
@@ -52,6 +64,7 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
     try:
         plain = tiny(model_type).to(dtype)
         batches = text_batches() | ({"image": images} if (images := image_batch(plain)) else {})
+        batches["one prompt"] = batch_with_one_prompt()
         if getattr(plain.config.get_text_config(), "output_router_logits", False):
             # Padding is skipped only if they are not returned.
             batches["padded, with no router logits"] = batches["padded"] | {"output_router_logits": False}
@@ -75,6 +88,9 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
                         # Some of these random models magnify fp32's rounding that much.
                         return verdict(model_type, checkpoint, torch.float64)
                     return Verdict(f"WRONG on the {name} batch, by {(found - exact).norm() / exact.norm():.2g}", False)
+        with suppress(CannotSample):
+            if not torch.allclose(*(x.double() for x in sampled_and_scored(model, plain)), atol=1e-3):
+                return Verdict("WRONG in its samples", False)
     except Exception as error:
         return Verdict(f"CRASHED: {error!r}", False)
     reasons = {f"{e.part}: {e.kind}: {e.note}" for e in (*report.skipped, *report.fell_back) if e.note != "it has none"}
@@ -103,7 +119,7 @@ def page(verdicts):
     lines = [
         "# Models\n",
         "These are the [parts](hugging-face.md) that ran, on a CPU, in a tiny model of each architecture in",
-        f"transformers {transformers.__version__}. Each model's loss and gradients equalled the unpatched one's.",
+        f"transformers {transformers.__version__}. Each model's losses and gradients equalled the unpatched one's.",
         "A model's settings can change its parts, so print your own report.",
         "`tools/architectures.py --write` makes this page.\n",
         "An image-text model is marked ▣ if it was given images, and □ if only text.\n",

@@ -7,6 +7,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+import rooftile
+
 IMAGE_TEXT = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 MODEL_TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *IMAGE_TEXT})
 IMAGE_TOKEN = 63
@@ -111,6 +113,25 @@ def text_batches():
         "padded": plain | {"attention_mask": mask, "labels": labels},
         "packed": plain | {"position_ids": positions},
     }
+
+
+def batch_with_one_prompt():
+    tokens = torch.randint(3, 60, (3, 24), generator=torch.Generator().manual_seed(0))
+    tokens[:, :18], positions = tokens[0, :18], torch.arange(24)
+    mask = positions < torch.tensor([[24], [21], [23]])
+    labels = tokens.where(mask & (positions > 15), -100)
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels, "use_cache": False}
+
+
+def sampled_and_scored(model, plain):
+    """Return the log-probabilities of some samples, and the plain model's of the same tokens."""
+    ids = torch.randint(3, 60, (2, 7), generator=torch.Generator().manual_seed(0))
+    mask = torch.tensor([[1] * 7, [0] * 4 + [1] * 3])
+    found, scored = rooftile.sample(model, ids, mask, max_new_tokens=5, eos_token_id=[]), []
+    for prompt, kept, tokens in zip(ids, mask, found.tokens, strict=True):
+        logits = plain(input_ids=torch.cat([prompt[kept > 0], tokens])[None], use_cache=False).logits[0, -6:-1]
+        scored.append(logits.detach().log_softmax(1).gather(1, tokens[:, None])[:, 0])
+    return found.logprobs, torch.stack(scored)
 
 
 def image_batch(model):

@@ -47,7 +47,7 @@ def compare(args: argparse.Namespace, console: Any) -> Outcome:
     console.print(f"Device: {device_name(device)}, on rooftile's {backend} back end")
     job = {"model": name, "text": source, "device": device_name(device), "rooftile": rooftile.__version__}
     job |= {key: vars(args)[key] for key in ("dtype", "weights", "lora", "qlora", "fp8", "learning_rate", "seed")}
-    job |= {"checkpoint": args.checkpoint, "without": args.without}
+    job |= {"checkpoint": args.checkpoint, "memory_limit": args.memory_limit, "without": args.without}
     return Outcome(job, _train_each_way(args, ways, model, steps, console), args.tolerance, on_cpu)
 
 

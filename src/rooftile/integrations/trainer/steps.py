@@ -104,9 +104,10 @@ class Steps:
     def _run(self, model: Any, step: Callable[[], Any], number: int, preparing: Callable[..., Any]) -> Any:
         try:
             with self._step.running(number == 0, number + 1 == len(self._batches)), ExitStack() as micro_batch:
-                if self._window is not None and self._window.has_run_ahead:
-                    # The modes have been set for the whole group, and setting them takes as long as the layers.
-                    micro_batch.enter_context(_compat.replacing(model, train=lambda mode=True: _train(model, mode)))
+                has_run_ahead = self._window is not None and self._window.has_run_ahead
+                micro_batch.enter_context(
+                    _compat.replacing(model, train=partial(_train, model, model.train, has_run_ahead))
+                )
                 self._preparing = partial(preparing, micro_batch)
                 return step()
         finally:
@@ -151,8 +152,13 @@ class Steps:
         self._batches, self._prepared, self._window = [], [], None
 
 
-def _train(model: Any, mode: bool) -> Any:
-    return model if mode and model.training else type(model).train(model, mode)
+def _train(model: Any, train: Callable[[bool], Any], has_run_ahead: bool, mode: bool = True) -> Any:
+    """Setting each module's mode again takes as long as a small model's layers, and the GPU has nothing to do."""
+    if not (mode and model.training):
+        return train(mode)
+    modules = [] if has_run_ahead else _compat.within(model)
+    methods = {train, *(kind.train for kind in set(map(type, modules)))}
+    return model if all(x.training for x in modules) and all(map(_compat.is_library_code, methods)) else train(mode)
 
 
 def _copy(inputs: Any) -> Any:

@@ -43,6 +43,8 @@ class Sampler:
             raise CannotSample("RoPE's frequencies change with the length of a row")
         if getattr(getattr(self._model, "active_peft_config", None), "is_prompt_learning", False):
             raise CannotSample("PEFT adds virtual tokens to the prompts")
+        if not self._layers:
+            raise CannotSample("the decoder has no usual layers")
         if "logits_to_keep" not in parameter_names(type(self.language_model).forward):
             raise CannotSample("the model cannot leave out its prompts' logits")
         modules = _compat.within(self._model)
@@ -77,7 +79,7 @@ class Sampler:
         unwanted = dict.fromkeys((f"output_{x}" for x in readers.recorded_outputs(self.decoder, {})), False)
         with readers.announced(readers.ModelCall(self.language_model, cache=cache)):
             logits: Tensor = self._model(**inputs, **unwanted, logits_to_keep=columns, use_cache=False)[0]
-        if cache.attended < max(1, len(self._layers)):
+        if cache.attended < len(self._layers):
             raise CannotSample(next(iter(self._patch.activity.fallbacks), "a layer does not run our attention"))
         return logits
 
