@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from any_model import MODEL_TYPES, image_batch, results, text_batches, tiny
+from any_model import MODEL_TYPES, image_batch, results, sampled_and_scored, text_batches, tiny
 from harness import DEVICE
 from models import same
 
@@ -75,6 +75,19 @@ def test_a_decoder_that_computes_with_its_mask_keeps_its_attention(model_type):
 def test_what_stubs_do_not_show(model_type):
     """With no mask PaliGemma is not causal, Llama 4's experts flatten their tokens, and Falcon is parallel."""
     assert "norm" in {entry.part for entry in fused_and_equal(model_type, texts).ran}
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_5_vl", "opt"])
+def test_samples_have_the_plain_models_probabilities(model_type):
+    rooftile.patch(model := tiny(model_type))
+    torch.testing.assert_close(*sampled_and_scored(model, tiny(model_type)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("model_type", "reason"), [("paligemma", "not causal"), ("ctrl", "no usual layers")])
+def test_what_cannot_be_sampled(model_type, reason):
+    rooftile.patch(model := tiny(model_type))
+    with pytest.raises(ValueError, match=reason):
+        sampled_and_scored(model, model)
 
 
 def test_a_part_that_liger_runs_is_left_to_it():

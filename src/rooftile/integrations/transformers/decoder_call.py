@@ -79,7 +79,8 @@ class DecoderCall:
         if isinstance(self._given, str):
             return self._declined(own, self._given)
         if (kept := self.model_call.cache) is not None:
-            return Mask(self._given, own, pattern.window, False, self, kept)
+            # `generate` gives a lone prompt no mask, and some attention is then not causal.
+            return Mask(self._given, own, pattern.window, True, self, kept)
         window = pattern.window if (pattern.window or 0) <= shape[1] else None
         skipped = implementation == "sdpa" and bool(sizes.get("allow_is_causal_skip"))
         unmasked = skipped and window is None and pattern.documents is None and not self._has_padding
