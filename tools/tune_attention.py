@@ -29,7 +29,7 @@ KERNELS = {"_attend": (1, 1), "_query_gradient": (1, 2), "_key_gradients": (2, 2
 
 @dataclass(frozen=True, eq=False)
 class OneKernel(Launcher):
-    only: str
+    only: str = ""
 
     def launch(self, kernel, *args, **constants):
         if kernel.fn.__name__ == self.only:
@@ -63,7 +63,7 @@ def problem(case):
 def launch(case, kernel, tile):
     """It returns a function that launches again, or None if the tile does not fit."""
     (saved, sinks, how, gradients), own = problem(case), dispatch.ATTENTION.launcher("triton", default_device())
-    launcher = OneKernel(own.kernels, own.device, own.profile, Tiles(*[{512: tile}] * 3), kernel)
+    launcher = OneKernel(own.kernels, own.device, own.profile, Tiles(*[{512: tile}] * 3), only=kernel)
     run = partial(launches.backward, launcher, gradients, saved.q, saved, *how, [True] * 3 + [sinks is not None])
     if kernel == "_attend":
         run = partial(launches.forward, launcher, saved[3:], *saved[:3], sinks, *how)

@@ -15,7 +15,7 @@ _RESOLVE = devices._resolve.__wrapped__
 SMALL_TILES = {
     "GRPO": Tile(64, 2),
     "parts": Tile(256, 1),
-    **dict.fromkeys(["GLU", "HEAD", "ROPE", "TVD"], Tile(256, 2)),
+    **dict.fromkeys(["GLU", "HEAD", "TVD", "rotate", "normed_backward"], Tile(256, 2)),
     **dict.fromkeys(["scan", "stream", "cast", "finish", "partials", "twice", "strips"], Tile(256, 2)),
     **dict.fromkeys(["softmax", "norm", "columns"], RowTile(256, 2, widest=256)),
     **dict.fromkeys(["norm_backward", "columns_backward", "whole"], RowTile(256, 2, widest=256, per_core=2)),

@@ -236,7 +236,7 @@ def test_a_real_allocator_that_has_less_than_it_said(tmp_path, monkeypatch):
 
     def build():
         data = rows()
-        data["train_dataset"][8:] = [{"input_ids": torch.arange(3000) % 40 + 3}] * 5
+        data["train_dataset"][8:] = [{"input_ids": (torch.arange(3000) + i) % 40 + 3} for i in range(5)]
         model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=8)
         return plain_trainer(tmp_path, model, data=data, train_sampling_strategy="sequential", learning_rate=0.05)
 

@@ -95,7 +95,10 @@ MODELS = {
 @pytest.mark.parametrize("kind", ["right", "packed", "bare"])
 @pytest.mark.parametrize("checkpoint", [None, "mlp", "layers"])
 def test_nested_prefixes(name, kind, checkpoint):
-    assert has_shared(checked(MODELS[name](), batch(kind=kind), checkpoint=checkpoint))
+    model = MODELS[name]()
+    # In transformers 5.17, GPT-OSS takes a packed row for one document.
+    is_one_document = kind == "packed" and "sinks" in name and transformers.__version__.startswith("5.17.")
+    assert has_shared(checked(model, batch(kind=kind), checkpoint=checkpoint)) != is_one_document
 
 
 @pytest.mark.parametrize(("kind", "tokens"), [("right", DISTINCT), ("packed", DISTINCT), ("left", DISTINCT)])
@@ -164,7 +167,7 @@ def _with_hook(module_of, hook):
 
 
 def _by_row(_, args, output):
-    return output * torch.arange(1, len(output) + 1, device=DEVICE)[:, None, None]
+    return output * torch.arange(1, len(output) + 1, device=output.device)[:, None, None]
 
 
 class ScaledByRow(torch.nn.Embedding):

@@ -124,6 +124,9 @@ class LayerPatch(checkpointing.Checkpointing):
                 return self.noted(outcome)
             if outcome is not None:
                 call.patch.features["graphs"].fell_back(outcome, expected=True)
+        if asked == "auto" and not hidden.is_cpu and library.autocast_dtype(hidden).itemsize > 2:
+            # In fp32, PyTorch's attention may hold all its scores, which no plan allows for.
+            context = context._replace(plain=False)
         if runs_closed and call.wanted is not None and layer is call.layers[-1]:
             context = context._replace(wanted=call.wanted)
         if (running := step.current()) is not None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rooftile.ops.rope.plans import Tiles
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 from rooftile.runtime.tiling import Plan, Tile, ceil_div, next_power_of_2
@@ -38,8 +39,8 @@ class Norm(NamedTuple):
     casting: str
 
 
-def rope(launcher: Launcher[Tile], out: Gradients, q: Tensor, k: Tensor, rotation: Rotation) -> None:
-    plan, shared, sizes = _tiled(launcher, launcher.tiles.block, q, k, rotation)
+def rope(launcher: Launcher[Tiles], out: Gradients, q: Tensor, k: Tensor, rotation: Rotation) -> None:
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.rotate, q, k, rotation)
     channels, operands = q.shape[3], (*_operand(q, out[0]), *_operand(k, out[1]))
     sizes |= {"CHANNELS": channels, "REST": next_power_of_2(channels - 2 * sizes["HALF"])}
     sizes |= {
@@ -51,19 +52,18 @@ def rope(launcher: Launcher[Tile], out: Gradients, q: Tensor, k: Tensor, rotatio
 
 
 def normed_forward(
-    launcher: Launcher[Tile], out: Gradients, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+    launcher: Launcher[Tiles], out: Gradients, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
 ) -> None:
-    plan, shared, sizes = _tiled(launcher, launcher.tiles.block, heads.q, heads.k, rotation)
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.rotate, heads.q, heads.k, rotation)
     q = *_operand(heads.q, out[0]), None, 0, 0, 0, heads.q_weight.contiguous(), None
     k = *_operand(heads.k, out[1]), None, 0, 0, 0, heads.k_weight.contiguous(), None
     launcher.launch(launcher.kernels._normed_rope, plan, *q, *k, *shared, norm.eps, norm.offset, **sizes)
 
 
 def normed_backward(
-    launcher: Launcher[Tile], out: Any, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+    launcher: Launcher[Tiles], out: Any, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
 ) -> None:
-    # It holds about twice the tiles that forward does.
-    plan, shared, sizes = _tiled(launcher, launcher.tiles.block // 2, heads.q, heads.k, rotation)
+    plan, shared, sizes = _tiled(launcher, launcher.tiles.normed_backward, heads.q, heads.k, rotation)
     (d_q, d_k, d_weights), partials = out, None
     if d_weights is not None:
         plan = plan._replace(programs=min(plan.programs, _PER_CORE * launcher.profile.cores))
@@ -77,19 +77,19 @@ def normed_backward(
 
 
 def _tiled(
-    launcher: Launcher[Tile], block: int, q: Tensor, k: Tensor, rotation: Rotation
+    launcher: Launcher[Tiles], tile: Tile, q: Tensor, k: Tensor, rotation: Rotation
 ) -> tuple[Plan, tuple[Any, ...], dict[str, Any]]:
     """The plan, and the arguments and constants that both kernels take."""
     (batch, _, length, channels), (cos, sin) = q.shape, rotation[:2]
     if cos.stride(2) != 1 or cos.stride() != sin.stride():
         cos, sin = cos.contiguous(), sin.contiguous()
     tables, pairs = cos.shape[0], cos.shape[2] if rotation.half_tables else cos.shape[2] // 2
-    room = max(1, block // next_power_of_2(channels))
+    room = max(1, tile.block // next_power_of_2(channels))
     q_heads, k_heads = min(room, next_power_of_2(q.shape[1])), min(room, next_power_of_2(k.shape[1]))
     rows = room // max(q_heads, k_heads)
     steps = ceil_div(length, rows)
     programs = min(batch * steps, launcher.profile.max_programs)
-    plan = Plan(programs, next_power_of_2(pairs), launcher.tiles.warps, rows=rows)
+    plan = Plan(programs, next_power_of_2(pairs), tile.warps, rows=rows)
     shared = cos, sin, cos.stride(0) if tables > 1 else 0, cos.stride(1), batch, length, steps
     return plan, shared, {"HALF": pairs, "Q_HEADS": q_heads, "K_HEADS": k_heads}
 

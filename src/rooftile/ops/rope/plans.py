@@ -1,5 +1,20 @@
-"""RoPE's tile of positions, heads and channels, for each profile."""
+"""RoPE's tiles of positions, heads and channels, for each profile."""
+
+from typing import NamedTuple
 
 from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
 
-TUNING = Tuning({"generic": Tile(), "sm80": Tile(4096, 4), "ascend-910b": ascend_tile(12)})
+
+class Tiles(NamedTuple):
+    rotate: Tile
+    #: Backward through the norms holds about twice the tiles that forward does.
+    normed_backward: Tile
+
+
+TUNING = Tuning(
+    {
+        "generic": Tiles(Tile(), Tile(1024)),
+        "sm80": Tiles(Tile(1024, 4), Tile(2048, 4)),
+        "ascend-910b": Tiles(ascend_tile(12), ascend_tile(24)),
+    }
+)
