@@ -157,7 +157,7 @@ def _train(model: Any, train: Callable[[bool], Any], has_run_ahead: bool, mode: 
     if not (mode and model.training):
         return train(mode)
     modules = [] if has_run_ahead else _compat.within(model)
-    methods = {train, *(kind.train for kind in set(map(type, modules)))}
+    methods = {train, *(type(x).train for x in modules)}
     return model if all(x.training for x in modules) and all(map(_compat.is_library_code, methods)) else train(mode)
 
 
