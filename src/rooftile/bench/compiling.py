@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from traceback import walk_stack
 from typing import Any
 from unittest.mock import patch
 
@@ -38,11 +39,12 @@ def watched(device: torch.device, notify: Callable[[], object]) -> Iterator[None
 
 
 def captures_watched(notify: Callable[[], object]) -> AbstractContextManager[Any]:
-    """Call `notify` just before a CUDA graph is captured."""
+    """Call `notify` just before a layer's CUDA graph is captured. Sampling's are part of every step."""
     begin = torch.cuda.CUDAGraph.capture_begin
 
     def notify_and_begin(*args: Any, **kwargs: Any) -> None:
-        notify()
+        if any(frame.f_globals.get("__name__") == "rooftile.layer.captured" for frame, _ in walk_stack(None)):
+            notify()
         begin(*args, **kwargs)
 
     return patch.object(torch.cuda.CUDAGraph, "capture_begin", notify_and_begin)

@@ -15,6 +15,8 @@ from rooftile.runtime.tiling import ceil_div
 
 #: The most elements in one of a chunk's wide tensors. It leaves a large model's matmuls thousands of rows.
 ELEMENTS = 2**27
+# Where memory is shortest, chunks are this many times as many.
+_LEANER = 4
 # Chunks start at multiples of this, which keeps them aligned.
 _ROWS = 16
 
@@ -29,7 +31,7 @@ class Mlp(NamedTuple):
 
 
 def tokens_in_a_chunk(replay: Replay, tokens: int, widest: int) -> int:
-    count = 1 if replay.only_input else max(1, ceil_div(tokens * widest, ELEMENTS))
+    count = 1 if replay.only_input else max(1, ceil_div(tokens * widest * (_LEANER if replay.is_lean else 1), ELEMENTS))
     return _ROWS * max(1, ceil_div(tokens, count * _ROWS))
 
 

@@ -17,7 +17,9 @@ _ALIGNMENT = 128
 class Offloader:
     """One forward pass's. The device holds two layers' tensors at most."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_last_resort: bool = False) -> None:
+        #: Whether a plan has chosen it because nothing else would fit.
+        self.is_last_resort = is_last_resort
         self._last: weakref.ref[Parcel] | None = None
 
     def send(self, tensors: list[Tensor]) -> "Parcel":

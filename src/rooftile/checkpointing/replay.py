@@ -50,6 +50,7 @@ class Replay:
         self._layer, self._offloader, self._hold = layer, offloader, hold
         #: Whether it keeps no result, and runs an MLP whole, as transformers' own checkpointing does.
         self.only_input = only_input
+        self.is_lean = offloader is not None and offloader.is_last_resort
         #: What the layer's parts did to save memory or time, and why any could not.
         self.measures: set[str] = set()
         self.shortfalls: set[str] = set()

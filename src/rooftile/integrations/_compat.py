@@ -79,6 +79,12 @@ def any_has_own_hooks(*modules: Module) -> bool:
     return False
 
 
+def with_own_hooks(modules: list[Module]) -> list[Module]:
+    return [
+        x for x in modules if x._forward_pre_hooks or x._forward_hooks or x._backward_pre_hooks or x._backward_hooks
+    ]
+
+
 def forward_hooks(module: Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
@@ -278,6 +284,7 @@ def trainer_takes_only_the_loss() -> bool:
 
 #: The methods through which a trainer fetches a step's batches, runs one of them, and prepares that one's inputs.
 WRAPPED_METHODS = "get_batch_samples", "training_step", "_prepare_inputs"
+CLIPPING_METHOD = "_clip_grad_norm"
 #: The methods that decide what happens in a step, and those that compute its losses.
 STEP_METHODS = *WRAPPED_METHODS, "_run_epoch", "_inner_training_loop"
 LOSS_METHODS = "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"

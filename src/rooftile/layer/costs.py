@@ -49,7 +49,8 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
     everything = _SLACK * tokens * (cheap + costly) + casts
     kept = _SLACK * tokens * (stream + narrow * (heads + hidden * bool(steps)))
     # Backward also holds a few weights that have been cast or dequantised, and their gradients.
-    working = 1.75 * everything + 12 * max(x.inputs * x.outputs for x in linears)
+    copies = 12 if any(x.weight.requires_grad for x in linears) else 6 * any(x.weight.dtype != dtype for x in linears)
+    working = 1.75 * everything + copies * max(x.inputs * x.outputs for x in linears)
     # Only a trainer's step keeps the casts of frozen weights.
     leased = sum(x.numel() * narrow for x in cast if not x.requires_grad) if step.current() else 0
     return Cost(everything + leased, everything - tokens * cheap, kept, tokens * stream, working)
@@ -68,7 +69,7 @@ def levels_within(costs: Sequence[Cost], room: float, leanest: Level) -> list[Le
     """Choose a level for each layer. The first layers give way first, since they hold their tensors the longest."""
     levels: list[Level] = ["all"] * len(costs)
     excess = kept_bytes(costs, levels) - room
-    ladder: tuple[Level, ...] = "mlp", "layers", leanest
+    ladder: tuple[Level, ...] = "mlp", "layers", "inputs", leanest
     for level in ladder:
         for i, cost in enumerate(costs):
             if excess > 0 and (gain := getattr(cost, levels[i]) - getattr(cost, level)) > 0:

@@ -33,11 +33,13 @@ def size_for(tokens: int) -> int:
     return round_up(tokens, max(128, 2 ** (tokens.bit_length() - 3)))
 
 
-def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor) -> bool:
+def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor, level: str | None) -> bool:
     work = tokens * sum(x.inputs * x.outputs for x in projections(spec))
     # Without the matrix units, fp32 takes about eight times as long.
     work *= 1 if library.autocast_dtype(like).itemsize == 2 else 8
-    return tokens <= MOST_TOKENS and work <= HOST_BOUND_WORK * profile_for(like.device).cores
+    # A layer that runs again in backward takes the host twice as long, and has little to copy out of a graph.
+    bound = HOST_BOUND_WORK * (2 if level in ("inputs", "layers") else 1)
+    return tokens <= MOST_TOKENS and work <= bound * profile_for(like.device).cores
 
 
 class Graphs:

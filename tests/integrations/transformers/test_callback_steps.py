@@ -276,3 +276,21 @@ def on_two_ranks(folder):
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 def test_ranks_may_have_different_plans(ranks, tmp_path):
     ranks.run(on_two_ranks, tmp_path, backend="torch")
+
+
+class Swapping(transformers.TrainerCallback):
+    def on_step_end(self, *args, model, **kwargs):
+        """Clipping and the trainer's own lists must find the new module, and set its mode."""
+        model.model.norm = torch.nn.Sequential(model.model.norm, torch.nn.PReLU(device=DEVICE).eval())
+
+
+def test_a_module_that_is_added_between_steps_is_seen(tmp_path):
+    def norms(with_callback_of_ours):
+        trainer = with_callback(plain_trainer(tmp_path), Swapping())
+        if with_callback_of_ours:
+            RooftileCallback().attach(trainer)
+        trainer.train()
+        assert trainer.model.model.norm[0][1].training
+        return [step["grad_norm"] for step in trainer.state.log_history[:2]]
+
+    assert norms(True) == pytest.approx(norms(False), rel=1e-5)

@@ -72,11 +72,11 @@ def why_gradients_are_watched(parameters: Sequence[Tensor]) -> str | None:
 
 
 def weights_to_lend(trainer: Any) -> list[Tensor]:
-    """List the fp32 weights that autocast will cast, if nothing but the trainer's own code runs within a step."""
+    """List the fp32 weights that autocast will cast, and whose gradients a matmul may add to."""
     args = trainer.args
     if not (args.bf16 or args.fp16) or trainer.is_fsdp_enabled or trainer.accelerator.parallelism_config:
         return []
-    if why_micro_batches_are_watched(trainer) or getattr(trainer.model_wrapped, "static_graph", False):
+    if getattr(trainer.model_wrapped, "static_graph", False):
         return []
     weights = (x.weight for name, x in trainer.model.named_modules() if type(x) is Linear and ".lora_" not in name)
     return [x for x in weights if type(x) is Parameter and x.dtype == torch.float32]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rooftile.integrations import _compat
 from rooftile.integrations.trainer import known
+from rooftile.integrations.trainer.walks import Walks
 from rooftile.integrations.transformers import decoder, readers
 from rooftile.integrations.transformers.merging import Window
 from rooftile.integrations.transformers.planning import Planner
@@ -26,8 +27,9 @@ class Steps:
     def __init__(self, trainer: Any, planner: Planner, merges: bool, not_merged: str, was_asked_for_auto: bool) -> None:
         self._trainer, self._planner = trainer, planner
         self._merges, self._not_merged, self._was_asked_for_auto = merges, not_merged, was_asked_for_auto
+        self._is_watched = known.why_micro_batches_are_watched(trainer) is not None
         self._parameters: list[Tensor] = list(trainer.model.parameters())
-        self._to_lend = known.weights_to_lend(trainer)
+        self._to_lend, self._walks = known.weights_to_lend(trainer), Walks()
         #: The step's batches as they were fetched, and as far as the trainer has come, as it prepared them.
         self._batches: list[Any] = []
         self._prepared: list[Any] = []
@@ -44,6 +46,8 @@ class Steps:
         pairs = list(zip(_compat.WRAPPED_METHODS, wrappers, strict=True))
         if "floating_point_ops" not in vars(trainer) and hasattr(trainer.model, "num_parameters"):
             pairs.append(("floating_point_ops", self._floating_point_ops))
+        if _compat.CLIPPING_METHOD not in vars(trainer) and hasattr(trainer, _compat.CLIPPING_METHOD):
+            pairs.append((_compat.CLIPPING_METHOD, self._clip))
         self._methods: dict[str, Any] = {name: partial(wrapper, getattr(trainer, name)) for name, wrapper in pairs}
         vars(trainer).update(self._methods)
 
@@ -85,8 +89,12 @@ class Steps:
     def _floating_point_ops(self, count: Any, inputs: Any) -> Any:
         model = self._trainer.model
         self._count_parameters = self._count_parameters or cache(model.num_parameters)
-        with _compat.replacing(model, num_parameters=self._count_parameters):
+        with _compat.replacing(model, num_parameters=self._count_parameters), self._walks.remembered():
             return count(inputs)
+
+    def _clip(self, clip: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._walks.remembered():
+            return clip(*args, **kwargs)
 
     def _begin(self) -> None:
         planner, watched = self._planner, known.why_gradients_are_watched(self._parameters)
@@ -97,9 +105,11 @@ class Steps:
         obstacle = (self._not_merged or watched or "") if self._merges else ""
         self._window = Window(planner) if self._merges and not obstacle else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
-        # A hook may change a weight through `.data`, which leaves no trace.
-        lends = self._to_lend and not watched and not readers.any_is_hooked(_compat.within(self._trainer.model))
-        self._step = Step(self._to_lend if lends else (), planner.head_bytes(self._trainer.args.device))
+        # The program's own code may change the modules, or a weight through `.data`, which leaves no trace.
+        modules = _compat.within(self._trainer.model)
+        is_left_alone = not (self._is_watched or watched or readers.any_is_hooked(modules))
+        self._walks.begin_step(modules if is_left_alone else [])
+        self._step = Step(self._to_lend if is_left_alone else (), planner.head_bytes(self._trainer.args.device))
 
     def _run(self, model: Any, step: Callable[[], Any], number: int, preparing: Callable[..., Any]) -> Any:
         try:
@@ -118,6 +128,7 @@ class Steps:
         prepared = prepare()
         following = self._batches[len(self._prepared) + 1 :]
         self._prepared.append(_copy(prepared))
+        micro_batch.enter_context(self._walks.remembered())
         self._counters = _compat.counters(self._trainer)
         if self._window is not None:
             foresee = partial(known.upcoming, self._trainer, [prepared, *following])

@@ -31,8 +31,8 @@ Asked = Level | Literal["auto"]
 class _StackCall:
     """What the layers share in one forward pass."""
 
-    def __init__(self, layers: list[Module], planner: Planner | None) -> None:
-        self.layers, self.planner, self.offloader = layers, planner, Offloader()
+    def __init__(self, layers: list[Module], planner: Planner | None, level: str | None) -> None:
+        self.layers, self.planner, self.offloader = layers, planner, Offloader(is_last_resort=level == "auto")
         #: The call's load, each layer's level under "auto", and the layers to be measured. The first layer fills them.
         self.load: Load | None = None
         self.levels: dict[Module, Level] = {}
@@ -74,7 +74,7 @@ class StackPatch(forwards.Patch):
             take_over(layer)
         if self.level and self.cache_position is not None and len(args) <= self.cache_position:
             kwargs["use_cache"] = kwargs.get("use_cache") or False
-        token = _STACK_CALL.set(_StackCall(layers, self.planner))
+        token = _STACK_CALL.set(_StackCall(layers, self.planner, self.level))
         try:
             return self.original(stack)(*args, **kwargs)
         finally:

@@ -260,7 +260,7 @@ class DecoderCall:
             activity.fell_back("a layer calls modules of its own, such as experts or hooked ones", expected=True)
         elif not layers.runs_our_attention(first := self.layers[0], self.closed[first], like):
             activity.fell_back("the layers run their own attention", expected=True)
-        elif all(graphs.is_host_bound(spec, tokens, like) for spec in self.closed.values()):
+        elif layers.are_host_bound(self.closed, tokens, like):
             if obstacle := self._why_layers_need_the_batch():
                 activity.fell_back(obstacle, expected=True)
             else:

@@ -61,7 +61,7 @@ class Grouping:
             tokens, length, padded = self._tokens(together), together.present.shape[1], together.present.size
             # Prompts that recur in several micro-batches are worth a large pass, and even recomputation.
             gains = (1 + _FORWARD) * tokens < apart
-            small = len(specs) == len(all_layers) and all(graphs.is_host_bound(x, tokens, like) for x in specs.values())
+            small = len(specs) == len(all_layers) and layers.are_host_bound(specs, tokens, like)
             if (tokens > MOST_TOKENS and not gains) or (tokens > (1 + _MOST_WASTE) * apart and not small):
                 why = "each is large, or would be padded to the longest"
                 continue

@@ -33,7 +33,7 @@ from rooftile.integrations.transformers.planning import Load
 from rooftile.integrations.transformers.report import Work
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.integrations.transformers.wiring import INPUT, BranchWiring, Wiring
-from rooftile.layer import step
+from rooftile.layer import graphs, step
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Outcome
 from rooftile.layer.spec import Attention, Branch, Dropout, LayerSpec, Norm, is_closed
@@ -181,8 +181,8 @@ def _load(hidden: Tensor, call: Any, runs_closed: bool, layers: list[Module]) ->
     layout = call and call.packed
     padded, length = (tokens, hidden.shape[-2]) if layout is None else (math.prod(layout.shape), layout.shape[1])
     head = call.model_call if call else readers.current_call()
-    specs, graphs = call.closed if runs_closed else {}, bool(call and call.graphs)
-    return Load(layers, specs, like, width, tokens, length, padded, head.head_tokens or padded, head.is_fused, graphs)
+    specs, replayed = call.closed if runs_closed else {}, bool(call and call.graphs)
+    return Load(layers, specs, like, width, tokens, length, padded, head.head_tokens or padded, head.is_fused, replayed)
 
 
 def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor) -> Branch:
@@ -250,6 +250,11 @@ def asked_level(layer: Module) -> checkpointing.Asked | None:
     """The level that `patch` or transformers was given for the layer."""
     patch = forwards.find(_compat.unwrapped(layer), LayerPatch)
     return (patch and patch.level) or ("inputs" if getattr(layer, "gradient_checkpointing", False) else None)
+
+
+def are_host_bound(closed: dict[Module, LayerSpec], tokens: int, like: Tensor) -> bool:
+    level = asked_level(next(iter(closed))) if closed and torch.is_grad_enabled() else None
+    return all(graphs.is_host_bound(spec, tokens, like, level) for spec in closed.values())
 
 
 def closed_specs(layers: list[Module], like: Tensor) -> dict[Module, LayerSpec]:

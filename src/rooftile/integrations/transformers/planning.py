@@ -28,7 +28,7 @@ _GUESS = 64
 # For each logit, transformers' loss holds the logit, an fp32 copy, its log-softmax, and their gradients.
 _LOGIT_BYTES = 16
 # The embeddings, the last norm's input and result, and their gradients have the padded batch's size.
-_PADDED_COPIES = 8
+_PADDED_COPIES = 6
 # With less, reading the head's weight for each chunk would outlast the matmuls.
 _LEAST_HEAD_BYTES = 2**27
 
@@ -78,22 +78,23 @@ class Planner:
     def levels(self, load: Load) -> tuple[list[Level], set[Module]]:
         """Return each layer's level, and the layers whose saved tensors should be counted in this call."""
         found, (room, taken, total) = self._costs(load), self._room(load.like.device, load.layers)
-        reserve = self._reserve(load, found)
-        chosen = costs.levels_within(found, room - reserve, leanest := self._leanest(load))
+        beside, at_the_end = self._reserve(load, found)
+        chosen = costs.levels_within(found, room - beside, leanest := self._leanest(load))
         to_measure = set[Module]()
         if self.forced is not None:
             chosen = [leanest if self.forced == "leanest" else self.forced] * len(found)
         else:
-            to_measure = self._keep_for_measuring(load, found, chosen, room - self._reserve(load, []))
+            to_measure = self._keep_for_measuring(load, found, chosen, room - self._reserve(load, [])[0])
         self.plan.levels, self.plan.total_bytes = Counter(chosen), total
-        self.plan.peak_bytes = int(taken + reserve + costs.kept_bytes(found, chosen))
+        self.plan.peak_bytes = int(taken + max(beside + costs.kept_bytes(found, chosen), at_the_end))
         return chosen, to_measure
 
     def fits(self, load: Load, level: Level) -> bool:
         """Whether a call fits with all its layers at this level."""
         found = self._costs(load)
         known = all(x in load.specs or _kind(x, load) in self._measured for x in load.layers)
-        need = costs.kept_bytes(found, [level] * len(found)) + self._reserve(load, found)
+        beside, at_the_end = self._reserve(load, found)
+        need = max(beside + costs.kept_bytes(found, [level] * len(found)), at_the_end)
         return known and self.forced is None and need <= self._room(load.like.device, load.layers)[0]
 
     def room(self, device: torch.device) -> float:
@@ -130,9 +131,12 @@ class Planner:
 
     def _costs(self, load: Load) -> list[Cost]:
         specs = load.specs
-        return [
+        found = [
             costs.counted(specs[x], load.tokens, load.like) if x in specs else self._bound(x, load) for x in load.layers
         ]
+        # A capture holds one layer's saved tensors in its pool, and again in a buffer that grows by doubling.
+        factor = 1 + 3 * load.graphs / max(1, len(found))
+        return [Cost._make(factor * x for x in cost)._replace(working=cost.working) for cost in found]
 
     def _bound(self, layer: Module, load: Load) -> Cost:
         """What a layer saves may grow with its tokens, and with its own attention also with their rows' length."""
@@ -151,20 +155,22 @@ class Planner:
                 levels[i] = "all"
         return {load.layers[i] for i in last.values() if levels[i] == "all"}
 
-    def _reserve(self, load: Load, found: list[Cost]) -> float:
-        """Return the bytes that the step will need beside what the layers keep."""
+    def _reserve(self, load: Load, found: list[Cost]) -> tuple[float, float]:
+        """Return the bytes that the step needs beside all that the layers keep, and those that it needs at its end."""
         parameters, running = self._live_parameters(load.layers), step.current()
         gradients = sum(x.numel() * x.itemsize for x in parameters if x.requires_grad and x.grad is None)
         narrow, weights = library.autocast_dtype(load.like).itemsize, self._classes * load.width
         logits = load.head_tokens * self._classes
         largest = (running and running.head_bytes) or chunks.PER_TOKEN_BYTES
-        head = min(largest, 2 * narrow * logits) if load.fused_head else _LOGIT_BYTES * logits
-        # The head's weight may be cast, and its gradient is summed apart.
-        head += weights * (narrow * (narrow != load.like.itemsize) + (narrow + 4) * self._head_trains)
-        # A capture holds one layer's saved tensors in its pool, and again in a buffer that grows by doubling.
-        working = max((cost.working + 3 * cost.all * load.graphs for cost in found), default=0)
-        padded = _PADDED_COPIES * load.padded * load.width * load.like.itemsize
-        return gradients + self.awaited + padded + max(head, working)
+        workspace = min(largest, 2 * narrow * logits) if load.fused_head else _LOGIT_BYTES * logits
+        # The head's weight may be cast. Its gradient is summed in fp32, and rounded once the workspace is freed.
+        cast, summed = weights * narrow * (narrow != load.like.itemsize), 4 * weights * self._head_trains
+        head = cast + summed + max(workspace, narrow * weights * self._head_trains)
+        working = max((cost.working for cost in found), default=0) + weights * load.like.itemsize * self._head_trains
+        always = self.awaited + _PADDED_COPIES * load.padded * load.width * load.like.itemsize
+        # Gradients appear as the kept tensors go. A layer's may outweigh what it kept, so one layer's come early.
+        early = gradients / max(1, len(found))
+        return always + max(head, working + early), always + gradients + working
 
     def _room(self, device: torch.device, layers: Sequence[Module] = ()) -> tuple[float, int, int]:
         """Return the bytes that a plan may count on, those that are taken, and all there are, on the fullest device."""

@@ -142,7 +142,7 @@ def has_own_hooks(embeddings: Any) -> bool:
 
 
 def any_is_hooked(modules: list[Module]) -> bool:
-    hooked = [x for x in modules if _compat.has_foreign_hooks(x)]
+    hooked = [x for x in _compat.with_own_hooks(modules) if _compat.has_foreign_hooks(x)]
     return _compat.has_global_hooks() or any(map(has_own_hooks, hooked))
 
 

@@ -98,7 +98,8 @@ class Sampler:
         planner, lengths = checkpointing.planner_of(self.decoder), [len(x) for x in set(prompts)]
         tokens = max(*lengths, min(PREFILL_TOKENS, sum(lengths)))
         working = tokens * _WORKING_VALUES * self._embeddings[0].nbytes
-        room = torch.inf if planner is None else planner.room(self.device) - working
+        # Under a limit that nothing meets, waves of one row would save little beside that, and take very long.
+        room = torch.inf if planner is None else max(planner.room(self.device) - working, working / 2)
         return Budget(room, self._patch.slot_bytes, self.classes * settings.filters.bytes_per_logit())
 
     def _report(self, tally: Tally, tokens_given: int) -> None:

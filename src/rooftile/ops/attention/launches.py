@@ -21,7 +21,6 @@ from rooftile.runtime.tiling import MIN_ROW, next_power_of_2
 LOG2E = math.log2(math.e)
 # Up to this many heads run side by side. More would push each other's keys out of L2.
 _TOGETHER = 16
-MODE = 1
 _Launcher = Launcher[plans.Tiles]
 
 
@@ -57,7 +56,7 @@ def backward(
     launch(kernels._query_gradient, tiles.query_gradient, q, [q, k, v, output, grad, d_q], vectors, EXACT=needs[3])
     for key, value in [(d_k, None), (None, d_v)] if q.shape[3] > plans.BOTH_GRADIENTS else [(d_k, d_v)]:
         if key is not None or value is not None:
-            launch(kernels._key_gradients, tiles.key_gradients, k, [q, k, v, grad, key, value], [sums], MODE=MODE)
+            launch(kernels._key_gradients, tiles.key_gradients, k, [q, k, v, grad, key, value], [sums])
 
 
 def _launch(

@@ -255,7 +255,7 @@ def _key_gradients(
     planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
     before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
-    MODE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """A program sums over all the heads of q that share its keys, and over all the documents that see them."""
     slots = _slots(documents, length, ROWS)
@@ -273,36 +273,27 @@ def _key_gradients(
             for descendant in range(_relatives(forest, document, True)):
                 start, seen, at = _relative(forest, bounds, document, descendant, begin, visible, first, True)
                 low, stop = tl.maximum(at - after, 0), tl.minimum(at + ROWS + before, seen)
-                blocks = tl.cdiv(tl.maximum(stop - low, 0), BLOCK)
-                for outer in range(1 if MODE % 2 == 1 else group):
-                  member, number = tl.zeros_like(low) + outer, low
-                  for _ in range(blocks * group if MODE % 2 == 1 else blocks):
-                    sharer = head * group + member
+                # One loop goes through all the heads, so that its pipeline fills only once.
+                member, number = tl.zeros_like(low), low
+                for _ in range(tl.cdiv(tl.maximum(stop - low, 0), BLOCK) * group):
+                    sharer, numbers = head * group + member, number + tl.arange(0, BLOCK)
                     q_origin = _origin(q, q_batch, q_head, q_step, batch, sharer, start, VEC)
                     grad_origin = _origin(grad, grad_batch, grad_head, grad_step, batch, sharer, start, VEC)
                     line = (batch * heads + sharer) * length + start
-                    numbers = number + tl.arange(0, BLOCK)
                     queries = _load(q_origin, q_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
                     g = _load(grad_origin, grad_step, number, stop, BLOCK, V_CHANNELS, V_PADDED, VEC)
-                    if MODE // 2 % 2 == 1:
-                        log_total = tl.load(sums + 2 * line + 2 * numbers, mask=numbers < stop, other=0)
-                        mean = tl.load(sums + 2 * line + 2 * numbers + 1, mask=numbers < stop, other=0)
-                    else:
-                        pairs = sums + 2 * line + (2 * numbers[:, None] + tl.arange(0, 2)[None, :])
-                        log_total, mean = tl.split(tl.load(pairs, mask=numbers[:, None] < stop, other=0))
+                    pairs = sums + 2 * line + (2 * numbers[:, None] + tl.arange(0, 2)[None, :])
+                    log_total, mean = tl.split(tl.load(pairs, mask=numbers[:, None] < stop, other=0))
                     raw, slope = _raw_scores(keys, queries, squash)
-                    if MODE // 4 == 1:
+                    if d_k is not None:
                         d_p = dot(values, tl.trans(g))
                     p = tl.exp2(_masked(raw, at, number, stop, after, before, None) * unit - log_total[None, :])
                     if d_v is not None:
                         value_sum = dot(p, g, value_sum)
                     if d_k is not None:
-                        if MODE // 4 == 0:
-                            d_p = dot(values, tl.trans(g))
                         key_sum = dot(p * (d_p - mean[None, :]) * slope, queries, key_sum)
                     number += BLOCK
-                    if MODE % 2 == 1:
-                        member, number = member + (number >= stop).to(tl.int32), tl.where(number >= stop, low, number)
+                    member, number = member + (number >= stop).to(tl.int32), tl.where(number >= stop, low, number)
             if present is not None:
                 # Each key has a row of its own, so one that is absent can be dropped at the end.
                 kept = tl.load(present + batch * length + begin + own, mask=own < size, other=0)[:, None] != 0

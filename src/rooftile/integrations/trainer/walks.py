@@ -1,0 +1,44 @@
+"""Listing a model's modules without walking its tree anew each time.
+
+A step of DPO with adapters lists them some twenty times, in TRL, PEFT and accelerate, while the GPU has nothing to do.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.nn import Module
+
+from rooftile.integrations import _compat
+
+
+class Walks:
+    def __init__(self) -> None:
+        #: The modules as they were last found, the wrappers among them that hold most of the others, and their lists.
+        self._modules: list[Module] = []
+        self._roots: list[Module] = []
+        self._listed: dict[tuple[Module, bool], list[tuple[str, Module]]] = {}
+
+    def begin_step(self, modules: list[Module]) -> None:
+        """Take all the model's modules, or none if they may change within the step."""
+        if modules != self._modules:
+            large = [x for x in modules if 2 * len(_compat.within(x)) > len(modules)]
+            usual = [x for x in large if type(x).named_modules is Module.named_modules]
+            self._modules, self._roots, self._listed = modules, [x for x in usual if "named_modules" not in vars(x)], {}
+
+    @contextmanager
+    def remembered(self) -> Iterator[None]:
+        """Around library code, which leaves the tree as it is."""
+        with ExitStack() as replaced:
+            for root in self._roots:
+                replaced.enter_context(_compat.replacing(root, named_modules=partial(self._list, root)))
+            yield
+
+    def _list(self, root: Module, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        walk: Iterator[Any] = Module.named_modules(root, memo, prefix, remove_duplicate)
+        if memo is not None or prefix:
+            return walk
+        if (root, remove_duplicate) not in self._listed:
+            self._listed[root, remove_duplicate] = list(walk)
+        return iter(self._listed[root, remove_duplicate])
