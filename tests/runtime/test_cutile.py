@@ -29,6 +29,7 @@ WITHOUT = {
     "linear_divergence",
     "rope",
     "attention",
+    "decode",
     "neighborhood_attention",
     "lora_linear",
     "moe",

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import emulated_graphs
 import peft
@@ -200,6 +201,17 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(graphs):
     found = rooftile.sample(model, *prompts(), max_new_tokens=12, top_k=1, eos_token_id=[])
     equal(found.tokens, greedy(tiny(rope_parameters=rope)))
     assert "sampling runs eagerly" in str(report) and torch.rand(1, device=DEVICE).isfinite()
+
+
+def test_two_threads_on_one_model():
+    rooftile.patch(model := tiny())
+
+    def sampled(seed):
+        return rooftile.sample(model, *prompts(), max_new_tokens=10, generator=seeded(seed)).tokens.tolist()
+
+    expected = [sampled(seed) for seed in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(sampled, range(6))) == expected
 
 
 def test_the_cache_is_freed_at_once(graphs, monkeypatch):

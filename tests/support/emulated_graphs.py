@@ -49,7 +49,7 @@ class _Noting(TorchDispatchMode):
 
 
 class Recorder:
-    total_bytes, reserved_bytes, session, refusing_to_wait = 2**40, 0, nullcontext, nullcontext
+    total_bytes, reserved_bytes, session = 2**40, 0, nullcontext
 
     def __init__(self, device):
         pass
@@ -58,6 +58,10 @@ class Recorder:
         with torch.random.fork_rng([]), _Noting() as noting:
             function()
         return noting.replay
+
+    def waits_in(self, function):
+        """Here a wait shows only in the capture, which then fails."""
+        return bool(function())
 
     def take_turn(self):
         pass

@@ -3,9 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from rooftile.layer.arrays import Integers, np
 from rooftile.layer.survey import Span
 
 #: A shorter run of common tokens is not worth a document of its own.
@@ -31,7 +29,7 @@ def apart(spans: Sequence[Span]) -> list[Document]:
     return [Document([start], stop - start) for start, stop in spans]
 
 
-def shared(spans: Sequence[Span], identities: NDArray[np.int64], multiple: int = 1) -> list[Document]:
+def shared(spans: Sequence[Span], identities: Integers, multiple: int = 1) -> list[Document]:
     """Give each common prefix one document, which those that follow it have as their parent."""
     tokens, documents, pending = identities.ravel(), list[Document](), [(spans, -1, 0)]
     for branches, parent, offset in pending:
@@ -43,7 +41,7 @@ def shared(spans: Sequence[Span], identities: NDArray[np.int64], multiple: int =
     return documents
 
 
-def _beginning_alike(spans: Sequence[Span], tokens: NDArray[np.int64], size: int) -> list[list[Span]]:
+def _beginning_alike(spans: Sequence[Span], tokens: Integers, size: int) -> list[list[Span]]:
     groups: dict[Hashable, list[Span]] = {}
     for start, stop in spans:
         beginning = tokens[start : start + size].tobytes() if stop - start >= size else start
@@ -51,7 +49,7 @@ def _beginning_alike(spans: Sequence[Span], tokens: NDArray[np.int64], size: int
     return list(groups.values())
 
 
-def _common(spans: list[Span], tokens: NDArray[np.int64]) -> int:
+def _common(spans: list[Span], tokens: Integers) -> int:
     first, size = spans[0][0], min(stop - start for start, stop in spans)
     for start, _ in spans[1:]:
         if (differs := tokens[start : start + size] != tokens[first : first + size]).any():
@@ -76,12 +74,12 @@ def sharing_pays(documents: Sequence[Document], width: int, instead_of_vendor: b
     return once < (1 - _LEAST_GAIN) * each_time
 
 
-def places(documents: Sequence[Document]) -> NDArray[np.int64]:
+def places(documents: Sequence[Document]) -> Integers:
     """Return a place in the flattened batch for each of the documents' tokens, end to end."""
     return np.concatenate([np.arange(x.starts[0], x.starts[0] + x.size) for x in documents])
 
 
-def sources(documents: Sequence[Document], positions: int) -> NDArray[np.int64]:
+def sources(documents: Sequence[Document], positions: int) -> Integers:
     """Return the number of the token that stands for each of the batch's positions, or for none their count."""
     found, first = np.full(positions, count(documents)), 0
     for starts, size, *_ in documents:

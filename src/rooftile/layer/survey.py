@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from rooftile.layer.arrays import Flags, Integers, np
 
 #: The start and the end of some adjacent tokens, in the flattened batch.
 Span = tuple[int, int]
@@ -16,15 +16,15 @@ Span = tuple[int, int]
 class Survey(NamedTuple):
     """Each array is (rows, length)."""
 
-    present: NDArray[np.bool_]
+    present: Flags
     #: The positions that have a label or come just before one, if there are labels.
-    labelled: NDArray[np.bool_] | None = None
+    labelled: Flags | None = None
     #: A number that is equal for tokens of equal id, position and presence, if the ids are known.
-    identities: NDArray[np.int64] | None = None
+    identities: Integers | None = None
     #: A number that changes where a row's next document begins, if the rows are packed.
-    documents: NDArray[np.int64] | None = None
+    documents: Integers | None = None
 
-    def part(self, rows: slice | NDArray[np.bool_], length: int) -> "Survey":
+    def part(self, rows: slice | Flags, length: int) -> "Survey":
         return Survey._make(None if x is None else x[rows, :length] for x in self)
 
     def all_spans(self) -> list[Span]:
@@ -53,7 +53,7 @@ class Survey(NamedTuple):
         return int(gaps.max()), 0 if self.labelled is None else int((gaps * self.labelled).max())
 
 
-def _and_previous(marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _and_previous(marked: Flags) -> Flags:
     widened = marked.copy()
     widened[:, :-1] |= marked[:, 1:]
     return widened

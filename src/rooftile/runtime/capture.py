@@ -1,6 +1,7 @@
 """Capturing CUDA graphs. All those of one `Recorder` share their working memory, so they must run one at a time."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,9 @@ from typing import Any
 import torch
 
 from rooftile.runtime.devices import profile_for
+
+# All recorders of a device capture on one stream, and the cache cannot be emptied during a capture.
+_CAPTURING = threading.RLock()
 
 
 def is_available(device: torch.device) -> bool:
@@ -28,12 +32,13 @@ class Recorder:
     def session(self) -> Iterator[None]:
         """Run the block on the stream that captures, after all earlier work and before all later work."""
         ambient, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
-        side.wait_stream(ambient)
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(side):
-                yield
-        finally:
-            ambient.wait_stream(side)
+        with _CAPTURING:
+            side.wait_stream(ambient)
+            try:
+                with torch.cuda.device(self.device), torch.cuda.stream(side):
+                    yield
+            finally:
+                ambient.wait_stream(side)
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
         """Within a session, record what the function launches without running it. Return what replays that."""
@@ -56,16 +61,19 @@ class Recorder:
             self.reserved_bytes += max(0, torch.cuda.memory_reserved(self.device) - before)
         return graph.replay
 
-    @contextmanager
-    def refusing_to_wait(self) -> Iterator[None]:
-        """Make a wait for the GPU raise before CUDA sees it. PyTorch cannot recover from a capture that CUDA ends."""
+    def waits_in(self, function: Callable[[], None]) -> bool:
+        """Run the function, and say whether it waited for the GPU. PyTorch cannot recover from a capture that does."""
         before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            # The mode holds for all threads, so it must not be the one that raises.
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                function()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        for other in [x for x in seen if "synchroniz" not in str(x.message).lower()]:
+            warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+        return any("called a synchronizing" in str(x.message) for x in seen)
 
     def take_turn(self) -> None:
         """Make the current stream wait, if the last replay ran on another."""
@@ -102,10 +110,11 @@ class Repeated:
         self._is_first = False
         with self._recorder.session():
             # Kernels are compiled and loaded, and cuBLAS takes its workspace, at their first use.
-            self._run()
+            if self._recorder.waits_in(self._run):
+                self.failure = "a step waits for the GPU, as dynamic RoPE does"
+                return None
             try:
-                with self._recorder.refusing_to_wait():
-                    self._run, self.is_replayed = self._recorder.capture(self._run), True
+                self._run, self.is_replayed = self._recorder.capture(self._run), True
             except RuntimeError as error:
                 self.failure = f"a capture failed: {str(error).strip().splitlines()[0]}"
         return None
@@ -119,7 +128,8 @@ class Repeated:
             Repeated._abandoned_bytes += self._recorder.reserved_bytes
             if Repeated._abandoned_bytes > self._MOST_ABANDONED * self._recorder.total_bytes:
                 Repeated._abandoned_bytes = 0
-                torch.cuda.empty_cache()
+                with _CAPTURING:
+                    torch.cuda.empty_cache()
 
 
 @cache

@@ -1,6 +1,8 @@
 """Steps that the callback has planned, against those of the plain trainer."""
 
 import os
+import subprocess
+import sys
 from collections import Counter
 
 import emulated_graphs
@@ -230,15 +232,16 @@ def test_memory_that_another_process_takes_midway(tmp_path, monkeypatch):
     assert "run as 1; nothing" in first and "run as 3, because two might not fit in memory; of 2 layers" in second
 
 
+def _with_long_last_rows(folder):
+    data = rows()
+    data["train_dataset"][8:] = [{"input_ids": (torch.arange(3000) + i) % 40 + 3} for i in range(5)]
+    model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=8)
+    return plain_trainer(folder, model, data=data, train_sampling_strategy="sequential", learning_rate=0.05)
+
+
 @pytest.mark.gpu
 def test_a_real_allocator_that_has_less_than_it_said(tmp_path, monkeypatch):
     """The last window's rows are very long, and the plan takes the whole card to be free."""
-
-    def build():
-        data = rows()
-        data["train_dataset"][8:] = [{"input_ids": (torch.arange(3000) + i) % 40 + 3} for i in range(5)]
-        model = tiny(hidden_size=512, intermediate_size=2048, num_hidden_layers=12, num_attention_heads=8)
-        return plain_trainer(tmp_path, model, data=data, train_sampling_strategy="sequential", learning_rate=0.05)
 
     def shrink(trainer):
         seen = memory.of(DEVICE)
@@ -247,9 +250,44 @@ def test_a_real_allocator_that_has_less_than_it_said(tmp_path, monkeypatch):
         torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**31) / seen.total)
 
     try:
-        assert "because memory ran out" in plans_of(build, shrink)[1]
+        assert "because memory ran out" in plans_of(lambda: _with_long_last_rows(tmp_path), shrink)[1]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+HOG = """if True:
+    import torch
+    print(torch.cuda.mem_get_info(), flush=True)
+    input()
+    held = torch.empty(torch.cuda.mem_get_info()[0] - 2**31, dtype=torch.uint8, device="cuda")
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="it fills the card")
+def test_another_process_that_fills_the_card_after_the_plan_is_made(tmp_path):
+    class Filling(transformers.TrainerCallback):
+        def on_step_end(self, args, state, *_, **kwargs):
+            if state.global_step == 1:
+                torch.cuda.empty_cache()
+                patch.setattr(engine, "_enter", self.entering)
+
+        def entering(self, *args, enter=engine._enter):
+            patch.undo()
+            hog.stdin.write("\n"), hog.stdin.flush(), hog.stdout.readline()
+            return enter(*args)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOG], **pipes) as hog, pytest.MonkeyPatch.context() as patch:
+        try:
+            hog.stdout.readline()
+            plans = plans_of(lambda: _with_long_last_rows(tmp_path), lambda trainer: trainer.add_callback(Filling()))
+        finally:
+            hog.kill()
+    assert "because memory ran out" in plans[1]
 
 
 def on_two_ranks(folder):

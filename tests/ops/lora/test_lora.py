@@ -71,6 +71,20 @@ def test_layers_on_one_input(dtype, bare, frozen, backend):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 37])
+@pytest.mark.thin
+def test_one_token_in_each_row_shares_out_the_columns(dtype, rows, kernels, profile, launches):
+    profile("sm90")
+    inputs = layers(dtype, [(300, 200, 16), (300, 16, 3)]) | {"input": randn(rows, 1, 300, dtype=dtype)}
+    check(
+        lambda input, **tensors: project(input, [projection(tensors, name) for name in ("first", "second")]),
+        lambda input, **tensors: [plainly(input, projection(tensors, name)) for name in ("first", "second")],
+        inputs,
+    )
+    assert [name for name, *_ in launches].count("_lora_update") == 4
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", ["swiglu", "geglu"])
 @pytest.mark.parametrize("form", ["apart", "packed", "bare down"])
 def test_a_gated_mlp(dtype, op, form, backend):

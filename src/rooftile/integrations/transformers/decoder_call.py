@@ -6,7 +6,6 @@ All the state of a call lives here. It reaches the layers inside their masks, so
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -15,6 +14,7 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import layers, masks, mixing, readers, sharing
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.layer import graphs, packing
+from rooftile.layer.arrays import np
 from rooftile.layer.layout import Layout, sent_to
 from rooftile.layer.packing import Document
 from rooftile.layer.spec import LayerSpec, projections

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch import Tensor
 from torch.nn import Module
 
@@ -13,6 +12,7 @@ from rooftile.integrations.transformers import layers, mergeable, micro_batches,
 from rooftile.integrations.transformers.micro_batches import MicroBatch
 from rooftile.integrations.transformers.planning import Load, Planner
 from rooftile.layer import graphs, packing
+from rooftile.layer.arrays import np
 from rooftile.layer.keeping import Level
 from rooftile.layer.spec import LayerSpec
 from rooftile.layer.survey import Fetch, Survey

@@ -161,7 +161,9 @@ class Planner:
         gradients = sum(x.numel() * x.itemsize for x in parameters if x.requires_grad and x.grad is None)
         narrow, weights = library.autocast_dtype(load.like).itemsize, self._classes * load.width
         logits = load.head_tokens * self._classes
-        largest = (running and running.head_bytes) or chunks.PER_TOKEN_BYTES
+        # TRL's head takes the larger workspace even if it is frozen.
+        largest = chunks.PER_TOKEN_BYTES if self._head_trains or running else chunks.FROZEN_BYTES
+        largest = (running and running.head_bytes) or largest
         workspace = min(largest, 2 * narrow * logits) if load.fused_head else _LOGIT_BYTES * logits
         # The head's weight may be cast. Its gradient is summed in fp32, and rounded once the workspace is freed.
         cast, summed = weights * narrow * (narrow != load.like.itemsize), 4 * weights * self._head_trains
