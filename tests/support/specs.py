@@ -173,7 +173,7 @@ def documents(rows, width, dtype):
 
 def continued(rows, width, dtype):
     """Two documents continue a first. The rows are four times as long, so that each document has a few tokens."""
-    inputs = documents((*rows[:-1], 4 * rows[-1]) if rows else rows, width, dtype)
+    inputs = documents((*rows[:-1], 4 * rows[-1]) if rows else (4,), width, dtype)
     tokens, like = inputs["q"].shape[0] * inputs["q"].shape[2], inputs["cu_seqlens"]
     cuts = like.new_tensor([0, tokens // 3, 2 * tokens // 3, tokens])
     return inputs | {"cu_seqlens": cuts, "parents": like.new_tensor([-1, 0, 0])}
