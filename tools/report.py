@@ -173,9 +173,9 @@ Where rooftile's GPU time goes, in milliseconds, with the count of launches in b
 """
 
 
-def trainer_table(run, figure):
-    """A line for each job, and a column for each provider, with `figure(row)` wherever a row was timed."""
-    providers = list(dict.fromkeys(row.provider for row in run.rows))
+def trainer_table(run, figure, labelled=False):
+    """A line for each job, and a column for each provider or each of our labelled settings, with `figure(row)`."""
+    providers = list(dict.fromkeys(row.provider for row in run.rows if ("@" in row.provider) == labelled))
     lines = []
     for job, rows in run.by_job().items():
         figures = {row.provider: figure(row) for row in rows if not run.problem(row)}
@@ -183,11 +183,12 @@ def trainer_table(run, figure):
     return ["Job", *providers], lines
 
 
-def trainer_times(run):
-    def figure(row):
-        return f"{row.ms:.0f}" + ("" if row.peak_mib is None else f" ({row.peak_mib / 1024:.1f})")
+def time_and_peak(row):
+    return f"{row.ms:.0f}" + ("" if row.peak_mib is None else f" ({row.peak_mib / 1024:.1f})")
 
-    header, lines = trainer_table(run, figure)
+
+def trainer_times(run):
+    header, lines = trainer_table(run, time_and_peak)
     for line, rows in zip(lines, run.by_job().values(), strict=True):
         timed = {row.provider: row for row in rows if not run.problem(row)}
         ours = timed.get(trainer_jobs.OURS)
@@ -235,6 +236,11 @@ A peer with no figure was not timed.
 {trainer_times(run)}
 
 {table(["Job", "What rooftile chose"], plans)}
+
+The same figures with a `memory_limit`, and for the last release. At `peak` the limit is the plain trainer's own peak, or for `grpo`
+Unsloth's. At `lean` it is so low that the leanest plan runs.
+
+{table(*trainer_table(run, time_and_peak, labelled=True))}
 
 The share of a step in which the GPU is busy, and the time to the end of the first step:
 

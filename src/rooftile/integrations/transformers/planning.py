@@ -79,7 +79,8 @@ class Planner:
         """Return each layer's level, and the layers whose saved tensors should be counted in this call."""
         found, (room, taken, total) = self._costs(load), self._room(load.like.device, load.layers)
         beside, at_the_end = self._reserve(load, found)
-        chosen = costs.levels_within(found, room - beside, leanest := self._leanest(load))
+        # If the end of backward may not fit either, only the leanest plan will do: it has no graphs and their buffers.
+        chosen = costs.levels_within(found, room - beside if at_the_end <= room else 0, leanest := self._leanest(load))
         to_measure = set[Module]()
         if self.forced is not None:
             chosen = [leanest if self.forced == "leanest" else self.forced] * len(found)
