@@ -14,7 +14,7 @@ _BLOCK = 128
 
 
 class Filters(NamedTuple):
-    """They act in this order, as in transformers."""
+    """The filters act in the order of these fields, as in transformers."""
 
     temperature: float = 1.0
     top_k: int = 0
