@@ -36,8 +36,8 @@ def plain_trainer(folder, model=None, kind=transformers.Trainer, data=None, **se
     return kind(tiny() if model is None else model, arguments, **data or rows())
 
 
-def trl_trainer(kind, folder, lora=False, prompts=TEXTS, **settings):
-    model, keywords = tiny(vocab_size=384), {"processing_class": transformers.ByT5Tokenizer()}
+def trl_trainer(kind, folder, lora=False, prompts=TEXTS, model=None, keywords=(), **settings):
+    model, keywords = model or tiny(vocab_size=384), dict(keywords, processing_class=transformers.ByT5Tokenizer())
     pairs = {"chosen": TEXTS[::-1], "rejected": TEXTS}
     columns = {
         "SFT": {"text": TEXTS},
@@ -47,7 +47,7 @@ def trl_trainer(kind, folder, lora=False, prompts=TEXTS, **settings):
     }
     if kind in ("GRPO", "RLOO"):
         settings = {"max_completion_length": 5, "num_generations": 2, "max_steps": 2} | settings
-        keywords["reward_funcs"] = lambda completion_ids, **_: [sum(ids) / 1000 for ids in completion_ids]
+        keywords.setdefault("reward_funcs", lambda completion_ids, **_: [sum(ids) / 1000 for ids in completion_ids])
     elif kind == "Reward":
         model.config.num_labels = 1
         model = transformers.AutoModelForSequenceClassification.from_config(model.config).to(DEVICE)

@@ -1,9 +1,10 @@
 """Every private name of another library that the integrations use. When an upgrade renames one, mend it here."""
 
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
@@ -31,6 +32,7 @@ ALL_HOOK_TABLES = (
 #: Where the hooks come from through which DeepSpeed gathers a module's parameters.
 ZERO3_HOOKS = "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
 _LIBRARIES = {"torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "kernels", "rooftile"}
+_CALLING_LIBRARIES = "torch.", "accelerate.", "peft.", "deepspeed.", "rooftile."
 _RECORDERS = "transformers.utils.output_capturing"
 _HARMLESS_HOOKS = "torch.distributed.fsdp.", _RECORDERS, *ZERO3_HOOKS
 
@@ -328,6 +330,12 @@ def checkpoints_around_forward(function: Any) -> bool:
     return isinstance(getattr(function, "func", None), MethodType)
 
 
+def without_warnings_of(forward: Any) -> AbstractContextManager[None]:
+    """Within the block, a model's forward gives no warning that it would then not repeat for the program."""
+    logger = inspect.unwrap(forward).__globals__.get("logger")
+    return nullcontext() if logger is None else replacing(logger, warning_once=lambda *args, **kwargs: None)
+
+
 def called_by_generate() -> bool:
     methods = (frame for frame in callers() if frame.f_code.co_name == "generate")
     return any(frame.f_globals.get("__name__", "").startswith("transformers.") for frame in methods)
@@ -411,6 +419,15 @@ def trl_head_call() -> tuple[Module, Any, Any] | None:
     return None
 
 
+def called_for_rewards() -> bool:
+    """Whether GRPO or RLOO is calling a reward model, of whose output it keeps only the scores."""
+    frames = (x for x in callers() if not x.f_globals.get("__name__", "").startswith(_CALLING_LIBRARIES))
+    frame = next(frames, None)
+    return (
+        frame is not None and frame.f_code.co_name == "_calculate_rewards" and frame.f_globals["__name__"][:4] == "trl."
+    )
+
+
 def compares_log_probabilities() -> bool:
     """Whether one of TRL's trainers is running that subtracts one pass's log-probabilities from another's."""
     return hasattr(running_trainer(), "beta")
@@ -464,9 +481,10 @@ def set_counters(trainer: Any, counted: tuple[dict[str, Any], dict[str, list[Any
 
 
 def frozen_models(trainer: Any) -> dict[str, Module]:
-    """The references and teachers whose results a trainer compares with the trained model's."""
+    """The references, teachers and reward models that a trainer runs beside the trained model."""
     found = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")}
     found |= {f"teacher_models[{key!r}]": x for key, x in getattr(trainer, "teacher_models", {}).items()}
+    found |= {f"reward_funcs[{i}]": x for i, x in enumerate(getattr(trainer, "reward_funcs", ()))}
     # A model may be its own teacher.
     trained = set(trainer.model.modules())
     return {name: x for name, x in found.items() if isinstance(x, Module) and trained.isdisjoint(x.modules())}

@@ -205,12 +205,6 @@ def test_a_model_with_convolutions_keeps_its_padding():
     equal(model.model(inputs["input_ids"], inputs["attention_mask"], use_cache=False)[0][1:], before[1:])
 
 
-def test_a_classifier_keeps_its_padding():
-    config = tiny().config
-    model = transformers.LlamaForSequenceClassification(config).to(DEVICE).train()
-    assert "padded position" in reasons(compare(model, batch("right") | {"labels": tensor([0, 1, 1])}), "unpad")
-
-
 def _dense_mask(inputs):
     seen = torch.rand(3, 1, LENGTH, LENGTH, device=DEVICE) < 0.5
     inputs["attention_mask"] = seen | torch.eye(LENGTH, dtype=torch.bool, device=DEVICE)

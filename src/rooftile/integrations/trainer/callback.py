@@ -23,7 +23,7 @@ _FROM_CALLBACKS: WeakSet[forwards.Patch] = WeakSet()
 
 
 class RooftileCallback(TrainerCallback):  # type: ignore[misc]
-    """Patches the trainer's model and any reference or teacher, and prints the report after the first step.
+    """Patches the trainer's model and any reference, teacher or reward model, and reports after the first step.
 
     It takes the keywords of `rooftile.patch`. For one of TRL's trainers it also calls `rooftile.patch_trl`. Logits are
     skipped only in the calls that Trainer makes for a loss alone, unless `head=True` is given. Where the trainer has

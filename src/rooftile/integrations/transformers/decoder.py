@@ -28,6 +28,7 @@ from rooftile.integrations.transformers import (
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
 from rooftile.integrations.transformers.calls import Signature
+from rooftile.integrations.transformers.classifiers import ClassifierPatch
 from rooftile.integrations.transformers.config_view import NAME
 from rooftile.integrations.transformers.decoder_call import DecoderCall, SamplingCall
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
@@ -40,7 +41,7 @@ from rooftile.layer.survey import Fetch
 _REPLACED = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_attention"}
 # With any other argument, such as a vision tower's features, a decoder may work on the hidden states between layers.
 _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict"}
-# Such a model reads a position of its own choice, which may be padding.
+# Such a model reads a position of its own choice, which may be padding. Only a patched classifier announces it.
 _POOLING = "ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice"
 SAMPLE = "sample"
 
@@ -244,7 +245,7 @@ def _require_token_by_token(decoder: Module, request: Request) -> None:
 
 
 def _probe_unpad(decoder: Module, patch: DecoderPatch, request: Request) -> str:
-    holders = request.holders_of(decoder)
+    holders = [x for x in request.holders_of(decoder) if forwards.find(x, ClassifierPatch) is None]
     if any(word in kind.__name__ for x in holders for kind in type(x).__mro__ for word in _POOLING):
         raise Unsuited("the model may read its result at a padded position")
     _require_token_by_token(decoder, request)

@@ -139,17 +139,7 @@ class _Switch(forwards.Patch):
 
 def _without_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A call that trains has no use for a cache that only the config asks for, so that is skipped as the logits are."""
-    if not model.training or kwargs.get("use_cache") is not None or _compat.passes_cache(kwargs) or len(args) > 2:
-        return kwargs
-    decoder = model.get_decoder()
-    # Any further output would move up into the cache's place.
-    if (
-        not hasattr(decoder, "config")
-        or not readers.fills_cache(decoder, {})
-        or readers.recorded_outputs(decoder, kwargs)
-    ):
-        return kwargs
-    if "use_cache" not in parameter_names(type(model).forward):
+    if not model.training or len(args) > 2 or not readers.only_config_caches(model, kwargs):
         return kwargs
     # With a cache, transformers takes no notice of the documents that positions mark. A mask has the same effect.
     unmasked = len(args) < 2 and kwargs.get("attention_mask") is None and kwargs.get("position_ids") is not None

@@ -10,6 +10,7 @@ from rooftile.integrations.transformers import (
     activations,
     attention,
     checkpointing,
+    classifiers,
     decoder,
     early_masks,
     expert_adapters,
@@ -38,6 +39,7 @@ RULES: list[Rule[Any]] = [
     *(part.RULE for part in (fp8, head, norm, lora, mlp, experts, activations, expert_adapters)),
     *(attention.RULE, attention.ROPE),
     *(layers.RULE, layers.ENGINE, layers.RESIDUAL),
+    classifiers.RULE,
     *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, decoder.SAMPLING),
     *(early_masks.RULE, checkpointing.RULE),
 ]

@@ -1,7 +1,7 @@
 """Who can read a decoder's result at a padded position. Padding may be skipped only if nobody can.
 
-A decoder is not told what its caller will do. Two callers are known to read labelled positions only: a model whose own
-loss runs with its logits skipped, and TRL's head.
+A decoder is not told what its caller will do. Three callers are known to read labelled positions only: a model whose
+own loss runs with its logits skipped, TRL's head, and a sequence classifier.
 """
 
 from collections.abc import Collection, Iterator
@@ -95,6 +95,16 @@ def fills_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
     )
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
     return bool(asked and not checkpoints) or _compat.passes_cache(arguments)
+
+
+def only_config_caches(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the model's call would fill a cache that only its config asks for, and that can be left out."""
+    if kwargs.get("use_cache") is not None or _compat.passes_cache(kwargs):
+        return False
+    decoder = model.get_decoder()
+    # Any further output would move up into the cache's place.
+    alone = hasattr(decoder, "config") and fills_cache(decoder, {}) and not recorded_outputs(decoder, kwargs)
+    return alone and "use_cache" in parameter_names(type(model).forward)
 
 
 def why_padding_is_read(decoder: Any, call: ModelCall, recorded: list[str], closed: Collection[Module]) -> str | None:
