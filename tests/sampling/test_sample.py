@@ -303,3 +303,18 @@ def test_a_model_that_we_cannot_serve_is_an_error_that_says_why(reason):
     rooftile.patch(model := UNSUITED[reason]())
     with pytest.raises(ValueError, match=reason):
         rooftile.sample(model, *prompts(), max_new_tokens=3)
+
+
+def test_the_likeliest_token_is_the_first_among_equals():
+    model = tiny().eval()
+    torch.nn.init.zeros_(model.lm_head.weight)
+    rooftile.patch(model)
+    assert not rooftile.sample(model, *prompts(), max_new_tokens=4, top_k=1, num_samples=3).tokens.any()
+
+
+def test_weights_that_were_made_in_inference_mode():
+    with torch.inference_mode():
+        model = tiny().eval()
+    rooftile.patch(model)
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        assert rooftile.sample(model, *prompts(), max_new_tokens=2, eos_token_id=[]).mask.all()

@@ -113,6 +113,10 @@ def is_library_code(function: Any) -> bool:
     return _package_of(getattr(function, "func", function)) in _LIBRARIES
 
 
+def is_trls(function: Any) -> bool:
+    return _package_of(getattr(function, "func", function)) == "trl"
+
+
 def is_pytorchs(function: Any) -> bool:
     """Whether something that is found in one of PyTorch's namespaces is what PyTorch put there."""
     return not callable(function) or _package_of(function) in ("torch", "builtins", "None")
@@ -230,6 +234,11 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 def is_traced() -> bool:
     """Whether `torch.jit` or a transform such as `vmap` is at work. Neither can follow our kernels."""
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_faking() -> bool:
+    """Whether new tensors have no values, as under `FakeTensorMode`."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def flattened_shapes(model: Module) -> dict[Module, dict[str, tuple[int, ...]]]:

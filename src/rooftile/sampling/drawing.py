@@ -36,14 +36,19 @@ def draw(logits: Tensor, uniforms: Tensor, filters: Filters) -> tuple[Tensor, Te
     scores = scores if filters.temperature == 1 else scores / filters.temperature
     weights = scores.exp()
     sums = weights.sum(2)
-    total = sums.sum(1)
+    # The likeliest token is the first among equals, as in a greedy `generate`.
+    tokens = logits.argmax(1, keepdim=True) if filters.top_k == 1 else _drawn(weights, sums, uniforms, filters)
+    return tokens[:, 0], scores.flatten(1).gather(1, tokens)[:, 0] - sums.sum(1).log()
+
+
+def _drawn(weights: Tensor, sums: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
+    """Take the weights as (rows, blocks, classes of a block), and each block's sum."""
     if filters.top_k or filters.top_p < 1 or filters.min_p:
         weights = _filtered(weights.flatten(1), filters).view_as(weights)
         sums = weights.sum(2)
     block = _inverse_cdf(sums, uniforms[:, :1])
     within = weights.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
-    tokens = torch.add(_inverse_cdf(within, uniforms[:, 1:]), block, alpha=_BLOCK)
-    return tokens[:, 0], scores.flatten(1).gather(1, tokens)[:, 0] - total.log()
+    return torch.add(_inverse_cdf(within, uniforms[:, 1:]), block, alpha=_BLOCK)
 
 
 def _filtered(weights: Tensor, filters: Filters) -> Tensor:

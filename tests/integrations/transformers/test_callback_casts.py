@@ -1,6 +1,8 @@
 """fp32 weights under autocast, in steps that the callback has planned."""
 
 import os
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -71,7 +73,32 @@ class Shrinking(transformers.TrainerCallback):
         _shrink(model)
 
 
+class ShrinkingModel(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **kwargs):
+        _shrink(self)
+        return super().forward(input_ids, attention_mask, labels=labels, **kwargs)
+
+
+class AdversarialModel(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels, **kwargs):
+        loss = partial(super().forward, attention_mask=attention_mask, labels=labels, **kwargs)
+        embedded = self.get_input_embeddings()(input_ids)
+        (slope,) = torch.autograd.grad(loss(inputs_embeds=embedded).loss, embedded)
+        return loss(inputs_embeds=embedded + 1e-3 * slope)
+
+
+def _shrink_in_forward(trainer):
+    def forward(model, input_ids, attention_mask, labels, **kwargs):
+        _shrink(model)
+        return type(model).forward(model, input_ids, attention_mask, labels=labels, **kwargs)
+
+    trainer.model.forward = MethodType(forward, trainer.model)
+
+
 CHANGES = {
+    "a class's forward changes a weight": lambda trainer: setattr(trainer.model, "__class__", ShrinkingModel),
+    "an instance's forward changes a weight": _shrink_in_forward,
+    "a forward takes a gradient": lambda trainer: setattr(trainer.model, "__class__", AdversarialModel),
     "a hook changes a weight": lambda trainer: trainer.model.register_forward_pre_hook(_shrink),
     "a callback changes a weight": lambda trainer: trainer.add_callback(Shrinking()),
     "a hook changes a gradient": lambda x: x.model.model.layers[0].mlp.down_proj.weight.register_hook(torch.neg),
@@ -84,7 +111,7 @@ def test_the_programs_own_code_within_a_step_has_its_effect(change, tmp_path):
         CHANGES[change](trainer := plain_trainer(tmp_path, **settings))
         return trainer
 
-    check(build, merge_batches=False)
+    check(build, merge_batches="forward" in change)
 
 
 def on_two_ranks(folder):

@@ -36,6 +36,7 @@ def test_the_likeliest_completions_are_those_of_generate(kind, lora, tmp_path):
     ("settings", "reason"),
     [
         ({"repetition_penalty": 1.3}, "sets repetition_penalty"),
+        ({"generation_kwargs": {"top_p": 1.5}}, "got 1.5"),
         pytest.param({"generation_kwargs": {"suppress_tokens": [5]}}, "sets suppress_tokens", marks=pytest.mark.slow),
     ],
 )

@@ -298,3 +298,12 @@ def test_looking_for_prefixes_adds_no_wait(kind, rows):
         return sum("called a synchronizing" in str(x.message) for x in seen)
 
     assert waits() == waits(share_prefixes=False) == (kind != "bare")
+
+
+def test_a_call_on_fake_tensors_leaves_no_trace():
+    model, tokens = tiny().eval(), torch.randint(3, CLASSES, (3, 40), device=DEVICE)
+    rooftile.patch(model)
+    expected = model(input_ids=tokens, use_cache=False).logits
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.warns(match="not a plain"):
+        model(input_ids=tokens, use_cache=False)
+    torch.testing.assert_close(model(input_ids=tokens, use_cache=False).logits, expected)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Linear, Parameter
+from torch.nn import Linear, Module, Parameter
 from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
+from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
 
 _TRAINERS = {"transformers.trainer"} | {
@@ -50,6 +51,15 @@ def why_micro_batches_are_watched(trainer: Any) -> str | None:
     if any(type(x).on_substep_end is not TrainerCallback.on_substep_end for x in trainer.callback_handler.callbacks):
         return "a callback's on_substep_end may read the gradients"
     return None
+
+
+def why_forwards_are_unknown(modules: Sequence[Module]) -> str | None:
+    """Name a forward of the program's. It may change a weight through `.data`, or run a backward of its own."""
+    own = [kind for kind in {type(x) for x in modules} if not _compat.is_library_code(kind.forward)]
+    for module in (x for x in modules if "forward" in vars(x)):
+        if not all(_compat.is_library_code(x) or _compat.is_trls(x) for x in forwards.all_given_to(module)):
+            own.append(type(module))
+    return f"{own[0].__name__} has a forward of the program's, which may change the weights" if own else None
 
 
 def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:

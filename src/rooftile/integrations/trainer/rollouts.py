@@ -10,9 +10,10 @@ from torch import Tensor
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import decoder
 from rooftile.integrations.transformers.sampler import Sampler
-from rooftile.integrations.transformers.sampling import sample
+from rooftile.integrations.transformers.sampling import checked_ends, checked_filters, sample
 from rooftile.runtime import memory
 from rooftile.sampling.cache import CannotSample
+from rooftile.sampling.drawing import Filters
 
 #: The settings of a generation config that we follow, and those that do not bear on the tokens.
 _FOLLOWED = {"max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "eos_token_id", "pad_token_id"}
@@ -77,6 +78,10 @@ def _sampled(model: Any, settings: tuple[dict[str, Any], dict[str, Any]], kwargs
     options = {name: chosen[name] for name in ("temperature", "top_k", "top_p", "min_p") if name in chosen}
     options = options if chosen["do_sample"] else {"top_k": 1}
     ends = chosen.get("eos_token_id", [])
+    try:
+        checked_filters(**Filters(**options)._asdict()), checked_ends(ends)
+    except (TypeError, ValueError) as error:
+        raise CannotSample(f"its {error}") from error
     found = sample(model, ids, mask, max_new_tokens=chosen["max_new_tokens"], eos_token_id=ends, **options)
     tokens = found.tokens.where(found.mask != 0, chosen["pad_token_id"]) if "pad_token_id" in chosen else found.tokens
     return torch.cat([ids, tokens.to(ids.device)], 1)

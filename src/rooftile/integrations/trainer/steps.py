@@ -102,11 +102,12 @@ class Steps:
         planner.forced = "inputs" if watched and not self._was_asked_for_auto else None
         has_state = bool(getattr(self._trainer.optimizer, "state", None))
         planner.awaited = 0 if has_state else _STATE_BYTES * sum(x.numel() for x in self._parameters if x.requires_grad)
+        modules = _compat.within(self._trainer.model)
+        watched = watched or known.why_forwards_are_unknown(modules)
         obstacle = (self._not_merged or watched or "") if self._merges else ""
         self._window = Window(planner) if self._merges and not obstacle else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
         # The program's own code may change the modules, or a weight through `.data`, which leaves no trace.
-        modules = _compat.within(self._trainer.model)
         is_left_alone = not (self._is_watched or watched or readers.any_is_hooked(modules))
         self._walks.begin_step(modules if is_left_alone else [])
         self._step = Step(self._to_lend if is_left_alone else (), planner.head_bytes(self._trainer.args.device))

@@ -150,7 +150,7 @@ class DecoderCall:
         """This is a call's one wait for the device. With no mask, it waits only if the last such batch could share."""
         several = (shape[0] > 1 or documents is not None) and shape[1] >= packing.SHORTEST
         columns = sharing.identifying(self.patch, self._arguments, shape) if several and self._may_stay_packed else {}
-        if present is None and not columns:
+        if present is None and (not columns or _compat.is_faking()):
             return None
         last = None if present is not None else self.patch.last_unmasked
         waits = last is None or bool(sharing.worth_sharing(self.decoder, last.survey, last.survey.all_spans()))

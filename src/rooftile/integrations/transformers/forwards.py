@@ -175,6 +175,13 @@ def beneath_patches(module: Module) -> Any:
     return forward
 
 
+def all_given_to(module: Module) -> list[Any]:
+    """List the forwards that the instance has been given, whatever has wrapped them since."""
+    state = vars(module)
+    wrapped = [patch.previous for patch in state.get("_rooftile_patches", ())]
+    return [x for x in (state.get("forward"), state.get(_compat.UNWRAPPED_FORWARD), *wrapped) if x is not None]
+
+
 def foreign_forward(module: Module) -> Any:
     """The instance's forward, unless that is its class's or the Hub's version of the same."""
     forward = instance_forward(module)

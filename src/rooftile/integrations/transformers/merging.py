@@ -95,7 +95,8 @@ class Window:
             return None
         grouping = Grouping(patch, decoder, read, self._upcoming, bool(call.leak))
         if self._group is None:
-            count, self._plan.not_merged = grouping.count_that_fits(self._planner)
+            count, why = grouping.count_that_fits(self._planner)
+            self._plan.not_merged = why if len(self._upcoming) > 1 else self._plan.not_merged
             self._group = self._upcoming[:count]
         idle = grouping.idle_rows(len(self._group)) if torch.is_grad_enabled() else None
         if len(self._group) < 2 and idle is None:

@@ -46,7 +46,7 @@ def sample(
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     sampler = Sampler(model)
-    ends = _checked_ends(_setting(sampler, "eos_token_id") if eos_token_id is None else eos_token_id)
+    ends = checked_ends(_setting(sampler, "eos_token_id") if eos_token_id is None else eos_token_id)
     prompts = [x for x in _checked_prompts(input_ids, attention_mask, sampler.classes) for _ in range(num_samples)]
     sampler.require_suited(max(map(len, prompts)) + max_new_tokens)
     uniforms = waves.uniforms_for(len(prompts), max_new_tokens, generator, sampler.device)
@@ -66,7 +66,7 @@ def _setting(sampler: Sampler, name: str) -> Any:
     return next((x for config in configs if (x := getattr(config, name, None)) is not None), None)
 
 
-def _checked_ends(ids: Any) -> tuple[int, ...]:
+def checked_ends(ids: Any) -> tuple[int, ...]:
     ids = ids.tolist() if isinstance(ids, Tensor) else [] if ids is None else ids
     return tuple(checks.integer("eos_token_id", x, 0) for x in (ids if isinstance(ids, list | tuple) else [ids]))
 

@@ -23,10 +23,11 @@ class Lease:
 
     def cast(self, dtype: torch.dtype) -> Tensor:
         weight = self._weight
-        if self._cast is not None and self._cast_of == (dtype, weight.data_ptr(), weight._version):
+        source = dtype, weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        if self._cast is not None and self._cast_of == source:
             return self._cast
         cast = weight.detach().to(dtype)
-        self._cast, self._cast_of = cast if self.keeps else None, (dtype, weight.data_ptr(), weight._version)
+        self._cast, self._cast_of = cast if self.keeps else None, source
         return cast
 
     def differentiable_cast(self, dtype: torch.dtype) -> Tensor:
