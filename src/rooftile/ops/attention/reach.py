@@ -23,14 +23,14 @@ class Reach(NamedTuple):
     forest: Tensor | None = None
 
 
-def cut_at(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+def cut_at(cu_seqlens: Tensor, tokens: int, dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
     """A reach's `bounds` and `documents`."""
     # A kernel may start before the device's assert has stopped it, so bad values are mended as well.
     mended = cu_seqlens.clamp(0, tokens).cummax(0).values
     message = "cu_seqlens must not decrease, and must lie between 0 and the count of tokens"
     checks.require_when_run(mended == cu_seqlens, ValueError, message)
     # As a padding value, the count of tokens would be compiled in.
-    bounds = torch.cat([F.pad(mended, (1, 0)), mended.new_full((1,), tokens)]).int()
+    bounds = torch.cat([F.pad(mended, (1, 0)), mended.new_full((1,), tokens)]).to(dtype)
     return bounds, bounds.new_full((1,), cu_seqlens.shape[0] + 1)
 
 
