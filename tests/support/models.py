@@ -39,6 +39,15 @@ FAMILIES = {
     "Olmo": ({}, "head norm residual mlp rope"),
     "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
 }
+DELTA = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
+# As in the real checkpoints, a quarter of each head is rotated, and there are more heads of values than of keys.
+HYBRIDS = {
+    "Qwen3_5Text": DELTA | {"head_dim": 32},
+    "Qwen3Next": DELTA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "Lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
+}
+HYBRIDS["Qwen3Next"] |= {"shared_expert_intermediate_size": 16}
 NARROW = {"num_experts": 4, "moe_intermediate_size": 24}
 GROUPED = {
     "n_routed_experts": 4,

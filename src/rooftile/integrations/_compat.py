@@ -379,6 +379,24 @@ def is_hub_function(module: Module) -> bool:
     return hasattr(type(module), "kernel_layer_name") and not (module._parameters or module._modules or module._buffers)
 
 
+def with_plain_functions(forward: Any) -> Any:
+    """Return a model's forward as it would be if no package of kernels were installed. It then runs on a CPU."""
+    forward = inspect.unwrap(forward)
+    scope = dict(forward.__globals__)
+    for name, x in forward.__globals__.items():
+        if isinstance(x, Module) and is_hub_function(x):
+            x = inspect.getclosurevars(type(x).forward).nonlocals[HUB_INNER_FUNCTION]
+        if inspect.isfunction(x) and (plain := inspect.unwrap(x)).__globals__ is forward.__globals__:
+            scope[name] = _in_scope(plain, scope)
+    return _in_scope(forward, scope)
+
+
+def _in_scope(function: Any, scope: dict[str, Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 #: A function that the Hub may replace is made a module. This is its name in the closure of that module's forward.
 HUB_INNER_FUNCTION = "func"
 

@@ -41,7 +41,7 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
 
     cheap = narrow * (2 * hidden + inner * linears[-1].weight.requires_grad + qkv * bool(attention.norms))
     adapters = sum(narrow * len(x.adapter.a) + x.inputs * bool(x.adapter.dropout) for x in linears if x.adapter)
-    costly = (2 + steps) * stream + narrow * (qkv + heads + 2 * inner) + adapters
+    costly = (2 + steps) * stream + narrow * (qkv + heads * (1 + 3 * attention.gated) + 2 * inner) + adapters
     if dispatch.select(mlp.op, like) == "torch":
         cheap, costly = 0, cheap + costly + _TORCH_BYTES * ((3 + steps) * hidden + 3 * qkv + 2 * inner)
     cast = [x.weight for x in linears if x.quantization is None and x.weight.dtype != dtype]

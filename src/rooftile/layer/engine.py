@@ -113,10 +113,14 @@ def _autocast_of(norm: Norm, x: Tensor) -> torch.autocast | nullcontext[None]:
 def run_attention(spec: Attention, context: Context, x: Tensor) -> Tensor:
     projected = project(x, spec.qkv)
     q, k, v = projected if len(projected) == 3 else projected[0].split(list(spec.widths), -1)
+    if spec.gated:
+        q, gate = torch.unflatten(q, 2, (-1, 2, spec.channels)).unbind(3)
+        q = q.flatten(2)
     q, k = _rotated(spec, context, q, k)
     v, keys = _heads(v, spec.channels), context.keys
     assert keys is not None
     output = _attend(spec, keys, context.plain, q, k, v) if isinstance(keys, Reach) else keys(q, k, v)
+    output = output * gate.sigmoid() if spec.gated else output
     return project(_wanted(context, output.flatten(2)).contiguous(), [spec.output])[0]
 
 

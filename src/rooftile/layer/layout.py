@@ -31,6 +31,8 @@ class Layout(NamedTuple):
     places: Tensor | None = None
     #: If rows share tokens: the packed token that stands for each place in the flattened batch, or `tokens` for none.
     sources: Tensor | None = None
+    #: The packed row's documents, as the host knows them.
+    documents: Sequence[Document] = ()
 
     @staticmethod
     def of(survey: Survey, documents: Sequence[Document], device: torch.device) -> "Layout":
@@ -43,7 +45,17 @@ class Layout(NamedTuple):
         reach = bounds, bounds.new_tensor([len(documents) + 2]), None if present.all() else present[None], table
         rows, length = survey.present.shape
         sent = [None if x is None else sent_to(device, x) for x in (places, sources, *reach)]
-        return Layout((rows, length), Reach(True, None, *sent[2:]), len(places), len(places), *sent[:2])
+        return Layout(
+            (rows, length), Reach(True, None, *sent[2:]), len(places), len(places), sent[0], sent[1], documents
+        )
+
+    def sizes_and_parents(self) -> tuple[list[int], list[int] | None]:
+        """Describe the documents on the host. For those of a batch that is not packed, this waits for the device."""
+        if self.documents:
+            return [x.size for x in self.documents], [x.parent for x in self.documents]
+        if self.reach.bounds is None:
+            return [self.shape[1]] * self.shape[0], None
+        return [size for size in self.reach.bounds.diff().tolist() if size], None
 
     def pack(self, x: Tensor) -> Tensor:
         """Turn (batch or 1, length, ...) into (1, size, ...), with zeros as filler."""

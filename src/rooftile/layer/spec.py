@@ -53,6 +53,8 @@ class Attention(NamedTuple):
     #: The norms of q and k, if there are any, and the shape in which they get their input.
     norms: tuple[Norm | Opaque, ...]
     norm_input: NormInput
+    #: Whether q's projection gives each head a gate too, whose sigmoid multiplies that head's output.
+    gated: bool = False
     #: These three are those of `rooftile.attention`. A function that attends in our kernel's place has its own.
     scale: float = 1.0
     softcap: float | None = None

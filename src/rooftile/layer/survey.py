@@ -35,13 +35,13 @@ class Survey(NamedTuple):
         starts = np.flatnonzero(begins).tolist()
         return list(zip(starts, [*starts[1:], begins.size], strict=False))
 
-    def needed_spans(self, only_labels_are_read: bool = True) -> list[Span]:
+    def needed_spans(self, only_labels_are_read: bool = True, from_start: bool = False) -> list[Span]:
         """Return one span of each row. A hole within it stays, so that windows keep their width."""
         (rows, length), labelled = self.present.shape, self.labelled
         # A padded position matters if a label may be predicted from it.
         needed = self.present if labelled is not None and only_labels_are_read else _and_previous(self.present)
         needed = needed | (False if labelled is None else labelled)
-        needed[:, 0] |= ~needed.any(1)
+        needed[:, 0] |= ~needed.any(1) | from_start
         origins = np.arange(rows) * length
         starts, stops = origins + needed.argmax(1), origins + length - needed[:, ::-1].argmax(1)
         return list(zip(starts.tolist(), stops.tolist(), strict=True))

@@ -1,14 +1,17 @@
-"""The keys and values of one wave of rows. Each prompt has one copy, which all its samples read."""
+"""The keys, values and states of one wave of rows. A prompt's keys have one copy, which all its samples read."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from rooftile.layer.recurrent.mixers import History
 from rooftile.ops.attention import op as attention
 from rooftile.ops.attention.launches import Scoring
 from rooftile.ops.attention.reach import Reach
 from rooftile.ops.decoding.op import decode
 from rooftile.ops.decoding.places import Places
+from rooftile.sampling.states import PromptHistory, RowHistory
 
 
 class CannotSample(ValueError):
@@ -20,6 +23,7 @@ class Prefill(NamedTuple):
 
     first: int
     reach: Reach
+    history: PromptHistory
 
 
 class Cache:
@@ -28,15 +32,28 @@ class Cache:
         #: The keys and the values of each attention of the model, in the order of their calls.
         self._pools: list[tuple[Tensor, Tensor]] = []
         self._call: Prefill | Places | None = None
-        #: How often the running call of the model has attended.
-        self.attended = 0
+        #: The recurrent mixers' states, each with an entry for each row.
+        self.states: list[Tensor] = []
+        self._history: History = RowHistory([])
+        #: How many attentions the running call of the model has run, and how many recurrent mixers.
+        self.attended = self.recurred = 0
 
     @property
     def slot_bytes(self) -> int:
         return sum(x[0].nbytes for pair in self._pools for x in pair)
 
     def begin(self, call: Prefill | Places) -> None:
-        self._call, self.attended = call, 0
+        self._call, self.attended, self.recurred = call, 0, 0
+        self._history = call.history if isinstance(call, Prefill) else RowHistory(self.states)
+
+    def keep_states(self, rows: list[int]) -> None:
+        # One state at a time is held twice.
+        for i, state in enumerate(self.states):
+            self.states[i] = state[torch.tensor(rows, device=state.device)]
+
+    def history(self) -> History:
+        self.recurred += 1
+        return self._history
 
     def attend(
         self, window: int | None, scoring: Scoring, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor

@@ -12,6 +12,7 @@ from rooftile.ops.decoding.places import places_of
 from rooftile.runtime import capture
 from rooftile.sampling.cache import Cache, Prefill
 from rooftile.sampling.drawing import Filters, draw
+from rooftile.sampling.states import PromptHistory
 
 Prompt = tuple[int, ...]
 #: A function from ids, positions, the columns whose logits are wanted (or 0 for all), and a cache, to those logits.
@@ -36,7 +37,7 @@ class Tally:
     """What the waves of one call have done."""
 
     def __init__(self) -> None:
-        self.tokens_computed = self.slot_bytes = 0
+        self.tokens_computed = self.slot_bytes = self.state_bytes = 0
         self.replayed, self.why_not_replayed = False, ""
 
 
@@ -70,14 +71,20 @@ class Wave:
         return self._tokens, self._mask, self._logprobs
 
     def _prefill(self) -> Tensor:
-        found, first = [], 0
+        found, states, first = [], [], 0
         for prompts in _in_calls(self._distinct):
             ids = self._tokens.new_tensor([list(itertools.chain(*prompts))])
             positions = torch.cat([torch.arange(len(x), device="cpu") for x in prompts]).to(ids.device)[None]
             bounds = ids.new_tensor([0, *itertools.accumulate(map(len, prompts))])
-            self._cache.begin(Prefill(first, Reach(True, None, *cut_at(bounds, ids.shape[1]))))
+            history = PromptHistory([len(x) for x in prompts], ids.device)
+            self._cache.begin(Prefill(first, Reach(True, None, *cut_at(bounds, ids.shape[1])), history))
             found.append(self._model(ids, positions, bounds[1:] - 1, self._cache)[0])
+            states.append(history.states)
             first += ids.shape[1]
+        while states[0]:
+            self._cache.states.append(torch.cat([x.pop(0) for x in states]))
+        self._cache.keep_states(self._prompt_numbers)
+        self._tally.state_bytes = sum(x[0].nbytes for x in self._cache.states)
         self._tally.tokens_computed += first
         return torch.cat(found)
 
@@ -87,10 +94,11 @@ class Wave:
 
     def _drop_ended_rows(self) -> bool:
         """Return whether any row is left."""
-        rows = list(itertools.compress(self._rows, self._places.live.tolist()))
-        if 0 < len(rows) < len(self._rows):
-            self._keep_rows(rows)
-        return bool(rows)
+        live = [i for i, is_live in enumerate(self._places.live.tolist()) if is_live]
+        if 0 < len(live) < len(self._rows):
+            self._keep_rows([self._rows[i] for i in live])
+            self._cache.keep_states(live)
+        return bool(live)
 
     def _decode_until_rows_end(self, most: int) -> int:
         """Return the count of steps taken. With a graph, ended rows stay until a new capture would pay."""

@@ -26,7 +26,7 @@ class SampleResult:
 
 
 class Budget(NamedTuple):
-    """The bytes that a wave may take, and what it needs for each slot of its cache and for each row's logits."""
+    """The bytes that a wave may take, those of a slot of its cache, and those of a row's logits and states."""
 
     room: float
     slot: int

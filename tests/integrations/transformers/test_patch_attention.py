@@ -196,15 +196,6 @@ def test_no_label_crosses_rows():
     close(patched(model)(tokens, mask, labels=tokens.where(mask > 0, -100), use_cache=False).loss, expected.item())
 
 
-def test_a_model_with_convolutions_keeps_its_padding():
-    model, inputs = tiny("Lfm2"), batch("right")
-    report = compare(model, inputs)
-    assert "mix tokens" in reasons(report, "unpad") and ran(report, "attention") == {"attention"}
-    before = model.model(inputs["input_ids"], inputs["attention_mask"], use_cache=False)[0]
-    inputs["input_ids"][0] = 9
-    equal(model.model(inputs["input_ids"], inputs["attention_mask"], use_cache=False)[0][1:], before[1:])
-
-
 def _dense_mask(inputs):
     seen = torch.rand(3, 1, LENGTH, LENGTH, device=DEVICE) < 0.5
     inputs["attention_mask"] = seen | torch.eye(LENGTH, dtype=torch.bool, device=DEVICE)

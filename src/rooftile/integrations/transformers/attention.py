@@ -88,7 +88,7 @@ class AttentionPatch(forwards.Patch):
         # The engine may call the children in another order than the module does.
         if any(isinstance(x, Module) and _compat.has_foreign_hooks(x) for x in (*layers, *norms)):
             return "a hook watches one of its projections or norms"
-        return Attention(layers[:-1], layers[-1], form.widths, form.channels, norms, form.norm_input)
+        return Attention(layers[:-1], layers[-1], form.widths, form.channels, norms, form.norm_input, form.gated)
 
     def context(self, arguments: dict[str, Any]) -> Context | str:
         """Take RoPE's tables from a call's arguments, or say why the module's own code must have those."""

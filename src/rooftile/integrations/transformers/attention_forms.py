@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -34,6 +33,7 @@ class AttentionForm(NamedTuple):
     channels: int
     widths: tuple[int, ...] = ()
     norm_input: NormInput = "all heads"
+    gated: bool = False
     #: How it rotates with tables of each width that has been tried. A width of 0 stands for no tables.
     rotations: dict[int, Rotation | None] = {}  # noqa: RUF012
     #: How it calls its attention function after q, k and v: in evaluation, and in training.
@@ -54,7 +54,8 @@ def form_of(module: Any, request: Request) -> AttentionForm:
     for width in _table_widths(module):
         with suppress(Unsuited):
             runs = [_Run(module, request, form, width, training) for training in (False, True)]
-            found = form._replace(widths=runs[0].widths, norm_input=runs[0].norm_input)
+            gated = len(qkv) == 3 and _compat.children(module)[qkv[0]].out_features == 2 * runs[0].widths[0]
+            found = form._replace(widths=runs[0].widths, norm_input=runs[0].norm_input, gated=gated)
             rotations[width] = _rotation_of(found, runs)
             form = found._replace(calls=tuple(run.call for run in runs))
     if not rotations:
@@ -81,14 +82,11 @@ class _Run:
     """The module's own code on stubs, in fp64. The rows have every scale, so that a clamp shows."""
 
     def __init__(self, module: Any, request: Request, form: AttentionForm, width: int, training: bool) -> None:
-        children, self._seen = _compat.children(module), dict[str, Any]()
-        self.pieces: dict[str, Any] = {name: partial(_norm, self._seen, i) for i, name in enumerate(form.norms)}
-        for number, name in enumerate([*form.qkv, form.output]):
-            self.pieces[name] = partial(_linear, number, _HIDDEN if name == form.output else _outputs(children[name]))
+        self._seen = dict[str, Any]()
+        self.pieces: dict[str, Any] = {x: trials.Stub(partial(_norm, self._seen, i)) for i, x in enumerate(form.norms)}
+        self.pieces |= trials.linear_stubs(module, [*form.qkv, form.output], _HIDDEN)
         sinks = {name: trials.sample(*shape) for name, shape in request.shapes_of(module).items()}
-        # A function that the Hub may replace is a child too, and stays as it is.
-        others = {name: trials.Stub(_refuse) for name, x in children.items() if not _compat.is_hub_function(x)}
-        replica = trials.replica(module, others | {name: trials.Stub(x) for name, x in self.pieces.items()} | sinks)
+        replica = trials.replica(module, trials.refusing_stubs(module) | self.pieces | sinks)
         replica.training, replica.config = training, trials.config_with(module.config, partial(_attend, self._seen))
         self.hidden = trials.rows_of_every_scale(_HIDDEN).double() + trials.sample(_ROWS, 1, 1) / 1e4
         # The two entries of a pair differ, so that the trial tells which the module reads.
@@ -109,7 +107,7 @@ class _Run:
     def agrees(self, form: AttentionForm, rotation: Rotation | None) -> bool:
         """Whether the engine gives the same q, k and v, the same output and the same gradient."""
         qkv, norms = (tuple(self.pieces[name] for name in names) for names in (form.qkv, form.norms))
-        spec = Attention(qkv, self.pieces[form.output], form.widths, form.channels, norms, form.norm_input)
+        spec = Attention(qkv, self.pieces[form.output], form.widths, form.channels, norms, form.norm_input, form.gated)
         cos, sin = self.tables or (None, None)
         context = Context(cos, sin, rotation, lambda *qkv: _attend(self._seen, None, *qkv)[0])
         results = trials.differentiate(partial(run_attention, spec, context), self.hidden)
@@ -121,24 +119,9 @@ def _output(replica: Module, keywords: dict[str, Any], hidden: Tensor) -> Any:
     return output if weights is None else None
 
 
-def _outputs(linear: Any) -> int:
-    outputs = getattr(linear, "out_features", None)
-    if type(outputs) is not int:
-        raise Unsuited("a projection does not say how wide it is")
-    return outputs
-
-
-def _linear(number: int, outputs: int, x: Tensor) -> Tensor:
-    return F.linear(x, trials.sample(outputs + number, x.shape[-1])[number:].to(x.dtype))
-
-
 def _norm(seen: dict[str, Any], number: int, x: Tensor) -> Tensor:
     seen["norm's input"] = x.shape
     return x * (2 + number + x.mean(-1, keepdim=True).tanh())
-
-
-def _refuse(*_: Any) -> None:
-    raise Unsuited("it calls another child")
 
 
 def _attend(seen: dict[str, Any], module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any) -> Any:

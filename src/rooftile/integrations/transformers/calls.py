@@ -12,6 +12,11 @@ from rooftile.integrations.transformers.rule import Unsuited
 
 #: A keyword that no forward names. A trial passes it to see where `**kwargs` go.
 EXTRA = "rooftile_extra"
+#: Models hand these on to their layers, though they are for the loss; and these tell FlashAttention's documents apart.
+LOSS_KEYWORDS = {"num_items_in_batch", "shift_labels"}
+DOCUMENT_KEYWORDS = {"seq_idx"} | {f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"}
+#: The keyword by which a hybrid decoder's call reaches the layers that get no `Mask` from it.
+CALL = "rooftile_call"
 
 
 class Argument:
@@ -72,6 +77,10 @@ class Forwarding(NamedTuple):
 
         keywords = {name: described(x) for name, x in kwargs.items() if name != EXTRA}
         return Forwarding(tuple(map(described, args)), keywords, EXTRA in kwargs)
+
+    def passes(self, name: str) -> bool:
+        """Whether the forward's argument of this name is passed on under that name."""
+        return isinstance(x := self.kwargs.get(name), Argument) and x.name == name
 
     def filled(self, values: dict[str, Any], extras: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args = tuple([values[x.name] if isinstance(x, Argument) else x for x in self.args])

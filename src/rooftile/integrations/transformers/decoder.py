@@ -20,6 +20,7 @@ from rooftile.integrations.transformers import (
     mask_trial,
     masks,
     merging,
+    mixers,
     mixing,
     readers,
     sharing,
@@ -27,7 +28,7 @@ from rooftile.integrations.transformers import (
 )
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
-from rooftile.integrations.transformers.calls import Signature
+from rooftile.integrations.transformers.calls import CALL, Signature
 from rooftile.integrations.transformers.classifiers import ClassifierPatch
 from rooftile.integrations.transformers.config_view import NAME
 from rooftile.integrations.transformers.decoder_call import DecoderCall, SamplingCall
@@ -56,18 +57,20 @@ class UnmadeMask:
 class DecoderPatch(forwards.Patch):
     note = "attention"
 
-    def __init__(self, decoder: Module, attentions: list[AttentionPatch], ignores_ones: bool) -> None:
+    def __init__(self, decoder: Module, attentions: list[AttentionPatch], found: mask_trial.Findings) -> None:
         super().__init__()
-        self.has_sinks, self.ignores_ones = all(patch.has_sinks for patch in attentions), ignores_ones
+        self.has_sinks, self.ignores_ones = all(patch.has_sinks for patch in attentions), found.ignores_ones
+        #: Whether it has recurrent mixers of ours, which its call can reach.
+        self.is_hybrid = found.passes_keywords
         self.signature, self.always_unpads = Signature(decoder), False
-        #: The children that are attention or hold some, as nested dictionaries with each child's forward.
+        #: The children that take a `Mask` or hold one that does, as nested dictionaries with each child's forward.
         self.routes = _routes(decoder)
         self._trials: dict[Hashable, mixing.Findings] = {}
         self._graphs: dict[torch.device, Graphs] = {}
         #: The tokens of the latest batch that had no mask.
         self.last_unmasked: Fetch | None = None
-        #: The bytes that sampling has last cached for one token.
-        self.slot_bytes = 0
+        #: The bytes that sampling has last cached for one token, and those of one row's recurrent states.
+        self.slot_bytes = self.state_bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_trials": {}, "_graphs": {}, "last_unmasked": None}
@@ -113,6 +116,8 @@ class DecoderPatch(forwards.Patch):
         if self.ignores_ones and not args and (tokens := _tokens_of_a_bare_batch(kwargs)) is not None:
             # Given no mask, transformers would wait for the GPU to look for documents in its own positions.
             kwargs["attention_mask"] = call.all_present = tokens.new_ones(tokens.shape, dtype=torch.bool)
+        if self.is_hybrid and call.reaches_the_layers:
+            kwargs[CALL] = call
         output = attention.with_our_interfaces(self, decoder, call.mask, args, kwargs)
         if not call.made_a_mask:
             self.activity.fell_back("it was given a finished mask")
@@ -130,6 +135,19 @@ class DecoderPatch(forwards.Patch):
     def why_masks_are_not_handed_on(self, decoder: Module) -> str | None:
         """The trial found that a `Mask` reaches attention untouched. Say why that might no longer be so."""
         return "a hook watches every module" if _compat.has_global_hooks() else _why_not_along(decoder, self.routes)
+
+    def why_mixers_are_unknown(self, decoder: Module) -> str | None:
+        """Say why some layer's tokens may meet in a way that no layout describes."""
+        for layer in layers.of(decoder):
+            mixer = layers.recurrent_mixer(layer) if self.is_hybrid else None
+            patch = None if mixer is None else mixers.patch_of(mixer)
+            if patch is not None and (obstacle := patch.obstacle(mixer)):
+                return f"a recurrent mixer runs its own code: {obstacle}"
+            if patch is None and any(map(mixers.patch_of, _compat.children(_compat.unwrapped(layer)).values())):
+                return "a layer does not only hand its mask on to its recurrent mixer"
+            if patch is None and not _has_attention(layer):
+                return "a layer has no attention, and may mix tokens in another way"
+        return None
 
     def mixing(self, decoder: Any, closed: Mapping[Module, LayerSpec]) -> mixing.Findings:
         """Try the decoder, unless it has been tried as it is now. A closed layer is known to treat each token alone."""
@@ -150,18 +168,26 @@ class DecoderPatch(forwards.Patch):
         self._graphs = {}
 
 
+def _has_attention(layer: Module) -> bool:
+    return any(map(is_attention, _compat.children(layer).values())) or any(map(is_attention, _compat.within(layer)))
+
+
 class _Route:
-    """One module on the way from a decoder to its attention modules."""
+    """One module on the way from a decoder to the modules that take its masks."""
 
     def __init__(self, module: Module) -> None:
         self.code = None if isinstance(module, ModuleList) else Code(type(module))
-        self.is_attention, self.count = is_attention(module), len(_compat.children(module))
-        self.onward = {} if self.is_attention else _routes(module)
+        self.is_end, self.count = _takes_a_mask(module), len(_compat.children(module))
+        self.onward = {} if self.is_end else _routes(module)
+
+
+def _takes_a_mask(module: Module) -> bool:
+    return is_attention(module) or mixers.patch_of(module) is not None
 
 
 def _routes(module: Module) -> dict[str, _Route]:
     children = [(name, _compat.unwrapped(x)) for name, x in module.named_children()]
-    return {name: _Route(x) for name, x in children if any(map(is_attention, x.modules()))}
+    return {name: _Route(x) for name, x in children if any(map(_takes_a_mask, x.modules()))}
 
 
 def _why_not_along(module: Module, routes: dict[str, _Route]) -> str | None:
@@ -170,7 +196,7 @@ def _why_not_along(module: Module, routes: dict[str, _Route]) -> str | None:
         inner = None if child is None else _compat.unwrapped(child)
         if child is None or inner is None or (route.code is not None and route.code.changed(inner)):
             return "a layer or an attention module has been replaced"
-        if route.is_attention and not isinstance(forwards.outermost(inner), AttentionPatch):
+        if route.is_end and not isinstance(forwards.outermost(inner), AttentionPatch | mixers.MixerPatch):
             return "an attention module has been replaced"
         if route.code is None and len(_compat.children(inner)) > route.count:
             return "it has gained layers"
@@ -231,15 +257,15 @@ def _probe(decoder: Any, request: Request) -> DecoderPatch:
         raise Unsuited("its layers do not use transformers' attention interface")
     if _compat.IMPLEMENTATION in closures.names_in(type(decoder).forward):
         raise Unsuited("it treats each attention implementation in its own way")
-    patch = DecoderPatch(decoder, attentions, mask_trial.ignores_a_mask_of_ones(decoder, layers.of(decoder), request))
+    patch = DecoderPatch(decoder, attentions, mask_trial.findings(decoder, layers.of(decoder), request))
     for inner in attentions:
         inner.activity = patch.activity
     return patch
 
 
-def _require_token_by_token(decoder: Module, request: Request) -> None:
-    if not all(any(map(is_attention, layer.modules())) for layer in layers.of(decoder)):
-        raise Unsuited("a layer has no attention, and may mix tokens in another way")
+def _require_token_by_token(decoder: Module, patch: DecoderPatch, request: Request) -> None:
+    if obstacle := patch.why_mixers_are_unknown(decoder):
+        raise Unsuited(obstacle)
     if obstacle := request.once(decoder, partial(mixing.findings, decoder, layers.of(decoder), request)).obstacle:
         raise Unsuited(obstacle)
 
@@ -248,7 +274,7 @@ def _probe_unpad(decoder: Module, patch: DecoderPatch, request: Request) -> str:
     holders = [x for x in request.holders_of(decoder) if forwards.find(x, ClassifierPatch) is None]
     if any(word in kind.__name__ for x in holders for kind in type(x).__mro__ for word in _POOLING):
         raise Unsuited("the model may read its result at a padded position")
-    _require_token_by_token(decoder, request)
+    _require_token_by_token(decoder, patch, request)
     patch.always_unpads = request.unpad == "always"
     for holder in holders if patch.always_unpads else ():
         readers.announce_labels(holder)
@@ -256,12 +282,12 @@ def _probe_unpad(decoder: Module, patch: DecoderPatch, request: Request) -> str:
 
 
 def _probe_graphs(decoder: Module, patch: DecoderPatch, request: Request) -> str:
-    _require_token_by_token(decoder, request)
+    _require_token_by_token(decoder, patch, request)
     return "CUDA graphs"
 
 
 def _probe_sharing(decoder: Module, patch: DecoderPatch, request: Request) -> str:
-    _require_token_by_token(decoder, request)
+    _require_token_by_token(decoder, patch, request)
     return "common prefixes once"
 
 

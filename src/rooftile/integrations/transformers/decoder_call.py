@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import layers, masks, mixing, readers, sharing
+from rooftile.integrations.transformers import layers, masks, mixers, mixing, readers, sharing
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.layer import graphs, packing
 from rooftile.layer.arrays import np
 from rooftile.layer.layout import Layout, sent_to
 from rooftile.layer.packing import Document
+from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.spec import LayerSpec, projections
 from rooftile.layer.survey import Fetch, Span, Survey
 from rooftile.ops.attention.reach import Reach, cut_where_changed
@@ -37,7 +38,7 @@ class DecoderCall:
         self.model_call, self._may_stay_packed = readers.call_around(decoder), usual_arguments
         self._recorded = readers.recorded_outputs(decoder, kwargs)
         self._fills_cache = readers.fills_cache(decoder, kwargs)
-        self.made_a_mask = self._has_padding = False
+        self.made_a_mask = self.has_documents = self._has_padding = False
         #: A mask of ones that the decoder has been given in place of none.
         self.all_present: Tensor | None = None
         #: The batch as it was given, or the reason why we cannot describe it.
@@ -53,6 +54,7 @@ class DecoderCall:
         self.like: Tensor | None = None
         self.graphs: graphs.Graphs | None = None
         self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+        self._histories: dict[tuple[int, torch.device], BatchHistory] = {}
 
     def mask(self, config: Any, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Any:
         """Answer transformers' request for a mask. A decoder makes one for each kind of layer."""
@@ -91,6 +93,21 @@ class DecoderCall:
                 return None
         return self._declined(own, self._obstacle) if self._obstacle else mask
 
+    def recurrent_mask(self, own: Any) -> Any:
+        """Return what a recurrent layer gets in place of its own mask, which only marks the padding."""
+        if not isinstance(self._given, Layout) or not isinstance(own, Tensor | None):
+            return own
+        return Mask(self._given, lambda: own, call=self, cache=self.model_call.cache)
+
+    def history(self, layout: Layout, device: torch.device) -> BatchHistory:
+        if (layout.size, device) not in self._histories:
+            self._histories[layout.size, device] = BatchHistory(*layout.sizes_and_parents(), device)
+        return self._histories[layout.size, device]
+
+    @property
+    def reaches_the_layers(self) -> bool:
+        return not self._obstacle and not self._is_compiled
+
     def table(self, table: Tensor) -> Tensor:
         """Pack a value for each position. All layers get the same tables, so each is packed once."""
         assert self.packed is not None
@@ -122,7 +139,8 @@ class DecoderCall:
 
     def _lay_out(self, config: Any, shape: Any, present: Tensor | None, documents: Tensor | None) -> Layout | str:
         assert self.like is not None
-        if not self._obstacle and not self._is_compiled:
+        self.has_documents = documents is not None
+        if self.reaches_the_layers:
             like, known = self.model_call.read_already or (None, {})
             fits = like is not None and layers.is_like(like, self.like)
             self.closed = known if fits else layers.closed_specs(self.layers, self.like)
@@ -172,10 +190,15 @@ class DecoderCall:
     def _documents(self, survey: Survey) -> list[Document] | None:
         """Return what the layers compute, unless that is the batch as it is."""
         if self._has_padding:
-            needed = packing.apart(spans := survey.needed_spans(not self.patch.always_unpads))
+            from_start = not survey.present[:, 0].all() and self._padding_leaves_a_state()
+            needed = packing.apart(spans := survey.needed_spans(not self.patch.always_unpads, from_start))
             if packing.count(needed) < survey.present.size and self._may_skip_padding(survey):
                 return self._shared(survey, spans) or needed
         return self._shared(survey, survey.all_spans())
+
+    def _padding_leaves_a_state(self) -> bool:
+        found = [x for x in map(layers.recurrent_mixer, self.layers) if x is not None] if self.patch.is_hybrid else []
+        return not all((patch := mixers.patch_of(x)) and patch.keeps_zeros(x) for x in found)
 
     def _shared(self, survey: Survey, spans: list[Span]) -> list[Document] | None:
         if (documents := sharing.worth_sharing(self.decoder, survey, spans)) is None:
@@ -236,7 +259,9 @@ class DecoderCall:
             # What a wrapper or a hook on the layer itself sees is still padded.
             if any(map(readers.is_watched, _compat.within(_compat.unwrapped(layer))[1:])):
                 return "a hook or another forward watches the inside of a layer"
-        return self._mixing.obstacle
+        return (
+            self.patch.why_mixers_are_unknown(self.decoder) if self.patch.is_hybrid else None
+        ) or self._mixing.obstacle
 
     @cached_property
     def _mixing(self) -> mixing.Findings:

@@ -18,6 +18,7 @@ from rooftile.integrations.transformers import (
     calls,
     checkpointing,
     forwards,
+    mixers,
     mixing,
     mlp,
     norm,
@@ -27,7 +28,7 @@ from rooftile.integrations.transformers import (
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
 from rooftile.integrations.transformers.attention_forms import MASK
-from rooftile.integrations.transformers.calls import Signature
+from rooftile.integrations.transformers.calls import CALL, Signature
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.planning import Load
 from rooftile.integrations.transformers.report import Work
@@ -54,8 +55,12 @@ class LayerPatch(checkpointing.Checkpointing):
         self.wiring: Wiring | None = None
         #: The report's count of tokens, which the first layer of the language model keeps.
         self.work: Work | None = None
+        #: The name of its recurrent mixer, if ours runs that and the layer only hands its mask on to it.
+        self.mixer: str | None = None
 
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (call := kwargs.pop(CALL, None)) is not None and self.mixer is not None:
+            kwargs[MASK] = call.recurrent_mask(kwargs[MASK])
         if not forwards.in_use(layer) or not args or not isinstance(args[0], Tensor):
             return self.original(layer)(*args, **kwargs)
         if not torch.compiler.is_compiling():
@@ -216,7 +221,7 @@ def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tu
     patch.note_rotation(context)
     if not mask.plain:
         patch.activity.ran("attention")
-    scored = Attention(*spec[:6], *attention.scoring(options, spec.channels))
+    scored = Attention(*spec[:7], *attention.scoring(options, spec.channels))
     keys: Any = mask.reach_on(hidden.device)
     if mask.cache is not None:
         keys = partial(mask.cache.attend, mask.window, Scoring(scored.scale, scored.softcap), scored.sinks)
@@ -244,6 +249,13 @@ def of(decoder: Module) -> list[Module]:
     """Return the decoder's layers: the members of its lists that have a patch for layers."""
     lists = [x for x in _compat.children(decoder).values() if isinstance(x, ModuleList)]
     return [x for found in lists if any(forwards.find(_compat.unwrapped(x), LayerPatch) for x in found) for x in found]
+
+
+def recurrent_mixer(layer: Module) -> Module | None:
+    """Return the layer's recurrent mixer, if it can take a `Mask`."""
+    layer = _compat.unwrapped(layer)
+    patch = forwards.find(layer, LayerPatch)
+    return None if patch is None or patch.mixer is None else _compat.children(layer).get(patch.mixer)
 
 
 def asked_level(layer: Module) -> checkpointing.Asked | None:
@@ -295,7 +307,9 @@ def _probe(layer: Module, request: Request) -> LayerPatch | None:
 def _probe_wiring(layer: Module, patch: LayerPatch, request: Request) -> str:
     if patch.previous is not None:
         raise Unsuited("something else has replaced its forward")
-    patch.wiring = wiring.wiring_of(layer, request)
+    mixer, other = patch.wiring = wiring.wiring_of(layer, request)
+    if mixers.patch_of(_compat.children(layer)[mixer.body]) and mixer.call.passes(MASK) and not other.call.passes(MASK):
+        patch.mixer = mixer.body
     return "engine"
 
 

@@ -1,4 +1,4 @@
-"""LoRA. The patch is on the attention module or MLP that owns the layers, since adapters may come and go after it.
+"""LoRA. The patch is on the mixer or MLP that owns the layers, since adapters may come and go after it.
 
 The engine reads an owner's layers through `read`. In an owner that runs its own code, each adapted layer runs ours.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat, peft
-from rooftile.integrations.transformers import closures, forwards
+from rooftile.integrations.transformers import closures, forwards, mixer_forms
 from rooftile.integrations.transformers.experts import is_experts
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
@@ -96,7 +96,7 @@ def _match(module: Module) -> bool:
     name = type(module).__name__
     attends = name.endswith("Attention") or "ALL_ATTENTION_FUNCTIONS" in closures.names_in(type(module).forward)
     is_mlp = not is_experts(module) and (hasattr(module, "down_proj") or name.endswith("MLP"))
-    return (attends or is_mlp) and bool(_linear_names(module))
+    return (attends or is_mlp or mixer_forms.guessed_form(module) is not None) and bool(_linear_names(module))
 
 
 def _probe(owner: Module, request: Request) -> LoraPatch:

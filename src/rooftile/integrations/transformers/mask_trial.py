@@ -5,8 +5,9 @@ its modules behave alike in both runs.
 """
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,25 +15,37 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import hollow, trials
+from rooftile.integrations.transformers import hollow, mixers, trials
 from rooftile.integrations.transformers.attention import is_attention
+from rooftile.integrations.transformers.attention_forms import MASK
+from rooftile.integrations.transformers.calls import CALL
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.rule import Request, Unsuited
 from rooftile.layer.layout import Layout
 from rooftile.ops.attention.reach import Reach
 
 
-def ignores_a_mask_of_ones(decoder: Module, layers: list[Module], request: Request) -> bool:
-    """Whether the decoder does the same with a mask of ones as with none. It raises if it cannot be given our masks."""
+class Findings(NamedTuple):
+    #: Whether the decoder does the same with a mask of ones as with none.
+    ignores_ones: bool
+    #: Whether each layer gets its mask, and any keyword that the decoder does not know, by name.
+    passes_keywords: bool
+
+
+def findings(decoder: Module, layers: list[Module], request: Request) -> Findings:
+    """Raise `Unsuited` if the decoder cannot be given our masks."""
     ours = Mask(Layout((hollow.ROWS, hollow.LENGTH), Reach()), _not_built)
     run = partial(_Run, decoder, layers, request)
     plain, masked = run(None), run(ours)
     if not masked.reached_attention or not trials.same(masked.events, plain.events):
         raise Unsuited("it works on the mask itself")
-    try:
-        return trials.same(run(ours, attention_mask=hollow.tokens()).events, plain.events)
-    except Unsuited:
-        return False
+    ignores_ones = passes_keywords = False
+    with suppress(Unsuited):
+        ignores_ones = trials.same(run(ours, attention_mask=hollow.tokens()).events, plain.events)
+    with suppress(Unsuited):
+        is_hybrid = any(map(mixers.patch_of, decoder.modules()))
+        passes_keywords = is_hybrid and all(x >= {CALL, MASK} for x in run(ours, **{CALL: None}).keywords)
+    return Findings(ignores_ones, passes_keywords)
 
 
 def _not_built() -> None:
@@ -45,10 +58,15 @@ class _Run(TorchDispatchMode):
         #: What each layer and each attention function got and gave, and how any other mixer failed.
         self.events: list[Any] = []
         self.reached_attention, self._mask, self._outputs = False, mask, dict[Hashable, Any]()
+        #: The names of each layer's keywords.
+        self.keywords: list[set[str]] = []
         self._in_mixer = False
         copies = hollow.copies(decoder, request, self._attend, mask)
         for module in filter(is_attention, decoder.modules()):
             copies[module].forward = partial(self._attention, copies[module].forward)
+        for module, copy in copies.items():
+            if (mixer := mixers.patch_of(module)) is not None:
+                copy.forward = partial(mixer.run_alone, copy)
         for layer in map(_compat.unwrapped, layers):
             for child in layer.children():
                 if not any(map(is_attention, child.modules())):
@@ -61,6 +79,7 @@ class _Run(TorchDispatchMode):
         self.events.append(output[0])
 
     def _layer(self, forward: Any, signature: Hashable, /, *args: Any, **kwargs: Any) -> Any:
+        self.keywords.append(set(kwargs))
         if signature not in self._outputs:
             self._outputs[signature] = forward(*args, **kwargs)
         self.events.append(self._outputs[signature])

@@ -10,24 +10,23 @@ from torch.nn import Module
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import layers, readers
-from rooftile.integrations.transformers.attention import is_attention
+from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS
 from rooftile.layer.spec import LayerSpec
 
 _PER_TOKEN = "input_ids", "attention_mask", "position_ids"
-#: These keywords are for the loss, FlashAttention or recurrent layers. A decoder that we merge ignores them.
-_IGNORED = {"num_items_in_batch", "shift_labels", "seq_idx"} | {
-    f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"
-}
 # Other kinds of RoPE choose their frequencies by the batch's longest row, once that passes a threshold.
 _FIXED_ROPE = "default", "linear", "llama3", "yarn", "proportional"
 
 
 def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call: readers.ModelCall) -> str | None:
+    # A recurrent mixer follows the keywords for documents. They can be left out only where the positions say the same.
+    by_positions = arguments.get("attention_mask") is None and arguments.get("position_ids") is not None
+    ignored = LOSS_KEYWORDS | DOCUMENT_KEYWORDS if by_positions or not patch.is_hybrid else LOSS_KEYWORDS
     for name, x in arguments.items():
         if name in _PER_TOKEN:
             if x is not None and (type(x) is not Tensor or x.dim() != 2):
                 return f"its {name} are not a plain (batch, length)"
-        elif name not in _IGNORED and not isinstance(x, bool | None):
+        elif name not in ignored and not isinstance(x, bool | None):
             return f"the decoder is given {name}"
     if not layers.of(decoder) or not isinstance(getattr(decoder.get_input_embeddings(), "weight", None), Tensor):
         return "the decoder has no usual layers and embeddings"
@@ -60,9 +59,8 @@ def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, Layer
         return "a hook or another forward would see them together, as NEFTune's would"
     if any(getattr(x, "scale_grad_by_freq", False) for x in _compat.within(embeddings)):
         return "the embeddings' gradients are scaled by each batch's counts"
-    if not all(x in closed or any(map(is_attention, _compat.within(x))) for x in all_layers):
-        return "a layer has no attention, and may mix tokens in another way"
-    obstacle: str | None = patch.obstacle(decoder) or patch.mixing(decoder, closed).obstacle
+    unknown = len(closed) < len(all_layers) and patch.why_mixers_are_unknown(decoder)
+    obstacle: str | None = unknown or patch.obstacle(decoder) or patch.mixing(decoder, closed).obstacle
     return obstacle
 
 

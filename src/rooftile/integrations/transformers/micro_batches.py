@@ -46,8 +46,15 @@ def joined(group: Sequence[MicroBatch], device: torch.device, reads_all: bool) -
     ids, masks, positions = ([x.tokens[i] for x in group] for i in range(len(Tokens._fields)))
     # A mask would hide the documents that positions mark. With none, what is added to a row comes after its end.
     masks = list(ones) if masks[0] is None and positions[0] is None else masks
+    length = max(x.shape[1] for x in ones)
+    positions = [x if x is None else torch.cat([x, _one_document(x, length)], 1) for x in positions]
     tokens = Tokens._make(_stacked(column, device, 0) for column in (ids, masks, positions))
     return tokens, _stacked(ones if reads_all else [x.labels for x in group], device, -100)
+
+
+def _one_document(positions: Tensor, length: int) -> Tensor:
+    """Return the positions that fill the rows up. A recurrent mixer would keep a state for each token that had a 0."""
+    return torch.arange(length - positions.shape[1]).to(positions).expand(len(positions), -1)
 
 
 def _stacked(tensors: Sequence[Any], device: torch.device, fill: int) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Finding out, by trying it, whether a decoder lets tokens meet anywhere but in attention.
+"""Finding out, by trying it, whether a decoder lets tokens meet anywhere but in attention and our mixers.
 
 Each layer of a hollow copy runs on a small batch, and again on some of those tokens, shuffled into one row. If it
 treats each token alone, both runs give a token the same result.
@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import hollow, trials
+from rooftile.integrations.transformers import hollow, mixers, trials
 from rooftile.integrations.transformers.hollow import LENGTH, ROWS
 from rooftile.integrations.transformers.rule import Request, Unsuited
 
@@ -36,6 +36,9 @@ class Findings(NamedTuple):
 def findings(decoder: Module, layers: list[Module], request: Request) -> Findings:
     trial = _Trial()
     copies = hollow.copies(decoder, request, trial.attend)
+    for module, copy in copies.items():
+        if (mixer := mixers.patch_of(module)) is not None:
+            copy.forward = partial(mixer.run_alone, copy)
     for layer in layers:
         own = partial(type(copies[layer]).forward, copies[layer])
         copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(layer).__name__)

@@ -22,6 +22,7 @@ from rooftile.integrations.transformers import (
     layers,
     lora,
     mixed_precision,
+    mixers,
     mlp,
     norm,
     trials,
@@ -37,7 +38,7 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 # A later rule's patch wraps an earlier one's, or builds on it. So modules come first, then layers, then decoders.
 RULES: list[Rule[Any]] = [
     *(part.RULE for part in (fp8, head, norm, lora, mlp, experts, activations, expert_adapters)),
-    *(attention.RULE, attention.ROPE),
+    *(attention.RULE, attention.ROPE, mixers.RULE),
     *(layers.RULE, layers.ENGINE, layers.RESIDUAL),
     classifiers.RULE,
     *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, decoder.SAMPLING),

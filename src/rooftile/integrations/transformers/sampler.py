@@ -43,6 +43,8 @@ class Sampler:
             raise CannotSample("RoPE's frequencies change with the length of a row")
         if getattr(getattr(self._model, "active_peft_config", None), "is_prompt_learning", False):
             raise CannotSample("PEFT adds virtual tokens to the prompts")
+        if self._patch.is_hybrid and (obstacle := self._patch.why_mixers_are_unknown(self.decoder)):
+            raise CannotSample(obstacle)
         if not self._layers:
             raise CannotSample("the decoder has no usual layers")
         if "logits_to_keep" not in parameter_names(type(self.language_model).forward):
@@ -79,7 +81,7 @@ class Sampler:
         unwanted = dict.fromkeys((f"output_{x}" for x in readers.recorded_outputs(self.decoder, {})), False)
         with readers.announced(readers.ModelCall(self.language_model, cache=cache)):
             logits: Tensor = self._model(**inputs, **unwanted, logits_to_keep=columns, use_cache=False)[0]
-        if cache.attended < len(self._layers):
+        if cache.attended + cache.recurred < len(self._layers):
             raise CannotSample(next(iter(self._patch.activity.fallbacks), "a layer does not run our attention"))
         return logits
 
@@ -94,16 +96,18 @@ class Sampler:
             # A prompt of one token shows how much the layers cache.
             uniforms = torch.zeros(1, 1, drawing.STAGES, dtype=torch.float64, device=self.device)
             Wave(self._logits, [prompts[0][:1]], uniforms, settings._replace(most_tokens=1), tally := Tally()).run()
-            self._patch.slot_bytes = tally.slot_bytes
+            self._patch.slot_bytes, self._patch.state_bytes = tally.slot_bytes, tally.state_bytes
         planner, lengths = checkpointing.planner_of(self.decoder), [len(x) for x in set(prompts)]
         tokens = max(*lengths, min(PREFILL_TOKENS, sum(lengths)))
         working = tokens * _WORKING_VALUES * self._embeddings[0].nbytes
         # Under a limit that nothing meets, waves of one row would save little beside that, and take very long.
         room = torch.inf if planner is None else max(planner.room(self.device) - working, working / 2)
-        return Budget(room, self._patch.slot_bytes, self.classes * settings.filters.bytes_per_logit())
+        return Budget(
+            room, self._patch.slot_bytes, self.classes * settings.filters.bytes_per_logit() + self._patch.state_bytes
+        )
 
     def _report(self, tally: Tally, tokens_given: int) -> None:
-        self._patch.slot_bytes = tally.slot_bytes
+        self._patch.slot_bytes, self._patch.state_bytes = tally.slot_bytes, tally.state_bytes
         self.activity.ran("from CUDA graphs" if tally.replayed else SAMPLE)
         if tally.why_not_replayed:
             self._patch.features["graphs"].fell_back(f"sampling runs eagerly: {tally.why_not_replayed}", expected=True)

@@ -1,7 +1,8 @@
 """Running a module's own code on a small CPU input, to find out what it computes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -149,6 +150,27 @@ class Stub(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs) if self.with_keywords else self.function(*args, *kwargs.values())
+
+
+def refusing_stubs(module: Module) -> dict[str, Module]:
+    """Stand in for the children that must not be called. A function that the Hub may replace stays as it is."""
+    return {name: Stub(_refuse) for name, x in _compat.children(module).items() if not _compat.is_hub_function(x)}
+
+
+def _refuse(*_: Any) -> None:
+    raise Unsuited("it calls another child")
+
+
+def linear_stubs(module: Module, names: Sequence[str], last_width: int) -> dict[str, Module]:
+    """Stand in for these children with random matrices. All but the last are as wide as the real ones."""
+    widths = [*(getattr(_compat.children(module)[name], "out_features", None) for name in names[:-1]), last_width]
+    if not all(type(x) is int for x in widths):
+        raise Unsuited("a projection does not say how wide it is")
+    return {name: Stub(partial(_linear, i, widths[i])) for i, name in enumerate(names)}
+
+
+def _linear(number: int, outputs: Any, x: Tensor) -> Tensor:
+    return x @ sample(outputs + number, x.shape[-1])[number:].T.to(x.dtype)
 
 
 def sample(*shape: int) -> Tensor:

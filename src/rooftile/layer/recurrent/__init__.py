@@ -1,0 +1,1 @@
+"""Mixers that carry a state from token to token in place of attention, as hybrid models have."""

@@ -1,0 +1,93 @@
+"""What a recurrent mixer computes around its convolution and its state."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.ops.linear.op import Linear, project
+from rooftile.runtime import library
+
+
+class Filter(NamedTuple):
+    """A causal convolution of each channel. The weight is (channels, taps)."""
+
+    weight: Tensor
+    bias: Tensor | None
+    silu: bool
+
+    def split(self, widths: list[int]) -> list["Filter"]:
+        biases = [None] * len(widths) if self.bias is None else self.bias.split(widths)
+        return [Filter(*pair, self.silu) for pair in zip(self.weight.split(widths), biases, strict=True)]
+
+
+class History(Protocol):
+    """It knows which tokens come before each one. Its tensors are (batch, length, ...)."""
+
+    def convolve(self, x: Tensor, filter: Filter) -> Tensor: ...
+
+    def delta_rule(self, operands: Operands) -> Tensor: ...
+
+
+class GatedConvolution(NamedTuple):
+    """LFM2's mixer. Its one input projection gives a gate before the filter, a gate after it, and the values."""
+
+    inputs: tuple[Linear, ...]
+    filter: Filter
+    output: Linear
+
+    def run(self, history: History, x: Tensor) -> Tensor:
+        before, after, values = project(x, self.inputs)[0].chunk(3, -1)
+        return project(after * history.convolve(before * values, self.filter), [self.output])[0]
+
+
+class Heads(NamedTuple):
+    """The counts of a delta rule's heads, and the channels of each."""
+
+    keys: int
+    values: int
+    key_channels: int
+    value_channels: int
+
+
+class GatedDelta(NamedTuple):
+    """The mixer of Qwen3.5 and Qwen3-Next."""
+
+    #: Four projections: q, k and v together, the output's gate, the update's strength, and the time step. Or two, of
+    #: the first two and of the last two, in which all that belongs to one key head is adjacent.
+    inputs: tuple[Linear, ...]
+    filter: Filter
+    output: Linear
+    heads: Heads
+    #: Each value head's state decays at the rate `exp(log_rate) * softplus(time step + step_bias)`.
+    log_rate: Tensor
+    step_bias: Tensor
+    #: A norm of (rows, value channels) that takes a gate.
+    norm: Callable[[Tensor, Tensor], Tensor]
+
+    def run(self, history: History, x: Tensor) -> Tensor:
+        *qkv, gate, strength, step = self._projected(x)
+        # Convolved apart, each of the three comes out contiguous, as the rule needs it.
+        filters, channels = self.filter.split([y.shape[2] for y in qkv]), self.heads.value_channels
+        q, k, v = (history.convolve(y, filter) for y, filter in zip(qkv, filters, strict=True))
+        q, k = (torch.unflatten(y, 2, (self.heads.keys, -1)) for y in (q, k))
+        decay = -library.widen(self.log_rate).exp() * F.softplus(library.widen(step) + self.step_bias)
+        mixed = history.delta_rule(Operands(q, k, v.unflatten(2, (-1, channels)), decay, strength.sigmoid()))
+        normalized = self.norm(mixed.reshape(-1, channels), gate.reshape(-1, channels))
+        return project(normalized.view(*x.shape[:2], -1), [self.output])[0]
+
+    def _projected(self, x: Tensor) -> list[Tensor]:
+        keys, values, key_channels, value_channels = self.heads
+        widths, group = [keys * key_channels] * 2 + [values * value_channels], values // keys
+        if len(self.inputs) == 4:
+            (qkv, gate), small = project(x, self.inputs[:2]), project(x, self.inputs[2:])
+            return [*qkv.split(widths, 2), gate, *small]
+        large, both = (torch.unflatten(y, 2, (keys, -1)) for y in project(x, self.inputs))
+        parts = *large.split([key_channels] * 2 + [group * value_channels] * 2, 3), *both.chunk(2, 3)
+        return [y.flatten(2) for y in parts]
+
+
+Mixer = GatedConvolution | GatedDelta

@@ -1,0 +1,107 @@
+"""The gated delta rule over a forest of documents, against its definition token by token."""
+
+import pytest
+import torch
+from harness import DEVICE, error
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rooftile.layer.recurrent import delta_rule
+from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.layer.recurrent.history import BatchHistory
+from rooftile.layer.recurrent.mixers import Filter
+
+
+def operands_for(tokens, channels=4, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(tokens)
+    q, k, v, decay, strength = (
+        torch.randn(1, tokens, *shape, generator=generator, dtype=torch.float64).to(DEVICE)
+        for shape in [(1, channels), (1, channels), (2, 2 * channels), (2,), (2,)]
+    )
+    found = q.to(dtype), k.to(dtype), v.to(dtype), -(3 * decay - 3).exp(), strength.sigmoid().to(dtype)
+    return [x.float() if x.dtype != dtype else x for x in found]
+
+
+def paths(sizes, parents):
+    """List each document's tokens, after those of its ancestors."""
+    found, start = [], 0
+    for size, parent in zip(sizes, parents, strict=True):
+        found.append((found[parent] if parent >= 0 else []) + list(range(start, start + size)))
+        start += size
+    return found
+
+
+def by_definition(sizes, parents, q, k, v, decay, strength):
+    q, k = (x[0] / (x[0].square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    outputs, last = [], []
+    for path, size, parent in zip(paths(sizes, parents), sizes, parents, strict=True):
+        state = last[parent] if parent >= 0 else v.new_zeros(2, k.shape[2], v.shape[3])
+        for i in path[-size:]:
+            state = state * decay[0, i, :, None, None].exp()
+            change = strength[0, i, :, None] * (v[0, i] - (k[i, :, :, None] * state).sum(1))
+            state = state + k[i, :, :, None] * change[:, None]
+            outputs.append((q[i, :, :, None] * state).sum(1) / q.shape[2] ** 0.5)
+        last.append(state)
+    return torch.stack(outputs)[None]
+
+
+def with_gradients(function, operands):
+    output = function(*(operands := [x.detach().requires_grad_() for x in operands]))
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output)
+    return output, *torch.autograd.grad(output, operands, upstream)
+
+
+@st.composite
+def forests(draw):
+    """The documents come by generation, as those of a layout do."""
+    parents, eldest = [-1] * draw(st.integers(1, 3)), 0
+    for count in draw(st.lists(st.integers(1, 3), max_size=2)):
+        born = [draw(st.integers(eldest, len(parents) - 1)) for _ in range(count)]
+        parents, eldest = parents + born, len(parents)
+    return [draw(st.sampled_from([1, 2, 3, 17, 64, 65, 130])) for _ in parents], parents
+
+
+@settings(max_examples=12)
+@given(forests())
+def test_the_rule_on_any_forest(forest):
+    history, operands = BatchHistory(*forest, DEVICE), operands_for(sum(forest[0]))
+    found = with_gradients(lambda *x: history.delta_rule(Operands(*x)), operands)
+    expected = with_gradients(lambda *x: by_definition(*forest, *x), operands)
+    torch.testing.assert_close(found, expected)
+
+
+@settings(max_examples=12)
+@given(forests(), st.integers(1, 5))
+def test_a_convolution_reads_on_into_the_ancestors(forest, taps):
+    x, weight = (
+        torch.randn(shape, dtype=torch.float64, device=DEVICE) for shape in [(1, sum(forest[0]), 2), (2, taps)]
+    )
+    rows = (torch.nn.functional.pad(x[:, path].mT, (taps - 1, 0)) for path in paths(*forest))
+    whole = (torch.conv1d(row, weight[:, None], groups=2).mT for row in rows)
+    expected = torch.cat([y[:, -size:] for y, size in zip(whole, forest[0], strict=True)], 1)
+    torch.testing.assert_close(BatchHistory(*forest, DEVICE).convolve(x, Filter(weight, None, False)), expected)
+
+
+def test_a_nan_stays_in_its_document():
+    operands = operands_for(9)
+    operands[2][0, 3] = torch.nan
+    found = with_gradients(lambda *x: BatchHistory([3, 2, 4], None, DEVICE).delta_rule(Operands(*x)), operands)
+    assert all(x[0, :3].isfinite().all() and x[0, 5:].isfinite().all() for x in found)
+
+
+def test_one_token_at_a_time():
+    operands, state = operands_for(7), torch.zeros(1, 2, 4, 8, dtype=torch.float64, device=DEVICE)
+    found = [delta_rule.step(Operands(*[x[:, i] for x in operands]), state) for i in range(7)]
+    torch.testing.assert_close(torch.stack(found, 1), by_definition([7], [-1], *operands))
+
+
+@pytest.mark.gpu
+def test_flash_linear_attention_on_a_forest():
+    operands, forest = operands_for(200, 64, torch.bfloat16), ([70, 3, 1, 66, 60], [-1, -1, 0, 0, 3])
+    if reason := delta_rule.why_in_pytorch(operands[0]):
+        pytest.skip(reason)
+    found = with_gradients(lambda *x: BatchHistory(*forest, DEVICE).delta_rule(Operands(*x)), operands)
+    exact = with_gradients(lambda *x: by_definition(*forest, *x), [x.double() for x in operands])
+    in_bf16 = with_gradients(lambda *x: by_definition(*forest, *x), [x.bfloat16() for x in operands])
+    for ours, theirs, wanted in zip(found, in_bf16, exact, strict=True):
+        assert error(ours, wanted) <= 2 * error(theirs, wanted)
