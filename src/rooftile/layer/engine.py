@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rooftile.checkpointing import replay
 from rooftile.layer.mlp import Mlp, run_mlp
-from rooftile.layer.spec import Attention, Branch, Dropout, LayerSpec, Norm, Opaque, Rotation
+from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, Opaque, Rotation
 from rooftile.ops.attention import op as attention
 from rooftile.ops.attention import vendor
 from rooftile.ops.attention.reach import Reach
@@ -27,7 +27,7 @@ Core = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Context(NamedTuple):
-    """What a layer's attention gets from the call, beside the hidden states."""
+    """What a layer gets from the call, beside the hidden states."""
 
     cos: Tensor | None = None
     sin: Tensor | None = None
@@ -38,6 +38,10 @@ class Context(NamedTuple):
     plain: bool = False
     #: The numbers of the only tokens whose results will be read. The layer returns zeros for the others.
     wanted: Tensor | None = None
+    #: The keys and values of an earlier layer, or the function that takes this layer's for later ones.
+    shared: tuple[Tensor, Tensor] | Callable[[Tensor, Tensor], None] | None = None
+    #: The layer's own input for each token, which its injection takes.
+    injected: Tensor | None = None
 
 
 def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
@@ -46,9 +50,18 @@ def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
     mixed = _run_branch(spec.mixer, context, normalized)
     shape, (normalized, hidden) = hidden.shape, _enter(spec.feed_forward, _wanted(context, hidden), mixed)
     output = hidden + _run_branch(spec.feed_forward, context, normalized)
+    if spec.injection is not None:
+        output = output + _inject(spec.injection, context.injected, output)
+    output = output if spec.scale is None else output.mul_(spec.scale)
     if context.wanted is None:
         return output
     return output.new_zeros(shape[:2].numel(), shape[2]).index_copy_(0, context.wanted, output[0]).view(shape)
+
+
+def _inject(spec: Injection, injected: Tensor | None, hidden: Tensor) -> Tensor:
+    assert injected is not None
+    gated = spec.activation(project(hidden, [spec.gate])[0]) * injected
+    return normalize(spec.norm, project(gated, [spec.output])[0])
 
 
 def _wanted(context: Context, x: Tensor) -> Tensor:
@@ -111,13 +124,19 @@ def _autocast_of(norm: Norm, x: Tensor) -> torch.autocast | nullcontext[None]:
 
 
 def run_attention(spec: Attention, context: Context, x: Tensor) -> Tensor:
-    projected = project(x, spec.qkv)
-    q, k, v = projected if len(projected) == 3 else projected[0].split(list(spec.widths), -1)
-    if spec.gated:
-        q, gate = torch.unflatten(q, 2, (-1, 2, spec.channels)).unbind(3)
-        q = q.flatten(2)
-    q, k = _rotated(spec, context, q, k)
-    v, keys = _heads(v, spec.channels), context.keys
+    projected, keys, shared = project(x, spec.qkv), context.keys, context.shared
+    if isinstance(shared, tuple):
+        # RoPE's kernel takes keys too, so one head of q stands in for them.
+        q, _ = _rotated(spec, context, projected[0], projected[0][..., : spec.channels].detach())
+        k, v = shared[0].to(x.device), shared[1].to(x.device)
+    else:
+        q, k, v = (*projected[:2], projected[-1]) if len(projected) > 1 else projected[0].split(list(spec.widths), -1)
+        if spec.gated:
+            q, gate = torch.unflatten(q, 2, (-1, 2, spec.channels)).unbind(3)
+        q, k = _rotated(spec, context, q.flatten(2), k)
+        v = _normalized_heads(spec, spec.norms[2], v) if spec.norms[2:] else _heads(v, spec.channels)
+        if shared is not None:
+            shared(k, v)
     assert keys is not None
     output = _attend(spec, keys, context.plain, q, k, v) if isinstance(keys, Reach) else keys(q, k, v)
     output = output * gate.sigmoid() if spec.gated else output
@@ -135,7 +154,7 @@ def _rotated(spec: Attention, context: Context, q: Tensor, k: Tensor) -> tuple[T
         heads = launches.NormedHeads(_heads(q, channels), _heads(k, channels), *joined[:2])
         return normed.normed_rope(heads, cos, sin, joined[2], q.dtype if isinstance(keys, Reach) else None)
     if spec.norms:
-        q, k = (_normalized_heads(spec, norm, x) for norm, x in zip(spec.norms, (q, k), strict=True))
+        q, k = (_normalized_heads(spec, norm, x) for norm, x in zip(spec.norms, (q, k), strict=False))
     else:
         q, k = _heads(q, channels), _heads(k, channels)
     if rotation is None or cos is None or sin is None:
@@ -159,7 +178,7 @@ def _joined_norms(
     """Return the weights and options of the norms of q and k, if RoPE's kernel can do those too."""
     if not spec.norms or spec.norm_input == "all heads" or rotation is None or rotation.tables != "channels":
         return None
-    first, second = spec.norms
+    first, second = spec.norms[:2]
     if not (isinstance(first, Norm) and isinstance(second, Norm) and first.op == second.op == "rms_norm"):
         return None
     options, theirs = ((x.eps, x.offset, x.casting) for x in (first, second))

@@ -44,17 +44,19 @@ class Rotation(NamedTuple):
 
 
 class Attention(NamedTuple):
-    #: The projections of q, k and v, or one that packs them.
+    #: The projections of q, k and v, or one that packs them. With two, v starts as k. One that `reads` has only q's.
     qkv: tuple[Linear, ...]
     output: Linear
     #: The widths of q, k and v in a packed projection, and the channels of one head.
     widths: tuple[int, ...]
     channels: int
-    #: The norms of q and k, if there are any, and the shape in which they get their input.
+    #: The norms of q and k, and perhaps of v, if there are any; and the shape in which they get their input.
     norms: tuple[Norm | Opaque, ...]
     norm_input: NormInput
     #: Whether q's projection gives each head a gate too, whose sigmoid multiplies that head's output.
     gated: bool = False
+    #: Whether it leaves its keys and values for later layers, or reads those of an earlier one.
+    shares: Literal["leaves", "reads"] | None = None
     #: These three are those of `rooftile.attention`. A function that attends in our kernel's place has its own.
     scale: float = 1.0
     softcap: float | None = None
@@ -70,14 +72,26 @@ class Branch(NamedTuple):
     scale: float
 
 
+class Injection(NamedTuple):
+    """Gemma 4's third branch: `hidden + norm(output(activation(gate(hidden)) * the layer's own input))`."""
+
+    gate: Linear
+    activation: Opaque
+    output: Linear
+    norm: Norm | Opaque
+
+
 class LayerSpec(NamedTuple):
     mixer: Branch
     feed_forward: Branch
+    injection: Injection | None = None
+    #: It multiplies the layer's result.
+    scale: Tensor | None = None
 
 
 def has_dropout(spec: LayerSpec) -> bool:
     """Whether a closed layer drops values, other than in attention itself."""
-    steps = [x for branch in spec for x in branch.after]
+    steps = [x for branch in spec[:2] for x in branch.after]
     return any(isinstance(x, Dropout) for x in steps) or any(x.adapter and x.adapter.dropout for x in projections(spec))
 
 
@@ -89,9 +103,10 @@ def projections(spec: LayerSpec) -> list[Projection]:
 
 
 def is_closed(piece: Any) -> bool:
-    """Whether a spec, or a piece of one, has no opaque piece."""
+    """Whether a spec, or a piece of one, has no opaque piece. A closed layer also has no tensor from or for another."""
     if isinstance(piece, LayerSpec):
-        return is_closed(piece.mixer) and is_closed(piece.feed_forward)
+        alone = piece.injection is None and getattr(piece.mixer.body, "shares", None) is None
+        return alone and is_closed(piece.mixer) and is_closed(piece.feed_forward)
     if isinstance(piece, Branch):
         return is_closed(piece.body) and not any(map(callable, (piece.before, *piece.after)))
     if isinstance(piece, Attention):

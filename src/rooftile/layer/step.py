@@ -73,7 +73,7 @@ class Step:
                 body = Mlp(tuple(map(lent, body.layers)), *body[1:])
             return Branch(x.before, body, x.after, x.scale)
 
-        return LayerSpec(*map(branch, spec))
+        return LayerSpec(branch(spec.mixer), branch(spec.feed_forward), spec.injection, spec.scale)
 
     def head_weight(self, weight: Tensor) -> Tensor:
         """Return the head's weight, or else its cast if that is worth keeping."""

@@ -59,8 +59,8 @@ def test_a_multimodal_model_can_be_pickled():
 
 @pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_text"])
 def test_a_hybrid(model_type):
-    report = fused_and_equal(model_type, texts)
-    assert {"head", "layer", "norm", "residual", "mlp", "attention"} <= {entry.part for entry in report.ran}
+    report = fused_and_equal(model_type, lambda model: [text_batches()[kind] for kind in ("plain", "padded")])
+    assert {"head", "layer", "norm", "residual", "mlp", "attention", "mixer"} <= {entry.part for entry in report.ran}
     assert any(entry.kind.endswith("RMSNormGated") for entry in report.ran)
 
 

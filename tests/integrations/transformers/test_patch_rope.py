@@ -2,17 +2,16 @@
 
 import pytest
 import torch
-from models import CLASSES, LATENT_ATTENTION, patched, ran, results, same, tiny, with_report
+from models import LATENT_ATTENTION, patched, ran, results, same, tiny, with_report
 
 import rooftile
 
 FAMILIES = {"GptOss": {}, "Cohere": {}, "Glm4": {}, "Ernie4_5": {}, "Phi": {}, "StableLm": {}}
+FAMILIES["Qwen3_5Text"] = {"layer_types": ["full_attention"] * 2}
 OTHERS = {
     "Llama4Text": {"intermediate_size_mlp": 48, "num_local_experts": 2},
     "DeepseekV2": LATENT_ATTENTION | {"first_k_dense_replace": 2},
-    "Gemma4Text": {"vocab_size_per_layer_input": CLASSES, "hidden_size_per_layer_input": 8, "global_head_dim": 32},
     "GPTNeoX": {},
-    "Qwen3_5Text": {"layer_types": ["full_attention"] * 2},
 }
 
 

@@ -16,7 +16,7 @@ from rooftile.checkpointing import replay
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import attention_forms, closures, forwards, lora, norm, trials
 from rooftile.integrations.transformers.assumptions import Assumptions, Code
-from rooftile.integrations.transformers.attention_forms import MASK, PASSED_ON, TABLES, AttentionForm
+from rooftile.integrations.transformers.attention_forms import MASK, PASSED_ON, SHARED, TABLES, AttentionForm
 from rooftile.integrations.transformers.calls import Signature
 from rooftile.integrations.transformers.config_view import NAME, ConfigView, with_config
 from rooftile.integrations.transformers.masks import Mask
@@ -30,6 +30,8 @@ from rooftile.runtime.checks import is_dtensor
 from rooftile.sampling.cache import CannotSample
 
 _EAGER = "eager_attention_forward"
+# The arguments that the engine uses or passes on.
+_TAKEN = {TABLES, SHARED, *PASSED_ON}
 # The keywords that ours honours, or that a mask makes needless.
 _KNOWN = {
     "dropout",
@@ -88,21 +90,20 @@ class AttentionPatch(forwards.Patch):
         # The engine may call the children in another order than the module does.
         if any(isinstance(x, Module) and _compat.has_foreign_hooks(x) for x in (*layers, *norms)):
             return "a hook watches one of its projections or norms"
-        return Attention(layers[:-1], layers[-1], form.widths, form.channels, norms, form.norm_input, form.gated)
+        return Attention(
+            layers[:-1], layers[-1], form.widths, form.channels, norms, form.norm_input, form.gated, form.shares
+        )
 
     def context(self, arguments: dict[str, Any]) -> Context | str:
         """Take RoPE's tables from a call's arguments, or say why the module's own code must have those."""
         assert self.form is not None
         for name in *self.signature.names[1:], *self.signature.looked_up:
-            if (
-                name != TABLES
-                and name not in PASSED_ON
-                and arguments.get(name) is not self.signature.defaults.get(name)
-            ):
+            if name not in _TAKEN and arguments.get(name) is not self.signature.defaults.get(name):
                 return _CACHE if hasattr(arguments.get(name), "get_seq_length") else f"it is given {name}"
         tables, hidden = arguments[TABLES], arguments[self.signature.names[0]]
+        shared = self.form.shares and _shared(self.form, arguments[SHARED])
         if tables is None:
-            return Context() if 0 in self.form.rotations else "it is given no tables"
+            return Context(shared=shared) if 0 in self.form.rotations else "it is given no tables"
         if not isinstance(tables, tuple) or len(tables) != 2 or not all(type(x) is Tensor for x in tables):
             return "its tables are not a pair of plain tensors"
         cos, sin = tables
@@ -110,7 +111,7 @@ class AttentionPatch(forwards.Patch):
         if not fits or cos.shape[2] not in self.form.rotations or cos.device != hidden.device:
             return "its tables have another shape or device than those that were tried"
         rotation = self.form.rotations[cos.shape[2]]
-        return Context() if rotation is None else Context(cos, sin, rotation)
+        return Context(shared=shared) if rotation is None else Context(cos, sin, rotation, shared=shared)
 
     def options(self, attention: Any, arguments: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return what the module would pass to its attention function after q, k and v."""
@@ -129,7 +130,8 @@ class AttentionPatch(forwards.Patch):
             return output
 
         self.note_rotation(context)
-        return run_attention(spec, Context(context.cos, context.sin, context.rotation, core), hidden), weights[0]
+        context = Context(context.cos, context.sin, context.rotation, core, shared=context.shared)
+        return run_attention(spec, context, hidden), weights[0]
 
     def note_rotation(self, context: Context) -> None:
         if context.rotation is not None:
@@ -164,6 +166,20 @@ class AttentionPatch(forwards.Patch):
 
 
 _CACHE = "it fills a cache: pass use_cache=False"
+
+
+def _shared(form: AttentionForm, mapping: Any) -> Any:
+    """Return the keys and values that a layer reads, or the function with which it leaves its own."""
+    if form.shares == "reads":
+        return tuple(mapping[form.shared_as])
+    pending = [mapping]
+
+    def leave(k: Tensor, v: Tensor) -> None:
+        # A layer that runs again in backward leaves nothing.
+        if pending:
+            pending.pop()[form.shared_as] = k, v
+
+    return leave
 
 
 def scoring(options: dict[str, Any], channels: int) -> tuple[float, float | None, Tensor | None]:

@@ -15,11 +15,12 @@ from rooftile.integrations.transformers.rule import Request, Unsuited
 from rooftile.layer.engine import Context, run_attention
 from rooftile.layer.spec import Attention, NormInput, Rotation, Tables
 
-TABLES, MASK = "position_embeddings", "attention_mask"
+TABLES, MASK, SHARED = "position_embeddings", "attention_mask", "shared_kv_states"
 #: The arguments that a module may be given and only pass on. Any other must have its default.
 PASSED_ON = [MASK, "position_ids", "cache_position", "use_cache"]
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
-_OUTPUTS, _NORMS = ("o_proj", "out_proj", "dense"), (("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"))
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("q_proj", "k_proj"), ("q_proj",)
+_OUTPUTS = "o_proj", "out_proj", "dense"
+_NORMS = ("q_norm", "k_norm", "v_norm"), ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("q_norm", "q_norm")
 _ROTATIONS = [None, *(Rotation(*x) for x in itertools.product(get_args(Tables), [False, True]))]
 _ROWS, _LENGTH, _HIDDEN = 2, 5, 8
 
@@ -34,6 +35,9 @@ class AttentionForm(NamedTuple):
     widths: tuple[int, ...] = ()
     norm_input: NormInput = "all heads"
     gated: bool = False
+    shares: Any = None
+    #: The key under which it leaves or reads its keys and values.
+    shared_as: Any = None
     #: How it rotates with tables of each width that has been tried. A width of 0 stands for no tables.
     rotations: dict[int, Rotation | None] = {}  # noqa: RUF012
     #: How it calls its attention function after q, k and v: in evaluation, and in training.
@@ -56,6 +60,7 @@ def form_of(module: Any, request: Request) -> AttentionForm:
             runs = [_Run(module, request, form, width, training) for training in (False, True)]
             gated = len(qkv) == 3 and _compat.children(module)[qkv[0]].out_features == 2 * runs[0].widths[0]
             found = form._replace(widths=runs[0].widths, norm_input=runs[0].norm_input, gated=gated)
+            found = found._replace(shares=runs[0].shared.use, shared_as=runs[0].shared.key)
             rotations[width] = _rotation_of(found, runs)
             form = found._replace(calls=tuple(run.call for run in runs))
     if not rotations:
@@ -92,11 +97,15 @@ class _Run:
         # The two entries of a pair differ, so that the trial tells which the module reads.
         self.tables = tuple(trials.sample(2, _ROWS, _LENGTH, width).double()) if width else ()
         keywords = Signature(module).placeholders(PASSED_ON) | {TABLES: self.tables or None}
+        self.shared = _Shared(tuple(trials.sample(2, _ROWS, 1, _LENGTH, form.channels).double()))
+        keywords |= {SHARED: self.shared} if SHARED in keywords else {}
         with trials.RefusingCounts(_LENGTH):
             self._results = trials.differentiate(partial(_output, replica, keywords), self.hidden)
         if replica.config.implementation_reads != 1 or "qkv" not in self._seen:
             raise Unsuited("it treats each attention implementation in its own way")
         self._qkv, (args, options) = self._seen["qkv"], self._seen["call"]
+        if self.shared.use and not trials.same([x.detach() for x in self.shared.pair], self._qkv[1:]):
+            raise Unsuited("it shares other keys and values than it attends to")
         self.call = Forwarding.seen(args, options, dict(sinks))
         self.widths = tuple(x.shape[1] * x.shape[3] for x in self._qkv)
         shape = self._seen.get("norm's input", ())
@@ -107,11 +116,36 @@ class _Run:
     def agrees(self, form: AttentionForm, rotation: Rotation | None) -> bool:
         """Whether the engine gives the same q, k and v, the same output and the same gradient."""
         qkv, norms = (tuple(self.pieces[name] for name in names) for names in (form.qkv, form.norms))
-        spec = Attention(qkv, self.pieces[form.output], form.widths, form.channels, norms, form.norm_input, form.gated)
+        spec = Attention(
+            qkv, self.pieces[form.output], form.widths, form.channels, norms, form.norm_input, form.gated, form.shares
+        )
         cos, sin = self.tables or (None, None)
-        context = Context(cos, sin, rotation, lambda *qkv: _attend(self._seen, None, *qkv)[0])
+        shared = self.shared.pair if form.shares == "reads" else None
+        context = Context(cos, sin, rotation, lambda *qkv: _attend(self._seen, None, *qkv)[0], shared=shared)
         results = trials.differentiate(partial(run_attention, spec, context), self.hidden)
         return all(map(trials.agrees, (*self._qkv, *self._results), (*self._seen["qkv"], *results)))
+
+
+class _Shared:
+    """In the trial, the mapping in which layers leave their keys and values. A module may use it once."""
+
+    def __init__(self, pair: Any) -> None:
+        self.pair = pair
+        self.use: str | None = None
+        self.key: Any = None
+
+    def __getitem__(self, key: Any) -> Any:
+        self._note("reads", key)
+        return self.pair
+
+    def __setitem__(self, key: Any, pair: Any) -> None:
+        self._note("leaves", key)
+        self.pair = pair
+
+    def _note(self, use: str, key: Any) -> None:
+        if self.use is not None:
+            raise Unsuited("it shares more than one pair of keys and values")
+        self.use, self.key = use, key
 
 
 def _output(replica: Module, keywords: dict[str, Any], hidden: Tensor) -> Any:

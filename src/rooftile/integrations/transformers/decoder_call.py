@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import layers, masks, mixers, mixing, readers, sharing
+from rooftile.integrations.transformers.attention_forms import SHARED
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.layer import graphs, packing
 from rooftile.layer.arrays import np
@@ -253,6 +254,8 @@ class DecoderCall:
     def _why_layers_need_the_batch(self) -> str | None:
         if self._fills_cache:
             return "it fills a cache: pass use_cache=False"
+        if self._arguments.get(SHARED) is not None or self._arguments.get(f"return_{SHARED}"):
+            return "the keys and values that its layers share are given or returned"
         for layer in [x for x in self.layers if x not in self.closed]:
             if any(map(_compat.is_compiled, _compat.within(layer))):
                 return "its layers are compiled, and each batch would have a new size"

@@ -4,6 +4,7 @@ A layer whose wiring the engine does not have runs its own code, in which each m
 this patch packs the layer's tokens and checkpoints it.
 """
 
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from rooftile.integrations.transformers import (
     calls,
     checkpointing,
     forwards,
+    lora,
     mixers,
     mixing,
     mlp,
@@ -27,7 +29,7 @@ from rooftile.integrations.transformers import (
 )
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
-from rooftile.integrations.transformers.attention_forms import MASK
+from rooftile.integrations.transformers.attention_forms import MASK, SHARED
 from rooftile.integrations.transformers.calls import CALL, Signature
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.planning import Load
@@ -37,9 +39,11 @@ from rooftile.integrations.transformers.wiring import INPUT, BranchWiring, Wirin
 from rooftile.layer import graphs, step
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Outcome
-from rooftile.layer.spec import Attention, Branch, Dropout, LayerSpec, Norm, is_closed
+from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, is_closed
 from rooftile.ops.attention.launches import Scoring
 from rooftile.runtime import library
+
+_UNNAMED = "an argument"
 
 
 class LayerPatch(checkpointing.Checkpointing):
@@ -51,8 +55,10 @@ class LayerPatch(checkpointing.Checkpointing):
         self.assumptions = Assumptions(layer, ignoring=[*_compat.children(layer), *_compat.CHECKPOINTING])
         #: The keywords that anything in the layer names. The rest only pass through.
         self.keywords_read = {name for x in layer.modules() for name in calls.parameter_names(type(x).forward)}
+        self.keywords_read.add(_UNNAMED)
         #: The engine runs the layer only once the "layer" part has found its wiring.
         self.wiring: Wiring | None = None
+        self.injects = wiring.has_injection(layer)
         #: The report's count of tokens, which the first layer of the language model keeps.
         self.work: Work | None = None
         #: The name of its recurrent mixer, if ours runs that and the layer only hands its mask on to it.
@@ -92,7 +98,7 @@ class LayerPatch(checkpointing.Checkpointing):
                 return call.table(x) if isinstance(x, Tensor) else tuple(map(call.table, x))
             return x._replace(layout=layout) if isinstance(x, Mask) else x
 
-        args = args[0] if arrives_packed else layout.pack(args[0]), *[packed("", x) for x in args[1:]]
+        args = args[0] if arrives_packed else layout.pack(args[0]), *itertools.starmap(packed, self._named(args))
         output = self._run(layer, call, args, {name: packed(name, x) for name, x in kwargs.items()})
         if call.chained and layer is not _compat.unwrapped(call.layers[-1]):
             return output
@@ -101,13 +107,18 @@ class LayerPatch(checkpointing.Checkpointing):
     def _why_not_packed(self, shape: tuple[int, int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if type(args[0]) is not Tensor or args[0].shape[:-1] != shape:
             return "its hidden states are not a plain (batch, length, channels)"
-        for name, x in [*(("an argument", x) for x in args[1:]), *kwargs.items()]:
+        for name, x in [*self._named(args), *kwargs.items()]:
             if name in mixing.TABLES and x is not None:
                 if not all(_is_table(table, shape, name) for table in (x if isinstance(x, tuple) else [x])):
                     return f"its {name} have an unknown shape"
-            elif (name in self.keywords_read or name not in kwargs) and not isinstance(x, Mask | int | float | None):
+            elif name != SHARED and name in self.keywords_read and not isinstance(x, Mask | int | float | None):
                 return f"each layer takes {name}"
         return None
+
+    def _named(self, args: tuple[Any, ...]) -> list[tuple[str, Any]]:
+        """Name the positional arguments after the hidden states."""
+        names = itertools.chain(self.signature.names[1:], itertools.repeat(_UNNAMED))
+        return list(zip(names, args[1:], strict=False))
 
     def _run(self, layer: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         hidden, asked = args[0], self.level_for(layer, args, kwargs)
@@ -145,7 +156,9 @@ class LayerPatch(checkpointing.Checkpointing):
         if broken := self.assumptions.broken(layer):
             return broken
         children = _compat.children(layer)
-        return LayerSpec(_read_branch(children, self.wiring[0], like), _read_branch(children, self.wiring[1], like))
+        mixer, other = _read_branch(children, self.wiring[0], like), _read_branch(children, self.wiring[1], like)
+        injection = _read_injection(layer, children[self.wiring[1].body], like) if self.injects else None
+        return LayerSpec(mixer, other, injection, _compat.buffers(layer).get(wiring.SCALE))
 
     def _bound(
         self, layer: Any, spec: LayerSpec | str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -160,7 +173,7 @@ class LayerPatch(checkpointing.Checkpointing):
             return None
         children, extras, context = _compat.children(layer), self.signature.extras(arguments), Context()
         branches = []
-        for branch, wired in zip(spec, self.wiring, strict=True):
+        for branch, wired in zip(spec[:2], self.wiring, strict=True):
             module, body = children[wired.body], branch.body
             if isinstance(body, Attention):
                 found = _with_our_kernel(module, body, *wired.call.filled({**arguments, INPUT: args[0]}, extras))
@@ -168,9 +181,9 @@ class LayerPatch(checkpointing.Checkpointing):
             if body is module:
                 body = partial(_call_branch, module, wired.call, {**arguments, self.signature.names[0]: None}, extras)
             branches.append(branch if body is branch.body else Branch(branch.before, body, *branch[2:]))
-        spec = LayerSpec(*branches)
+        spec = LayerSpec(branches[0], branches[1], spec.injection, spec.scale)
         self._note(spec)
-        return spec, context
+        return spec, Context(*context[:-1], arguments[wiring.INJECTED]) if self.injects else context
 
     def _note(self, spec: LayerSpec) -> None:
         self.features["layer"].ran("engine")
@@ -201,6 +214,12 @@ def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor) ->
     return Branch(before, body, tuple([x for x in steps if x is not None]), wired.scale)
 
 
+def _read_injection(layer: Module, feed_forward: Module, like: Tensor) -> Injection:
+    children, (_, activation, _, last) = _compat.children(layer), wiring.INJECTION
+    gate, output = lora.read(layer, wiring.INJECTION[::2], like, under=feed_forward)
+    return Injection(gate, children[activation], output, norm.read(children[last], like))
+
+
 def _read_step(module: Any, like: Tensor) -> Any:
     if type(module) is torch.nn.Dropout and forwards.runs_own_forward(module):
         return Dropout(module.p) if module.p and module.training else None
@@ -221,11 +240,11 @@ def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tu
     patch.note_rotation(context)
     if not mask.plain:
         patch.activity.ran("attention")
-    scored = Attention(*spec[:7], *attention.scoring(options, spec.channels))
+    scored = Attention(*spec[:8], *attention.scoring(options, spec.channels))
     keys: Any = mask.reach_on(hidden.device)
     if mask.cache is not None:
         keys = partial(mask.cache.attend, mask.window, Scoring(scored.scale, scored.softcap), scored.sinks)
-    return scored, Context(context.cos, context.sin, context.rotation, keys, mask.plain)
+    return scored, Context(context.cos, context.sin, context.rotation, keys, mask.plain, shared=context.shared)
 
 
 def _call_branch(module: Any, call: Any, arguments: dict[str, Any], extras: dict[str, Any], x: Tensor) -> Any:

@@ -66,9 +66,12 @@ class _LayerPatch(forwards.Patch):
         return project(args[0], [found])[0]
 
 
-def read(owner: Module, names: Sequence[str], like: Tensor) -> tuple[Linear, ...]:
-    """Describe these children for an input like this one. A layer that we cannot read is left to be called."""
-    children, patch = _compat.children(owner), forwards.find(owner, LoraPatch)
+def read(owner: Module, names: Sequence[str], like: Tensor, under: Module | None = None) -> tuple[Linear, ...]:
+    """Describe these children for an input like this one. A layer that we cannot read is left to be called.
+
+    An owner that has no patch of its own for adapters may go `under` that of another module.
+    """
+    children, patch = _compat.children(owner), forwards.find(owner if under is None else under, LoraPatch)
     modules, any_fused = [children[name] for name in names], False
     layers: list[Any] = []
     for module, found in zip(modules, peft.projections_on(like, modules), strict=True):

@@ -43,7 +43,11 @@ class Mask(NamedTuple):
         """Gemma 4 slices its masks, and keeps every position unless it is given `logits_to_keep`."""
         if not isinstance(key, tuple):
             return tuple.__getitem__(self, key)
-        return self if all(x in (slice(None), slice(0, None)) for x in key) else self.own()[key]
+        return self if keeps_all(key) else self.own()[key]
+
+
+def keeps_all(key: Any) -> bool:
+    return isinstance(key, tuple) and all(x in (slice(None), slice(0, None)) for x in key)
 
 
 class Pattern(NamedTuple):

@@ -26,7 +26,7 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
         if name in _PER_TOKEN:
             if x is not None and (type(x) is not Tensor or x.dim() != 2):
                 return f"its {name} are not a plain (batch, length)"
-        elif name not in ignored and not isinstance(x, bool | None):
+        elif name not in ignored and not isinstance(x, bool | None) and x is not patch.signature.defaults.get(name):
             return f"the decoder is given {name}"
     if not layers.of(decoder) or not isinstance(getattr(decoder.get_input_embeddings(), "weight", None), Tensor):
         return "the decoder has no usual layers and embeddings"

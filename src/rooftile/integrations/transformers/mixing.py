@@ -15,13 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import hollow, mixers, trials
+from rooftile.integrations.transformers.attention_forms import SHARED
+from rooftile.integrations.transformers.calls import parameter_names
 from rooftile.integrations.transformers.hollow import LENGTH, ROWS
+from rooftile.integrations.transformers.masks import keeps_all
 from rooftile.integrations.transformers.rule import Request, Unsuited
 
 _SHUFFLED = 9, 20, 3, 15, 0, 11, 6, 17, 4, 13, 8
 _SPARED = 1, 3
-#: The keywords that give a layer a value for each position.
-TABLES = "position_ids", "position_embeddings"
+#: The arguments that give a layer a value for each position.
+TABLES = "position_ids", "position_embeddings", "per_layer_input"
 
 
 class Findings(NamedTuple):
@@ -41,7 +44,7 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
             copy.forward = partial(mixer.run_alone, copy)
     for layer in layers:
         own = partial(type(copies[layer]).forward, copies[layer])
-        copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(layer).__name__)
+        copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(_compat.unwrapped(layer)))
     run = partial(trials.run, copies[decoder].forward, input_ids=hollow.tokens(), use_cache=False)
     try:
         with trial:
@@ -54,7 +57,7 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
 
 def _chains(run: Any, layers: list[Any]) -> bool:
     """Each layer but the last returns a thing with which the decoder can do nothing but hand it on."""
-    baton, inputs = object(), []
+    baton, inputs = _Baton(), []
 
     def layer(hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs.append(hidden)
@@ -69,6 +72,14 @@ def _chains(run: Any, layers: list[Any]) -> bool:
     return len(inputs) == len(layers) and all(x is baton for x in inputs[1:])
 
 
+class _Baton:
+    def __getitem__(self, key: Any) -> "_Baton":
+        """Gemma 4 slices its hidden states, and keeps them whole."""
+        if not keeps_all(key):
+            raise Unsuited("it slices its hidden states")
+        return self
+
+
 class _Trial(TorchDispatchMode):
     """One run of the copy. As a dispatch mode, it sees what a few tokens cannot show in their results."""
 
@@ -80,15 +91,19 @@ class _Trial(TorchDispatchMode):
         #: Whether a layer takes another tensor than its hidden states and its tables, and so cannot be packed.
         self.takes_more = False
         self._outputs: dict[Hashable, Any] = {}
+        #: The keys and values that the layers leave for each other in their shuffled runs.
+        self._shared: dict[Any, Any] = {}
         #: The name of the layer that is running, and the leading sizes of its hidden states.
         self._running: tuple[str, tuple[int, int]] | None = None
 
-    def layer(self, forward: Any, signature: Hashable, name: str, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def layer(self, forward: Any, signature: Hashable, kind: Any, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if args and parameter_names(kind.forward)[1:2] == [TABLES[2]]:
+            kwargs[TABLES[2]], args = args[0], args[1:]
         if self._outputs:
             self.require_spared(hidden)
         signature = signature, *[name for name, x in kwargs.items() if x is None]
         if signature not in self._outputs:
-            self._outputs[signature] = self._compare(forward, name, trials.sample(*hidden.shape), args, kwargs)
+            self._outputs[signature] = self._compare(forward, kind.__name__, trials.sample(*hidden.shape), args, kwargs)
         return self._outputs[signature]
 
     def attend(self, *args: Any, **options: Any) -> Any:
@@ -108,6 +123,7 @@ class _Trial(TorchDispatchMode):
             name: _compat.tree_map_only(Tensor, _shuffle, x) if isinstance(x, Tensor | tuple) else x
             for name, x in kwargs.items()
         }
+        shuffled |= {SHARED: self._shared} if SHARED in kwargs else {}
         output = self._run(forward, name, hidden, args, kwargs)
         whole, part = _first(output), _first(self._run(forward, name, _shuffle(hidden), args, shuffled))
         if not (part - _shuffle(whole)).abs().max() <= 1e-3 * whole.abs().max():

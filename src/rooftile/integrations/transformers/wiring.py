@@ -15,10 +15,13 @@ from rooftile.integrations.transformers import norm, trials
 from rooftile.integrations.transformers.calls import Forwarding, Signature
 from rooftile.integrations.transformers.rule import Request, Unsuited
 from rooftile.layer.engine import Context, run_layer
-from rooftile.layer.spec import Branch, LayerSpec
+from rooftile.layer.spec import Branch, Injection, LayerSpec
 
 #: In a `Forwarding`, the name of the branch's input.
 INPUT = "input of the branch"
+#: A guess, which the trial checks, at the children of an `Injection`, its argument, and the layer's scale.
+INJECTION = "per_layer_input_gate", "act_fn", "per_layer_projection", "post_per_layer_input_norm"
+INJECTED, SCALE = "per_layer_input", "layer_scalar"
 
 
 class BranchWiring(NamedTuple):
@@ -52,7 +55,7 @@ class _Call(NamedTuple):
 
 
 def wiring_of(layer: Module, request: Request) -> Wiring:
-    if request.shapes_of(layer) or _compat.buffers(layer):
+    if request.shapes_of(layer) or _compat.buffers(layer).keys() - {SCALE}:
         raise Unsuited("it has tensors of its own")
     for pairs in itertools.product([True, False], repeat=2):
         checks = [_Conditions(pairs, *x) for x in _CHECKS]
@@ -64,6 +67,10 @@ def wiring_of(layer: Module, request: Request) -> Wiring:
     raise Unsuited("it is not two branches, each with its norms, that are added to its hidden states in turn")
 
 
+def has_injection(layer: Module) -> bool:
+    return _compat.children(layer).keys() >= {*INJECTION}
+
+
 _CHECKS = (), (torch.bfloat16, torch.bfloat16, False), (torch.bfloat16, torch.float32)
 
 
@@ -71,7 +78,8 @@ class _Children:
     """In place of each child, a function of its own that notes its calls."""
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
-        self.names, self.conditions, self.calls = [*_compat.children(layer)], conditions, list[_Call]()
+        self.names = [x for x in _compat.children(layer) if not (x in INJECTION and has_injection(layer))]
+        self.conditions, self.calls = conditions, list[_Call]()
         #: The children that a branch may have before or after its body.
         self.steps = {name for name, x in layer.named_children() if norm.is_norm(x) or isinstance(x, torch.nn.Dropout)}
 
@@ -95,8 +103,14 @@ class _Run:
         self._children = children = _Children(layer, conditions)
         self._hidden = trials.rows_of_every_scale(8).expand(3, 5, 8).to(conditions.dtype)
         stubs = {name: trials.Stub(partial(children.call, name), with_keywords=True) for name in children.names}
-        replica, signature = trials.replica(layer, stubs), Signature(layer)
+        pieces = [trials.Stub(lambda x, i=i: (x + i).sin()) for i in range(len(INJECTION) * has_injection(layer))]
+        self._injection, self._injected = Injection(*pieces) if pieces else None, trials.sample(3, 5, 8)
+        self._scale = trials.sample(1) if SCALE in _compat.buffers(layer) else None
+        others: dict[str, Any] = {} if self._scale is None else {SCALE: self._scale}
+        replica = trials.replica(layer, stubs | dict(zip(INJECTION, pieces, strict=False)) | others)
+        signature = Signature(layer)
         replica.training, keywords = conditions.training, signature.placeholders(signature.names)
+        keywords |= {INJECTED: self._injected} if pieces else {}
         self._results = trials.differentiate(partial(type(layer).forward, replica, **keywords), self._hidden)
 
     def candidates(self, numbers: list[float]) -> Iterator[Wiring]:
@@ -114,8 +128,9 @@ class _Run:
         def piece(name: str | None) -> Any:
             return name and partial(self._children.function, name)
 
-        spec = LayerSpec(*[Branch(piece(x.before), piece(x.body), tuple(map(piece, x.after)), x.scale) for x in wiring])
-        output, gradient = trials.differentiate(partial(run_layer, spec, Context()), self._hidden)
+        first, second = (Branch(piece(x.before), piece(x.body), tuple(map(piece, x.after)), x.scale) for x in wiring)
+        spec, context = LayerSpec(first, second, self._injection, self._scale), Context(injected=self._injected)
+        output, gradient = trials.differentiate(partial(run_layer, spec, context), self._hidden)
         # In bf16 the gradients differ by the order of their sums.
         exact = self._hidden.itemsize == 4
         return trials.agrees(self._results[0], output) and (not exact or trials.agrees(self._results[1], gradient))
