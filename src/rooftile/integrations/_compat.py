@@ -271,7 +271,7 @@ IMPLEMENTATION = "_attn_implementation"
 MASKS_MODULE = "transformers.masking_utils"
 #: In the closures of that module's mask functions.
 MASK_PARTS, MASK_INNER = "mask_functions", "mask_function"
-MASK_WINDOW, MASK_DOCUMENTS = "sliding_window", "packed_sequence_mask"
+MASK_WINDOW, MASK_DOCUMENTS, MASK_BLOCKS = "sliding_window", "packed_sequence_mask", "block_sequence_ids"
 
 #: The config's attribute that names its function in the experts interface, the method that those functions call for
 #: the activation, and the interface's name in the closure of an experts module's forward.

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from rooftile.checkpointing import replay
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import attention_forms, closures, forwards, lora, norm, trials
+from rooftile.integrations.transformers import attention_forms, closures, flash, forwards, lora, norm, trials
 from rooftile.integrations.transformers.assumptions import Assumptions, Code
 from rooftile.integrations.transformers.attention_forms import MASK, PASSED_ON, SHARED, TABLES, AttentionForm
 from rooftile.integrations.transformers.calls import Signature
@@ -138,20 +138,22 @@ class AttentionPatch(forwards.Patch):
             self.features["rope"].ran("rope")
 
     def why_not(
-        self, attention: Any, channels: int, like: Tensor, unmasked: bool, options: dict[str, Any]
+        self, attention: Any, channels: int, like: Tensor, mask: Mask | None, options: dict[str, Any]
     ) -> str | None:
         """Why our kernel would not equal the model's own attention with these options."""
         if options.get("dropout"):
             return "it has dropout"
         causal = attention.__dict__.get("is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        if unmasked and not causal:
+        is_flash = flash.is_flash(implementation := _implementation(attention))
+        if not causal and (is_flash or (mask is not None and mask.unmasked)):
             return "with no mask it is not causal"
+        if is_flash and (obstacle := flash.why_not(attention, like, mask, options, implementation)):
+            return obstacle
         for name in self.unknown:
             if options.get(name) is not None:
                 return f"it is given {name}"
         capped, sinks = options.get("softcap") is not None, options.get("s_aux")
         if capped or sinks is not None or self.has_sinks:
-            implementation = _implementation(attention)
             if implementation == "sdpa" and (capped or sinks is not None):
                 return "sdpa leaves its softcap or its sinks out"
             if implementation == "eager" and (capped > self.caps or (sinks is not None) != self.has_sinks):
@@ -192,7 +194,8 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
     """As transformers' own: the output is (batch, length, heads, channels), and there are no weights."""
     patch, layout, sinks = forwards.find(module, AttentionPatch), attention_mask.layout, options.get("s_aux")
     assert patch is not None
-    obstacle = patch.why_not(module, max(q.shape[3], v.shape[3]), q, attention_mask.unmasked, options)
+    obstacle = patch.why_not(module, max(q.shape[3], v.shape[3]), q, attention_mask, options)
+    obstacle = attention_mask.foreign or obstacle
     if q.shape[2] != k.shape[2] or (sinks is not None and sinks.shape != q.shape[1:2]):
         obstacle = "its keys have another length than its queries, or its heads are sharded"
     if (cache := attention_mask.cache) is not None:
@@ -204,12 +207,14 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
         with nullcontext() if options.get("dropout") else replay.attention_kept():
             return interface()["sdpa"](module, q, k, v, None, **options)
     if obstacle is not None:
-        patch.activity.fell_back(obstacle)
+        patch.activity.fell_back(obstacle, expected=bool(attention_mask.foreign))
         own = interface().get_interface(_implementation(module), patch.eager)
         mask = mask.to(q.device) if isinstance(mask := attention_mask.own(), Tensor) else mask
         if not layout.size:
             return own(module, q, k, v, mask, **options)
         padded = [layout.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v)]
+        if isinstance(positions := options.get("position_ids"), Tensor):
+            options["position_ids"] = layout.unpack(positions)
         return layout.pack(own(module, *padded, mask, **options)[0]), None
     patch.activity.ran("attention")
     scale, softcap, _ = scoring(options, q.shape[3])

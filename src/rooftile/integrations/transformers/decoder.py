@@ -14,6 +14,7 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import (
     attention,
     closures,
+    flash,
     forwards,
     hollow,
     layers,
@@ -54,6 +55,19 @@ class UnmadeMask:
         self.attention_mask = attention_mask
 
 
+class MaskRequest:
+    """What such a model gives its decoder for each kind of layer, if the decoder could not make that mask itself."""
+
+    def __init__(self, config: Any, mask_function: Any, **arguments: Any) -> None:
+        self.config, self.arguments = config, arguments | {"mask_function": mask_function}
+
+    def made(self) -> Any:
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+        make = ALL_MASK_ATTENTION_FUNCTIONS.get(getattr(self.config, _compat.IMPLEMENTATION))
+        return make and make(config=self.config, **self.arguments)
+
+
 class DecoderPatch(forwards.Patch):
     note = "attention"
 
@@ -79,11 +93,12 @@ class DecoderPatch(forwards.Patch):
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
         name = getattr(decoder.config, _compat.IMPLEMENTATION)
-        if name not in _REPLACED:
+        if name not in _REPLACED and not flash.is_flash(name):
             return f"it runs {name}. Load it with attn_implementation='sdpa'"
         replaced = ALL_MASK_ATTENTION_FUNCTIONS[name].__module__ != _compat.MASKS_MODULE
         if name != "eager":
-            replaced |= attention.interface()[name].__module__ != f"transformers.integrations.{_REPLACED[name]}"
+            home = f"transformers.integrations.{_REPLACED.get(name, 'flash_attention')}"
+            replaced |= _compat.home(attention.interface()[name]) != home
         if replaced or not inspect.isbuiltin(F.scaled_dot_product_attention):
             return f"something has replaced {name}, as context parallelism does"
         return None
@@ -105,7 +120,10 @@ class DecoderPatch(forwards.Patch):
 
     def run(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = self.signature.bind(args, kwargs)
+        given = x if isinstance(x := kwargs.get("attention_mask"), dict) else {}
+        requests = {name: x for name, x in given.items() if isinstance(x, MaskRequest)}
         if not self.applies(decoder) or self._declines(decoder, arguments):
+            kwargs |= {"attention_mask": given | {name: x.made() for name, x in requests.items()}} if requests else {}
             return self.original(decoder)(*args, **kwargs)
         register()
         unusual = [
@@ -116,6 +134,11 @@ class DecoderPatch(forwards.Patch):
         if self.ignores_ones and not args and (tokens := _tokens_of_a_bare_batch(kwargs)) is not None:
             # Given no mask, transformers would wait for the GPU to look for documents in its own positions.
             kwargs["attention_mask"] = call.all_present = tokens.new_ones(tokens.shape, dtype=torch.bool)
+        if requests:
+            call.takes_any_pattern = True
+            kwargs["attention_mask"] = given | {
+                name: call.mask(x.config, **x.arguments) for name, x in requests.items()
+            }
         if self.is_hybrid and call.reaches_the_layers:
             kwargs[CALL] = call
         output = attention.with_our_interfaces(self, decoder, call.mask, args, kwargs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import layers, masks, mixers, mixing, readers, sharing
+from rooftile.integrations.transformers import flash, layers, masks, mixers, mixing, readers, sharing
 from rooftile.integrations.transformers.attention_forms import SHARED
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.layer import graphs, packing
@@ -40,6 +40,8 @@ class DecoderCall:
         self._recorded = readers.recorded_outputs(decoder, kwargs)
         self._fills_cache = readers.fills_cache(decoder, kwargs)
         self.made_a_mask = self.has_documents = self._has_padding = False
+        #: Whether the layers skip padding even under a mask that our attention cannot follow.
+        self.takes_any_pattern = False
         #: A mask of ones that the decoder has been given in place of none.
         self.all_present: Tensor | None = None
         #: The batch as it was given, or the reason why we cannot describe it.
@@ -69,8 +71,11 @@ class DecoderCall:
         if pattern and pattern.window == 0 and set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
             # Qwen2-MoE asks for a windowed mask even if no layer has a window.
             return None
+        foreign = ""
         if pattern is None or not pattern.causal or (pattern.window is not None and pattern.window <= 0):
-            return self._declined(own, "its mask is not causal, windowed, padded or packed")
+            foreign, pattern = "its mask is not causal, windowed, padded or packed", masks.Pattern()
+            if not self.takes_any_pattern or present is None or self.model_call.cache is not None:
+                return self._declined(own, foreign)
         at_start = all(type(sizes.get(name)) is int and not sizes[name] for name in ("q_offset", "kv_offset"))
         if not at_start or sizes["kv_length"] != shape[1]:
             return self._declined(own, "it has cached keys")
@@ -84,6 +89,9 @@ class DecoderCall:
         if (kept := self.model_call.cache) is not None:
             # `generate` gives a lone prompt no mask, and some attention is then not causal.
             return Mask(self._given, own, pattern.window, True, self, kept)
+        if foreign:
+            skips = self.packed is not None and self.packed.sources is None
+            return Mask(self._given, own, call=self, foreign=foreign) if skips else self._declined(own, foreign)
         window = pattern.window if (pattern.window or 0) <= shape[1] else None
         skipped = implementation == "sdpa" and bool(sizes.get("allow_is_causal_skip"))
         unmasked = skipped and window is None and pattern.documents is None and not self._has_padding
@@ -119,7 +127,7 @@ class DecoderCall:
         return self._tables[id(table)][1]
 
     def _declined(self, own: Any, reason: str) -> Any:
-        self.patch.activity.fell_back(reason)
+        self.patch.activity.fell_back(reason, expected=reason.startswith("FlashAttention"))
         # The layers that get this mask will not pack their tokens.
         self.unchain()
         return own()
@@ -153,6 +161,10 @@ class DecoderCall:
                 present = present if self.model_call.by_trl and _compat.compares_log_probabilities() else None
             elif self._has_no_formula(config, survey):
                 return "some padding sees no token, where eager attention reads the future, and its result may be read"
+        if flash.is_flash(getattr(config, _compat.IMPLEMENTATION)) and (
+            obstacle := self._why_flash_differs(config, shape, survey, documents)
+        ):
+            return obstacle
         reach = Reach(present=present) if documents is None else Reach(True, None, *cut_where_changed(documents))
         given = Layout(shape, reach)
         if not self._obstacle:
@@ -177,6 +189,15 @@ class DecoderCall:
         if present is None:
             self.patch.last_unmasked = fetch
         return fetch.survey if waits else None
+
+    def _why_flash_differs(
+        self, config: Any, shape: Any, survey: Survey | None, documents: Tensor | None
+    ) -> str | None:
+        assert self.like is not None
+        if self._has_padding or is_capturing(self.like.device):
+            has_window = bool(getattr(config, "sliding_window", None))
+            return flash.why_not_with_padding(survey, bool(self._why_padding_is_read()), has_window)
+        return flash.why_not_without_padding(self._arguments, shape, documents)
 
     def _has_no_formula(self, config: Any, survey: Survey | None) -> bool:
         """A query that sees no key gives zeros, except that eager attention with no sinks averages the whole row."""

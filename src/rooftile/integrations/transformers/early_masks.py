@@ -1,6 +1,7 @@
 """A multimodal model that makes its decoder's masks, as Gemma 3 does, so that an image's tokens can see one another.
 
 A batch of text alone needs only the usual ones. Those are left to the decoder, where our attention takes their place.
+Any other is handed to the decoder as a request, so that its layers can skip the padding all the same.
 """
 
 from functools import partial
@@ -22,31 +23,41 @@ _IMAGES = "token_type_ids", "mm_token_type_ids", "pixel_values", "pixel_values_v
 class _EarlyMasksPatch(forwards.Patch):
     dormant = True
 
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        #: Whether its masks for images come from a function of their own, and go straight to the decoder.
+        self.takes_images = "create_masks_for_vision_model" in closures.names_in(type(model).forward)
+
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = kwargs.get("attention_mask")
-        usual = not args[1:] and all(kwargs.get(x) is None for x in _IMAGES) and isinstance(given, Tensor | None)
-        if torch.compiler.is_compiling() or not usual or not forwards.in_use(model) or not _has_patched_decoder(model):
+        has_images = any(kwargs.get(x) is not None for x in _IMAGES)
+        usual = not args[1:] and (self.takes_images or not has_images) and isinstance(given, Tensor | None)
+        if torch.compiler.is_compiling() or not usual or not forwards.in_use(model) or not _reaches_our_patch(model):
             return self.original(model)(*args, **kwargs)
         decoder.register()
-        make = partial(_unless_usual, decoder.UnmadeMask(given))
+        make = decoder.MaskRequest if has_images else partial(_unless_usual, decoder.UnmadeMask(given))
         text = ConfigView(model.config.get_text_config(), make_mask=make, **{_compat.IMPLEMENTATION: NAME})
         view = ConfigView(model.config, text_config=text)
         return self.original(with_config(model, view))(*args, **kwargs)
 
 
 def _unless_usual(unmade: decoder.UnmadeMask, config: Any, mask_function: Any, **arguments: Any) -> Any:
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-
     pattern = masks.pattern_of(mask_function, masks.Pattern())
     causal = getattr(config, "use_bidirectional_attention", None) in (None, False, "vision")
     if causal and pattern is not None and pattern.causal:
         return unmade
-    make = ALL_MASK_ATTENTION_FUNCTIONS.get(getattr(config, _compat.IMPLEMENTATION))
-    return make and make(config=config, mask_function=mask_function, **arguments)
+    return decoder.MaskRequest(config, mask_function, **arguments).made()
 
 
 def _has_patched_decoder(model: Module) -> bool:
     return any(isinstance(forwards.find(x, decoder.DecoderPatch), decoder.DecoderPatch) for x in model.children())
+
+
+def _reaches_our_patch(model: Module) -> bool:
+    """Whether nothing but the decoder's patch will see what stands in for its masks."""
+    found = [x for x in model.children() if forwards.find(x, decoder.DecoderPatch) is not None]
+    seen = (_compat.is_compiled(x) or _compat.has_foreign_hooks(x, keywords_only=True) for x in found)
+    return bool(found) and not any(seen)
 
 
 def _match(module: Module) -> bool:
@@ -55,7 +66,7 @@ def _match(module: Module) -> bool:
 
 def _probe(model: Module, request: Request) -> _EarlyMasksPatch:
     trials.require_own_forward(model)
-    return _EarlyMasksPatch()
+    return _EarlyMasksPatch(model)
 
 
 RULE = Rule("attention", _match, _probe)

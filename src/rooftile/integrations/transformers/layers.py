@@ -235,7 +235,7 @@ def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tu
     if not isinstance(mask, Mask) or not is_closed(spec) or isinstance(context := patch.context(arguments), str):
         return None
     _, options = patch.options(module, arguments)
-    if patch.why_not(module, spec.channels, hidden, mask.unmasked, options):
+    if mask.foreign or patch.why_not(module, spec.channels, hidden, mask, options):
         return None
     patch.note_rotation(context)
     if not mask.plain:
@@ -301,7 +301,7 @@ def runs_our_attention(layer: Any, spec: LayerSpec, like: Tensor) -> bool:
     patch = forwards.find(module := _compat.children(layer)[wired.body], AttentionPatch)
     assert patch is not None and isinstance(spec.mixer.body, Attention)
     _, options = patch.options(module, patch.signature.defaults)
-    return patch.why_not(module, spec.mixer.body.channels, like, False, options) is None
+    return patch.why_not(module, spec.mixer.body.channels, like, None, options) is None
 
 
 def _match(module: Module) -> bool:

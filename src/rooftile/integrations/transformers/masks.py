@@ -11,6 +11,7 @@ from rooftile.integrations.transformers import closures
 from rooftile.layer.layout import Layout
 from rooftile.ops.attention.reach import Reach
 from rooftile.runtime import records
+from rooftile.runtime.devices import is_capturing
 from rooftile.sampling.cache import Cache
 
 
@@ -27,6 +28,8 @@ class Mask(NamedTuple):
     call: Any = None
     #: While sampling, attention goes through this cache, and not by the layout.
     cache: Cache | None = None
+    #: Why only the model's own mask tells which keys a query sees, if that is so. The other modules still skip padding.
+    foreign: str = ""
 
     @property
     def plain(self) -> bool:
@@ -78,9 +81,21 @@ def pattern_of(function: Any, pattern: Pattern) -> Pattern | None:
     if maker == "remap_positions_for_packed_sequence":
         # Within a document, positions are as far apart as tokens.
         return pattern_of(inside[_compat.MASK_INNER], pattern)
+    if maker == "or_masks":
+        # The tokens of an image see one another. A batch of text has no such block.
+        parts = [x for x in inside[_compat.MASK_PARTS] if not _has_no_blocks(x)]
+        return pattern_of(parts[0], pattern) if len(parts) == 1 else None
     if maker != "and_masks":
         return None
     narrowed: Pattern | None = pattern
     for part in inside[_compat.MASK_PARTS]:
         narrowed = None if narrowed is None else pattern_of(part, narrowed)
     return narrowed
+
+
+def _has_no_blocks(function: Any) -> bool:
+    is_overlay = _compat.home(function) == _compat.MASKS_MODULE and function.__qualname__.startswith(
+        "blockwise_overlay."
+    )
+    blocks = closures.captured(function).get(_compat.MASK_BLOCKS) if is_overlay else None
+    return blocks is not None and not is_capturing(blocks.device) and bool((blocks < 0).all())

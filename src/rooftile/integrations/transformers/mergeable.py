@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import layers, readers
+from rooftile.integrations.transformers import flash, layers, readers
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS
 from rooftile.layer.spec import LayerSpec
 
@@ -28,6 +28,10 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
                 return f"its {name} are not a plain (batch, length)"
         elif name not in ignored and not isinstance(x, bool | None) and x is not patch.signature.defaults.get(name):
             return f"the decoder is given {name}"
+    if flash.is_flash(getattr(decoder.config, _compat.IMPLEMENTATION)) and any(
+        arguments.get(name) is not None for name in ("position_ids", *DOCUMENT_KEYWORDS)
+    ):
+        return "FlashAttention finds documents only in a batch of one row"
     if not layers.of(decoder) or not isinstance(getattr(decoder.get_input_embeddings(), "weight", None), Tensor):
         return "the decoder has no usual layers and embeddings"
     if recorded := readers.recorded_outputs(decoder, arguments):

@@ -57,22 +57,33 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
 
 def _chains(run: Any, layers: list[Any]) -> bool:
     """Each layer but the last returns a thing with which the decoder can do nothing but hand it on."""
-    baton, inputs = _Baton(), []
+    try:
+        return trials.same(_handed_on(run, layers, LENGTH), _handed_on(run, layers, 2 * LENGTH))
+    except Unsuited:
+        return False
+
+
+def _handed_on(run: Any, layers: list[Any], length: int) -> list[Any]:
+    """Return the layers' other arguments, if their results seem to be of this length."""
+    baton, inputs, others = _Baton(length), [], []
 
     def layer(hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
         inputs.append(hidden)
+        others.append((args, kwargs))
         return inputs[0] if len(inputs) == len(layers) else baton
 
     for copy in layers:
         copy.forward = layer
-    try:
-        run()
-    except Unsuited:
-        return False
-    return len(inputs) == len(layers) and all(x is baton for x in inputs[1:])
+    run()
+    if len(inputs) != len(layers) or not all(x is baton for x in inputs[1:]):
+        raise Unsuited("it works on its hidden states")
+    return others
 
 
 class _Baton:
+    def __init__(self, length: int) -> None:
+        self.shape = length // 2, length
+
     def __getitem__(self, key: Any) -> "_Baton":
         """Gemma 4 slices its hidden states, and keeps them whole."""
         if not keeps_all(key):

@@ -1,0 +1,103 @@
+"""Models that are given images, against the unpatched ones."""
+
+import any_model
+import pytest
+import torch
+import transformers
+from any_model import IMAGE_TOKEN, image_batch, tiny
+from harness import DEVICE
+from models import ran, same
+
+import rooftile
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these models are built on the CPU")
+
+
+def gemma4(bidirectional):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text = {
+        "vocab_size": 64,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 0 if bidirectional else 8,
+    }
+    text |= {"num_hidden_layers": 2, "head_dim": 8, "global_head_dim": 8, "sliding_window": 3, "pad_token_id": 0}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "use_bidirectional_attention": bidirectional}
+    vision = {"num_hidden_layers": 1, "head_dim": 16, "patch_size": 2, "pooling_kernel_size": 2}
+    configs = {"text_config": sizes | text, "vision_config": sizes | vision | {"position_embedding_size": 8}}
+    config = transformers.Gemma4Config(**configs, image_token_id=IMAGE_TOKEN)
+    torch.manual_seed(0)
+    return transformers.AutoModelForImageTextToText.from_config(config).train()
+
+
+def gemma4_batch():
+    tokens = torch.tensor([[5, *[IMAGE_TOKEN] * 4, 7, 8, 9, 10, 11, 12], [0, 0, 5, *[IMAGE_TOKEN] * 4, 7, 8, 0, 0]])
+    places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).flip(1).expand(2, -1, -1)
+    images = {
+        "pixel_values": torch.rand(2, 16, 12, generator=torch.Generator().manual_seed(0)),
+        "image_position_ids": places,
+    }
+    text = {
+        "input_ids": tokens,
+        "attention_mask": tokens.sign(),
+        "labels": tokens.where((tokens > 5) & (tokens < 60), -100),
+    }
+    return text | images | {"mm_token_type_ids": (tokens == IMAGE_TOKEN).long(), "use_cache": False}
+
+
+def results(model, batch):
+    return dict(zip(("loss", "gradients"), any_model.results(model, batch), strict=True))
+
+
+def compare(model, batch, **options):
+    expected = results(model, batch)
+    report = rooftile.patch(model, **options)
+    same(results(model, batch), expected)
+    return report
+
+
+def skipped(report):
+    return report.work.tokens_given - report.work.tokens_computed
+
+
+@pytest.mark.parametrize("checkpoint", [None, "layers"])
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_gemma3_skips_its_padding_while_an_images_tokens_see_each_other(implementation, checkpoint):
+    model = tiny("gemma3")
+    model.set_attn_implementation(implementation)
+    report = compare(model, image_batch(model), checkpoint=checkpoint)
+    assert skipped(report) == 2 and not ran(report, ["attention"])
+
+
+@pytest.mark.parametrize("bidirectional", ["vision", None])
+def test_gemma4_skips_its_padding(bidirectional):
+    report = compare(gemma4(bidirectional), gemma4_batch())
+    assert skipped(report) == 4 and ("is not causal" in str(report)) == bool(bidirectional)
+
+
+def test_text_with_token_types_gets_our_attention():
+    batch = any_model.text_batches()["padded"]
+    report = compare(tiny("gemma3"), batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])})
+    assert skipped(report) == 7 and not report.fell_back
+
+
+@pytest.mark.parametrize("asked", [{"skip_logits": False}, {"use_cache": True}, {"output_attentions": True}])
+@pytest.mark.filterwarnings("ignore:rooftile")
+def test_what_needs_the_whole_batch_gets_it(asked):
+    model = tiny("gemma3")
+    model.set_attn_implementation("eager")
+    assert skipped(compare(model, image_batch(model) | asked)) == 0
+
+
+def test_generation_from_an_image_is_unchanged():
+    model = tiny("gemma3").eval()
+    inputs = {name: x[:1] for name, x in image_batch(model).items() if name not in ("labels", "use_cache")}
+    expected = model.generate(**inputs, max_new_tokens=4)
+    rooftile.patch(model)
+    assert model.generate(**inputs, max_new_tokens=4).tolist() == expected.tolist()
+
+
+def test_a_hook_on_the_decoder_sees_real_masks():
+    model, seen = tiny("gemma3"), []
+    model.get_decoder().register_forward_pre_hook(lambda _, x, y: seen.append(y["attention_mask"]), with_kwargs=True)
+    compare(model, image_batch(model))
+    torch.testing.assert_close(seen[-1], seen[-2])
