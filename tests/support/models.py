@@ -37,7 +37,7 @@ FAMILIES = {
     "Nemotron": ({}, "head norm residual mlp rope"),
     "Starcoder2": ({"use_bias": False}, "head norm residual mlp rope"),
     "Olmo": ({}, "head norm residual mlp rope"),
-    "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual rope"),
+    "Lfm2": ({"layer_types": ["conv", "full_attention"]}, "head norm residual mlp rope"),
 }
 DELTA = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 4}

@@ -101,3 +101,75 @@ def test_a_hook_on_the_decoder_sees_real_masks():
     model.get_decoder().register_forward_pre_hook(lambda _, x, y: seen.append(y["attention_mask"]), with_kwargs=True)
     compare(model, image_batch(model))
     torch.testing.assert_close(seen[-1], seen[-2])
+
+
+def with_images(model, numbers):
+    """Return a row for each of these images. In a tower that takes patches, the second is larger than the first."""
+    batch = image_batch(model)
+    if "image_grid_thw" not in batch:
+        return {name: x[numbers] if torch.is_tensor(x) else x for name, x in batch.items()}
+    patches, grids = batch["pixel_values"].split([8, 24]), torch.tensor([[1, 2, 4], [1, 4, 6]])[numbers]
+    rows = [torch.tensor([5, 61, *[IMAGE_TOKEN] * (int(x.prod()) // 4), 60, 7, 8]) for x in grids]
+    tokens = torch.nn.utils.rnn.pad_sequence(rows, True)
+    text = {"input_ids": tokens, "attention_mask": tokens.sign(), "labels": tokens.where(tokens % 60 > 5, -100)}
+    images = {"pixel_values": torch.cat([patches[i] for i in numbers]), "image_grid_thw": grids}
+    return batch | text | images | {name: (tokens == IMAGE_TOKEN).long() for name in batch if "type_ids" in name}
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"])
+def test_a_tower_attends_to_all_its_images_at_once(model_type):
+    report = compare(model := tiny(model_type), with_images(model, [0, 1]))
+    assert sum(entry.part == "attention" and ".visual." in entry.name for entry in report.ran) == 2
+    assert skipped(report) == 4 and not ran(report, ["share_images"])
+
+
+def test_a_towers_attention_through_the_kernels(kernels, launches):
+    compare(model := tiny("qwen3_vl"), with_images(model, [0, 1]), head=False, norm=False, mlp=False, rope=False)
+    assert [name for name, _, _ in launches].count("_attend") == 2 + 4
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl", "gemma3", "llava"])
+@pytest.mark.parametrize("checkpoint", [None, "layers"])
+def test_an_image_that_recurs_is_computed_once(model_type, checkpoint):
+    report = compare(model := tiny(model_type), with_images(model, [1, 0, 1, 1, 0]), checkpoint=checkpoint)
+    assert ran(report, ["share_images"])
+
+
+def test_images_that_differ_in_one_value_are_told_apart():
+    batch = with_images(model := tiny("llava"), [0, 0])
+    batch["pixel_values"][1, 0, 0, 1] += 5
+    assert not ran(compare(model, batch), ["share_images"])
+
+
+def _tower(model):
+    return model.model.vision_tower
+
+
+def _drop(model):
+    for module in _tower(model).modules():
+        if type(getattr(module, "dropout", None)) is float:
+            module.dropout = 0.3
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (_drop, "a dropout is active"),
+        (lambda x: list(_tower(x).modules())[-1].register_forward_hook(lambda _, x, y: y.roll(1, 0)), "a hook"),
+    ],
+)
+def test_images_that_recur_may_still_differ(change, reason):
+    change(model := tiny("gemma3"))
+    assert f"share_images in 1 x SiglipVisionModel, because {reason}" in str(
+        compare(model, with_images(model, [0, 1, 0]))
+    )
+
+
+def test_each_image_gets_its_own_gradient():
+    def gradient(model):
+        batch = with_images(model, [0, 0])
+        batch["labels"][1], pixels = -100, batch["pixel_values"].requires_grad_()
+        return {"pixels": torch.autograd.grad(model(**batch).loss, pixels)[0]}
+
+    rooftile.patch(model := tiny("llava"))
+    same(gradient(model), gradient(tiny("llava")))

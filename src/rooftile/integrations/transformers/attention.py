@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
@@ -30,6 +31,8 @@ from rooftile.runtime.checks import is_dtensor
 from rooftile.sampling.cache import CannotSample
 
 _EAGER = "eager_attention_forward"
+# The implementations that ours replaces beside FlashAttention, and where transformers' own functions for them live.
+_HOMES = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_attention"}
 # The arguments that the engine uses or passes on.
 _TAKEN = {TABLES, SHARED, *PASSED_ON}
 # The keywords that ours honours, or that a mask makes needless.
@@ -246,6 +249,22 @@ def interface() -> Any:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     return ALL_ATTENTION_FUNCTIONS
+
+
+def why_replaced(config: Any) -> str | None:
+    """Say why the config's attention is not transformers' own version of one that ours can take the place of."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    name = getattr(config, _compat.IMPLEMENTATION)
+    if name not in _HOMES and not flash.is_flash(name):
+        return f"it runs {name}. Load it with attn_implementation='sdpa'"
+    replaced = ALL_MASK_ATTENTION_FUNCTIONS[name].__module__ != _compat.MASKS_MODULE
+    if name != "eager":
+        home = f"transformers.integrations.{_HOMES.get(name, 'flash_attention')}"
+        replaced |= _compat.home(interface()[name]) != home
+    if replaced or not inspect.isbuiltin(F.scaled_dot_product_attention):
+        return f"something has replaced {name}, as context parallelism does"
+    return None
 
 
 def _keywords(function: Any) -> set[str]:

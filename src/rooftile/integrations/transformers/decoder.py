@@ -1,12 +1,10 @@
 """A decoder. It runs its own code, in which each request for a mask is answered by a `DecoderCall`."""
 
-import inspect
 from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
@@ -14,7 +12,6 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import (
     attention,
     closures,
-    flash,
     forwards,
     hollow,
     layers,
@@ -39,8 +36,6 @@ from rooftile.layer.layout import Layout
 from rooftile.layer.spec import LayerSpec, has_dropout
 from rooftile.layer.survey import Fetch
 
-# The implementations that ours replaces, and where transformers' own functions for them live.
-_REPLACED = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_attention"}
 # With any other argument, such as a vision tower's features, a decoder may work on the hidden states between layers.
 _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict"}
 # Such a model reads a position of its own choice, which may be padding. Only a patched classifier announces it.
@@ -90,18 +85,7 @@ class DecoderPatch(forwards.Patch):
         return super().__getstate__() | {"_trials": {}, "_graphs": {}, "last_unmasked": None}
 
     def obstacle(self, decoder: Any) -> str | None:
-        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-
-        name = getattr(decoder.config, _compat.IMPLEMENTATION)
-        if name not in _REPLACED and not flash.is_flash(name):
-            return f"it runs {name}. Load it with attn_implementation='sdpa'"
-        replaced = ALL_MASK_ATTENTION_FUNCTIONS[name].__module__ != _compat.MASKS_MODULE
-        if name != "eager":
-            home = f"transformers.integrations.{_REPLACED.get(name, 'flash_attention')}"
-            replaced |= _compat.home(attention.interface()[name]) != home
-        if replaced or not inspect.isbuiltin(F.scaled_dot_product_attention):
-            return f"something has replaced {name}, as context parallelism does"
-        return None
+        return attention.why_replaced(decoder.config)
 
     def forward(self, decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

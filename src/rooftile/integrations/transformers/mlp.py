@@ -19,6 +19,8 @@ from rooftile.layer.spec import is_closed
 from rooftile.ops.glu import reference
 from rooftile.ops.glu.op import ACTIVATIONS, Name
 
+_NAMES = ["gate_up_proj", "down_proj"], ["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]
+
 
 class MlpPatch(Patch):
     """A projection that we cannot read is called as a module, so that its hooks and adapters stay at work."""
@@ -52,8 +54,8 @@ class MlpPatch(Patch):
 
 
 def projections(module: Module) -> list[str]:
-    packed = "gate_up_proj" in _compat.children(module)
-    return ["gate_up_proj", "down_proj"] if packed else ["gate_proj", "up_proj", "down_proj"]
+    """Guess the children that project the gate and the values, together or apart, and then their product."""
+    return next((x for x in _NAMES if _compat.children(module).keys() >= {*x}), _NAMES[1])
 
 
 def is_activation(module: Module) -> bool:

@@ -19,12 +19,14 @@ from rooftile.integrations.transformers import (
     fp8,
     generation,
     head,
+    images,
     layers,
     lora,
     mixed_precision,
     mixers,
     mlp,
     norm,
+    tower_attention,
     trials,
 )
 from rooftile.integrations.transformers.fp8 import requested
@@ -38,11 +40,11 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 # A later rule's patch wraps an earlier one's, or builds on it. So modules come first, then layers, then decoders.
 RULES: list[Rule[Any]] = [
     *(part.RULE for part in (fp8, head, norm, lora, mlp, experts, activations, expert_adapters)),
-    *(attention.RULE, attention.ROPE, mixers.RULE),
+    *(attention.RULE, attention.ROPE, mixers.RULE, tower_attention.RULE),
     *(layers.RULE, layers.ENGINE, layers.RESIDUAL),
     classifiers.RULE,
     *(decoder.RULE, decoder.UNPAD, decoder.SHARING, decoder.GRAPHS, decoder.SAMPLING),
-    *(early_masks.RULE, checkpointing.RULE),
+    *(early_masks.RULE, checkpointing.RULE, images.RULE),
 ]
 
 
