@@ -6,6 +6,7 @@ from rooftile.integrations.transformers.sampling import sample
 from rooftile.integrations.trl.hooks import patch_trl, unpatch_trl
 from rooftile.ops.activation.op import relu_squared
 from rooftile.ops.attention.op import attention
+from rooftile.ops.convolution.op import causal_conv1d
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult
 from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
@@ -57,6 +58,7 @@ __all__ = [
     "amax",
     "attention",
     "backend_for",
+    "causal_conv1d",
     "cross_entropy",
     "divergence",
     "dyt",

@@ -25,6 +25,7 @@ SHAPES = {
     "grouped_linear": (12, 16, 8, 3),
     "attention": (2, 2, 1, 12, 8),
     "neighborhood_attention": (2, 1, 9, 8, 3),
+    "causal_conv1d": (3, 12, 8, 4),
     "rope": (3, 2, 1, 5, 16),
 }
 

@@ -20,6 +20,13 @@ CASES = {
     "poly_norm": (rooftile.poly_norm, (524289, 4096), ["input"], {"weight": (3,)}),
     "swiglu": (rooftile.swiglu, (524289, 4096), ["gate", "up"], {}),
     "rope": (rooftile.rope, (129, 32, 4096, 128), ["q", "k"], {"cos": (1, 4096, 128), "sin": (1, 4096, 128)}),
+    "causal_conv1d": (
+        partial(rooftile.causal_conv1d, activation="silu"),
+        (129, 4096, 4096),
+        ["input"],
+        {"weight": (4096, 4)},
+    ),
+    "causal_conv1d-long": (rooftile.causal_conv1d, (129, 4096, 4096), ["input"], {"weight": (4096, 5)}),
     "attention": (partial(rooftile.attention, window=64), (513, 16, 4096, 64), ["q", "k", "v"], {}),
     "neighborhood_attention": (rooftile.neighborhood_attention, (513, 16, 4096, 64), ["q", "k", "v"], {}),
     "tvd": (partial(rooftile.tvd, reduction="sum"), (524289, 4096), ["p", "q"], {}),

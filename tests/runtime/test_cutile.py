@@ -28,6 +28,7 @@ WITHOUT = {
     "divergence",
     "linear_divergence",
     "rope",
+    "causal_conv1d",
     "attention",
     "decode",
     "neighborhood_attention",

@@ -18,6 +18,7 @@ from rooftile.runtime import backends, devices, launch, records, tape
 from rooftile.runtime.profiles import PROFILES
 
 TAPED = "rms_norm", "add_rms_norm", "dyt", "poly_norm", "layer_norm", "swiglu", "relu_squared", "rope", "attention"
+TAPED += "causal_conv1d", "causal_conv1d-long"
 
 
 class Watcher(TorchDispatchMode):

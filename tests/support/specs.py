@@ -13,6 +13,7 @@ from harness import DEVICE, labels, randn
 import rooftile
 from rooftile.ops.activation import reference as activation
 from rooftile.ops.attention import reference as attention
+from rooftile.ops.convolution import reference as convolution
 from rooftile.ops.cross_entropy import reference as cross_entropy
 from rooftile.ops.decoding.places import places_of
 from rooftile.ops.divergence import reference as divergence
@@ -179,6 +180,18 @@ def continued(rows, width, dtype):
     return inputs | {"cu_seqlens": cuts, "parents": like.new_tensor([-1, 0, 0])}
 
 
+def filtered(rows, width, dtype, taps=4, packed=True):
+    """If packed, there are two documents, of which the first ends in the middle of the batch."""
+    batch, length = math.prod(rows[:-1]), rows[-1] if rows else 1
+    inputs = {
+        "input": randn(batch, length, width, dtype=dtype),
+        "weight": randn(width, taps, dtype=dtype, scale=0.5),
+        "bias": randn(width, dtype=dtype),
+    }
+    cu_seqlens = torch.tensor([0, batch * length // 4, batch * length], dtype=torch.int32, device=DEVICE)
+    return inputs | ({"cu_seqlens": cu_seqlens} if packed else {})
+
+
 def cached(lengths, samples, step, heads, channels, dtype, room=None):
     """The operands of `decode` for prompts of these lengths. Slots that no row has filled hold NaN."""
     room, starts = room or step + 1, [0, *itertools.accumulate(lengths)]
@@ -245,6 +258,10 @@ SPECS = {
     "swiglu": spec("swiglu", glu, named("gate", "up"), gate_multiplier=0.7, down_multiplier=1.3),
     "geglu": spec("geglu", glu, named("gate", "up")),
     "rope": spec("rope", rope, heads),
+    "causal_conv1d": spec("causal_conv1d", convolution, filtered, activation="silu"),
+    "causal_conv1d-long": spec(
+        "causal_conv1d", convolution, partial(filtered, taps=5, packed=False), activation="silu"
+    ),
     "attention": spec("attention", attention, documents, window=9),
     "attention-parents": spec("attention", attention, continued),
     "neighborhood_attention": Spec(

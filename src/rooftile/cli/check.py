@@ -23,6 +23,7 @@ _SHAPES = {
     "linear_grpo_loss": (((3, 9, 64, 1024), "plain"), ((2, 7, 40, 9001), "sequence")),
     "group_norm": (((3, 64, 1024), "plain"), ((2, 6, 9001), "plain")),
     "rope": (((2, 8, 2, 67, 64), "plain"), ((1, 3, 1, 37, 24), "plain")),
+    "causal_conv1d": (((2, 67, 1024, 4), "packed"), ((3, 37, 1001, 3), "plain"), ((2, 37, 72, 7), "packed")),
     "quantize_fp8": (((67, 1024), "transposed"), _ROWS[1]),
     "fp8_linear": (((64, 128, 96), "plain"), ((37, 40, 24), "plain")),
     "lora_linear": (((67, 256, 384, 16), "plain"), ((37, 40, 1001, 5), "plain")),

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.attention import plans as attention
+from rooftile.ops.convolution import plans as convolution
 from rooftile.ops.cross_entropy import plans as cross_entropy
 from rooftile.ops.decoding import plans as decoding
 from rooftile.ops.divergence import plans as divergence
@@ -42,6 +43,7 @@ def _family(folder: str, tuning: Tuning[T], *languages: Language) -> Family[T]:
 
 ACTIVATION = _family("activation", glu.TUNING, "triton")
 ATTENTION = _family("attention", attention.TUNING, "triton")
+CONVOLUTION = _family("convolution", convolution.TUNING, "triton")
 CROSS_ENTROPY = _family("cross_entropy", cross_entropy.TUNING, "triton", "cutile")
 DECODING = _family("decoding", decoding.TUNING, "triton")
 DIVERGENCE = _family("divergence", divergence.TUNING, "triton")
@@ -76,6 +78,7 @@ OPS = {
     "add_rms_norm": Op(NORM),
     "amax": Op(FP8),
     "attention": Op(ATTENTION, attention.obstacle),
+    "causal_conv1d": Op(CONVOLUTION),
     "cross_entropy": Op(CROSS_ENTROPY),
     "decode": Op(DECODING, attention.obstacle),
     "divergence": Op(DIVERGENCE),

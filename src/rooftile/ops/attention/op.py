@@ -10,7 +10,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.attention import forest, launches, plans, reference, vendor
 from rooftile.ops.attention.heads import MAX_LENGTH, Saved, as_one_row, as_rows
 from rooftile.ops.attention.launches import Scoring
-from rooftile.ops.attention.reach import Reach, cut_at
+from rooftile.ops.attention.reach import Reach, check_cu_seqlens, cut_at
 from rooftile.runtime import backends, checks, library
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.devices import profile_for
@@ -64,9 +64,7 @@ def attention(
         raise ValueError("parents needs cu_seqlens and causal=True")
     if cu_seqlens is None:
         return attend((q, k, v), sinks, Reach(causal, window), scale, softcap)
-    checks.tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), device=q.device)
-    if cu_seqlens.dim() != 1 or not cu_seqlens.shape[0]:
-        raise ValueError(f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}")
+    check_cu_seqlens(cu_seqlens, q.device)
     if parents is not None:
         checks.tensor("parents", parents, (torch.int32, torch.int64), shape=[cu_seqlens.shape[0] - 1], device=q.device)
     bounds, documents = cut_at(cu_seqlens, q.shape[0] * q.shape[2])

@@ -23,6 +23,13 @@ class Reach(NamedTuple):
     forest: Tensor | None = None
 
 
+def check_cu_seqlens(cu_seqlens: Tensor, device: torch.device) -> None:
+    """Check all but its values, which `cut_at` checks on the device."""
+    checks.tensor("cu_seqlens", cu_seqlens, (torch.int32, torch.int64), device=device)
+    if cu_seqlens.dim() != 1 or not cu_seqlens.shape[0]:
+        raise ValueError(f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}")
+
+
 def cut_at(cu_seqlens: Tensor, tokens: int, dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
     """A reach's `bounds` and `documents`."""
     # A kernel may start before the device's assert has stopped it, so bad values are mended as well.
