@@ -3,10 +3,13 @@
 from functools import partial
 
 import pytest
+import specs
 import torch
 from harness import DEVICE, differentiate, error, randn
 
 import rooftile
+from rooftile.integrations.bitsandbytes import in_nf4
+from rooftile.ops.moe import mxfp4
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels"), pytest.mark.xdist_group("memory")]
 
@@ -68,6 +71,17 @@ def test_grpo_and_entropy():
         whole, upstream = differentiate(function, inputs)
         alone, _ = differentiate(function, last, [g[-1:] if g.dim() else g for g in upstream])
         assert all(torch.equal(result[-1:], alone[name]) for name, result in whole.items() if result.dim())
+
+
+@pytest.mark.parametrize("form", ["nf4", "mxfp4"])
+def test_the_last_of_a_stack_of_packed_experts(form):
+    if form == "nf4":
+        pytest.importorskip("bitsandbytes")
+        stack = in_nf4(weights := huge((257, 4096, 4096)))
+        assert error(stack[-1].dequantize(), weights[-1].double()) < 0.1
+    else:
+        stack = mxfp4.stack_of(*specs.mxfp4(257, 4096, 128), torch.bfloat16)
+    assert error(stack.dequantize()[-1], stack[-1].dequantize().double()) < 2**-10
 
 
 def test_one_row():

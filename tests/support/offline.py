@@ -26,6 +26,7 @@ from rooftile.ops.decoding.op import decode
 from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.linear.projection import Projection
 from rooftile.ops.lora.four_bits import dequantize_four_bits
+from rooftile.ops.moe import mxfp4
 from rooftile.ops.rope.launches import Norm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, cutile, devices, profiles
@@ -99,6 +100,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))
     if rooftile.backend_for("lora_linear", DEVICE) != "torch":
         dequantize_four_bits("triton", *specs.four_bits(3, width, 64, dtype, outer=256))
+        mxfp4.stack_of(*specs.mxfp4(2, 3, width), dtype).dequantize()
     qkv, cache, places = specs.cached([37, 5], 3, 2, (4, 2), [2 + width % 50] * 2, dtype)
     decode(qkv, cache, randn(4), places, 9, Scoring(0.3, 5.0))
     x = randn(*rows, width, dtype=dtype)
@@ -139,7 +141,7 @@ def samples(language, profile):
             if width == 320 or not one.name.startswith(("attention", "neighborhood")):
                 named = one.named
                 kind = named.get("grad", named.get("g_q")) is None, named.get("PHASE"), named.get("WIDE_SUMS")
-                kind += (named.get("forest") is None,)
+                kind += named.get("forest") is None, named.get("LOW_FIRST")
                 found.setdefault((one.name, width, *kind), one)
     return list(found.values())
 

@@ -119,6 +119,12 @@ def labelled_distributions(rows, classes, dtype):
     return distributions(rows, classes, dtype) | {"labels": labels(rows, classes)}
 
 
+def mxfp4(experts, outputs, groups, exponents=(121, 125)):
+    """Random blocks and scales, as GPT-OSS's checkpoints store a stack."""
+    codes = partial(torch.randint, dtype=torch.uint8, device=DEVICE)
+    return codes(256, (experts, outputs, groups, 16)), codes(*exponents, (experts, outputs, groups))
+
+
 def four_bits(rows, groups, group, dtype, outer=0):
     """The codes and the format of a matrix with so many groups in a row."""
     count, codes = rows * groups, partial(torch.randint, 256, dtype=torch.uint8, device=DEVICE)

@@ -1,5 +1,6 @@
-"""Reading bitsandbytes' 4-bit weights. Its own function takes up to three launches, and far more of the host's time."""
+"""bitsandbytes' 4-bit weights. Its own dequantisation takes up to three launches, and more of the host's time."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -8,8 +9,12 @@ from torch import Tensor
 
 from rooftile.ops import dispatch
 from rooftile.ops.lora.four_bits import Codebook, Format, dequantize_four_bits
+from rooftile.ops.moe.packed import PackedStack, Packing
 from rooftile.runtime import records
 from rooftile.runtime.tiling import ceil_div
+
+NF4_GROUP = 64
+_SCALES_GROUP = 256
 
 
 class FourBits:
@@ -34,6 +39,22 @@ def dequantize(packed: Tensor, state: Any) -> Tensor:
         return matrix
     # For FSDP's sake, the bytes may be stored in a floating-point dtype.
     return dequantize_four_bits(backend, packed if packed.dtype == torch.uint8 else packed.view(torch.uint8), form)
+
+
+def in_nf4(stack: Tensor) -> PackedStack:
+    """Quantise as `quantize_4bit` does with nested scales. It counts in 32 bits, so it gets one expert a call."""
+    functional = importlib.import_module("bitsandbytes.functional")
+    experts, rows, cols = stack.shape
+    codes = stack.new_empty((experts, rows * cols // 2), dtype=torch.uint8)
+    scales = stack.new_empty((experts, rows * cols // NF4_GROUP), dtype=torch.float32)
+    for i, matrix in enumerate(stack):
+        packed, state = functional.quantize_4bit(matrix.contiguous(), blocksize=NF4_GROUP, quant_type="nf4")
+        codes[i], scales[i] = packed.flatten(), state.absmax
+    offset = scales.mean()
+    scale_codes, outer = functional.quantize_blockwise(scales.flatten() - offset, blocksize=_SCALES_GROUP)
+    books = Codebook(NF4_GROUP, state.code, scale_codes), Codebook(_SCALES_GROUP, outer.code, outer.absmax)
+    form = Format(experts * rows, cols, stack.dtype, *books, offset)
+    return PackedStack(Packing(codes.flatten(), form, (experts, rows, cols)))
 
 
 def _format(packed: Tensor, state: Any) -> Format | None:

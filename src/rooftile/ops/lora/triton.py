@@ -222,7 +222,8 @@ def _lora_gradients(
 @triton.jit(do_not_specialize=["groups"])
 def _dequantize(
     packed: tl.tensor, table: tl.tensor, scales: tl.tensor, outer_table: tl.tensor, outer_scales: tl.tensor,
-    offset: tl.tensor, out: tl.tensor, groups: tl.tensor, OUTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    offset: tl.tensor, out: tl.tensor, groups: tl.tensor, OUTER: tl.constexpr, LOW_FIRST: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """A tile's rows are groups of 4-bit codes. `OUTER` groups share an outer scale, if there are any."""
     for step in range(tl.program_id(0), tl.cdiv(groups, ROWS), tl.num_programs(0)):
@@ -230,7 +231,11 @@ def _dequantize(
         group = tl.minimum(tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS), groups - 1)[:, None]
         scale = tl.load(scales + group)
         if outer_table is not None:
-            scale = tl.load(outer_table + scale.to(tl.int32)) * tl.load(outer_scales + group // OUTER) + tl.load(offset)
+            scale = tl.load(outer_table + scale.to(tl.int32))
+        if outer_scales is not None:
+            scale = scale * tl.load(outer_scales + group // OUTER) + tl.load(offset)
         pairs = tl.load(packed + group * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :]).to(tl.int32)
         first, second = tl.load(table + (pairs >> 4)) * scale, tl.load(table + (pairs & 15)) * scale
+        if LOW_FIRST:
+            first, second = second, first
         tl.store(out + group * BLOCK + tl.arange(0, BLOCK)[None, :], tl.interleave(first, second))

@@ -13,6 +13,7 @@ from rooftile.ops.moe import activation as activations
 from rooftile.ops.moe import operators, stack
 from rooftile.ops.moe.activation import ExpertActivation, Gating
 from rooftile.ops.moe.operands import Activated, Product, Rows
+from rooftile.ops.moe.packed import PackedStack
 from rooftile.ops.moe.stack import Groups, Lora, Stack
 from rooftile.runtime import checks, layout, library
 from rooftile.runtime.backends import Backend
@@ -107,10 +108,13 @@ class _Moe(torch.autograd.Function):
         up, down, experts = Stack(*stacks[:4]), Stack(*stacks[4:]), stacks[0].shape[0]
         starts, slots, tokens = operators.sort(ids, experts)
         groups = Groups(call.backend, starts, fp8="forward" if call.fp8 else "")
-        first = groups.product(Rows(x, tokens), up)
+        first = stack.dequantized(groups.product(Rows(x, tokens), up))
         inner, before = operators.experts_activate(call.backend, starts, first, call.gating, call.trains)
-        ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *stacks)
-        ctx.call = call
+        del first
+        # A hook that offloads saved tensors would dequantise a packed weight, so autograd is not given one.
+        ctx.call, ctx.packed = call, {i: x for i, x in enumerate(stacks) if isinstance(x, PackedStack)}
+        plain = [None if i in ctx.packed else x for i, x in enumerate(stacks)]
+        ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *plain)
         if not call.needs_output:
             return torch.empty_like(x)
         by_slot = groups.multiply(groups.product(Rows(inner), down), slots)
@@ -120,7 +124,8 @@ class _Moe(torch.autograd.Function):
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         ids, scales, x, before, starts, slots, tokens = saved[:7]
-        up, down = Stack(*saved[7:11]), Stack(*saved[11:])
+        stacks = [ctx.packed.get(i, tensor) for i, tensor in enumerate(saved[7:])]
+        up, down = Stack(*stacks[:4]), Stack(*stacks[4:])
         groups = Groups(ctx.call.backend, starts, fp8="backward" if ctx.call.fp8 else "")
         needs, upstream = ctx.needs_input_grad, Rows(layout.matrix(grad), tokens)
         scales_need, x_needs, up_needs, down_needs = needs[2], needs[3], needs[4:8], needs[8:]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rooftile.ops.moe.operands import Fp8, Product, Rows
 from rooftile.ops.moe.operators import grouped_multiply, grouped_outer_products
+from rooftile.ops.moe.packed import unpacked
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
@@ -57,6 +58,11 @@ def checked(prefix: str, input: Tensor, weight: Tensor, bias: Tensor | None, lor
     return Stack(stack.weight, stack.bias, a, b.to(dtype).contiguous())
 
 
+def dequantized(product: Product) -> Product:
+    """A packed weight is dequantised for one launch, so that no two are alive together."""
+    return product._replace(weight=unpacked(product.weight))
+
+
 class Groups(NamedTuple):
     """Which sorted rows are whose, and the back end that multiplies them."""
 
@@ -74,6 +80,7 @@ class Groups(NamedTuple):
     def multiply(
         self, product: Product, places: Tensor | None = None, dtype: torch.dtype | None = None, zeroed: bool = False
     ) -> Tensor:
+        product = dequantized(product)
         return grouped_multiply(self.backend, self.starts, product, places, dtype or product.weight.dtype, zeroed)
 
     def gradients(
