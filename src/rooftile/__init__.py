@@ -1,6 +1,7 @@
 """Fused GPU kernels for training language models in PyTorch."""
 
 from rooftile import nn
+from rooftile.integrations.transformers.loading import load_quantized_experts
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
 from rooftile.integrations.transformers.sampling import sample
 from rooftile.integrations.trl.hooks import patch_trl, unpatch_trl
@@ -73,6 +74,7 @@ __all__ = [
     "linear_grpo_loss",
     "linear_token_logprobs",
     "linear_tvd",
+    "load_quantized_experts",
     "log_softmax",
     "lora_linear",
     "moe",

@@ -541,3 +541,16 @@ def lora_state(layer: Any) -> tuple[bool, bool, list[Any]]:
 def called_by_cpt() -> bool:
     """Whether PEFT's context-aware prompt tuning is calling. It leaves no mark on the model that it wraps."""
     return any(frame.f_code.co_name == "_cpt_forward" for frame in callers())
+
+
+# transformers' quantisers
+
+
+def saves_only_adapters(model: Module) -> bool:
+    """Whether the model's own `add_adapter` or `load_adapter` has run, after which `save_pretrained` writes no more."""
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def forget_conversions(model: Module) -> None:
+    """Have `save_pretrained` write the architecture's usual names, and not undo what a quantiser did while loading."""
+    vars(model).pop("_weight_conversions", None)

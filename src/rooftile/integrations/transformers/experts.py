@@ -19,6 +19,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.moe import activation, fp8, reference
 from rooftile.ops.moe.activation import ExpertActivation, Gating
 from rooftile.ops.moe.op import moe, rows_at_once
+from rooftile.ops.moe.packed import PackedStack
 from rooftile.ops.moe.stack import Lora
 from rooftile.runtime import checks, library
 
@@ -92,7 +93,7 @@ def why_not(experts: Any, hidden: Tensor) -> str | None:
     """Why our op cannot take this input, with the weights as they are at present."""
     for name in _parameter_names(experts):
         x = getattr(experts, name)
-        if type(x) not in _PLAIN or type(hidden) not in _PLAIN or x.dtype not in checks.FLOATS:
+        if type(x) not in (*_PLAIN, PackedStack) or type(hidden) not in _PLAIN or x.dtype not in checks.FLOATS:
             return "its weights or its input are sharded or quantised"
         if library.autocast_dtype(x) != library.autocast_dtype(hidden) or x.device != hidden.device:
             return "its weights have another dtype than its input, or lie on another device"
@@ -128,8 +129,12 @@ def _interface() -> Any:
     return ExpertsInterface
 
 
+def uses_interface(module: Module) -> bool:
+    return "is_concatenated" in vars(module)
+
+
 def is_experts(module: Module) -> bool:
-    return "is_concatenated" in vars(module) or type(module).__name__.endswith("Experts")
+    return uses_interface(module) or type(module).__name__.endswith("Experts")
 
 
 def _probe(experts: Any, request: Request) -> ExpertsPatch:

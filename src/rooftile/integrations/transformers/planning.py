@@ -17,6 +17,7 @@ from rooftile.layer.costs import Cost
 from rooftile.layer.keeping import Level
 from rooftile.layer.spec import LayerSpec
 from rooftile.ops.head import chunks
+from rooftile.ops.moe import packed
 from rooftile.runtime import host_memory, library, memory
 
 #: This share of the memory is left alone, for the allocator's waste and for graphs. Several ranks cannot redo a step.
@@ -120,7 +121,7 @@ class Planner:
         weights, sizes = {_address(x) for x in layer.parameters()}, dict[Hashable, int]()
 
         def pack(x: Tensor) -> Held:
-            if _address(x) not in weights:
+            if not isinstance(x, packed.PackedStack) and _address(x) not in weights:
                 sizes[_address(x)] = x.untyped_storage().nbytes() if _is_plain(x) else x.numel() * x.itemsize
             return Held(x)
 
@@ -170,6 +171,7 @@ class Planner:
         cast, summed = weights * narrow * (narrow != load.like.itemsize), 4 * weights * self._head_trains
         head = cast + summed + max(workspace, narrow * weights * self._head_trains)
         working = max((cost.working for cost in found), default=0) + weights * load.like.itemsize * self._head_trains
+        working += packed.dequantized_bytes(parameters)
         always = self.awaited + _PADDED_COPIES * load.padded * load.width * load.like.itemsize
         # Gradients appear as the kept tensors go. A layer's may outweigh what it kept, so one layer's come early.
         early = gradients / max(1, len(found))
@@ -185,7 +187,7 @@ class Planner:
         margin, rooms = MARGIN_OF_A_RANK if several and torch.distributed.get_world_size() > 1 else MARGIN, []
         for used, free, total in map(memory.of, devices):
             if used is None:
-                used = sum(x.numel() * x.itemsize * (1 + (x.grad is not None)) for x in parameters)
+                used = sum(packed.stored_bytes(x) * (1 + (x.grad is not None)) for x in parameters)
             used, free = used - casts, free + casts
             room = free - margin * (used + free)
             if self.limit is not None:
@@ -216,7 +218,7 @@ def _size_class(load: Load) -> Hashable:
 
 
 def _is_plain(x: Tensor) -> bool:
-    return x.layout == torch.strided and not hasattr(x, "__tensor_flatten__")
+    return x.layout == torch.strided and not hasattr(x, "__tensor_flatten__") and not isinstance(x, packed.PackedStack)
 
 
 def _address(x: Tensor) -> Hashable:

@@ -10,6 +10,7 @@ from rooftile.integrations.transformers import checkpointing, forwards, layers, 
 from rooftile.integrations.transformers.calls import parameter_names
 from rooftile.integrations.transformers.decoder import SAMPLE, DecoderPatch
 from rooftile.layer.step import Step
+from rooftile.ops.moe import packed
 from rooftile.runtime import capture
 from rooftile.sampling import drawing, waves
 from rooftile.sampling.cache import Cache, CannotSample
@@ -99,7 +100,7 @@ class Sampler:
             self._patch.slot_bytes, self._patch.state_bytes = tally.slot_bytes, tally.state_bytes
         planner, lengths = checkpointing.planner_of(self.decoder), [len(x) for x in set(prompts)]
         tokens = max(*lengths, min(PREFILL_TOKENS, sum(lengths)))
-        working = tokens * _WORKING_VALUES * self._embeddings[0].nbytes
+        working = tokens * _WORKING_VALUES * self._embeddings[0].nbytes + packed.dequantized_bytes(self._weights)
         # Under a limit that nothing meets, waves of one row would save little beside that, and take very long.
         room = torch.inf if planner is None else max(planner.room(self.device) - working, working / 2)
         return Budget(
