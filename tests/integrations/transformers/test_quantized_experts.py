@@ -349,10 +349,11 @@ def test_a_step_holds_one_stack_at_a_time(wide, level, autocast, monkeypatch):
     forward = torch.autocast(DEVICE.type, torch.bfloat16, autocast)(lambda: model(**batch(4)).loss)
     forward().backward()
     assert memory_of(forward)[0] < UNIT
-    assert 2 * UNIT < (peak := memory_of(lambda: forward().backward())[1]) < 3 * UNIT
+    assert 2 * UNIT < memory_of(lambda: forward().backward())[1] < 3 * UNIT
     assert ran_moe(report, "lora") == 4
     if level == "auto":
-        assert peak < report.plan.peak_bytes
+        weights = sum(getattr(x, "stored_bytes", x.nbytes) for x in model.parameters())
+        assert report.plan.peak_bytes - weights > 2 * UNIT
 
 
 def test_nothing_dequantised_is_saved(wide):
@@ -381,6 +382,7 @@ def test_options_reach_from_pretrained(tmp_path):
     [
         ({"quantization_config": transformers.Mxfp4Config()}, TypeError, "must be a BitsAndBytesConfig"),
         ({"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}, ValueError, "load_in_4bit=True"),
+        ({"config": 3}, TypeError, "must name a checkpoint or a config"),
         ({"tp_plan": "auto"}, ValueError, "cannot be sharded"),
         ({"device_map": {"model": "cpu", "lm_head": "disk"}}, ValueError, "cannot be offloaded"),
         ({"hidden_size": 36, "moe_intermediate_size": 7}, ValueError, "a multiple of 64 elements"),

@@ -34,7 +34,11 @@ def load_quantized_experts(
     if sharding := [key for key in _SHARDING_OPTIONS if options.get(key) is not None]:
         raise ValueError(f"quantised experts cannot be sharded, so {sharding[0]} must be None")
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    config = copy.deepcopy(options.pop("config", None)) or transformers.AutoConfig.from_pretrained(name, **hub)
+    config = copy.deepcopy(options.pop("config", None)) or name
+    if isinstance(config, str | os.PathLike):
+        config = transformers.AutoConfig.from_pretrained(config, **hub)
+    elif not isinstance(config, transformers.PreTrainedConfig):
+        raise TypeError(f"name and config must name a checkpoint or a config, got {type(config).__name__}")
     # If `from_pretrained` is given a config, it leaves the config's settings to the caller.
     for key in [key for key in options if key not in ("dtype", "torch_dtype") and hasattr(config, key)]:
         setattr(config, key, options.pop(key))
