@@ -23,6 +23,7 @@ from any_model import (
     MODEL_TYPES,
     batch_with_one_prompt,
     image_batch,
+    packed_and_apart,
     results,
     sampled_and_scored,
     text_batches,
@@ -33,7 +34,7 @@ import rooftile
 from rooftile.sampling.cache import CannotSample
 
 PAGE = Path(__file__).parents[1] / "docs/models.md"
-PARTS = "head", "layer", "norm", "residual", "mlp", "experts", "rope", "attention", "unpad"
+PARTS = "head", "layer", "norm", "residual", "mlp", "experts", "rope", "attention", "mixer", "unpad"
 PARTS += "share_prefixes", "sample"
 # Liger's switches, and the ops of ours that do the same.
 LIGER = {
@@ -81,6 +82,9 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
     model = tiny(model_type).to(dtype)
     try:
         report = rooftile.patch(model, checkpoint=checkpoint)
+        if any(entry.part == "mixer" for entry in report.patched) and "packed" in expected:
+            batches["packed"], apart = packed_and_apart()
+            expected["packed"] = results(plain, apart)
         for name, wanted in expected.items():
             for found, exact in zip(results(model, batches[name]), wanted, strict=True):
                 if (found - exact).norm() > 1e-3 * exact.norm() or found.isnan().any() > exact.isnan().any():
@@ -120,6 +124,7 @@ def page(verdicts):
         "# Models\n",
         "These are the [parts](hugging-face.md) that ran, on a CPU, in a tiny model of each architecture in",
         f"transformers {transformers.__version__}. Each model's losses and gradients equalled the unpatched one's.",
+        "A model with `layer` runs on the engine. One with `mixer` was held, on packed rows, to its documents run apart.",
         "A model's settings can change its parts, so print your own report.",
         "`tools/architectures.py --write` makes this page.\n",
         "An image-text model is marked ▣ if it was given images, and □ if only text.\n",

@@ -237,8 +237,8 @@ A peer with no figure was not timed.
 
 {table(["Job", "What rooftile chose"], plans)}
 
-The same figures with a `memory_limit`, and for the last release. At `peak` the limit is the plain trainer's own peak, or for `grpo`
-Unsloth's. At `lean` it is so low that the leanest plan runs.
+The same figures with a `memory_limit`, and for the last release. At `peak` the limit is the plain trainer's own
+peak, or for `grpo` Unsloth's. At `lean` it is so low that the leanest plan runs.
 
 {table(*trainer_table(run, time_and_peak, labelled=True))}
 

@@ -154,13 +154,11 @@ def test_lengths_are_log_normal_and_cut():
 
 
 @pytest.mark.parametrize(
-    ("job", "billions"), [("sft-lora", 4.02), ("sft-full", 1.72), ("hybrid", 4.21), ("gemma4", 4.63)]
+    ("job", "billions"), [("sft-lora", 4.02), ("sft-full", 1.72), ("hybrid", 4.21), ("gemma4", 4.63), ("vision", 4.44)]
 )
 def test_the_sizes_of_the_models(job, billions):
-    from transformers import AutoModelForCausalLM
-
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(JOBS[job].architecture.config(*JOBS[job].sizes))
+        model = inputs.auto_class(JOBS[job]).from_config(inputs.config_of(JOBS[job]))
     assert round(model.num_parameters() / 1e9, 2) == billions
 
 

@@ -35,7 +35,10 @@ SIZES = {
 }
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
-# Where a type needs more than that. Each applies to whichever of its configs has the name.
+GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+GROUPED_VALUES = {"linear_num_value_heads": 4}
+# Where a type needs more than that, to run or to have its real checkpoints' structure.
+# Each applies to whichever of its configs has the name.
 SPECIAL = {
     "bailing_hybrid": {"num_experts": 16},
     "bamba": {"mamba_n_heads": 4},
@@ -43,18 +46,22 @@ SPECIAL = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {"intermediate_size": 48, "num_kv_shared_layers": 0},
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
     "glm5_next": {"qk_rope_head_dim": 0},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 4},
     "granitemoehybrid": {"mamba_n_heads": 4, "layer_types": ["mamba", "attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "kolibri1_1": {"index_num_heads": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "llama4": {"intermediate_size": 128},
     "mamba2": {"num_heads": 4, "n_groups": 1},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "mllama": {"cross_attention_layers": [1], "intermediate_layers_indices": [0], "vision_output_dim": 64},
     "molmo3": {"vision_feature_layer": [1, 0]},
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"], GROUPED_VALUES),
     "qwen4_exp": INDEXER,
     "qwen4_exp_text": INDEXER,
     "xmod": {"default_language": "en_XX"},
@@ -113,6 +120,15 @@ def text_batches():
         "padded": plain | {"attention_mask": mask, "labels": labels},
         "packed": plain | {"position_ids": positions},
     }
+
+
+def packed_and_apart():
+    """Return a packed batch and a padded one of the same documents. Unpatched recurrent mixers need the second."""
+    packed = text_batches()["packed"] | {"output_router_logits": False}
+    ids, positions = packed["input_ids"], packed.pop("position_ids")
+    rows = torch.nn.utils.rnn.pad_sequence([x for row in ids for x in row.split([3, 6])], True)
+    apart = {"input_ids": rows, "attention_mask": rows.sign(), "labels": rows.where(rows > 0, -100)}
+    return packed | {"position_ids": positions, "labels": ids.where(positions > 0, -100)}, packed | apart
 
 
 def batch_with_one_prompt():

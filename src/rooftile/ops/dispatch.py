@@ -80,7 +80,7 @@ OPS = {
     "attention": Op(ATTENTION, attention.obstacle),
     "causal_conv1d": Op(CONVOLUTION),
     "cross_entropy": Op(CROSS_ENTROPY),
-    "decode": Op(DECODING, attention.obstacle),
+    "decode": Op(DECODING, decoding.obstacle),
     "divergence": Op(DIVERGENCE),
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rooftile.bench.workload import require
@@ -163,6 +163,16 @@ GEMMA3_1B = Architecture(
     key_heads=1,
     options={"head_dim": 256, "intermediate_size": 6912, "sliding_window": 512, "max_position_embeddings": 32768},
     full_attention_every=6,
+)
+QWEN3_VL_4B = replace(
+    QWEN3_4B,
+    name="Qwen3-VL-4B",
+    model_type="qwen3_vl_text",
+    options={
+        "head_dim": 128,
+        "intermediate_size": 9728,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+    },
 )
 GEMMA4_E2B = Architecture(
     "Gemma-4-E2B",

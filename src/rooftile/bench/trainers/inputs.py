@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rooftile.bench.steps.batches import IGNORED
+from rooftile.bench.trainers import images
 from rooftile.bench.trainers.jobs import Job
 from rooftile.bench.workload import require
 
@@ -17,20 +18,29 @@ _PAD, _EOS = 0, 1
 _LOG_LENGTH = NormalDist(0, 0.6)
 
 
-def write_model(job: Job, device: torch.device, folder: Path) -> None:
-    """Save a checkpoint in bf16, as published ones are. The folder appears only once it is whole."""
+def config_of(job: Job) -> Any:
     config = job.architecture.config(*job.sizes)
     config.update({"pad_token_id": _PAD, "eos_token_id": _EOS, "bos_token_id": None})
+    return images.with_tower(job, config) if job.image_side else config
+
+
+def auto_class(job: Job) -> Any:
+    return getattr(require("transformers"), "AutoModelForImageTextToText" if job.image_side else "AutoModelForCausalLM")
+
+
+def write_model(job: Job, device: torch.device, folder: Path) -> None:
+    """Save a checkpoint in bf16, as published ones are. The folder appears only once it is whole."""
+    config = config_of(job)
     torch.manual_seed(0)
     with device:
-        model = require("transformers").AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = auto_class(job).from_config(config, dtype=torch.bfloat16)
     if config.model_type == "gemma4_text":
         # Gemma 4 leaves the scale of its attention scores to this weight. At 1, rounding errors would swamp the check.
         for layer in model.model.layers:
             layer.self_attn.q_norm.weight.data *= layer.self_attn.head_dim**-0.5
     partial = folder.with_name(folder.name + ".part")
     model.save_pretrained(partial, max_shard_size="2GB")
-    _tokenizer(config.vocab_size).save_pretrained(partial)
+    _tokenizer(job.sizes[2]).save_pretrained(partial)
     partial.rename(folder)
 
 
@@ -48,13 +58,14 @@ def examples(job: Job, seed: int) -> list[dict[str, Any]]:
     generator = random.Random(seed)
 
     def texts(median: int) -> list[list[int]]:
-        vocabulary = range(len(_SPECIAL_TOKENS), job.sizes[2])
+        vocabulary = range(len(_SPECIAL_TOKENS), job.sizes[2] - images.RESERVED * bool(job.image_side))
         return [generator.choices(vocabulary, k=length) for length in _lengths(job, median, generator)]
 
     prompts, answers = texts(job.prompt), texts(job.answer)
     if job.trainer == "SFT":
         pairs = zip(prompts, answers, strict=True)
-        return [{"input_ids": x + y, "labels": [IGNORED] * len(x) + y} for x, y in pairs]
+        found = [{"input_ids": x + y, "labels": [IGNORED] * len(x) + y} for x, y in pairs]
+        return [images.with_image(job, x, generator) for x in found] if job.image_side else found
     if job.trainer == "DPO":
         triples = zip(prompts, answers, texts(job.answer), strict=True)
         return [{"prompt": _words(x), "chosen": " " + _words(y), "rejected": " " + _words(z)} for x, y, z in triples]

@@ -31,6 +31,8 @@ class Job:
     #: The fewest layers that have each of the architecture's kinds of layer.
     fewest_layers: int = 2
     longest: int = 1000
+    #: The median side of each example's one image, in tokens. With 0 there are no images.
+    image_side: int = 0
     is_tiny: bool = False
 
     @property
@@ -52,7 +54,8 @@ class Job:
     def tiny(self) -> "Job":
         """The same job at a size that suits a CPU."""
         prompt, answer, longest = (max(2, n // _TINY_LENGTH_DIVISOR) for n in (self.prompt, self.answer, self.longest))
-        return replace(self, prompt=prompt, answer=answer, longest=longest, gib=1, our_gib=1, is_tiny=True)
+        small = replace(self, prompt=prompt, answer=answer, longest=longest, image_side=min(2, self.image_side))
+        return replace(small, gib=1, our_gib=1, is_tiny=True)
 
 
 # The numbers are prompt, answer, batch, accumulation, timed_steps, gib and our_gib.
@@ -66,6 +69,7 @@ JOBS = {
     "grpo": Job("GRPO", architectures.QWEN3_17B, "LoRA", 800, 128, 8, 4, 1, 14, 62, "unsloth"),
     "hybrid": Job("SFT", architectures.QWEN35_4B, "LoRA", 400, 500, 4, 1, 4, 15, 48, "unsloth", fewest_layers=4),
     "gemma4": Job("SFT", architectures.GEMMA4_E2B, "LoRA", 400, 500, 4, 1, 4, 16, 44, "compile", fewest_layers=10),
+    "vision": Job("SFT", architectures.QWEN3_VL_4B, "LoRA", 60, 140, 4, 1, 4, 14, 40, "unsloth", image_side=20),
 }
 
 

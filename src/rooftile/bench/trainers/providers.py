@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rooftile.bench.trainers import images, inputs
 from rooftile.bench.trainers.jobs import OURS, SAMPLES, Job
 from rooftile.bench.workload import Unavailable, require
 
@@ -47,6 +48,8 @@ def new_trainer(
         keywords["callbacks"] = [require("rooftile.integrations.trainer").RooftileCallback(**options)]
     if job.trainer == "GRPO":
         keywords["reward_funcs"] = _arbitrary_reward
+    if job.image_side:
+        keywords["data_collator"] = images.Collator(job)
     trainer = getattr(trl, f"{job.trainer}Trainer")(
         args=getattr(trl, f"{job.trainer}Config")(**_settings(job, provider, device)),
         train_dataset=require("datasets").Dataset.from_list(examples),
@@ -85,6 +88,8 @@ def _settings(job: Job, provider: str, device: torch.device) -> dict[str, Any]:
     }
     if job.trainer == "GRPO":
         return settings | {"num_generations": SAMPLES, "max_completion_length": job.answer, "shuffle_dataset": False}
+    if job.image_side:
+        settings |= {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": True}}
     if provider == "unsloth":
         # Unsloth would otherwise start a process for each core to prepare a few examples.
         settings["dataset_num_proc"] = 1
@@ -102,7 +107,7 @@ def _load(job: Job, folder: Path, device: torch.device) -> dict[str, Any]:
             bnb_4bit_compute_dtype=torch.bfloat16,
         )
     return {
-        "model": transformers.AutoModelForCausalLM.from_pretrained(folder, **options),
+        "model": inputs.auto_class(job).from_pretrained(folder, **options),
         "processing_class": transformers.PreTrainedTokenizerFast.from_pretrained(folder),
         "peft_config": None if job.weights == "full" else require("peft").LoraConfig(task_type="CAUSAL_LM", **_LORA),
     }

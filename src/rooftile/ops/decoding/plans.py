@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rooftile.ops.attention import plans as attention
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import MIN_ROW, Tuning, ceil_div
 
@@ -20,6 +21,12 @@ class Tiles(NamedTuple):
 
 
 TUNING = Tuning({"generic": Tiles(2**13, 2**12, 4, 1, 2), "sm80": Tiles(2**14, 2**13, 4, 2, 2)})
+
+
+def obstacle(profile: Profile) -> str:
+    if profile.widen_bf16:
+        return "its kernels write to a bf16 cache in place, and this compiler has no bf16"
+    return attention.obstacle(profile)
 
 
 def block(tiles: Tiles, channels: int, itemsize: int) -> int:
