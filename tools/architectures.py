@@ -82,10 +82,10 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
     model = tiny(model_type).to(dtype)
     try:
         report = rooftile.patch(model, checkpoint=checkpoint)
-        if any(entry.part == "mixer" for entry in report.patched) and "packed" in expected:
-            batches["packed"], apart = packed_and_apart()
-            expected["packed"] = results(plain, apart)
         for name, wanted in expected.items():
+            if name == "packed" and any(entry.part == "mixer" for entry in report.ran):
+                batches[name], apart = packed_and_apart()
+                wanted = results(plain, apart)
             for found, exact in zip(results(model, batches[name]), wanted, strict=True):
                 if (found - exact).norm() > 1e-3 * exact.norm() or found.isnan().any() > exact.isnan().any():
                     if dtype == torch.float32:
@@ -124,7 +124,7 @@ def page(verdicts):
         "# Models\n",
         "These are the [parts](hugging-face.md) that ran, on a CPU, in a tiny model of each architecture in",
         f"transformers {transformers.__version__}. Each model's losses and gradients equalled the unpatched one's.",
-        "A model with `layer` runs on the engine. One with `mixer` was held, on packed rows, to its documents run apart.",
+        "A model with `layer` runs on the engine. With `mixer`, packed documents were compared with each run alone.",
         "A model's settings can change its parts, so print your own report.",
         "`tools/architectures.py --write` makes this page.\n",
         "An image-text model is marked ▣ if it was given images, and □ if only text.\n",

@@ -25,6 +25,9 @@ _HARMLESS = {MASK, "position_ids", "cache_position", *LOSS_KEYWORDS}
 
 
 class MixerPatch(forwards.Patch):
+    # In a layer that the engine does not run, it never gets a `Mask`.
+    dormant = True
+
     def __init__(self, module: Module, form: MixerForm) -> None:
         super().__init__()
         self.form, self.signature = form, Signature(module)
