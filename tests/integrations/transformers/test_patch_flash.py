@@ -1,5 +1,6 @@
 """Models that were loaded with FlashAttention. transformers' own code runs, around kernels in plain PyTorch."""
 
+import any_model
 import pytest
 import torch
 import transformers
@@ -144,3 +145,27 @@ def test_under_the_callback(padding_free, tmp_path):
     settings = {"padding_free": padding_free, "max_length": None}
     plans = plans_of(lambda: trl_trainer("SFT", tmp_path, model=flashed(vocab_size=384), **settings))
     assert "only in a batch of one row" in plans[0] if padding_free else merges(plans) == MERGED
+
+
+def test_a_decoder_that_would_slice_any_other_mask(calls):
+    sizes = {"hidden_size_per_layer_input": 0, "global_head_dim": 16, "sliding_window": 3, "num_kv_shared_layers": 2}
+    model = flashed("Gemma4Text", num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, **sizes)
+    inputs = {name: x for name, x in batch(PADDED).items() if name != "labels"}
+    expected = model(**inputs).logits
+    rooftile.patch(model)
+    torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the model is built on the CPU")
+def test_an_images_mask_is_refused_or_dropped_as_it_is_unpatched():
+    def outcome():
+        try:
+            return pytest.approx(model(**inputs).loss.item(), rel=1e-5)
+        except ValueError as error:
+            return str(error)[:40]
+
+    inputs = any_model.image_batch(model := any_model.tiny("gemma3"))
+    model.config.text_config._attn_implementation = "flash_attention_2"
+    expected = outcome()
+    rooftile.patch(model)
+    assert getattr(found := outcome(), "expected", found) == expected

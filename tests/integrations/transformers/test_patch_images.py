@@ -1,6 +1,7 @@
 """Models that are given images, against the unpatched ones."""
 
 import any_model
+import peft
 import pytest
 import torch
 import transformers
@@ -173,3 +174,36 @@ def test_each_image_gets_its_own_gradient():
 
     rooftile.patch(model := tiny("llava"))
     same(gradient(model), gradient(tiny("llava")))
+
+
+def test_a_dropout_that_was_off_in_the_references_pass():
+    def adapted():
+        config = peft.LoraConfig(target_modules=["fc1"], lora_dropout=0.3, init_lora_weights=False)
+        return peft.get_peft_model(tiny("gemma3"), config).train()
+
+    batch, report = with_images(tiny("gemma3"), [0, 1, 0]), rooftile.patch(model := adapted())
+    with torch.no_grad(), model.disable_adapter():
+        model(**batch)
+    same(results(model, batch), results(adapted(), batch))
+    assert ran(report, ["share_images"]) and "a dropout is active" in str(report)
+
+
+def test_images_are_shared_under_transformers_checkpointing():
+    (model := tiny("gemma3")).gradient_checkpointing_enable()
+    assert ran(compare(model, with_images(model, [0, 1, 0])), ["share_images"])
+
+
+def test_the_texts_offsets_do_not_reach_a_towers_attention():
+    batch = with_images(model := tiny("qwen3_vl"), [0, 1])
+    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 11, 22], dtype=torch.int32))
+    compare(model, batch | offsets | {"max_length_q": 11, "max_length_k": 11})
+
+
+def test_a_decoder_whose_forward_is_wrapped_gets_real_masks():
+    batch, seen = image_batch(model := tiny("gemma3")), []
+    expected, decoder = results(model, batch), model.get_decoder()
+    rooftile.patch(model)
+    decoder.forward = lambda inner=decoder.forward, **x: seen.extend(x["attention_mask"].values()) or inner(**x)
+    with pytest.warns(match="finished mask"):
+        same(results(model, batch), expected)
+    assert all(map(torch.is_tensor, seen))

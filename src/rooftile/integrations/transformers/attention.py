@@ -19,7 +19,7 @@ from rooftile.integrations.transformers import attention_forms, closures, flash,
 from rooftile.integrations.transformers.assumptions import Assumptions, Code
 from rooftile.integrations.transformers.attention_forms import MASK, PASSED_ON, SHARED, TABLES, AttentionForm
 from rooftile.integrations.transformers.calls import Signature
-from rooftile.integrations.transformers.config_view import NAME, ConfigView, with_config
+from rooftile.integrations.transformers.config_view import NAME, NAME_FOR_FLASH, ConfigView, with_config
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.layer.engine import Context, run_attention
@@ -231,9 +231,19 @@ def _implementation(attention: Any) -> Any:
     return getattr(config.own if isinstance(config, ConfigView) else config, _compat.IMPLEMENTATION)
 
 
+def making(config: Any, make_mask: Any) -> ConfigView:
+    """Return a view of the config under which this function makes the masks."""
+    name = NAME_FOR_FLASH if flash.is_flash(getattr(config, _compat.IMPLEMENTATION)) else NAME
+    return ConfigView(config, make_mask=make_mask, **{_compat.IMPLEMENTATION: name})
+
+
 def with_our_interfaces(patch: forwards.Patch, module: Any, make_mask: Any, args: Any, kwargs: Any) -> Any:
     """Run the module's own code under a config that names our attention function and our mask function."""
-    view = ConfigView(module.config, make_mask=make_mask, **{_compat.IMPLEMENTATION: NAME})
+    view = (
+        ConfigView(module.config, **{_compat.IMPLEMENTATION: NAME})
+        if make_mask is None
+        else making(module.config, make_mask)
+    )
     if not torch.compiler.is_compiling():
         return patch.original(with_config(module, view))(*args, **kwargs)
     # The compiler cannot make an alias. It only traces these assignments, and no compiled call makes them.

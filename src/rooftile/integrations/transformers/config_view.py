@@ -5,6 +5,8 @@ from typing import Any
 
 #: The name of our functions in those interfaces.
 NAME = "rooftile"
+#: Our mask function's name in a model that was loaded with FlashAttention. Its code tells that from the name.
+NAME_FOR_FLASH = "rooftile_flash_masks"
 
 
 class ConfigView:

@@ -28,7 +28,7 @@ from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
 from rooftile.integrations.transformers.calls import CALL, Signature
 from rooftile.integrations.transformers.classifiers import ClassifierPatch
-from rooftile.integrations.transformers.config_view import NAME
+from rooftile.integrations.transformers.config_view import NAME, NAME_FOR_FLASH
 from rooftile.integrations.transformers.decoder_call import DecoderCall, SamplingCall
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, feature
 from rooftile.layer.graphs import Graphs
@@ -242,7 +242,8 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attention.attention_function)
-    AttentionMaskInterface.register(NAME, masks.mask_function)
+    for name in NAME, NAME_FOR_FLASH:
+        AttentionMaskInterface.register(name, masks.mask_function)
 
 
 def drop_graphs(model: Module) -> None:

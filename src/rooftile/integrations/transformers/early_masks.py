@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import closures, decoder, forwards, masks, trials
-from rooftile.integrations.transformers.config_view import NAME, ConfigView, with_config
+from rooftile.integrations.transformers import attention, closures, decoder, forwards, masks, trials
+from rooftile.integrations.transformers.config_view import ConfigView, with_config
 from rooftile.integrations.transformers.rule import Request, Rule
 
 # With any of these, the model may let some tokens see later ones.
@@ -36,8 +36,7 @@ class _EarlyMasksPatch(forwards.Patch):
             return self.original(model)(*args, **kwargs)
         decoder.register()
         make = decoder.MaskRequest if has_images else partial(_unless_usual, decoder.UnmadeMask(given))
-        text = ConfigView(model.config.get_text_config(), make_mask=make, **{_compat.IMPLEMENTATION: NAME})
-        view = ConfigView(model.config, text_config=text)
+        view = ConfigView(model.config, text_config=attention.making(model.config.get_text_config(), make))
         return self.original(with_config(model, view))(*args, **kwargs)
 
 
@@ -57,7 +56,7 @@ def _reaches_our_patch(model: Module) -> bool:
     """Whether nothing but the decoder's patch will see what stands in for its masks."""
     found = [x for x in model.children() if forwards.find(x, decoder.DecoderPatch) is not None]
     seen = (_compat.is_compiled(x) or _compat.has_foreign_hooks(x, keywords_only=True) for x in found)
-    return bool(found) and not any(seen)
+    return bool(found) and all(map(forwards.outermost, found)) and not any(seen)
 
 
 def _match(module: Module) -> bool:

@@ -10,11 +10,12 @@ from torch.nn import Module
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import forwards, hollow, readers, trials
-from rooftile.integrations.transformers.calls import LOSS_KEYWORDS, Signature, parameter_names
+from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS, Signature, parameter_names
 from rooftile.integrations.transformers.rule import Request, Rule
 from rooftile.runtime.devices import is_capturing
 
 _GRID = "grid_thw"
+_DRAWS = "a dropout is active, and each image needs its own random numbers"
 # Images are told apart by this many of their values. Those that seem equal are then compared in full.
 _GLIMPSE = 256
 
@@ -44,16 +45,17 @@ class TowerPatch(forwards.Patch):
         if len(distinct := list(dict.fromkeys(firsts))) == len(firsts):
             return self.original(tower)(*args, **kwargs)
         run, kept = partial(self._run, tower, arguments), [images[i] for i in distinct]
-        if obstacle := _why_not(tower) or self._tried(tower, run, kept):
-            self.activity.fell_back(obstacle, expected=True)
+        obstacle = _why_not(tower) or self._tried(tower, run, kept)
+        if obstacle or (output := _unless_it_draws(run, kept)) is None:
+            self.activity.fell_back(obstacle or _DRAWS, expected=True)
             return self.original(tower)(*args, **kwargs)
         self.activity.ran("each image once")
-        return _compat.tree_map_only(Tensor, partial(_repeated, kept, [distinct.index(i) for i in firsts]), run(kept))
+        return _compat.tree_map_only(Tensor, partial(_repeated, kept, [distinct.index(i) for i in firsts]), output)
 
     def _images(self, arguments: dict[str, Any]) -> list[_Image]:
         """List the call's images, if no other argument tells them apart."""
         name, grid = self.signature.names[0], arguments.get(_GRID)
-        others = [x for key, x in arguments.items() if key not in (name, _GRID, *LOSS_KEYWORDS)]
+        others = [x for key, x in arguments.items() if key not in (name, _GRID, *LOSS_KEYWORDS, *DOCUMENT_KEYWORDS)]
         pixels, plain = arguments.get(name), all(isinstance(x, bool | int | str | None) for x in others)
         if not plain or type(pixels) is not Tensor or pixels.requires_grad or not pixels.numel():
             return []
@@ -74,7 +76,7 @@ class TowerPatch(forwards.Patch):
     def _tried(self, tower: Any, run: Callable[..., Any], images: list[_Image]) -> str | None:
         small, large = (choose(images, key=lambda x: len(x.pixels)) for choose in (min, max))
         modes = tuple(x.training for x in _compat.within(tower))
-        key = hollow.signature(tower), modes, len(small.pixels) == len(large.pixels)
+        key = hollow.signature(tower), modes, _compat.adapters_at_work(tower), len(small.pixels) == len(large.pixels)
         if key not in self._obstacles:
             self._obstacles[key] = _why_images_meet(run, small, large)
         return self._obstacles[key]
@@ -98,7 +100,7 @@ def _why_not(tower: Module) -> str | None:
     modules = _compat.within(tower)
     if any(map(_compat.is_sharded, modules)):
         return "the tower is sharded, and every rank must call it alike"
-    if _compat.has_global_hooks() or any(map(readers.is_watched, modules[1:])):
+    if _compat.has_global_hooks() or any(readers.has_own_hooks(x) for x in modules[1:] if readers.is_watched(x)):
         return "a hook or another forward would see that an image is missing"
     if not all(_compat.is_library_code(type(x).forward) for x in modules):
         return "the tower has a module of the program's"
@@ -107,14 +109,12 @@ def _why_not(tower: Module) -> str | None:
 
 def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> str | None:
     """Run the real tower twice on three images. The outer ones are equal, and only the one between them changes."""
-    images, device, outputs = [image, other, image], image.pixels.device, [list[Tensor](), list[Tensor]()]
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.no_grad(), torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        before = _random_states(accelerators)
-        for found, pixels in zip(outputs, (other.pixels, 0.5 - other.pixels), strict=True):
-            _compat.tree_map_only(Tensor, found.append, run([image, other._replace(pixels=pixels), image]))
-        if not all(map(torch.equal, before, _random_states(accelerators))):
-            return "a dropout is active, and each image needs its own random numbers"
+    images, outputs = [image, other, image], [list[Tensor](), list[Tensor]()]
+    for found, pixels in zip(outputs, (other.pixels, 0.5 - other.pixels), strict=True):
+        with torch.no_grad():
+            if (output := _unless_it_draws(run, [image, other._replace(pixels=pixels), image])) is None:
+                return _DRAWS
+        _compat.tree_map_only(Tensor, found.append, output)
     for first, second in zip(*outputs, strict=True):
         parts, changed = _parts(images, first), _parts(images, first != second)
         if parts is None or changed is None or not changed[1].reshape(len(changed[1]), -1).any(1).all():
@@ -125,8 +125,17 @@ def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> s
     return None
 
 
-def _random_states(accelerators: list[torch.device]) -> list[Tensor]:
-    return [torch.get_rng_state(), *(torch.get_device_module(x).get_rng_state(x) for x in accelerators)]
+def _unless_it_draws(run: Callable[..., Any], images: list[_Image]) -> Any:
+    """Return the tower's result. If it has drawn random numbers, put those back and return None."""
+    device = images[0].pixels.device
+    generators = [torch.default_generator]
+    generators += [] if device.type == "cpu" else [torch.get_device_module(device).default_generators[device.index]]
+    before, output = [x.get_state() for x in generators], run(images)
+    if all(torch.equal(x.get_state(), state) for x, state in zip(generators, before, strict=True)):
+        return output
+    for generator, state in zip(generators, before, strict=True):
+        generator.set_state(state)
+    return None
 
 
 def _parts(images: Sequence[_Image], output: Tensor) -> Sequence[Tensor] | None:

@@ -21,7 +21,7 @@ from rooftile.layer.recurrent.mixers import Filter, Mixer
 from rooftile.runtime.devices import is_capturing
 from rooftile.sampling.cache import CannotSample
 
-_HARMLESS = {MASK, "position_ids", "cache_position", *LOSS_KEYWORDS}
+_HARMLESS = {MASK, "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", *LOSS_KEYWORDS}
 
 
 class MixerPatch(forwards.Patch):

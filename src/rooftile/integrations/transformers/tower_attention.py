@@ -15,7 +15,7 @@ from torch.nn import Module
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import attention, closures, forwards, hollow, trials
 from rooftile.integrations.transformers.assumptions import Code
-from rooftile.integrations.transformers.calls import Signature, parameter_names
+from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, Signature, parameter_names
 from rooftile.integrations.transformers.config_view import ConfigView, with_config
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 from rooftile.ops import dispatch
@@ -44,6 +44,8 @@ class TowerAttentionPatch(forwards.Patch):
         if not suits or dispatch.is_declined("attention", hidden) or not self.applies(module):
             return self.original(module)(*args, **kwargs)
         self.activity.ran("attention")
+        # Those are the text's, and the module is about to pass its own.
+        kwargs = {name: x for name, x in kwargs.items() if name not in DOCUMENT_KEYWORDS}
         if "max_seqlen" in arguments and len(args) <= self.signature.names.index("max_seqlen"):
             # Our kernel does not need it, and the module would wait for the GPU to find it.
             kwargs["max_seqlen"] = len(hidden)
