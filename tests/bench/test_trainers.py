@@ -210,8 +210,9 @@ def test_a_wrong_loss_of_ours_fails_the_command(sample, tmp_path):
 
 def test_the_page_has_the_table(sample):
     section = runpy.run_path(str(ROOT / "tools/report.py"))["trainer_section"](sample)
-    assert "| Job | rooftile | rooftile@old | plain | liger | compile | unsloth | Best peer / ours |" in section
-    assert "| sft-lora | 200 (2.0) | 220 | 800 |  | 1800 |  | 3.00 |" in section
+    assert "| Job | rooftile | plain | liger | compile | unsloth | Best peer / ours |" in section
+    assert "| sft-lora | 200 (2.0) | 800 |  | 1800 |  | 3.00 |" in section
+    assert "| Job | rooftile@old |" in section and "| sft-lora | 220 |" in section
     assert "| sft-lora | 75%; 41 s† |" in section
     assert "trl 1.20. Some rows needed trl 1.15." in section
     assert "- sft-lora, unsloth: unavailable (unsloth is not installed)" in section

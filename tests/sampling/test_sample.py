@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, close, equal, error
-from models import CLASSES, tiny, with_experts
+from models import CLASSES, tiny, with_experts, with_mamba
 
 import rooftile
 from rooftile.bench.training import in_four_bits
@@ -291,7 +291,7 @@ def _hooked():
 UNSUITED = {
     "a hook watches": _hooked,
     "it has dropout": lambda: tiny(attention_dropout=0.1),
-    "mixes tokens": lambda: tiny("Lfm2"),
+    "mixes tokens": with_mamba,
     "not patched": lambda: tiny("Mamba"),
     "virtual tokens": lambda: peft.get_peft_model(tiny(), peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2)),
     "not a causal language model": lambda: tiny().model,

@@ -87,6 +87,12 @@ def tiny(family="Llama", **options):
     return model.to(DEVICE).train()
 
 
+def with_mamba():
+    """A hybrid whose recurrent mixer we do not have."""
+    mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4}
+    return tiny("Bamba", attn_layer_indices=[1], **mamba)
+
+
 def with_experts(family, **options):
     """Both layers have four experts, of which each token takes two. Most families add their balancing loss."""
     routing = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from harness import DEVICE
-from models import same, tiny, with_experts
+from models import same, tiny, with_experts, with_mamba
 from trainers import MERGED, merges, plain_trainer, plans_of, rows, trained, trl_trainer
 
 from rooftile.integrations.trainer import RooftileCallback
@@ -129,7 +129,7 @@ NOT_MERGED = {
     "depends on the padding": lambda x: plain_trainer(x, data=rows(labelled_padding=True)),
     "a label depends": lambda x: plain_trainer(x, tiny(attn_implementation="eager"), data=rows("left")),
     "RoPE's frequencies": lambda x: plain_trainer(x, tiny(**DYNAMIC)),
-    "mix tokens": lambda x: plain_trainer(x, tiny("Lfm2", layer_types=["conv", "full_attention"])),
+    "mix tokens": lambda x: plain_trainer(x, with_mamba()),
 }
 
 

@@ -276,7 +276,7 @@ def test_an_unknown_mask_function_is_not_read():
     known = transformers.masking_utils
     for function in known.chunked_overlay(4, tensor([0])), lambda *_: True:
         assert masks.pattern_of(known.and_masks(known.causal_mask_function, function), masks.Pattern()) is None
-    assert masks.pattern_of(known.or_masks(known.causal_mask_function), masks.Pattern()) is None
+    assert masks.pattern_of(known.or_masks(known.causal_mask_function, lambda *_: True), masks.Pattern()) is None
 
 
 def test_no_square_mask_is_built(kernels):

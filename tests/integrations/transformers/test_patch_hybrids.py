@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, equal, error, tensor
-from models import CLASSES, HYBRIDS, same, tiny
+from models import CLASSES, HYBRIDS, same, tiny, with_mamba
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
@@ -181,6 +181,11 @@ def test_a_changed_mixer_gets_the_batch_as_it_is(change, after_patch):
     same(results(model, batch("left")), results(plain, batch("left")))
     torch.testing.assert_close(seen, expected, rtol=1e-4, atol=1e-4)
     assert report.work.tokens_computed == (104 if change == "a replaced mixer" and not after_patch else 210)
+
+
+def test_a_mixer_that_we_do_not_have_keeps_its_padding():
+    report = compare(with_mamba(), batch())
+    assert report.work.tokens_computed == 210 and "may mix tokens" in str(report)
 
 
 def test_a_cache_is_filled_by_the_models_own_code():
