@@ -38,6 +38,7 @@ def modules():
             state = {key: tuple(x.shape) for key, x in kind(*sizes).state_dict().items()}
             yield f"nn.{name}{signature(kind)} is called with {signature(kind.forward)} and stores {state}"
     yield f"integrations.trainer.RooftileCallback{signature(RooftileCallback)}"
+    yield f"optim.AdamW{signature(rooftile.optim.AdamW)}"
     yield f"nn.Fp8Linear.from_linear{signature(rooftile.nn.Fp8Linear.from_linear)}"
 
 

@@ -1,6 +1,6 @@
 """Fused GPU kernels for training language models in PyTorch."""
 
-from rooftile import nn
+from rooftile import nn, optim
 from rooftile.integrations.transformers.loading import load_quantized_experts
 from rooftile.integrations.transformers.patching import PatchReport, patch, unpatch
 from rooftile.integrations.transformers.sampling import sample
@@ -80,6 +80,7 @@ __all__ = [
     "moe",
     "neighborhood_attention",
     "nn",
+    "optim",
     "override_torch",
     "patch",
     "patch_trl",

@@ -31,6 +31,7 @@ WITHOUT = {
     "causal_conv1d",
     "attention",
     "decode",
+    "adamw",
     "neighborhood_attention",
     "lora_linear",
     "moe",

@@ -103,6 +103,9 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         mxfp4.stack_of(*specs.mxfp4(2, 3, width), dtype).dequantize()
     qkv, cache, places = specs.cached([37, 5], 3, 2, (4, 2), [2 + width % 50] * 2, dtype)
     decode(qkv, cache, randn(4), places, 9, Scoring(0.3, 5.0))
+    for form in {"rounding": "nearest"}, {"rounding": "stochastic"}, {"moment_bits": 8}:
+        (weight := randn(3, width, dtype=dtype).requires_grad_()).grad = randn(3, width, dtype=dtype)
+        rooftile.optim.AdamW([weight], max_grad_norm=1.0, **form).step()
     x = randn(*rows, width, dtype=dtype)
     differentiate(rooftile.softmax, {"input": randn(*rows, min(width, 512) | 1, dtype=dtype)})
     differentiate(rooftile.softmax, {"input": randn(*rows, width + 8, dtype=dtype)[..., :width]})
@@ -142,6 +145,7 @@ def samples(language, profile):
                 named = one.named
                 kind = named.get("grad", named.get("g_q")) is None, named.get("PHASE"), named.get("WIDE_SUMS")
                 kind += named.get("forest") is None, named.get("LOW_FIRST")
+                kind += named.get("AT_RANDOM"), named.get("SCALED")
                 found.setdefault((one.name, width, *kind), one)
     return list(found.values())
 

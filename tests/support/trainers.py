@@ -93,7 +93,8 @@ def plans_of(build, prepare=lambda trainer: None, **options):
     assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs]
     # A move is the difference of two rounded weights.
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)
-    assert not [name for name in vars(trainer) if callable(getattr(type(trainer), name, None))]
+    replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}
+    assert replaced <= {"get_optimizer_cls_and_kwargs"}
     assert not any({"named_modules", "named_parameters", "train"} & vars(x).keys() for x in trainer.model.modules())
     return plans.said
 

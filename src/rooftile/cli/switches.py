@@ -7,7 +7,9 @@ from rooftile.integrations.transformers import checkpointing
 from rooftile.runtime import memory
 
 _PARTS: tuple[str, ...] = "head", "norm", "mlp", "rope", "attention", "unpad", "lora", "experts"
-_PARTS += "graphs", "share_prefixes", "merge_batches", "sampling"
+#: These are keywords of the callback alone.
+FOR_TRAINERS = "merge_batches", "optimizer", "sampling"
+_PARTS += "graphs", "share_prefixes", *FOR_TRAINERS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +17,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--checkpoint", choices=checkpointing.NOTES, help="save memory, as rooftile.patch does")
     add("--memory-limit", type=_size, metavar="SIZE", help="fill the device to this at most, such as 40GiB")
+    add(
+        "--optimizer", choices=["compensated", "compact"], help="keep bf16 weights' small updates; compact saves memory"
+    )
     add("--without", action="append", choices=_PARTS, default=[], metavar="PART", help=f"one of {', '.join(_PARTS)}")
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords for the flags that were given. Every other keyword keeps its default."""
-    given = {name: value for name in ("fp8", "checkpoint", "memory_limit") if (value := getattr(args, name))}
+    given = {name: x for name in ("fp8", "checkpoint", "memory_limit", "optimizer") if (x := getattr(args, name))}
     return dict.fromkeys(args.without, False) | given
 
 

@@ -231,6 +231,18 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def count_of_step_hooks(optimizer: Any) -> int:
+    """Count the hooks that run before or after its step, the process-wide ones included."""
+    scope = sys.modules["torch.optim.optimizer"]
+    everywhere = len(scope._global_optimizer_pre_hooks) + len(scope._global_optimizer_post_hooks)
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks) + everywhere
+
+
+def set_handles_loss_scaling(optimizer: Any, handles: bool) -> None:
+    """Otherwise GradScaler unscales the gradients itself, and leaves the step out after an overflow."""
+    optimizer._step_supports_amp_scaling = handles
+
+
 def is_traced() -> bool:
     """Whether `torch.jit` or a transform such as `vmap` is at work. Neither can follow our kernels."""
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
@@ -296,6 +308,8 @@ def trainer_takes_only_the_loss() -> bool:
 #: The methods through which a trainer fetches a step's batches, runs one of them, and prepares that one's inputs.
 WRAPPED_METHODS = "get_batch_samples", "training_step", "_prepare_inputs"
 CLIPPING_METHOD = "_clip_grad_norm"
+#: The methods that clip the gradients, or that get their norm before the optimiser's step.
+CLIPPING_METHODS = CLIPPING_METHOD, "_get_grad_norm", "_run_epoch", "_inner_training_loop"
 #: The methods that decide what happens in a step, and those that compute its losses.
 STEP_METHODS = *WRAPPED_METHODS, "_run_epoch", "_inner_training_loop"
 LOSS_METHODS = "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies"
@@ -318,6 +332,11 @@ def only_requires_grad(hook: Any) -> bool:
 def passes_cache(kwargs: dict[str, Any]) -> bool:
     """Whether a model's call is given a cache, under any name that a release or an architecture has for it."""
     return any(kwargs.get(name) is not None for name in ("cache", "past_key_values", "cache_params"))
+
+
+def kept_in_fp32(model: Module) -> list[str]:
+    """List the parts of the names of the parameters that stay in fp32 when the model is loaded in bf16."""
+    return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
 def is_layer(module: Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from rooftile.ops.adamw import plans as adamw
 from rooftile.ops.attention import plans as attention
 from rooftile.ops.convolution import plans as convolution
 from rooftile.ops.cross_entropy import plans as cross_entropy
@@ -42,6 +43,7 @@ def _family(folder: str, tuning: Tuning[T], *languages: Language) -> Family[T]:
 
 
 ACTIVATION = _family("activation", glu.TUNING, "triton")
+ADAMW = _family("adamw", adamw.TUNING, "triton")
 ATTENTION = _family("attention", attention.TUNING, "triton")
 CONVOLUTION = _family("convolution", convolution.TUNING, "triton")
 CROSS_ENTROPY = _family("cross_entropy", cross_entropy.TUNING, "triton", "cutile")
@@ -74,6 +76,7 @@ class Op(NamedTuple):
 
 
 OPS = {
+    "adamw": Op(ADAMW, adamw.obstacle),
     "add_layer_norm": Op(LAYER_NORM),
     "add_rms_norm": Op(NORM),
     "amax": Op(FP8),

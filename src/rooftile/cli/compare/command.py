@@ -68,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> None:
     if args.script is None and args.arguments:
         raise UsageError(f"unexpected argument {args.arguments[0]}: to compare a script, write --script FILE -- ARGS")
+    if args.script is None and args.optimizer:
+        raise UsageError("--optimizer needs --script, since only a trainer's optimiser is replaced")
     flags = [f"--{name.replace('_', '-')}" for name in _NOT_WITH_SCRIPT if getattr(args, name)]
     if args.script is not None and flags:
         raise UsageError(f"{', '.join(flags)} cannot be used with --script. The script's own arguments go after --")

@@ -30,8 +30,7 @@ def compare(args: argparse.Namespace, console: Any) -> Outcome:
     on_cpu = device.type == "cpu"
     _check(args, device)
     _fill_in_defaults(args, on_cpu)
-    # This loop has no micro-batches to merge.
-    options = {name: value for name, value in switches.options(args).items() if name != "merge_batches"}
+    options = {name: value for name, value in switches.options(args).items() if name not in switches.FOR_TRAINERS}
     ours = partial(training.patched, **options)
     ways: dict[str, Function] = {"plain": training.unchanged, "rooftile": ours}
     ways |= {name: _peer(name, on_cpu, lengths_vary=bool(args.data and not args.packed)) for name in args.peer}

@@ -9,7 +9,7 @@ from torch.nn import Module
 from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
-from rooftile.integrations.trainer import known, rollouts
+from rooftile.integrations.trainer import known, optimizers, rollouts
 from rooftile.integrations.trainer.steps import Steps
 from rooftile.integrations.transformers import checkpointing, forwards, fp8
 from rooftile.integrations.transformers.head import ModelPatch
@@ -32,15 +32,22 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
     Args:
         merge_batches: The layers run once for as many of a step's micro-batches as fit in memory.
         sampling: GRPO and RLOO get their completions from `rooftile.sample`, where they would call `generate`.
+        optimizer: The trainer gets `rooftile.optim.AdamW` where it would build PyTorch's, with the same arithmetic.
+            "compensated" also keeps the small updates of 16-bit weights. "compact" does that, holds fp32 weights in
+            bf16, and keeps the moments in 8 bits.
     """
 
-    def __init__(self, *, merge_batches: bool = True, sampling: bool = True, **options: Any) -> None:
+    def __init__(
+        self, *, merge_batches: bool = True, optimizer: optimizers.Choice = True, sampling: bool = True, **options: Any
+    ) -> None:
         # A mistake shows here, before a model has been loaded.
         check_options(options)
+        optimizers.check(optimizer)
         for name, value in {"merge_batches": merge_batches, "sampling": sampling}.items():
             if value not in (True, False):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
-        self.options, self.merge_batches, self.sampling = options, merge_batches, sampling
+        self.options, self.merge_batches, self.optimizer, self.sampling = options, merge_batches, optimizer, sampling
+        self._stepping: optimizers.Stepping | None = None
         #: Closing this takes our wrapper off the trainer's method for generating.
         self._generating = ExitStack()
         self._steps: Steps | None = None
@@ -52,14 +59,17 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         """Join a trainer that has been built already, unless it has such a callback."""
         if not _callbacks_of(trainer):
             trainer.add_callback(self)
-            self._patch(trainer)
+            self._join(trainer)
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        self._patch(_compat.running_trainer())
+        self._join(_compat.running_trainer())
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # By now the trainer may have built a new model or a reference, or applied Liger.
         self._patch(trainer := _compat.running_trainer())
+        if _callbacks_of(trainer)[-1] is self:
+            self._stepping = optimizers.Stepping(trainer, self.optimizer)
+            self._notes += self._stepping.notes()
         if self.report is not None and (planner := checkpointing.planner_of(trainer.model)) is not None:
             self._plan_steps(trainer, planner)
         if self.report is not None and (wrapper := rollouts.wrapper_for(trainer, self.sampling)) is not None:
@@ -76,6 +86,15 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         if has_planned:
             memory.give_back(args.device)
 
+    def _join(self, trainer: Any) -> None:
+        if _callbacks_of(trainer)[-1] is self:
+            optimizers.offer(trainer, self.optimizer)
+        if _callbacks_of(trainer)[-1] is self and self.optimizer == "compact":
+            # A reference must round as the trained model does.
+            for model in filter(None, [trainer.model, _compat.frozen_models(trainer).get("ref_model")]):
+                optimizers.narrow_weights(model)
+        self._patch(trainer)
+
     def _plan_steps(self, trainer: Any, planner: Planner) -> None:
         if (unknown := known.why_steps_are_unknown(trainer)) is not None:
             planner.plan.begin_step(trainer.args.gradient_accumulation_steps * self.merge_batches, unknown)
@@ -86,9 +105,9 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
 
     def _leave_trainer(self) -> None:
         self._generating.close()
-        if self._steps is not None:
-            self._steps.uninstall()
-        self._steps = None
+        for installed in filter(None, [self._steps, self._stepping]):
+            installed.uninstall()
+        self._steps = self._stepping = None
 
     def _print_once(self, args: Any, state: Any, *_: Any, **kwargs: Any) -> None:
         if self._notes and state.is_world_process_zero:

@@ -19,7 +19,7 @@ _TRAINERS = {"transformers.trainer"} | {
 }
 
 
-def _own_code_among(trainer: Any, methods: Sequence[str]) -> str | None:
+def own_code_among(trainer: Any, methods: Sequence[str]) -> str | None:
     """Name one of these methods that the program has overridden or replaced."""
     for name in methods:
         if hasattr(trainer, name):
@@ -35,15 +35,15 @@ def why_steps_are_unknown(trainer: Any) -> str | None:
         return "DeepSpeed, DataParallel or the first FSDP runs the step"
     if getattr(trainer.args, "activation_offloading", False):
         return "the trainer offloads its activations"
-    if (own := _own_code_among(trainer, _compat.STEP_METHODS)) is not None:
+    if (own := own_code_among(trainer, _compat.STEP_METHODS)) is not None:
         return own
     # With several ranks a step cannot be redone, so a loss must be known not to need much memory.
-    return _own_code_among(trainer, _compat.LOSS_METHODS) if trainer.args.world_size > 1 else None
+    return own_code_among(trainer, _compat.LOSS_METHODS) if trainer.args.world_size > 1 else None
 
 
 def why_micro_batches_are_watched(trainer: Any) -> str | None:
     """Name code of the program's that runs within a step, and may read the gradients or change the weights."""
-    if own := _own_code_among(trainer, _compat.LOSS_METHODS):
+    if own := own_code_among(trainer, _compat.LOSS_METHODS):
         return own
     # GRPO sets it to a string, only so that Trainer does not scale the loss.
     if callable(trainer.compute_loss_func):

@@ -1,0 +1,130 @@
+"""Giving a trainer our AdamW where it would build PyTorch's, with its clipping done inside the step."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import TrainerCallback
+
+from rooftile.integrations import _compat
+from rooftile.integrations.trainer import known
+from rooftile.ops import dispatch
+from rooftile.optim import AdamW
+
+Choice = bool | Literal["compensated", "compact"]
+_OPTIONS: dict[Choice, dict[str, Any]] = {
+    True: {"rounding": "nearest"},
+    "compensated": {"rounding": "compensated"},
+    "compact": {"rounding": "compensated", "moment_bits": 8},
+}
+_CHOOSING = "get_optimizer_cls_and_kwargs"
+_WATCHING = "on_pre_optimizer_step", "on_optimizer_step"
+_LOST = (
+    "rooftile: the trained weights have 16 bits, so small updates are rounded away. To keep them, pass "
+    'RooftileCallback(optimizer="compensated"), or --optimizer compensated to rooftile run'
+)
+
+
+def check(choice: Any) -> None:
+    if choice not in (False, *_OPTIONS):
+        error = ValueError if isinstance(choice, str) else TypeError
+        raise error(f'optimizer must be True, False, "compensated" or "compact", got {choice!r}')
+
+
+def offer(trainer: Any, choice: Choice) -> None:
+    """Call this before the trainer builds its optimiser. What was asked for by name must be possible."""
+    obstacle, is_named = _why_not(trainer), isinstance(choice, str)
+    if obstacle is None and choice == "compact" and (not trainer.args.bf16 or trainer.model_init is not None):
+        obstacle = "the trainer does not compute in bf16, or will build its model anew"
+    if is_named and obstacle is not None:
+        raise ValueError(f"optimizer={choice!r} cannot be used, because {obstacle}")
+    like = torch.empty(0, device=trainer.args.device)
+    if choice and obstacle is None and (is_named or like.is_cpu or dispatch.select("adamw", like) != "torch"):
+        setattr(trainer, _CHOOSING, partial(_with_ours, getattr(type(trainer), _CHOOSING), _OPTIONS[choice]))
+
+
+def _why_not(trainer: Any) -> str | None:
+    if trainer.is_deepspeed_enabled or _compat.uses_first_fsdp(trainer) or trainer.args.device.type == "xla":
+        return "DeepSpeed, XLA or the first FSDP handles the optimiser"
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        return "the trainer has an optimiser already"
+    if own := known.own_code_among(trainer, ["create_optimizer", "create_optimizer_and_scheduler", _CHOOSING]):
+        return own
+    name = getattr(trainer.args.optim, "value", trainer.args.optim)
+    return None if name in ("adamw_torch", "adamw_torch_fused") else f"the trainer's optim is {name}"
+
+
+def _with_ours(choose: Any, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    kind, keywords = choose(*args, **kwargs)
+    is_usual = kind is torch.optim.AdamW and keywords.keys() <= {"lr", "betas", "eps", "weight_decay", "fused"}
+    return (AdamW, keywords | options) if is_usual else (kind, keywords)
+
+
+def narrow_weights(model: Module) -> None:
+    """Round the fp32 weights to bf16, but for those that the model keeps in fp32 under any dtype."""
+    kept = _compat.kept_in_fp32(model)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.float32 and not any(part in name for part in kept):
+            parameter.data = parameter.data.bfloat16()
+
+
+class Stepping:
+    """While it is installed, the trainer's clipping waits for our optimiser's step, which reads the gradients once."""
+
+    def __init__(self, trainer: Any, choice: Choice) -> None:
+        self._trainer, self._optimizer = trainer, getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+        self._norm: Tensor | None = None
+        self._hook: Any = None
+        self.is_ours = type(self._optimizer) is AdamW and _CHOOSING in vars(trainer)
+        if isinstance(choice, str) and not self.is_ours:
+            raise ValueError(f"optimizer={choice!r} needs the callback in the trainer's constructor, or its attach")
+        if not self.is_ours:
+            return
+        # Under PyTorch's unfused AdamW, an overflow also holds the schedule back.
+        _compat.set_handles_loss_scaling(self._optimizer, bool(self._optimizer.defaults["fused"]))
+        if self._may_clip_later():
+            trained = {id(x) for group in self._optimizer.param_groups for x in group["params"]}
+            self._others = [x for x in trainer.model.parameters() if id(x) not in trained]
+            self._hook = self._optimizer.register_step_post_hook(self._note_norm)
+            self._method = vars(trainer)[_compat.CLIPPING_METHOD] = partial(
+                self._clip, getattr(trainer, _compat.CLIPPING_METHOD)
+            )
+
+    def notes(self) -> list[str]:
+        if not self.is_ours:
+            return []
+        weights = (x for group in self._optimizer.param_groups for x in group["params"])
+        loses = self._optimizer.rounding == "nearest" and any(x.itemsize == 2 for x in weights)
+        return [f"rooftile: the optimiser is ours{', and clips within its step' * bool(self._hook)}", *[_LOST] * loses]
+
+    def uninstall(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._optimizer.max_grad_norm = None
+            if vars(self._trainer).get(_compat.CLIPPING_METHOD) is self._method:
+                del vars(self._trainer)[_compat.CLIPPING_METHOD]
+
+    def _may_clip_later(self) -> bool:
+        trainer = self._trainer
+        if known.own_code_among(trainer, _compat.CLIPPING_METHODS) or not hasattr(trainer, _compat.CLIPPING_METHOD):
+            return False
+        return trainer.accelerator.scaler is None and not trainer.accelerator.parallelism_config
+
+    def _clip(self, clip: Any, *args: Any, **kwargs: Any) -> Any:
+        """Return a tensor that the step will fill. If any other code could see the gradients, clip them now."""
+        callbacks = self._trainer.callback_handler.callbacks
+        watched = any(
+            getattr(type(x), name) is not getattr(TrainerCallback, name) for x in callbacks for name in _WATCHING
+        )
+        if watched or _compat.count_of_step_hooks(self._optimizer) > 1 or any(x.grad is not None for x in self._others):
+            return clip(*args, **kwargs)
+        self._optimizer.max_grad_norm = self._trainer.args.max_grad_norm
+        self._norm = torch.full((), torch.nan, dtype=torch.float32, device=self._trainer.args.device)
+        return self._norm
+
+    def _note_norm(self, optimizer: AdamW, *_: Any) -> None:
+        if self._norm is not None and optimizer.grad_norm is not None:
+            self._norm.copy_(optimizer.grad_norm)
+        self._norm = optimizer.max_grad_norm = None

@@ -1,0 +1,63 @@
+"""One launch for all the tensors that are alike."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rooftile.ops.adamw import plans
+from rooftile.ops.adamw.operands import Scaling, Settings, smallest_binade
+from rooftile.ops.adamw.plans import Tiles
+from rooftile.ops.adamw.torch import log_of
+from rooftile.runtime.launch import Launcher
+from rooftile.runtime.tiling import ceil_div
+
+
+class Kind(NamedTuple):
+    """What a launch's tensors have in common."""
+
+    weight: torch.dtype
+    grad: torch.dtype
+    has_scales: bool
+    has_compensation: bool
+    #: Whether 16 divides each size and each address, so that loads can be wide.
+    aligned: bool
+
+
+class Listed(NamedTuple):
+    """Some tensors of one kind, as a table on their device."""
+
+    table: Tensor
+    tensors: int
+    chunks: int
+    kind: Kind
+
+
+def sum_of_squares(launcher: Launcher[Tiles], listed: Listed) -> Tensor:
+    table, tensors, chunks, kind = listed
+    plan, sums = plans.plan(launcher.profile, launcher.tiles, chunks), launcher.scratch([chunks])
+    constants: dict[str, Any] = {"GRAD": kind.grad, "ALIGNED": kind.aligned, "TILES": launcher.tiles.tiles}
+    launcher.launch(launcher.kernels._squares, plan, table, tensors, chunks, sums, **constants)
+    return sums.sum()
+
+
+def update(launcher: Launcher[Tiles], listed: Listed, settings: Settings, scaling: Scaling) -> None:
+    (table, tensors, chunks, kind), (lr, first_beta, second_beta, eps, weight_decay, at_random) = listed, settings
+    counting = plans.plan(launcher.profile, launcher.tiles, ceil_div(tensors, launcher.tiles.groups))
+    launcher.launch(launcher.kernels._count, counting, table, tensors, scaling.skip)
+    rate = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
+    betas = 1 - first_beta, log_of(first_beta), second_beta, 1 - second_beta, log_of(second_beta)
+    launcher.launch(
+        launcher.kernels._update,
+        plans.plan(launcher.profile, launcher.tiles, chunks),
+        *(table, tensors, chunks, *scaling, *rate, *betas, eps, weight_decay),
+        WEIGHT=kind.weight,
+        GRAD=kind.grad,
+        SMALLEST=smallest_binade(kind.weight),
+        EPS=torch.finfo(kind.weight).eps,
+        AT_RANDOM=at_random and kind.weight.itemsize == 2,
+        SCALED=kind.has_scales,
+        COMPENSATED=kind.has_compensation,
+        ALIGNED=kind.aligned,
+        TILES=launcher.tiles.tiles,
+    )

@@ -1,0 +1,93 @@
+"""Sorting a step's tensors into batches. The kernels take those that lie densely, and PyTorch takes the others."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rooftile.ops import dispatch
+from rooftile.ops.adamw import launches
+from rooftile.ops.adamw import torch as in_pytorch
+from rooftile.ops.adamw.launches import Kind, Listed
+from rooftile.ops.adamw.operands import GROUP, Operands, Scaling, Settings
+from rooftile.ops.adamw.table import Tables
+from rooftile.runtime.tiling import ceil_div
+
+_Row = tuple[int, ...]
+_PLAIN = torch.nn.Parameter, Tensor
+
+
+class Batch:
+    """Tensors on one device that have the same settings."""
+
+    def __init__(self, listed: list[Listed], others: list[Operands], settings: Settings, device: torch.device) -> None:
+        on_device = isinstance(settings.lr, Tensor)
+        self._settings = settings._replace(lr=settings.lr.to(device)) if on_device else settings  # type: ignore[union-attr]
+        self._listed, self._others, self._device = listed, others, device
+
+    def sums_of_squares(self) -> list[Tensor]:
+        """Return parts of the sum of its gradients' squares."""
+        parts = [launches.sum_of_squares(dispatch.ADAMW.launcher("triton", self._device), x) for x in self._listed]
+        return parts + ([in_pytorch.sum_of_squares(self._others)] if self._others else [])
+
+    def update(self, scaling: Scaling) -> None:
+        scaling = scaling.to(self._device)
+        for listed in self._listed:
+            launches.update(dispatch.ADAMW.launcher("triton", self._device), listed, self._settings, scaling)
+        for operands in self._others:
+            in_pytorch.update(operands, self._settings, scaling)
+
+
+class Batcher:
+    """It remembers, from one step to the next, which tensors it has checked and which tables it has sent."""
+
+    def __init__(self) -> None:
+        self._tables, self._checked = Tables(), dict[int, tuple[object, ...]]()
+
+    def begin_step(self) -> None:
+        self._tables.begin_step()
+
+    def batch(self, tensors: Sequence[Operands], settings: Settings) -> Batch:
+        """The weights have one device and dtype."""
+        like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[Operands]()
+        if dispatch.select("adamw", like) == "torch":
+            return Batch([], list(tensors), settings, like.device)
+        for x in tensors:
+            row = *[0 if y is None else y.data_ptr() for y in x[:-1]], x.number, x.weight.numel()
+            if not self._is_dense(x, row):
+                others.append(x)
+                continue
+            aligned = not (row[0] | row[1] | row[3] | row[4] | row[7] | row[9]) % 16
+            has_scales, has_compensation = x.first_scales is not None, x.compensation is not None
+            rows[Kind(like.dtype, x.grad.dtype, has_scales, has_compensation, aligned)].append(row)
+        return Batch([self._listed(*x, like.device) for x in rows.items()], others, settings, like.device)
+
+    def _is_dense(self, x: Operands, row: _Row) -> bool:
+        """A kernel that is given an address trusts it. A program may have moved or replaced any of the state."""
+        if type(x.weight) not in _PLAIN or type(x.grad) not in _PLAIN:
+            return False
+        if not (x.grad.is_contiguous() and x.grad.dtype != torch.float64 and x.grad.numel() == row[-1]):
+            return False
+        if self._checked.get(x.number) == (state := (x.weight.dtype, x.weight.stride(), row[0], *row[2:])):
+            return True
+        size, groups, device = row[-1], ceil_div(row[-1], GROUP), x.weight.device
+        moments = (x.weight.dtype,) * 2 if x.first_scales is None else (torch.int8, torch.uint8)
+        dtypes = x.weight.dtype, x.grad.dtype, torch.float32, *moments, torch.float32, torch.float32, torch.int8
+        sizes = size, size, 1, size, size, groups, groups, size
+        for tensor, *wanted in zip(x[:-1], dtypes, sizes, strict=True):
+            if tensor is not None and [tensor.dtype, tensor.numel()] != wanted:
+                raise ValueError(f"the state of parameter {x.number} no longer suits it: load it with load_state_dict")
+            if tensor is not None and not (
+                type(tensor) in _PLAIN and tensor.is_contiguous() and tensor.device == device
+            ):
+                return False
+        self._checked[x.number] = state
+        return True
+
+    def _listed(self, kind: Kind, rows: list[_Row], device: torch.device) -> Listed:
+        chunk, chunks, values = dispatch.ADAMW.launcher("triton", device).tiles.chunk, 0, list[int]()
+        for row in rows:
+            values += *row, chunks
+            chunks += ceil_div(row[-1], chunk)
+        return Listed(self._tables.sent(tuple(values), device), len(rows), chunks, kind)

@@ -1,0 +1,73 @@
+"""Rounding to 16 and to 8 bits with no bias, in plain PyTorch. The kernel draws the same numbers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rooftile.ops.adamw.operands import FIRST_CODES, GROUP, PARTS, SECOND_CODES, smallest_binade
+
+_WORD = 2**32 - 1
+
+
+def uniforms(steps: Tensor, number: int, start: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return numbers between 0 and 1 for some elements' weights, first moments and second moments."""
+    seed = _mixed(_mixed(steps.long()) + number)
+    bits = _mixed(torch.arange(start, start + size, device=steps.device) + seed)
+    return ((bits >> 16) + 0.5) / 2**16, ((bits >> 8 & 255) + 0.5) / 2**8, ((bits & 255) + 0.5) / 2**8
+
+
+def _mixed(x: Tensor) -> Tensor:
+    """A hash of 32 bits."""
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x21F0AAAD & _WORD
+    x = (x ^ x >> 15) * 0x735A2D97 & _WORD
+    return x ^ x >> 15
+
+
+def _spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the distance between the dtype's values around each fp32 value."""
+    binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return binade.clamp_min(smallest_binade(dtype)) * torch.finfo(dtype).eps
+
+
+def _whole(x: Tensor, uniform: Tensor) -> Tensor:
+    return x.floor() + (x - x.floor() > uniform)
+
+
+def at_random(x: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
+    spacing = _spacing(x, dtype)
+    return _whole(x / spacing, uniform) * spacing
+
+
+def compensated(weight: Tensor, compensation: Tensor) -> Tensor:
+    return weight.float() + compensation * (_spacing(weight.float(), weight.dtype) / PARTS)
+
+
+def compensation_of(exact: Tensor, weight: Tensor, uniform: Tensor) -> Tensor:
+    parts = (exact - weight.float()) / _spacing(weight.float(), weight.dtype) * PARTS
+    return _whole(parts, uniform).clamp(-PARTS // 2, PARTS // 2).nan_to_num()
+
+
+def decoded(codes: Tensor, scales: Tensor) -> Tensor:
+    """Take flat codes of either moment."""
+    shares = _share(codes.float(), codes.dtype)
+    return shares * scales.repeat_interleave(GROUP)[: len(codes)]
+
+
+def encoded(x: Tensor, dtype: torch.dtype, uniform: Tensor | float = 0.5) -> tuple[Tensor, Tensor]:
+    """Return flat moments' codes and scales. First moments are in int8, and second ones in uint8."""
+    scales = F.pad(x.abs(), (0, -len(x) % GROUP)).view(-1, GROUP).amax(1).float()
+    shares = x.abs() / scales.clamp_min(torch.finfo(torch.float32).tiny).repeat_interleave(GROUP)[: len(x)]
+    most, roots = (FIRST_CODES, shares.sqrt()) if dtype == torch.int8 else (SECOND_CODES, shares.sqrt().sqrt())
+    lower = (roots * most).floor().clamp_max(most - 1)
+    below, above = _share(lower, dtype), _share(lower + 1, dtype)
+    codes = lower + (shares - below > uniform * (above - below))
+    # A second moment that became 0 would leave the first one to be divided by eps alone.
+    codes = codes * x.sign() if dtype == torch.int8 else codes.maximum(x.sign())
+    return codes.nan_to_num().to(dtype), scales
+
+
+def _share(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.int8:
+        return codes * codes.abs() / FIRST_CODES**2
+    return (codes.square() / SECOND_CODES**2).square()

@@ -1,0 +1,203 @@
+"""The Triton kernels. A tile's rows are groups of adjacent elements. `rounding.py` has the same formulas in PyTorch."""
+
+import triton
+import triton.language as tl
+
+from rooftile.ops.adamw import operands
+from rooftile.ops.adamw.table import Column
+from rooftile.tiles import triton as tiles
+
+COLUMNS = tl.constexpr(len(Column))
+AT_WEIGHT, AT_GRAD, AT_STEPS, AT_FIRST, AT_SECOND = (tl.constexpr(int(x)) for x in list(Column)[:5])
+AT_FIRST_SCALES, AT_SECOND_SCALES, AT_COMPENSATION = (tl.constexpr(int(x)) for x in list(Column)[5:8])
+AT_NUMBER, AT_SIZE, AT_CHUNKS_BEFORE = (tl.constexpr(int(x)) for x in list(Column)[8:])
+FIRST_CODES, SECOND_CODES = tl.constexpr(1.0 * operands.FIRST_CODES), tl.constexpr(1.0 * operands.SECOND_CODES)
+PARTS = tl.constexpr(1.0 * operands.PARTS)
+TINY = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def _find(
+    table: tl.tensor, tensors: tl.tensor, chunk: tl.tensor, ALIGNED: tl.constexpr, CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return a chunk's row of the table, its first element, and the count of its elements."""
+    low, high = tensors * 0, tensors
+    while high - low > 1:
+        middle = (low + high) // 2
+        has_begun = tl.load(table + middle * COLUMNS + AT_CHUNKS_BEFORE) <= chunk
+        low, high = tl.where(has_begun, middle, low), tl.where(has_begun, high, middle)
+    row = table + low * COLUMNS
+    start = (chunk - tl.load(row + AT_CHUNKS_BEFORE)) * CHUNK
+    size = tl.minimum(tl.load(row + AT_SIZE) - start, CHUNK).to(tl.int32)
+    if ALIGNED:
+        size = size // 16 * 16
+    return row, start, size
+
+
+@triton.jit
+def _pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit(do_not_specialize=["tensors", "chunks"])
+def _squares(
+    table: tl.tensor, tensors: tl.tensor, chunks: tl.tensor, sums: tl.tensor, GRAD: tl.constexpr, ALIGNED: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    places = tl.arange(0, TILES * ROWS * BLOCK)
+    for chunk in range(tiles.program(), chunks, tl.num_programs(0)):
+        row, start, size = _find(table, tensors, chunk, ALIGNED, TILES * ROWS * BLOCK)
+        grad = tl.load(_pointer(row + AT_GRAD, GRAD, ALIGNED) + start + places, places < size, 0.0).to(tl.float32)
+        tl.store(sums + chunk, tl.sum(grad * grad))
+
+
+@triton.jit(do_not_specialize=["tensors"])
+def _count(table: tl.tensor, tensors: tl.tensor, skip: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    for first in range(tiles.program() * ROWS, tensors, tl.num_programs(0) * ROWS):
+        rows = first + tl.arange(0, ROWS)
+        steps = tl.load(table + rows * COLUMNS + AT_STEPS, rows < tensors, 0).to(tl.pointer_type(tl.float32))
+        counted = tl.load(steps, rows < tensors) + (1.0 if skip is None else tl.where(tl.load(skip) == 0, 1.0, 0.0))
+        # Where there are more threads than rows, several hold each one. None may read what another has written.
+        tl.debug_barrier()
+        tl.store(steps, counted, rows < tensors)
+
+
+@triton.jit
+def _bias(exponent: tl.tensor) -> tl.tensor:
+    """Return `1 - exp(exponent)`, by its series where that difference would cancel."""
+    x = exponent
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+
+
+@triton.jit
+def _mixed(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _uniform(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return ((bits & (COUNT - 1)).to(tl.float32) + 0.5) * (1.0 / COUNT)
+
+
+@triton.jit
+def _spacing(x: tl.tensor, SMALLEST: tl.constexpr, EPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the distance between the 16-bit values around x, and its exact inverse."""
+    binade = tl.maximum((x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True), SMALLEST)
+    inverse = (0x7F000000 - binade.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return binade * EPS, inverse * (1.0 / EPS)
+
+
+@triton.jit
+def _whole(x: tl.tensor, uniform: tl.tensor) -> tl.tensor:
+    lower = tl.floor(x)
+    return tl.where(x - lower > uniform, lower + 1, lower)
+
+
+@triton.jit
+def _at_random(x: tl.tensor, uniform: tl.tensor, SMALLEST: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    spacing, inverse = _spacing(x, SMALLEST, EPS)
+    return _whole(x * inverse, uniform) * spacing
+
+
+@triton.jit
+def _share(codes: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
+    if SECOND:
+        root = codes * codes * (1.0 / (SECOND_CODES * SECOND_CODES))
+        share = root * root
+    else:
+        share = codes * tl.abs(codes) * (1.0 / (FIRST_CODES * FIRST_CODES))
+    return share
+
+
+@triton.jit
+def _encoded(x: tl.tensor, uniform: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    scales = tl.max(tl.abs(x), 1, keep_dims=True)
+    shares = tl.abs(x) * (1.0 / tl.maximum(scales, TINY))
+    if SECOND:
+        lower = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(shares)) * SECOND_CODES), SECOND_CODES - 1)
+    else:
+        lower = tl.minimum(tl.floor(tl.sqrt(shares) * FIRST_CODES), FIRST_CODES - 1)
+    below = _share(lower, SECOND)
+    codes = tl.where(shares - below > uniform * (_share(lower + 1, SECOND) - below), lower + 1, lower)
+    if SECOND:
+        codes = tl.where(x > 0, tl.maximum(codes, 1.0), codes)
+    else:
+        codes = tl.where(x < 0, -codes, codes)
+    return codes.to(tl.int32), scales
+
+
+@triton.jit(do_not_specialize=["tensors", "chunks"])
+def _update(
+    table: tl.tensor, tensors: tl.tensor, chunks: tl.tensor, factor: tl.tensor, skip: tl.tensor,
+    lr_on_device: tl.tensor, lr: tl.tensor, first_share: tl.tensor, first_log: tl.tensor, second_beta: tl.tensor,
+    second_share: tl.tensor, second_log: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, WEIGHT: tl.constexpr,
+    GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, AT_RANDOM: tl.constexpr, SCALED: tl.constexpr,
+    COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """`_count` has counted this step already. A `share` is 1 - beta, and a `log` is beta's logarithm."""
+    if lr_on_device is not None:
+        lr = tl.load(lr_on_device).to(tl.float32)
+    if skip is not None:
+        chunks = tl.where(tl.load(skip) == 0, chunks, 0)
+    multiplier = 1.0 if factor is None else tl.load(factor)
+    for chunk in range(tiles.program(), chunks, tl.num_programs(0)):
+        row, start, size = _find(table, tensors, chunk, ALIGNED, TILES * ROWS * BLOCK)
+        weights = _pointer(row + AT_WEIGHT, WEIGHT, ALIGNED) + start
+        grads = _pointer(row + AT_GRAD, GRAD, ALIGNED) + start
+        firsts = _pointer(row + AT_FIRST, tl.int8 if SCALED else WEIGHT, ALIGNED) + start
+        seconds = _pointer(row + AT_SECOND, tl.uint8 if SCALED else WEIGHT, ALIGNED) + start
+        first_scales = _pointer(row + AT_FIRST_SCALES, tl.float32, False) + start // BLOCK
+        second_scales = _pointer(row + AT_SECOND_SCALES, tl.float32, False) + start // BLOCK
+        compensations = _pointer(row + AT_COMPENSATION, tl.int8, ALIGNED) + start
+        steps = tl.load(_pointer(row + AT_STEPS, tl.float32, False))
+        rate, unbiasing = lr / _bias(steps * first_log), 1.0 / tl.sqrt(_bias(steps * second_log))
+        seed = _mixed(_mixed(steps.to(tl.uint32)) + tl.load(row + AT_NUMBER).to(tl.uint32)) + start.to(tl.uint32)
+        for tile in range(tl.cdiv(size, ROWS * BLOCK)):
+            groups = tile * ROWS + tl.arange(0, ROWS)[:, None]
+            places = groups * BLOCK + tl.arange(0, BLOCK)[None, :]
+            mask, has_group = places < size, groups * BLOCK < size
+            grad = tl.load(grads + places, mask, 0.0).to(tl.float32) * multiplier
+            weight = tl.load(weights + places, mask, 0.0).to(tl.float32)
+            first = tl.load(firsts + places, mask, 0).to(tl.float32)
+            second = tl.load(seconds + places, mask, 0).to(tl.float32)
+            if SCALED:
+                first = _share(first, False) * tl.load(first_scales + groups, has_group, 0.0)
+                second = _share(second, True) * tl.load(second_scales + groups, has_group, 0.0)
+            if COMPENSATED:
+                parts = tl.load(compensations + places, mask, 0).to(tl.float32)
+                weight += parts * (_spacing(weight, SMALLEST, EPS)[0] * (1.0 / PARTS))
+
+            first += (grad - first) * first_share
+            second = second * second_beta + grad * grad * second_share
+            weight = weight * (1 - lr * weight_decay) - rate * first / (tl.sqrt(second) * unbiasing + eps)
+
+            bits = _mixed(places.to(tl.uint32) + seed)
+            if COMPENSATED:
+                nearest = weight.to(WEIGHT).to(tl.float32)
+                parts = (weight - nearest) * _spacing(nearest, SMALLEST, EPS)[1] * PARTS
+                parts = tl.minimum(tl.maximum(_whole(parts, _uniform(bits >> 16, 65536)), -PARTS / 2), PARTS / 2)
+                tl.store(compensations + places, parts.to(tl.int8), mask)
+            elif AT_RANDOM:
+                weight = _at_random(weight, _uniform(bits >> 16, 65536), SMALLEST, EPS)
+            tl.store(weights + places, weight.to(WEIGHT), mask)
+            if SCALED:
+                first_codes, first_scale = _encoded(first, _uniform(bits >> 8, 256), False)
+                second_codes, second_scale = _encoded(second, _uniform(bits, 256), True)
+                # A group's threads have all read its scales before one of them writes the new ones.
+                tl.debug_barrier()
+                tl.store(firsts + places, first_codes.to(tl.int8), mask)
+                tl.store(seconds + places, second_codes.to(tl.uint8), mask)
+                tl.store(first_scales + groups, first_scale, has_group)
+                tl.store(second_scales + groups, second_scale, has_group)
+            else:
+                if AT_RANDOM:
+                    first = _at_random(first, _uniform(bits >> 8, 256), SMALLEST, EPS)
+                    second = _at_random(second, _uniform(bits, 256), SMALLEST, EPS)
+                tl.store(firsts + places, first.to(WEIGHT), mask)
+                tl.store(seconds + places, second.to(WEIGHT), mask)

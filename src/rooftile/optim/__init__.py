@@ -1,0 +1,5 @@
+"""Optimisers."""
+
+from rooftile.optim.adamw import AdamW
+
+__all__ = ["AdamW"]
