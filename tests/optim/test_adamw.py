@@ -178,7 +178,7 @@ def test_a_handful_of_launches_serve_any_number_of_tensors(backend, launches, pr
     start = weights([(16,)] * 40)
     expected = moves(torch.optim.AdamW(copies(start, torch.float64), 0.1), steps=1, clip=1.0)
     assert error(moves(AdamW([{"params": [x]} for x in start], 0.1, max_grad_norm=1.0), steps=1), expected) <= 1e-5
-    assert [name for name, _, _ in launches] == ["_squares", "_count", "_update"]
+    assert [name for name, _, _ in launches] == ["_adamw_squares", "_adamw_count", "_adamw"]
 
 
 @pytest.mark.parametrize("unscaled", [False, True])

@@ -43,7 +43,7 @@ def test_in_trl_with_adapters_and_through_the_kernels(tmp_path, launches, monkey
     step = rooftile.optim.AdamW._gather
     monkeypatch.setattr(rooftile.optim.AdamW, "_gather", rooftile.use_backend("triton")(step))
     plans_of(lambda: trl_trainer("SFT", tmp_path, lora=True, max_steps=2, **ADAMW))
-    assert [name for name, _, _ in launches if name == "_squares"] == ["_squares"] * 2
+    assert [name for name, _, _ in launches if name == "_adamw_squares"] == ["_adamw_squares"] * 2
 
 
 def test_as_a_callback_in_the_constructor(tmp_path):

@@ -24,7 +24,7 @@ _PATTERNS = (
 
 def kind_of(name: str, patched: bool) -> str:
     """Our kernels' names begin with an underscore. So do Liger's, which is why they count only in a patched model."""
-    if patched and re.match(r"_[a-z]", name):
+    if patched and re.match(r"_(?!adamw)[a-z]", name):
         return "ours"
     return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name, re.IGNORECASE)), "other")
 

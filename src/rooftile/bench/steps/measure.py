@@ -52,7 +52,8 @@ def measure(
     expected = check.reference(case, device)
     timing.free_memory(device)
     held_before = _allocated(device)
-    trainer, first = Trainer(case, device), new_batch(case, Shape(*case.shape).length).to(device)
+    trainer = Trainer(case, device, ours=provider.startswith("rooftile"))
+    first = new_batch(case, Shape(*case.shape).length).to(device)
     timing.synchronize(device)
     start = time.perf_counter()
     with speed_up(trainer.model):

@@ -37,18 +37,18 @@ def sum_of_squares(launcher: Launcher[Tiles], listed: Listed) -> Tensor:
     table, tensors, chunks, kind = listed
     plan, sums = plans.plan(launcher.profile, launcher.tiles, chunks), launcher.scratch([chunks])
     constants: dict[str, Any] = {"GRAD": kind.grad, "ALIGNED": kind.aligned, "TILES": launcher.tiles.tiles}
-    launcher.launch(launcher.kernels._squares, plan, table, tensors, chunks, sums, **constants)
+    launcher.launch(launcher.kernels._adamw_squares, plan, table, tensors, chunks, sums, **constants)
     return sums.sum()
 
 
 def update(launcher: Launcher[Tiles], listed: Listed, settings: Settings, scaling: Scaling) -> None:
     (table, tensors, chunks, kind), (lr, first_beta, second_beta, eps, weight_decay, at_random) = listed, settings
     counting = plans.plan(launcher.profile, launcher.tiles, ceil_div(tensors, launcher.tiles.groups))
-    launcher.launch(launcher.kernels._count, counting, table, tensors, scaling.skip)
+    launcher.launch(launcher.kernels._adamw_count, counting, table, tensors, scaling.skip)
     rate = (lr, 0.0) if isinstance(lr, Tensor) else (None, lr)
     betas = 1 - first_beta, log_of(first_beta), second_beta, 1 - second_beta, log_of(second_beta)
     launcher.launch(
-        launcher.kernels._update,
+        launcher.kernels._adamw,
         plans.plan(launcher.profile, launcher.tiles, chunks),
         *(table, tensors, chunks, *scaling, *rate, *betas, eps, weight_decay),
         WEIGHT=kind.weight,

@@ -43,7 +43,7 @@ def _pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl
 
 
 @triton.jit(do_not_specialize=["tensors", "chunks"])
-def _squares(
+def _adamw_squares(
     table: tl.tensor, tensors: tl.tensor, chunks: tl.tensor, sums: tl.tensor, GRAD: tl.constexpr, ALIGNED: tl.constexpr,
     TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
@@ -55,7 +55,9 @@ def _squares(
 
 
 @triton.jit(do_not_specialize=["tensors"])
-def _count(table: tl.tensor, tensors: tl.tensor, skip: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _adamw_count(
+    table: tl.tensor, tensors: tl.tensor, skip: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
     for first in range(tiles.program() * ROWS, tensors, tl.num_programs(0) * ROWS):
         rows = first + tl.arange(0, ROWS)
         steps = tl.load(table + rows * COLUMNS + AT_STEPS, rows < tensors, 0).to(tl.pointer_type(tl.float32))
@@ -133,14 +135,14 @@ def _encoded(x: tl.tensor, uniform: tl.tensor, SECOND: tl.constexpr) -> tuple[tl
 
 
 @triton.jit(do_not_specialize=["tensors", "chunks"])
-def _update(
+def _adamw(
     table: tl.tensor, tensors: tl.tensor, chunks: tl.tensor, factor: tl.tensor, skip: tl.tensor,
     lr_on_device: tl.tensor, lr: tl.tensor, first_share: tl.tensor, first_log: tl.tensor, second_beta: tl.tensor,
     second_share: tl.tensor, second_log: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, WEIGHT: tl.constexpr,
     GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, AT_RANDOM: tl.constexpr, SCALED: tl.constexpr,
     COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`_count` has counted this step already. A `share` is 1 - beta, and a `log` is beta's logarithm."""
+    """`_adamw_count` has counted this step already. A `share` is 1 - beta, and a `log` is beta's logarithm."""
     if lr_on_device is not None:
         lr = tl.load(lr_on_device).to(tl.float32)
     if skip is not None:
