@@ -16,7 +16,7 @@ from rooftile.bench.workload import Case
 from rooftile.ops import dispatch
 from rooftile.ops.attention import forest, launches
 from rooftile.ops.attention.heads import Saved
-from rooftile.ops.attention.plans import BOTH_GRADIENTS, ScoreTile, Tiles
+from rooftile.ops.attention.plans import BOTH_GRADIENTS, AttentionTiles, ScoreTile
 from rooftile.ops.attention.reach import Reach, cut_at
 from rooftile.runtime.devices import default_device
 from rooftile.runtime.launch import Launcher
@@ -63,7 +63,7 @@ def problem(case):
 def launch(case, kernel, tile):
     """It returns a function that launches again, or None if the tile does not fit."""
     (saved, sinks, how, gradients), own = problem(case), dispatch.ATTENTION.launcher("triton", default_device())
-    launcher = OneKernel(own.kernels, own.device, own.profile, Tiles(*[{512: tile}] * 3), only=kernel)
+    launcher = OneKernel(own.kernels, own.device, own.profile, AttentionTiles(*[{512: tile}] * 3), only=kernel)
     run = partial(launches.backward, launcher, gradients, saved.q, saved, *how, [True] * 3 + [sinks is not None])
     if kernel == "_attend":
         run = partial(launches.forward, launcher, saved[3:], *saved[:3], sinks, *how)

@@ -31,7 +31,7 @@ BOTH = [
 def candidates(device):
     """The name of each pass, a tile, the bytes that it moves for an element, and a call."""
     launcher, recipe = dispatch.FP8.launcher("triton", device), scaling(rooftile.Fp8Recipe(), "triton", device)
-    gating, scales = gated.Gating(False, recipe.cast, recipe.gradient_cast), torch.ones(6, device=device)
+    gating, scales = gated.GatedCast(False, recipe.cast, recipe.gradient_cast), torch.ones(6, device=device)
     gate, up, grad = torch.randn(3, *SHAPE, device=device, dtype=torch.bfloat16)
     product, *gradients = [torch.empty_like(gate, dtype=c.dtype) for c in [recipe.cast, *[recipe.gradient_cast] * 4]]
 

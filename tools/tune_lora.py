@@ -27,7 +27,7 @@ EXPAND_TILES = [
     *[(64, 64, 4, 1, 8), (64, 128, 8, 3, 3)],
 ]
 GRADIENT_TILES = [(64, 64, 4, 6), (128, 64, 4, 4), (128, 32, 4, 6), (256, 32, 4, 4), (256, 64, 4, 3), (128, 128, 4, 3)]
-# What is timed, the field of `Tiles` that changes, and its value. With no `reduce`, one launch does both phases.
+# What is timed, the field of `LoraTiles` that changes, and its value. With no `reduce`, one launch does both phases.
 CANDIDATES = [
     *[(kind, "reduce", tile) for kind in ("forward", "backward") for tile in [None, *REDUCE_TILES]],
     *[(kind, "expand", tile) for kind in ("forward", "backward") for tile in EXPAND_TILES],

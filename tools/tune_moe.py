@@ -12,7 +12,7 @@ from triton.testing import do_bench
 from rooftile.ops import dispatch
 from rooftile.ops.moe import launches, operators
 from rooftile.ops.moe.activation import ExpertActivation, Gating
-from rooftile.ops.moe.operands import Product, Rows
+from rooftile.ops.moe.operands import Product, SortedRows
 from rooftile.ops.moe.plans import ProductTile
 from rooftile.runtime.devices import default_device
 
@@ -32,7 +32,7 @@ TILES = [
 
 
 def steps(sizes, device):
-    """The field of `Tiles` that each launch uses, and the launch."""
+    """The field of `MoeTiles` that each launch uses, and the launch."""
     (tokens, hidden, inner, experts, chosen), oss = sizes, sizes == GPT_OSS
 
     def new(*shape):
@@ -46,7 +46,7 @@ def steps(sizes, device):
     (starts, slots, order), count = operators.sort(ids, experts), ids.numel()
     up, down = stack(2 * inner, hidden), stack(hidden, inner)
     x, before, act, by_slot = (
-        Rows(new(tokens, hidden), order),
+        SortedRows(new(tokens, hidden), order),
         new(count, 2 * inner),
         new(count, inner),
         new(count, hidden),
@@ -54,7 +54,7 @@ def steps(sizes, device):
     gating = Gating(ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0) if oss else ExpertActivation(), oss)
     first, second = (
         Product(x, up, new(experts, 2 * inner) if oss else None),
-        Product(Rows(act), down, new(experts, hidden) if oss else None),
+        Product(SortedRows(act), down, new(experts, hidden) if oss else None),
     )
 
     def outer(weight, left, right):
@@ -65,9 +65,9 @@ def steps(sizes, device):
         ("activate", launches.activate, ((act, before), starts, first, gating)),
         ("multiply", launches.multiply, (by_slot, starts, second, slots)),
         ("multiply", launches.multiply, (act, starts, Product(x, down.mT), None)),
-        ("multiply", launches.multiply, (by_slot, starts, Product(Rows(before), up.mT), slots)),
-        outer(down, x, Rows(act)),
-        outer(up, Rows(before), x),
+        ("multiply", launches.multiply, (by_slot, starts, Product(SortedRows(before), up.mT), slots)),
+        outer(down, x, SortedRows(act)),
+        outer(up, SortedRows(before), x),
     ]
 
 

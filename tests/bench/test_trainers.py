@@ -16,8 +16,8 @@ from rooftile.bench.results import KernelTime
 from rooftile.bench.trainers import inputs, providers, results
 from rooftile.bench.trainers.jobs import JOBS, Key
 from rooftile.bench.trainers.measure import measure
-from rooftile.bench.trainers.memory import Memory
-from rooftile.bench.trainers.results import FirstStep, Profile, Row, TimedStep, TrainerRun
+from rooftile.bench.trainers.memory import MemoryClaims
+from rooftile.bench.trainers.results import FirstStep, Row, StepKernels, TimedStep, TrainerRun
 from rooftile.bench.trainers.task import StepPlan, Task
 from rooftile.bench.trainers.turn import Turn
 from rooftile.cli import main
@@ -163,7 +163,7 @@ def test_the_sizes_of_the_models(job, billions):
 
 
 def test_a_claim_waits_for_memory():
-    memory, granted = Memory(10), threading.Event()
+    memory, granted = MemoryClaims(10), threading.Event()
 
     def claim_too_much():
         with memory.claim(99, 0):
@@ -178,7 +178,7 @@ def test_a_claim_waits_for_memory():
 
 @pytest.fixture
 def sample():
-    profile = Profile(4, {"matmul": KernelTime(100.0, 7), "ours": KernelTime(50.0, 9)})
+    profile = StepKernels(4, {"matmul": KernelTime(100.0, 7), "ours": KernelTime(50.0, 9)})
     rows = [
         timed("rooftile", 100, 200, 600, peak_mib=2048.0, profile=profile, versions={"trl": "1.20"}),
         timed("rooftile@old", 110, 220, 660, versions={"trl": "1.20"}),

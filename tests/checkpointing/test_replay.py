@@ -70,7 +70,7 @@ def test_a_cheap_result_comes_back_to_the_bit(view, kernels):
 @given(tokens=st.integers(0, 70), elements=st.integers(1, 400), frozen=st.booleans())
 def test_chunks_of_any_size(tokens, elements, frozen):
     x, w, upstream = randn(5, tokens).T.requires_grad_(not frozen), randn(5, 3).requires_grad_(), randn(tokens, 3)
-    mlp = chunks.Mlp(lambda rows, operands, _: rows[0].sin() @ operands[0], 5, 3, torch.float32)
+    mlp = chunks.ChunkedMlp(lambda rows, operands, _: rows[0].sin() @ operands[0], 5, 3, torch.float32)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "ELEMENTS", elements)
         found = Replay(lambda x: chunks.over_tokens(replay.current(), mlp, (x,), (w,)), None)(x)
@@ -84,7 +84,7 @@ def test_chunks_sum_a_weights_gradient_in_fp32(monkeypatch):
     """In bf16, 4096 + 16 is 4096."""
     monkeypatch.setattr(chunks, "ELEMENTS", 16)
     x, w = torch.ones(5120, 1, device=DEVICE).bfloat16(), torch.ones(1, 1, device=DEVICE).bfloat16().requires_grad_()
-    mlp = chunks.Mlp(lambda rows, operands, _: rows[0] @ operands[0], 1, 1, torch.bfloat16)
+    mlp = chunks.ChunkedMlp(lambda rows, operands, _: rows[0] @ operands[0], 1, 1, torch.bfloat16)
     Replay(lambda x: chunks.over_tokens(replay.current(), mlp, (x,), (w,)), None)(x).sum().backward()
     assert w.grad.item() == 5120
 

@@ -42,7 +42,7 @@ def saved_model(folder, template):
 
 
 def test_padding():
-    (batch,) = batches.padded(iter([[5, 6], [1, 2, 3, 4]]), batches.Shape(1, 2, 3))
+    (batch,) = batches.padded(iter([[5, 6], [1, 2, 3, 4]]), batches.RunShape(1, 2, 3))
     assert {name: x.tolist() for name, x in batch.items()} == {
         "input_ids": [[5, 6, 0], [1, 2, 3]],
         "labels": [[5, 6, -100], [1, 2, 3]],
@@ -51,7 +51,7 @@ def test_padding():
 
 
 def test_packing():
-    (batch,) = batches.packed(iter([[5, 6], [1, 2, 3], [7, 8, 9, 10, 11]]), batches.Shape(1, 2, 4))
+    (batch,) = batches.packed(iter([[5, 6], [1, 2, 3], [7, 8, 9, 10, 11]]), batches.RunShape(1, 2, 4))
     assert {name: x.tolist() for name, x in batch.items()} == {
         "input_ids": [[5, 6, 1, 2], [7, 8, 9, 10]],
         "labels": [[-100, 6, -100, 2], [-100, 8, 9, 10]],

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftile.layer.recurrent import delta_rule
-from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import Filter
 
@@ -65,7 +65,7 @@ def forests(draw):
 @given(forests())
 def test_the_rule_on_any_forest(forest):
     history, operands = BatchHistory(*forest, DEVICE), operands_for(sum(forest[0]))
-    found = with_gradients(lambda *x: history.delta_rule(Operands(*x)), operands)
+    found = with_gradients(lambda *x: history.delta_rule(DeltaOperands(*x)), operands)
     expected = with_gradients(lambda *x: by_definition(*forest, *x), operands)
     torch.testing.assert_close(found, expected)
 
@@ -85,13 +85,13 @@ def test_a_convolution_reads_on_into_the_ancestors(forest, taps):
 def test_a_nan_stays_in_its_document():
     operands = operands_for(9)
     operands[2][0, 3] = torch.nan
-    found = with_gradients(lambda *x: BatchHistory([3, 2, 4], None, DEVICE).delta_rule(Operands(*x)), operands)
+    found = with_gradients(lambda *x: BatchHistory([3, 2, 4], None, DEVICE).delta_rule(DeltaOperands(*x)), operands)
     assert all(x[0, :3].isfinite().all() and x[0, 5:].isfinite().all() for x in found)
 
 
 def test_one_token_at_a_time():
     operands, state = operands_for(7), torch.zeros(1, 2, 4, 8, dtype=torch.float64, device=DEVICE)
-    found = [delta_rule.step(Operands(*[x[:, i] for x in operands]), state) for i in range(7)]
+    found = [delta_rule.step(DeltaOperands(*[x[:, i] for x in operands]), state) for i in range(7)]
     torch.testing.assert_close(torch.stack(found, 1), by_definition([7], [-1], *operands))
 
 
@@ -100,7 +100,7 @@ def test_flash_linear_attention_on_a_forest():
     operands, forest = operands_for(200, 64, torch.bfloat16), ([70, 3, 1, 66, 60], [-1, -1, 0, 0, 3])
     if reason := delta_rule.why_in_pytorch(operands[0]):
         pytest.skip(reason)
-    found = with_gradients(lambda *x: BatchHistory(*forest, DEVICE).delta_rule(Operands(*x)), operands)
+    found = with_gradients(lambda *x: BatchHistory(*forest, DEVICE).delta_rule(DeltaOperands(*x)), operands)
     exact = with_gradients(lambda *x: by_definition(*forest, *x), [x.double() for x in operands])
     in_bf16 = with_gradients(lambda *x: by_definition(*forest, *x), [x.bfloat16() for x in operands])
     for ours, theirs, wanted in zip(found, in_bf16, exact, strict=True):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import rooftile
 from rooftile.layer.mlp import Mlp, run_mlp
-from rooftile.ops.fp8.gated import Gating, quantize_gated, quantize_gated_backward
+from rooftile.ops.fp8.gated import GatedCast, quantize_gated, quantize_gated_backward
 from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.glu import reference
 from rooftile.ops.linear.projection import Projection
@@ -77,7 +77,7 @@ def test_a_strided_input_of_many_tiles():
 def test_each_cast_is_within_its_formats_rounding(rows, sixteens, gelu, seed):
     torch.manual_seed(seed)
     gate, up, grad = (randn(rows, 16 * sixteens, dtype=torch.bfloat16) for _ in range(3))
-    gating = Gating(gelu, recipe().cast, recipe().gradient_cast)
+    gating = GatedCast(gelu, recipe().cast, recipe().gradient_cast)
     with poisoned():
         first = quantize_gated("triton", gate, up, gating)
         found = quantize_gated_backward("triton", gate, up, grad, first.amax, gating, [True] * 6)
@@ -97,7 +97,7 @@ def test_each_cast_is_within_its_formats_rounding(rows, sixteens, gelu, seed):
 def test_an_overflow_is_not_clamped_away(value):
     gate, up, grad = (randn(5, 16) for _ in range(3))
     up[4, 15] = grad[0, 0] = value
-    gating = Gating(False, recipe().cast, recipe().gradient_cast)
+    gating = GatedCast(False, recipe().cast, recipe().gradient_cast)
     first = quantize_gated("triton", gate, up, gating)
     found = quantize_gated_backward("triton", gate, up, grad, first.amax, gating, [True] * 6)
     assert not any(x.scale_inv.isfinite() for x in (first, *found))

@@ -12,7 +12,7 @@ from specs import SPECS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rooftile
-from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.launches import HeadNorm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, devices, launch, records, tape
 from rooftile.runtime.profiles import PROFILES
@@ -114,7 +114,7 @@ def test_an_empty_sum_is_zero_each_time(played):
     weights, (cos, sin) = randn(2, 8).requires_grad_(), randn(2, 1, 0, 8)
     for _ in range(3):
         with poisoned():
-            q, k = normed_rope(NormedHeads(*randn(2, 1, 2, 0, 8), *weights), cos, sin, Norm(1e-6, 0.0, "llama"))
+            q, k = normed_rope(NormedHeads(*randn(2, 1, 2, 0, 8), *weights), cos, sin, HeadNorm(1e-6, 0.0, "llama"))
             assert not torch.autograd.grad(q.sum() + k.sum(), weights)[0].any()
 
 

@@ -27,7 +27,7 @@ from rooftile.ops.fp8.scaling import scaling
 from rooftile.ops.linear.projection import Projection
 from rooftile.ops.lora.four_bits import dequantize_four_bits
 from rooftile.ops.moe import mxfp4
-from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.launches import HeadNorm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 from rooftile.runtime import backends, cutile, devices, profiles
 
@@ -94,7 +94,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     heads = SPECS["rope"].inputs(rows, min(width, 512) // 2 * 2, dtype)
     weights = [randn(heads["q"].shape[3], dtype=dtype).requires_grad_() for _ in "qk"]
     tables = heads["cos"], heads["sin"]
-    rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], *weights), *tables, Norm(1e-6, 0.0, "llama"))
+    rotated, _ = normed_rope(NormedHeads(heads["q"], heads["k"], *weights), *tables, HeadNorm(1e-6, 0.0, "llama"))
     rotated.sum().backward()
     differentiate(partial(rooftile.divergence, beta=0.5), specs.two_logits(rows, width, dtype))
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits(rows, width, dtype))

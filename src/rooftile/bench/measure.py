@@ -40,7 +40,7 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
         floors = OP_WORKLOADS[case.op].floors(case, problem.inputs, ceilings)
         timings, worst = [], 0.0
         for backward, floor in zip((False, True), floors, strict=False):
-            trial = _Trial(function, problem, backward)
+            trial = _ProviderTrial(function, problem, backward)
             error = trial.error()
             if not error <= (OP_WORKLOADS[case.op].tolerance or _TOLERANCE[case.dtype]):
                 return Measurement(case, provider, "wrong", f"relative error {error:.2g}")
@@ -56,7 +56,7 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
         return Measurement(case, provider, "failed", f"{type(error).__name__}: {first_line(error)}")
 
 
-class _Trial:
+class _ProviderTrial:
     """A provider with its own copy of the problem, which it may overwrite."""
 
     def __init__(self, function: Function, problem: _Problem, backward: bool) -> None:

@@ -58,7 +58,7 @@ class KernelTime:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepDetails:
     """What is known of a training step beside its timing."""
 
     first_ms: float
@@ -83,7 +83,7 @@ class Measurement:
     error: float | None = None
     forward: Timing | None = None
     forward_backward: Timing | None = None
-    step: Step | None = None
+    step: StepDetails | None = None
 
     def __post_init__(self) -> None:
         require_figures(0, error=self.error or 0)

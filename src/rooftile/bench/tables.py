@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from rooftile.bench.results import Measurement, Run, Step, Timing, by_case, recompiled
+from rooftile.bench.results import Measurement, Run, StepDetails, Timing, by_case, recompiled
 from rooftile.bench.steps.kernels import KINDS
 
 
@@ -51,5 +51,5 @@ def _timing_cells(timing: Timing | None) -> list[str]:
     return [f"{timing.ms:.3f}", f"{timing.ratio:.2f}", f"{timing.peak_mib:.0f}"] if timing else [""] * 3
 
 
-def _kernel_cells(step: Step) -> list[str]:
+def _kernel_cells(step: StepDetails) -> list[str]:
     return [f"{time.ms:.0f}/{time.launches}" if (time := step.kernels.get(kind)) else "" for kind in KINDS]

@@ -21,7 +21,7 @@ _LEANER = 4
 _ROWS = 16
 
 
-class Mlp(NamedTuple):
+class ChunkedMlp(NamedTuple):
     #: `function(rows, operands, needs_output)` gives a matrix. Its values may be left unset if they are not needed.
     function: Callable[[Any, Any, bool], Tensor]
     #: The columns of its widest tensor and of its output, for one token.
@@ -35,7 +35,7 @@ def tokens_in_a_chunk(replay: Replay, tokens: int, widest: int) -> int:
     return _ROWS * max(1, ceil_div(tokens, count * _ROWS))
 
 
-def over_tokens(replay: Replay, mlp: Mlp, rows: tuple[Tensor | None, ...], operands: tuple[Any, ...]) -> Tensor:
+def over_tokens(replay: Replay, mlp: ChunkedMlp, rows: tuple[Tensor | None, ...], operands: tuple[Any, ...]) -> Tensor:
     """`rows` have a row for each token. `operands` is a record of everything else that needs a gradient."""
     if not replay.only_input:
         replay.measures.add("MLP in chunks")
@@ -44,9 +44,9 @@ def over_tokens(replay: Replay, mlp: Mlp, rows: tuple[Tensor | None, ...], opera
     size = tokens_in_a_chunk(replay, len(input), mlp.widest)
     form = records.map_tensors(lambda _: _TENSOR, (rows, operands))
     chunks = [slice(start, start + size) for start in range(0, max(1, len(input)), size)]
-    call = _Call(mlp, form, chunks, _autocast_now(input.device.type))
+    call = _MlpCall(mlp, form, chunks, _autocast_now(input.device.type))
     # A Function saves after its forward. With the work done afterwards, a replay that needs no more stops before it.
-    output: Tensor = _Chunks.apply(call, *[x for x in leaves if isinstance(x, Tensor)])
+    output: Tensor = _MlpInChunks.apply(call, *[x for x in leaves if isinstance(x, Tensor)])
 
     def fill() -> tuple[Tensor]:
         for chunk in chunks:
@@ -64,8 +64,8 @@ def over_tokens(replay: Replay, mlp: Mlp, rows: tuple[Tensor | None, ...], opera
 _TENSOR = torch.empty(0)
 
 
-class _Call(NamedTuple):
-    mlp: Mlp
+class _MlpCall(NamedTuple):
+    mlp: ChunkedMlp
     form: Any
     chunks: list[slice]
     autocast: dict[str, Any]
@@ -77,9 +77,9 @@ def _autocast_now(kind: str) -> dict[str, Any]:
     return state | {"device_type": kind, "cache_enabled": False}
 
 
-class _Chunks(torch.autograd.Function):
+class _MlpInChunks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _MlpCall, *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.call = call
         return tensors[0].new_empty(len(tensors[0]), call.mlp.outputs, dtype=call.mlp.dtype)
@@ -105,7 +105,7 @@ class _Chunks(torch.autograd.Function):
         return None, *[None if total is None else total.to(x.dtype) for total, x in zip(totals, saved, strict=True)]
 
 
-def _differentiate(call: _Call, tensors: tuple[Tensor, ...], needs: Any, grad: Tensor) -> list[Tensor | None]:
+def _differentiate(call: _MlpCall, tensors: tuple[Tensor, ...], needs: Any, grad: Tensor) -> list[Tensor | None]:
     leaves = tuple(x.detach().requires_grad_(need) for x, need in zip(tensors, needs, strict=True))
     rows, operands = records.with_tensors(call.form, leaves)
     with torch.enable_grad(), torch.autocast(**call.autocast):

@@ -18,7 +18,7 @@ import torch
 
 from rooftile.bench.trainers import results
 from rooftile.bench.trainers.jobs import JOBS, OURS, PROVIDERS, Key
-from rooftile.bench.trainers.memory import Memory
+from rooftile.bench.trainers.memory import MemoryClaims
 from rooftile.bench.trainers.results import Row, TrainerRun
 from rooftile.bench.trainers.task import StepPlan, Task
 from rooftile.cli.arguments import UsageError, checked_device, integer, positive, require_extra, require_writable
@@ -105,7 +105,7 @@ def measure(args: argparse.Namespace, path: Path) -> TrainerRun:
             print(f"{time.perf_counter() - start:4.0f} s  {row.key}: {outcome}", file=sys.stderr)
 
     save()
-    schedule = Schedule(args.workers or 1, Memory(_usable_gib(device)), logs, keep)
+    schedule = Schedule(args.workers or 1, MemoryClaims(_usable_gib(device)), logs, keep)
     deadline = threading.Timer(min(args.deadline or math.inf, threading.TIMEOUT_MAX), schedule.stop.set)
     with tempfile.TemporaryDirectory() as temporary:
         models = (args.models or Path(temporary)).absolute()

@@ -174,7 +174,7 @@ def _normalized_heads(spec: Attention, norm: Norm | Opaque, x: Tensor) -> Tensor
 
 def _joined_norms(
     spec: Attention, rotation: Rotation | None, cos: Tensor, q: Tensor
-) -> tuple[Tensor, Tensor, launches.Norm] | None:
+) -> tuple[Tensor, Tensor, launches.HeadNorm] | None:
     """Return the weights and options of the norms of q and k, if RoPE's kernel can do those too."""
     if not spec.norms or spec.norm_input == "all heads" or rotation is None or rotation.tables != "channels":
         return None
@@ -185,7 +185,7 @@ def _joined_norms(
     if first.weight is None or second.weight is None or options != theirs or rotation.interleaved:
         return None
     whole_heads = cos.shape[2] == spec.channels <= normed.MAX_CHANNELS and type(q) is Tensor and q.numel() > 0
-    return (first.weight, second.weight, launches.Norm(*options)) if whole_heads and not cos.requires_grad else None
+    return (first.weight, second.weight, launches.HeadNorm(*options)) if whole_heads and not cos.requires_grad else None
 
 
 def _attend(spec: Attention, reach: Reach, plain: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ class Graphs:
                 return found
             captured = found
         draws_again = level in ("inputs", "layers") and has_dropout(spec)
-        call = _Call(self, captured, given.tensors, described.tensors, draws_again)
+        call = _ReplayedCall(self, captured, given.tensors, described.tensors, draws_again)
         output = _Replayed.apply(call, hidden, *[x for x in described.tensors if x.requires_grad])
         return captured.outcome._replace(output=output)
 
@@ -154,7 +154,7 @@ class _Description:
                 self.others += x.tensors()
 
 
-class _Call(NamedTuple):
+class _ReplayedCall(NamedTuple):
     graphs: Graphs
     layer: CapturedLayer
     context: list[Tensor]
@@ -165,7 +165,7 @@ class _Call(NamedTuple):
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, hidden: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _ReplayedCall, hidden: Tensor, *trained: Tensor) -> Tensor:
         recorder = call.graphs.recorder
         with call.graphs.lock:
             recorder.take_turn()

@@ -10,7 +10,7 @@ from rooftile.checkpointing import chunks, replay
 from rooftile.matmul import dense, scaled
 from rooftile.matmul.recipe import Operand
 from rooftile.ops import dispatch
-from rooftile.ops.fp8.gated import Gating, quantize_gated, quantize_gated_backward
+from rooftile.ops.fp8.gated import GatedCast, quantize_gated, quantize_gated_backward
 from rooftile.ops.glu import op as glu
 from rooftile.ops.glu.launches import Activation
 from rooftile.ops.linear import group
@@ -43,7 +43,7 @@ def run_mlp(mlp: Mlp, input: Tensor) -> Tensor:
         group.draw_mask(rows, (len(rows), x.inputs), x.adapter.dropout) if x.adapter and x.adapter.dropout else None
         for x in projections
     ]
-    function = chunks.Mlp(run_chunk, down.inputs, down.outputs, library.autocast_dtype(rows))
+    function = chunks.ChunkedMlp(run_chunk, down.inputs, down.outputs, library.autocast_dtype(rows))
     return chunks.over_tokens(current, function, (rows, *masks), mlp.layers).view(*input.shape[:-1], down.outputs)
 
 
@@ -65,7 +65,7 @@ def _run(mlp: Mlp, input: Tensor, needs_output: bool) -> Tensor:
     return output
 
 
-def _straight_to_fp8(gate_up: list[Projection], down: Projection, op: glu.Name) -> Gating | None:
+def _straight_to_fp8(gate_up: list[Projection], down: Projection, op: glu.Name) -> GatedCast | None:
     """Say how to cast, if the activation and its gradients need never exist in 16 bits."""
     recipe = down.recipe
     if recipe is None or recipe != gate_up[0].recipe or recipe.by_row or recipe.dense_weight_gradient:
@@ -73,7 +73,7 @@ def _straight_to_fp8(gate_up: list[Projection], down: Projection, op: glu.Name) 
     # Adapters, and the gradients of biases, would read the 16-bit values.
     bare = down.adapter is None and all(x.adapter is None and x.bias is None for x in gate_up)
     fits = len(gate_up) == 2 and down.inputs % scaled.MULTIPLE == 0 and recipe.backend != "torch"
-    return Gating(op == "geglu", recipe.cast, recipe.gradient_cast) if bare and fits else None
+    return GatedCast(op == "geglu", recipe.cast, recipe.gradient_cast) if bare and fits else None
 
 
 class _Block(NamedTuple):
@@ -83,7 +83,7 @@ class _Block(NamedTuple):
     last: group.Group
     activation: Activation
     backend: Backend
-    gating: Gating | None
+    gating: GatedCast | None
     keeps_product: bool
     needs_output: bool
     outputs: int

@@ -24,7 +24,7 @@ def saved_operands(tensors: Sequence[Tensor | None]) -> list[Operand]:
     return [Operand(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
 
 
-class Product(NamedTuple):
+class ProductShape(NamedTuple):
     rows: int
     cols: int
     dtype: torch.dtype

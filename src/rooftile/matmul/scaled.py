@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.matmul.recipe import Operand, Product
+from rooftile.matmul.recipe import Operand, ProductShape
 from rooftile.runtime.library import cast
 
 #: `torch._scaled_mm` takes only multiples of this, but for the rows of its first operand.
 MULTIPLE = 16
 
 
-def multiply(a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
+def multiply(a: Operand, b: Operand, product: ProductShape, bias: Tensor | None = None) -> Tensor:
     """a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
     (left, left_scale, _), (right, right_scale, _), (rows, cols, dtype, forward) = a, b, product
     assert left is not None and right is not None and left_scale is not None and right_scale is not None

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from rooftile.ops.adamw.op import Batch, Batcher
-from rooftile.ops.adamw.operands import Operands, Scaling, Settings
+from rooftile.ops.adamw.op import Batcher, TensorBatch
+from rooftile.ops.adamw.operands import GradientScaling, ParameterTensors, StepSettings
 from rooftile.optim import state as states
 from rooftile.optim.state import StateForm
 from rooftile.runtime import checks
@@ -94,16 +94,16 @@ class AdamW(torch.optim.AdamW):
                 self.grad_norm = norm if factor is None else norm * factor.to(norm.device)
                 clipping = (self.max_grad_norm / (self.grad_norm + 1e-6)).clamp(max=1)
                 factor = clipping if factor is None else clipping * factor.to(norm.device)
-            scaling = Scaling(factor, skip if isinstance(skip, Tensor) else None)
+            scaling = GradientScaling(factor, skip if isinstance(skip, Tensor) else None)
             for _, batch in batches:
                 batch.update(scaling)
         # The kernels write behind autograd's back, which could then use a weight that has changed since forward.
         torch.autograd.graph.increment_version(trained)
         return loss
 
-    def _gather(self) -> tuple[list[Tensor], list[tuple[_Sharding | None, Batch]]]:
+    def _gather(self) -> tuple[list[Tensor], list[tuple[_Sharding | None, TensorBatch]]]:
         """Return the parameters that have gradients, and their batches."""
-        alike: dict[Hashable, list[Operands]] = defaultdict(list)
+        alike: dict[Hashable, list[ParameterTensors]] = defaultdict(list)
         trained, number = [], -1
         for group in self.param_groups:
             settings = self._settings(group)
@@ -121,11 +121,11 @@ class AdamW(torch.optim.AdamW):
         self._batcher.begin_step()
         return trained, [(key[1], self._batcher.batch(x, key[0])) for key, x in alike.items()]  # type: ignore[index]
 
-    def _settings(self, group: dict[str, Any]) -> Settings:
+    def _settings(self, group: dict[str, Any]) -> StepSettings:
         _check_group(group)
         lr = group["lr"] if isinstance(group["lr"], Tensor) and not group["lr"].is_cpu else float(group["lr"])
         numbers = *group["betas"], group["eps"], group["weight_decay"]
-        return Settings._make([lr, *map(float, numbers), self.rounding != "nearest"])
+        return StepSettings._make([lr, *map(float, numbers), self.rounding != "nearest"])
 
     def _initialized(self, parameter: Tensor) -> states.State:
         if is_capturing(parameter.device):
@@ -172,7 +172,7 @@ def _check_group(group: dict[str, Any]) -> None:
         raise ValueError("the weight decay must be decoupled, and this group is Adam's")
 
 
-def _norm(batches: list[tuple[_Sharding | None, Batch]]) -> Tensor:
+def _norm(batches: list[tuple[_Sharding | None, TensorBatch]]) -> Tensor:
     """The ranks add up each sharded gradient's squares, and count a replicated one's once."""
     parts: dict[_Sharding | None, list[Tensor]] = defaultdict(list)
     for sharding, batch in batches:

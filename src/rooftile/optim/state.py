@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.adamw import rounding
-from rooftile.ops.adamw.operands import GROUP, Operands
+from rooftile.ops.adamw.operands import GROUP, ParameterTensors
 from rooftile.runtime.checks import is_dtensor
 from rooftile.runtime.tiling import ceil_div
 
@@ -79,14 +79,14 @@ def _scales_for(parameter: Any) -> Tensor:
     return sharded
 
 
-def operands_of(parameter: Any, grad: Any, state: State, number: int) -> Operands:
+def operands_of(parameter: Any, grad: Any, state: State, number: int) -> ParameterTensors:
     moments = _CODES if _CODES[0] in state else _MOMENTS
     tensors = [parameter, grad, state["step"], state[moments[0]], state[moments[1]]]
     tensors += state.get(_SCALES[0]), state.get(_SCALES[1]), state.get(_COMPENSATION)
     if is_dtensor(parameter):
         tensors[1] = grad if grad.placements == parameter.placements else grad.redistribute(None, parameter.placements)
         tensors = [local(x) for x in tensors]
-    return Operands._make([*tensors, number])
+    return ParameterTensors._make([*tensors, number])
 
 
 def check(stored: Mapping[str, Any], parameter: Tensor, name: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rooftile.layer.recurrent import delta_rule
-from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import Filter
 from rooftile.ops.convolution.op import convolve
@@ -27,7 +27,7 @@ class PromptHistory:
         self.states.append(x[0, (self._ends - back).clamp_min(0)].where((back <= self._sizes)[..., None], 0))
         return self._history.convolve(x, filter)
 
-    def delta_rule(self, operands: Operands) -> Tensor:
+    def delta_rule(self, operands: DeltaOperands) -> Tensor:
         output, states = self._history.delta_rule_with_states(operands, True)
         self.states.append(states)
         return output
@@ -44,5 +44,5 @@ class RowHistory:
         earlier.copy_(window[:, 1:])
         return convolve(window, *filter, None)[:, -1:]
 
-    def delta_rule(self, operands: Operands) -> Tensor:
-        return delta_rule.step(Operands(*[x[:, 0] for x in operands]), next(self._states))[:, None]
+    def delta_rule(self, operands: DeltaOperands) -> Tensor:
+        return delta_rule.step(DeltaOperands(*[x[:, 0] for x in operands]), next(self._states))[:, None]

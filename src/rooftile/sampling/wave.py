@@ -26,7 +26,7 @@ CHECK_EVERY = 8
 _FEWEST_REPLAYS, _FEWEST_TO_HALVE = 3, 64
 
 
-class Settings(NamedTuple):
+class WaveSettings(NamedTuple):
     most_tokens: int
     filters: Filters
     ends: tuple[int, ...]
@@ -43,7 +43,7 @@ class Tally:
 
 class Wave:
     def __init__(
-        self, model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: Settings, tally: Tally
+        self, model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: WaveSettings, tally: Tally
     ) -> None:
         """Equal prompts are adjacent. `uniforms` are (rows, tokens, stages), so no draw depends on the other rows."""
         self._model, self._uniforms, self._settings, self._tally = model, uniforms, settings, tally

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rooftile.runtime import library, memory
 from rooftile.sampling import drawing
-from rooftile.sampling.wave import Model, Prompt, Settings, Tally, Wave
+from rooftile.sampling.wave import Model, Prompt, Tally, Wave, WaveSettings
 
 
 @library.record
@@ -34,7 +34,7 @@ class Budget(NamedTuple):
 
 
 def sample_rows(
-    model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: Settings, budget: Budget, tally: Tally
+    model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: WaveSettings, budget: Budget, tally: Tally
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return what `Wave.run` does, for all rows. If memory runs out, the rest go in waves of half the size."""
     numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
@@ -55,7 +55,7 @@ def sample_rows(
     return tokens, mask, logprobs
 
 
-def _needs(prompts: Sequence[Prompt], settings: Settings, budget: Budget) -> Iterator[int]:
+def _needs(prompts: Sequence[Prompt], settings: WaveSettings, budget: Budget) -> Iterator[int]:
     """Yield the bytes of a wave that ends with each row."""
     total, last = 0, None
     for prompt in prompts:

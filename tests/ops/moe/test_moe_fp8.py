@@ -13,7 +13,7 @@ import rooftile
 from rooftile.ops import dispatch
 from rooftile.ops.fp8 import reference as fp8
 from rooftile.ops.moe import reference
-from rooftile.ops.moe.operands import Product, Rows
+from rooftile.ops.moe.operands import Product, SortedRows
 from rooftile.ops.moe.stack import Groups
 from rooftile.runtime.devices import fp8_formats
 
@@ -37,7 +37,7 @@ def check_product(tokens, inputs, outputs, dtype, transposed, direction):
     order, starts = torch.randint(tokens, (2 * tokens,), device=DEVICE), tensor([0, 1, 1, 2 * tokens], torch.int32)
     with poisoned():
         groups = Groups(dispatch.select("moe", x), starts)
-        found = groups.multiply(Product(Rows(x, order), weight, fp8=direction))
+        found = groups.multiply(Product(SortedRows(x, order), weight, fp8=direction))
     operands = rounded(x, 1)[order], rounded(weight, (0, 2) if transposed else 2)
     exact = reference.grouped_linear(*operands, starts)
     assert error(found, exact) <= max(SUMS, 2 * error(exact.to(dtype), exact))

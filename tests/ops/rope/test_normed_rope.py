@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from rooftile.checkpointing.cheap import CheapResults
 from rooftile.ops.rope import reference
-from rooftile.ops.rope.launches import Norm, NormedHeads
+from rooftile.ops.rope.launches import HeadNorm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
 
 pytestmark = pytest.mark.usefixtures("kernels")
-NORM = Norm(1e-3, 0.0, "llama")
+NORM = HeadNorm(1e-3, 0.0, "llama")
 
 
 def inputs(length=7, heads=(5, 2), channels=64, tables=2, dtype=torch.float32, weight_dtype=None):
@@ -29,7 +29,7 @@ def check_fused(given, norm=NORM, frozen=()):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("weight_dtype", [None, torch.float32], ids=str)
-@pytest.mark.parametrize("norm", [NORM, Norm(1e-6, 1.0, "gemma")], ids=["llama", "gemma"])
+@pytest.mark.parametrize("norm", [NORM, HeadNorm(1e-6, 1.0, "gemma")], ids=["llama", "gemma"])
 @pytest.mark.parametrize("channels", [80, 128, 512])
 def test_matches_the_two_ops(dtype, weight_dtype, norm, channels):
     check_fused(inputs(channels=channels, dtype=dtype, weight_dtype=weight_dtype), norm)
@@ -52,7 +52,7 @@ def test_frozen(frozen):
 
 
 @pytest.mark.parametrize("heads_dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("norm", [NORM, Norm(1e-6, 1.0, "gemma")], ids=["llama", "gemma"])
+@pytest.mark.parametrize("norm", [NORM, HeadNorm(1e-6, 1.0, "gemma")], ids=["llama", "gemma"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_dtype_is_a_cast_of_the_usual_results(heads_dtype, norm, dtype, backend):
     given = inputs(dtype=heads_dtype, weight_dtype=torch.float32)

@@ -19,7 +19,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class StepJob:
     architecture: architectures.Architecture
     rows: int
     length: int
@@ -40,28 +40,28 @@ class Job:
         return Shape(self.rows, self.length, model.hidden, self.cut_to or model.layers, model.classes)
 
 
-_DENSE = Job(architectures.LLAMA_1B, 8, 2048)
-_DENSE_8B = Job(architectures.QWEN3_8B, 2, 4096, cut_to=18)
-_LONG = Job(architectures.QWEN3_8B, 1, 8192, lora=True)
+_DENSE = StepJob(architectures.LLAMA_1B, 8, 2048)
+_DENSE_8B = StepJob(architectures.QWEN3_8B, 2, 4096, cut_to=18)
+_LONG = StepJob(architectures.QWEN3_8B, 1, 8192, lora=True)
 
 DEFAULT_JOBS = {
     "dense": _DENSE,
     "dense-8b": _DENSE_8B,
     "padded": replace(_DENSE, layout=batches.padded_with_prompts),
-    "packed": Job(architectures.LLAMA_1B, 1, 16384, batches.packed),
-    "window": Job(architectures.GEMMA3_1B, 2, 8192),
-    "lora": Job(architectures.QWEN3_8B, 2, 2048, lora=True),
-    "qlora": Job(architectures.QWEN3_8B, 2, 2048, lora=True, four_bits=True),
-    "moe": Job(architectures.QWEN3_30B_A3B, 2, 4096, cut_to=12),
-    "gpt-oss": Job(architectures.GPT_OSS_20B, 1, 4096, cut_to=6),
+    "packed": StepJob(architectures.LLAMA_1B, 1, 16384, batches.packed),
+    "window": StepJob(architectures.GEMMA3_1B, 2, 8192),
+    "lora": StepJob(architectures.QWEN3_8B, 2, 2048, lora=True),
+    "qlora": StepJob(architectures.QWEN3_8B, 2, 2048, lora=True, four_bits=True),
+    "moe": StepJob(architectures.QWEN3_30B_A3B, 2, 4096, cut_to=12),
+    "gpt-oss": StepJob(architectures.GPT_OSS_20B, 1, 4096, cut_to=6),
     "long": _LONG,
     "long-mlp": replace(_LONG, checkpoint="mlp"),
     "long-layers": replace(_LONG, length=16384, checkpoint="layers"),
     "long-offload": replace(_LONG, length=16384, checkpoint="offload"),
     "dense-fp8": replace(_DENSE, fp8=True),
     "dense-8b-fp8": replace(_DENSE_8B, fp8=True),
-    "lora-small": Job(architectures.QWEN3_06B, 2, 512, lora=True),
-    "prefixes": Job(architectures.QWEN3_17B, 8, 4352, batches.with_one_prompt, lora=True, checkpoint="layers"),
+    "lora-small": StepJob(architectures.QWEN3_06B, 2, 512, lora=True),
+    "prefixes": StepJob(architectures.QWEN3_17B, 8, 4352, batches.with_one_prompt, lora=True, checkpoint="layers"),
     "varying": replace(_DENSE, layout=batches.padded, varying=True),
 }
 #: These run only when asked for, and also time forward alone, as an op's cases do.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from rooftile.bench import compiling, timing, training
-from rooftile.bench.results import Measurement, Step, Timing
+from rooftile.bench.results import Measurement, StepDetails, Timing
 from rooftile.bench.steps import check, kernels
 from rooftile.bench.steps.batches import Batch
 from rooftile.bench.steps.floors import flops
@@ -91,7 +91,9 @@ def measure(
         by_kind = {}
         if device.type != "cpu":
             by_kind = kernels.by_kind(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
-    return Measurement(case, provider, "ok", "", gap.error, forward, whole, Step(first_ms, by_kind, recompiled_ms))
+    return Measurement(
+        case, provider, "ok", "", gap.error, forward, whole, StepDetails(first_ms, by_kind, recompiled_ms)
+    )
 
 
 def _batches(trainer: Trainer, lengths: list[int]) -> list[Batch]:

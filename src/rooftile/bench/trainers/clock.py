@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 
 from rooftile.bench import compiling, timing
 from rooftile.bench.steps import kernels
-from rooftile.bench.trainers.results import Profile, TimedStep
+from rooftile.bench.trainers.results import StepKernels, TimedStep
 from rooftile.bench.trainers.task import Task
 from rooftile.bench.trainers.turn import Turn
 
@@ -66,11 +66,11 @@ class Clock(TrainerCallback):  # type: ignore[misc]
         self._tracing.close()
         self._watching.close()
 
-    def profile(self) -> Profile | None:
+    def profile(self) -> StepKernels | None:
         if self._trace is None or self._recompiled:
             return None
         found = kernels.sorted_into_kinds(kernels.traced(self._trace), self._task.is_ours)
-        return Profile(self.steps[-1].number, found)
+        return StepKernels(self.steps[-1].number, found)
 
     def _reserved_gib(self) -> float:
         device = self._task.device

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rooftile.bench.steps.batches import IGNORED
-from rooftile.bench.trainers.jobs import Job
+from rooftile.bench.trainers.jobs import TrainerJob
 from rooftile.bench.workload import require
 
 #: A token of an image is a square of patches with this side. Each patch has two frames of 16 by 16 pixels in 3 colours.
@@ -16,7 +16,7 @@ _MERGED, _PATCH_VALUES = 2, 2 * 16 * 16 * 3
 RESERVED = 4
 
 
-def with_tower(job: Job, text: Any) -> Any:
+def with_tower(job: TrainerJob, text: Any) -> Any:
     """Return the config of the whole model around this one of its language model."""
     tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
     if job.is_tiny:
@@ -27,7 +27,7 @@ def with_tower(job: Job, text: Any) -> Any:
     return require("transformers").Qwen3VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=True, **ids)
 
 
-def with_image(job: Job, example: dict[str, Any], generator: random.Random) -> dict[str, Any]:
+def with_image(job: TrainerJob, example: dict[str, Any], generator: random.Random) -> dict[str, Any]:
     """Put an image's tokens before the example's."""
     height, width = (math.ceil(job.image_side * generator.uniform(0.6, 1.4)) for _ in range(2))
     start = job.sizes[2] - RESERVED
@@ -37,7 +37,7 @@ def with_image(job: Job, example: dict[str, Any], generator: random.Random) -> d
 
 
 class Collator:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TrainerJob) -> None:
         self._image_token = job.sizes[2] - RESERVED + 1
         # Drawing each image anew would take the host as long as a step.
         most = math.ceil(1.4 * job.image_side * _MERGED + _MERGED) ** 2

@@ -10,7 +10,7 @@ import torch
 
 from rooftile.bench.steps.batches import IGNORED
 from rooftile.bench.trainers import images
-from rooftile.bench.trainers.jobs import Job
+from rooftile.bench.trainers.jobs import TrainerJob
 from rooftile.bench.workload import require
 
 _SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
@@ -18,17 +18,17 @@ _PAD, _EOS = 0, 1
 _LOG_LENGTH = NormalDist(0, 0.6)
 
 
-def config_of(job: Job) -> Any:
+def config_of(job: TrainerJob) -> Any:
     config = job.architecture.config(*job.sizes)
     config.update({"pad_token_id": _PAD, "eos_token_id": _EOS, "bos_token_id": None})
     return images.with_tower(job, config) if job.image_side else config
 
 
-def auto_class(job: Job) -> Any:
+def auto_class(job: TrainerJob) -> Any:
     return getattr(require("transformers"), "AutoModelForImageTextToText" if job.image_side else "AutoModelForCausalLM")
 
 
-def write_model(job: Job, device: torch.device, folder: Path) -> None:
+def write_model(job: TrainerJob, device: torch.device, folder: Path) -> None:
     """Save a checkpoint in bf16, as published ones are. The folder appears only once it is whole."""
     config = config_of(job)
     torch.manual_seed(0)
@@ -53,7 +53,7 @@ def _tokenizer(classes: int) -> Any:
     return require("transformers").PreTrainedTokenizerFast(tokenizer_object=backend, **_SPECIAL_TOKENS)
 
 
-def examples(job: Job, seed: int) -> list[dict[str, Any]]:
+def examples(job: TrainerJob, seed: int) -> list[dict[str, Any]]:
     """The examples of one optimiser step."""
     generator = random.Random(seed)
 
@@ -72,7 +72,7 @@ def examples(job: Job, seed: int) -> list[dict[str, Any]]:
     return [{"prompt": _words(x)} for x in prompts]
 
 
-def _lengths(job: Job, median: int, generator: random.Random) -> list[int]:
+def _lengths(job: TrainerJob, median: int, generator: random.Random) -> list[int]:
     """Log-normal lengths. Each is from another slice of the distribution, so that a few steps are a fair sample."""
     count = job.examples_per_step
     quantiles = [(part + generator.random()) / count for part in generator.sample(range(count), count)]

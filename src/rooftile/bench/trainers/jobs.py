@@ -13,7 +13,7 @@ _TINY_HIDDEN, _TINY_CLASSES, _TINY_LENGTH_DIVISOR = 64, 512, 32
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainerJob:
     trainer: Literal["SFT", "DPO", "GRPO"]
     architecture: architectures.Architecture
     weights: Literal["full", "LoRA", "QLoRA"]
@@ -51,7 +51,7 @@ class Job:
     def examples_per_step(self) -> int:
         return self.batch * self.accumulation // (SAMPLES if self.trainer == "GRPO" else 1)
 
-    def tiny(self) -> "Job":
+    def tiny(self) -> "TrainerJob":
         """The same job at a size that suits a CPU."""
         prompt, answer, longest = (max(2, n // _TINY_LENGTH_DIVISOR) for n in (self.prompt, self.answer, self.longest))
         small = replace(self, prompt=prompt, answer=answer, longest=longest, image_side=min(2, self.image_side))
@@ -60,16 +60,18 @@ class Job:
 
 # The numbers are prompt, answer, batch, accumulation, timed_steps, gib and our_gib.
 JOBS = {
-    "sft-lora": Job("SFT", architectures.QWEN3_4B, "LoRA", 60, 140, 2, 4, 3, 10, 26, "compile"),
-    "sft-qlora": Job("SFT", architectures.QWEN3_4B, "QLoRA", 60, 140, 2, 4, 2, 5, 24, "unsloth"),
-    "sft-small": Job("SFT", architectures.QWEN3_06B, "full", 150, 350, 8, 1, 5, 13, 30, "compile"),
-    "sft-long": Job("SFT", architectures.QWEN3_4B, "LoRA", 400, 500, 8, 1, 3, 17, 56, "compile"),
-    "sft-full": Job("SFT", architectures.QWEN3_17B, "full", 400, 500, 8, 2, 3, 36, 100, "compile"),
-    "dpo": Job("DPO", architectures.QWEN3_4B, "LoRA", 500, 200, 8, 1, 2, 21, 78, "unsloth"),
-    "grpo": Job("GRPO", architectures.QWEN3_17B, "LoRA", 800, 128, 8, 4, 1, 14, 62, "unsloth"),
-    "hybrid": Job("SFT", architectures.QWEN35_4B, "LoRA", 400, 500, 4, 1, 4, 15, 48, "unsloth", fewest_layers=4),
-    "gemma4": Job("SFT", architectures.GEMMA4_E2B, "LoRA", 400, 500, 4, 1, 4, 16, 44, "compile", fewest_layers=10),
-    "vision": Job("SFT", architectures.QWEN3_VL_4B, "LoRA", 60, 140, 4, 1, 4, 14, 40, "unsloth", image_side=20),
+    "sft-lora": TrainerJob("SFT", architectures.QWEN3_4B, "LoRA", 60, 140, 2, 4, 3, 10, 26, "compile"),
+    "sft-qlora": TrainerJob("SFT", architectures.QWEN3_4B, "QLoRA", 60, 140, 2, 4, 2, 5, 24, "unsloth"),
+    "sft-small": TrainerJob("SFT", architectures.QWEN3_06B, "full", 150, 350, 8, 1, 5, 13, 30, "compile"),
+    "sft-long": TrainerJob("SFT", architectures.QWEN3_4B, "LoRA", 400, 500, 8, 1, 3, 17, 56, "compile"),
+    "sft-full": TrainerJob("SFT", architectures.QWEN3_17B, "full", 400, 500, 8, 2, 3, 36, 100, "compile"),
+    "dpo": TrainerJob("DPO", architectures.QWEN3_4B, "LoRA", 500, 200, 8, 1, 2, 21, 78, "unsloth"),
+    "grpo": TrainerJob("GRPO", architectures.QWEN3_17B, "LoRA", 800, 128, 8, 4, 1, 14, 62, "unsloth"),
+    "hybrid": TrainerJob("SFT", architectures.QWEN35_4B, "LoRA", 400, 500, 4, 1, 4, 15, 48, "unsloth", fewest_layers=4),
+    "gemma4": TrainerJob(
+        "SFT", architectures.GEMMA4_E2B, "LoRA", 400, 500, 4, 1, 4, 16, 44, "compile", fewest_layers=10
+    ),
+    "vision": TrainerJob("SFT", architectures.QWEN3_VL_4B, "LoRA", 60, 140, 4, 1, 4, 14, 40, "unsloth", image_side=20),
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Memory:
+class MemoryClaims:
     """Grants any claim that fits, unless one with a lower priority number is waiting."""
 
     def __init__(self, gib: float) -> None:

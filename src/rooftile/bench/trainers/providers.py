@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rooftile.bench.trainers import images, inputs
-from rooftile.bench.trainers.jobs import OURS, SAMPLES, Job
+from rooftile.bench.trainers.jobs import OURS, SAMPLES, TrainerJob
 from rooftile.bench.workload import Unavailable, require
 
 _MAX_LENGTH = 2048
@@ -19,7 +19,7 @@ _LORA = {
 }
 
 
-def import_libraries(job: Job, provider: str, device: torch.device) -> None:
+def import_libraries(job: TrainerJob, provider: str, device: torch.device) -> None:
     """Raises `Unavailable` if the provider cannot run the job here."""
     if provider in ("liger", "unsloth") and device.type == "cpu":
         raise Unavailable("it needs a GPU")
@@ -38,7 +38,7 @@ def import_libraries(job: Job, provider: str, device: torch.device) -> None:
 
 
 def new_trainer(
-    job: Job, provider: str, folder: Path, device: torch.device, examples: list[dict[str, Any]], **options: Any
+    job: TrainerJob, provider: str, folder: Path, device: torch.device, examples: list[dict[str, Any]], **options: Any
 ) -> Any:
     """A trainer that takes the examples in order. The options are for our callback."""
     trl = require("trl")
@@ -69,7 +69,7 @@ def ops_and_plan(trainer: Any) -> tuple[list[str], str]:
     return sorted({entry.note for entry in callback.report.ran}), str(getattr(callback.report, "plan", ""))
 
 
-def _settings(job: Job, provider: str, device: torch.device) -> dict[str, Any]:
+def _settings(job: TrainerJob, provider: str, device: torch.device) -> dict[str, Any]:
     settings = {
         "output_dir": "trainer",
         "per_device_train_batch_size": job.batch,
@@ -96,7 +96,7 @@ def _settings(job: Job, provider: str, device: torch.device) -> dict[str, Any]:
     return settings | {"max_length": _MAX_LENGTH, "train_sampling_strategy": "sequential"}
 
 
-def _load(job: Job, folder: Path, device: torch.device) -> dict[str, Any]:
+def _load(job: TrainerJob, folder: Path, device: torch.device) -> dict[str, Any]:
     transformers = require("transformers")
     options = {"dtype": torch.float32 if job.weights == "full" else torch.bfloat16, "device_map": {"": device}}
     if job.weights == "QLoRA":
@@ -113,7 +113,7 @@ def _load(job: Job, folder: Path, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _load_with_unsloth(job: Job, folder: Path) -> dict[str, Any]:
+def _load_with_unsloth(job: TrainerJob, folder: Path) -> dict[str, Any]:
     loader = require("unsloth").FastLanguageModel
     options = {"full_finetuning": True, "float32_mixed_precision": True} if job.weights == "full" else {}
     model, tokenizer = loader.from_pretrained(

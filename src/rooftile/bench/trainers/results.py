@@ -39,7 +39,7 @@ class FirstStep:
 
 
 @dataclass(frozen=True)
-class Profile:
+class StepKernels:
     """The kernels of a step that repeats the batch of the timed step `number`."""
 
     number: int
@@ -63,7 +63,7 @@ class Row:
     first_step: FirstStep | None = None
     steps: list[TimedStep] = field(default_factory=list)
     peak_mib: float | None = None
-    profile: Profile | None = None
+    profile: StepKernels | None = None
     #: How we ran the last step, in the report's words.
     plan: str = ""
 

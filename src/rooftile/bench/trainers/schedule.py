@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rooftile.bench import turns
-from rooftile.bench.trainers.memory import Memory
+from rooftile.bench.trainers.memory import MemoryClaims
 from rooftile.bench.trainers.results import Row
 from rooftile.bench.trainers.task import Task
 from rooftile.bench.trainers.worker import DONE, READY
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.2
 @dataclass
 class Schedule:
     workers: int
-    memory: Memory
+    memory: MemoryClaims
     logs: Path
     #: The function that gets each row as it comes, from several threads.
     keep: Callable[[Row], object]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from rooftile.bench.trainers.jobs import OURS, Job, Key
+from rooftile.bench.trainers.jobs import OURS, Key, TrainerJob
 from rooftile.bench.trainers.results import TimedStep
 
 _ROUNDS = 3
@@ -40,7 +40,7 @@ class StepPlan:
 @dataclass(frozen=True)
 class Task:
     key: Key
-    job: Job
+    job: TrainerJob
     plan: StepPlan
     device: torch.device
     #: The checkpoint's folder.

@@ -12,19 +12,19 @@ from rooftile.bench.training import Batch
 _IGNORED = -100
 
 
-class Shape(NamedTuple):
+class RunShape(NamedTuple):
     steps: int
     rows: int
     length: int
 
 
-def windows(tokens: list[int], shape: Shape) -> list[Batch]:
+def windows(tokens: list[int], shape: RunShape) -> list[Batch]:
     """Pieces of one long text, from random places."""
     starts = torch.randint(len(tokens) - shape.length + 1, (shape.steps, shape.rows, 1))
     return [{"input_ids": x, "labels": x} for x in torch.tensor(tokens)[starts + torch.arange(shape.length)]]
 
 
-def padded(documents: Iterator[list[int]], shape: Shape) -> list[Batch]:
+def padded(documents: Iterator[list[int]], shape: RunShape) -> list[Batch]:
     """One document in each row, cut at the length, and padded on the right to the batch's longest."""
 
     def batch() -> Batch:
@@ -35,7 +35,7 @@ def padded(documents: Iterator[list[int]], shape: Shape) -> list[Batch]:
     return [batch() for _ in range(shape.steps)]
 
 
-def packed(documents: Iterator[list[int]], shape: Shape) -> list[Batch]:
+def packed(documents: Iterator[list[int]], shape: RunShape) -> list[Batch]:
     """Documents end to end, told apart by their positions. What does not fit in a row is dropped."""
 
     def row() -> tuple[list[int], list[int]]:

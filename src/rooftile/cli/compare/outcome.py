@@ -20,7 +20,7 @@ def default_tolerance(dtype: str, fp8: bool) -> float:
     return 3e-2 if fp8 else 1e-2 if dtype in ("bfloat16", "float16") else 1e-3
 
 
-class Divergence(NamedTuple):
+class Parting(NamedTuple):
     """The first step at which two correct runs may have different losses, counted from 1, and the reason."""
 
     step: int
@@ -28,14 +28,14 @@ class Divergence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Comparison:
     #: What was trained, on what and where.
     job: dict[str, Any]
     #: "plain", "rooftile" and any peers, in that order.
     runs: dict[str, Training]
     tolerance: float
     on_cpu: bool
-    divergence: Divergence | None = None
+    divergence: Parting | None = None
 
     def _losses(self, name: str) -> Tensor:
         return torch.tensor(self.runs[name].losses, dtype=torch.float64)

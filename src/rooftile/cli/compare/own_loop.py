@@ -17,7 +17,7 @@ from rooftile.cli import switches
 from rooftile.cli.arguments import UsageError, checked_device, require_extra
 from rooftile.cli.compare import batches, models
 from rooftile.cli.compare.data import Data
-from rooftile.cli.compare.outcome import Outcome, default_tolerance
+from rooftile.cli.compare.outcome import Comparison, default_tolerance
 from rooftile.cli.compare.text import read_text
 from rooftile.runtime.devices import device_name, fp8_formats
 
@@ -25,7 +25,7 @@ from rooftile.runtime.devices import device_name, fp8_formats
 MAX_TOKENS = 2**31
 
 
-def compare(args: argparse.Namespace, console: Any) -> Outcome:
+def compare(args: argparse.Namespace, console: Any) -> Comparison:
     device = checked_device()
     on_cpu = device.type == "cpu"
     _check(args, device)
@@ -47,7 +47,7 @@ def compare(args: argparse.Namespace, console: Any) -> Outcome:
     job = {"model": name, "text": source, "device": device_name(device), "rooftile": rooftile.__version__}
     job |= {key: vars(args)[key] for key in ("dtype", "weights", "lora", "qlora", "fp8", "learning_rate", "seed")}
     job |= {"checkpoint": args.checkpoint, "memory_limit": args.memory_limit, "without": args.without}
-    return Outcome(job, _train_each_way(args, ways, model, steps, console), args.tolerance, on_cpu)
+    return Comparison(job, _train_each_way(args, ways, model, steps, console), args.tolerance, on_cpu)
 
 
 def _check(args: argparse.Namespace, device: torch.device) -> None:
@@ -90,7 +90,7 @@ def _batches(args: argparse.Namespace, model: Any, tokenize: models.Tokenize, on
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_TOKENS
     if args.seq_len and not 2 <= args.seq_len <= limit:
         raise UsageError(f"--seq-len must be from 2 to {limit} for this model, got {args.seq_len}")
-    shape = batches.Shape(args.steps, args.batch_size, min(args.seq_len or (256 if on_cpu else 1024), limit))
+    shape = batches.RunShape(args.steps, args.batch_size, min(args.seq_len or (256 if on_cpu else 1024), limit))
     if args.data:
         data = Data(args.data, args.split or "train", args.encoding, tokenize)
         steps = (batches.packed if args.packed else batches.padded)(data.documents(), _held(shape))
@@ -108,7 +108,7 @@ def _batches(args: argparse.Namespace, model: Any, tokenize: models.Tokenize, on
     return steps, f"{source}; {shape.steps} steps of {shape.rows} x {longest}"
 
 
-def _held(shape: batches.Shape) -> batches.Shape:
+def _held(shape: batches.RunShape) -> batches.RunShape:
     steps, rows, length = shape
     if steps * rows * length > MAX_TOKENS:
         raise UsageError(

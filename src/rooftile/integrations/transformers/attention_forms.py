@@ -57,7 +57,7 @@ def form_of(module: Any, request: Request) -> AttentionForm:
     form, rotations = AttentionForm(qkv, output, norms, module.head_dim), {}
     for width in _table_widths(module):
         with suppress(Unsuited):
-            runs = [_Run(module, request, form, width, training) for training in (False, True)]
+            runs = [_AttentionRun(module, request, form, width, training) for training in (False, True)]
             gated = len(qkv) == 3 and _compat.children(module)[qkv[0]].out_features == 2 * runs[0].widths[0]
             found = form._replace(widths=runs[0].widths, norm_input=runs[0].norm_input, gated=gated)
             found = found._replace(shares=runs[0].shared.use, shared_as=runs[0].shared.key)
@@ -75,7 +75,7 @@ def _table_widths(module: Any) -> set[int]:
     return {0} | rotated | {width // 2 for width in rotated}
 
 
-def _rotation_of(form: AttentionForm, runs: list["_Run"]) -> Rotation | None:
+def _rotation_of(form: AttentionForm, runs: list["_AttentionRun"]) -> Rotation | None:
     for rotation in _ROTATIONS if runs[0].tables else [None]:
         with suppress(Unsuited):
             if all(run.agrees(form, rotation) for run in runs):
@@ -83,7 +83,7 @@ def _rotation_of(form: AttentionForm, runs: list["_Run"]) -> Rotation | None:
     raise Unsuited("its results differ")
 
 
-class _Run:
+class _AttentionRun:
     """The module's own code on stubs, in fp64. The rows have every scale, so that a clamp shows."""
 
     def __init__(self, module: Any, request: Request, form: AttentionForm, width: int, training: bool) -> None:
@@ -97,7 +97,7 @@ class _Run:
         # The two entries of a pair differ, so that the trial tells which the module reads.
         self.tables = tuple(trials.sample(2, _ROWS, _LENGTH, width).double()) if width else ()
         keywords = Signature(module).placeholders(PASSED_ON) | {TABLES: self.tables or None}
-        self.shared = _Shared(tuple(trials.sample(2, _ROWS, 1, _LENGTH, form.channels).double()))
+        self.shared = _SharedKeys(tuple(trials.sample(2, _ROWS, 1, _LENGTH, form.channels).double()))
         keywords |= {SHARED: self.shared} if SHARED in keywords else {}
         with trials.RefusingCounts(_LENGTH):
             self._results = trials.differentiate(partial(_output, replica, keywords), self.hidden)
@@ -126,7 +126,7 @@ class _Run:
         return all(map(trials.agrees, (*self._qkv, *self._results), (*self._seen["qkv"], *results)))
 
 
-class _Shared:
+class _SharedKeys:
     """In the trial, the mapping in which layers leave their keys and values. A module may use it once."""
 
     def __init__(self, pair: Any) -> None:

@@ -66,7 +66,7 @@ class MaskRequest:
 class DecoderPatch(forwards.Patch):
     note = "attention"
 
-    def __init__(self, decoder: Module, attentions: list[AttentionPatch], found: mask_trial.Findings) -> None:
+    def __init__(self, decoder: Module, attentions: list[AttentionPatch], found: mask_trial.MaskFindings) -> None:
         super().__init__()
         self.has_sinks, self.ignores_ones = all(patch.has_sinks for patch in attentions), found.ignores_ones
         #: Whether it has recurrent mixers of ours, which its call can reach.
@@ -74,7 +74,7 @@ class DecoderPatch(forwards.Patch):
         self.signature, self.always_unpads = Signature(decoder), False
         #: The children that take a `Mask` or hold one that does, as nested dictionaries with each child's forward.
         self.routes = _routes(decoder)
-        self._trials: dict[Hashable, mixing.Findings] = {}
+        self._trials: dict[Hashable, mixing.MixingFindings] = {}
         self._graphs: dict[torch.device, Graphs] = {}
         #: The tokens of the latest batch that had no mask.
         self.last_unmasked: Fetch | None = None
@@ -156,7 +156,7 @@ class DecoderPatch(forwards.Patch):
                 return "a layer has no attention, and may mix tokens in another way"
         return None
 
-    def mixing(self, decoder: Any, closed: Mapping[Module, LayerSpec]) -> mixing.Findings:
+    def mixing(self, decoder: Any, closed: Mapping[Module, LayerSpec]) -> mixing.MixingFindings:
         """Try the decoder, unless it has been tried as it is now. A closed layer is known to treat each token alone."""
         all_layers = layers.of(decoder)
         others = [x for x in decoder.children() if not (isinstance(x, ModuleList) and len(x) and x[0] in all_layers)]

@@ -288,7 +288,7 @@ class DecoderCall:
         ) or self._mixing.obstacle
 
     @cached_property
-    def _mixing(self) -> mixing.Findings:
+    def _mixing(self) -> mixing.MixingFindings:
         return self.patch.mixing(self.decoder, self.closed)
 
     def _may_chain(self) -> bool:

@@ -41,7 +41,7 @@ class ModelPatch(forwards.Patch):
         #: The callback sets this, since its user has not been told that a model's logits may be missing.
         self.only_for_trainer = False
         self.labels_position = parameter_names(type(model).forward).index("labels")
-        self.loss = _Loss(model, self.activity)
+        self.loss = _LossFunction(model, self.activity)
         head = model.get_output_embeddings()
         #: The modules between the model and its head, which hand the stand-in on.
         self.holders = [name for name, x in model.named_modules() if name and x is not head and head in x.modules()]
@@ -171,7 +171,7 @@ def _unshifted(labels: Tensor, shift_labels: Tensor | None) -> tuple[Tensor, int
     return (labels, 1) if shift_labels is None else (shift_labels, 0)
 
 
-class _Loss:
+class _LossFunction:
     """The patched model's `loss_function`. It hides `model.loss_type`, and so honours that itself."""
 
     def __init__(self, model: Any, activity: Activity) -> None:

@@ -16,14 +16,14 @@ from rooftile.integrations.transformers.rule import Unsuited
 _LENGTH, _SPARED = 5, 2
 
 
-class Findings(NamedTuple):
+class HeadFindings(NamedTuple):
     #: Whether the model needs the values of its logits. If the trial fails before it can tell, a real call finds out.
     uses_logits: bool
     #: How one position's hidden state may reach the caller other than through its own logits, if it may.
     leak: str | None
 
 
-def findings(model: Any) -> Findings:
+def findings(model: Any) -> HeadFindings:
     """The backbone returns NaN for all tokens but one. That one must reach the head finite, and no NaN the caller."""
     head, call, leaks = model.get_output_embeddings(), _TrialCall(), list[str]()
 
@@ -36,7 +36,7 @@ def findings(model: Any) -> Findings:
         output = trials.run(replica.forward, **arguments, **_WITHOUT_ROUTERS if _has_routers(model) else {})
         kept = [x for name, x in vars(replica).items() if x is not before.get(name)]
         leak = "the model uses its hidden states beyond its loss" if _holds_nan((output, kept)) else None
-    return Findings(call.needed, leaks[0] if leaks else leak)
+    return HeadFindings(call.needed, leaks[0] if leaks else leak)
 
 
 def _around(module: Module, head: Module, head_stub: Any, leaks: list[str]) -> Any:

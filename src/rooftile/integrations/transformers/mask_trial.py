@@ -25,17 +25,17 @@ from rooftile.layer.layout import Layout
 from rooftile.ops.attention.reach import Reach
 
 
-class Findings(NamedTuple):
+class MaskFindings(NamedTuple):
     #: Whether the decoder does the same with a mask of ones as with none.
     ignores_ones: bool
     #: Whether each layer gets its mask, and any keyword that the decoder does not know, by name.
     passes_keywords: bool
 
 
-def findings(decoder: Module, layers: list[Module], request: Request) -> Findings:
+def findings(decoder: Module, layers: list[Module], request: Request) -> MaskFindings:
     """Raise `Unsuited` if the decoder cannot be given our masks."""
     ours = Mask(Layout((hollow.ROWS, hollow.LENGTH), Reach()), _not_built)
-    run = partial(_Run, decoder, layers, request)
+    run = partial(_DecoderRun, decoder, layers, request)
     plain, masked = run(None), run(ours)
     if not masked.reached_attention or not trials.same(masked.events, plain.events):
         raise Unsuited("it works on the mask itself")
@@ -45,14 +45,14 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
     with suppress(Unsuited):
         is_hybrid = any(map(mixers.patch_of, decoder.modules()))
         passes_keywords = is_hybrid and all(x >= {CALL, MASK} for x in run(ours, **{CALL: None}).keywords)
-    return Findings(ignores_ones, passes_keywords)
+    return MaskFindings(ignores_ones, passes_keywords)
 
 
 def _not_built() -> None:
     raise Unsuited("it works on the mask itself")
 
 
-class _Run(TorchDispatchMode):
+class _DecoderRun(TorchDispatchMode):
     def __init__(self, decoder: Module, layers: list[Module], request: Request, mask: Mask | None, **inputs: Any):
         super().__init__()
         #: What each layer and each attention function got and gave, and how any other mixer failed.

@@ -17,7 +17,7 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import layers, mergeable, readers
 from rooftile.integrations.transformers.grouping import Grouping
 from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
-from rooftile.integrations.transformers.passes import Pass, run_ahead
+from rooftile.integrations.transformers.passes import MergedPass, run_ahead
 from rooftile.integrations.transformers.planning import Planner
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Window:
         self._group: Sequence[MicroBatch] | None = None
         self._number = 0
         #: The group's passes. A reference model has its own, so that it rounds as the trained one does.
-        self._passes: dict[Hashable, Pass] = {}
+        self._passes: dict[Hashable, MergedPass] = {}
         #: The decoders that cannot run ahead in this step.
         self._refused: set[Any] = set()
 
@@ -83,7 +83,9 @@ class Window:
             self._group = ()
         return None
 
-    def _pass_for(self, patch: Any, decoder: Any, arguments: dict[str, Any], call: readers.ModelCall) -> Pass | None:
+    def _pass_for(
+        self, patch: Any, decoder: Any, arguments: dict[str, Any], call: readers.ModelCall
+    ) -> MergedPass | None:
         key = decoder, torch.is_grad_enabled(), decoder.training, _compat.adapters_at_work(decoder)
         if key in self._passes or self._number or decoder in self._refused:
             return self._passes.get(key)
@@ -108,7 +110,7 @@ class Window:
             self._plan.not_merged = "the decoder returns more than its hidden states"
             return None
         self._plan.idle_rows += sum(idle or ())
-        self._passes[key] = Pass(output, self._group, bool(call.leak))
+        self._passes[key] = MergedPass(output, self._group, bool(call.leak))
         return self._passes[key]
 
     def _settle(self) -> None:

@@ -16,7 +16,7 @@ from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.mixer_forms import MixerForm
 from rooftile.integrations.transformers.rule import Request, Rule
 from rooftile.layer.recurrent import delta_rule
-from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.mixers import Filter, Mixer
 from rooftile.runtime.devices import is_capturing
 from rooftile.sampling.cache import CannotSample
@@ -94,7 +94,7 @@ class _NoHistory:
     def convolve(self, x: Tensor, filter: Filter) -> Tensor:
         return x.sin()
 
-    def delta_rule(self, operands: Operands) -> Tensor:
+    def delta_rule(self, operands: DeltaOperands) -> Tensor:
         q, k, v, decay, strength = operands
         return v * (2 + (q * k).mean((2, 3), keepdim=True) + (decay * strength)[..., None].sin())
 

@@ -27,7 +27,7 @@ _SPARED = 1, 3
 TABLES = "position_ids", "position_embeddings", "per_layer_input"
 
 
-class Findings(NamedTuple):
+class MixingFindings(NamedTuple):
     #: Why the layers need their tokens where the batch has them, if they do.
     obstacle: str | None
     #: Whether the decoder hands each layer's output straight to the next, and always runs them all.
@@ -36,8 +36,8 @@ class Findings(NamedTuple):
     draws: bool = False
 
 
-def findings(decoder: Module, layers: list[Module], request: Request) -> Findings:
-    trial = _Trial()
+def findings(decoder: Module, layers: list[Module], request: Request) -> MixingFindings:
+    trial = _MixingTrial()
     copies = hollow.copies(decoder, request, trial.attend)
     for module, copy in copies.items():
         if (mixer := mixers.patch_of(module)) is not None:
@@ -50,9 +50,9 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> Finding
         with trial:
             trial.require_spared(run()[0])
     except Unsuited as failure:
-        return Findings(trial.verdict or f"we cannot tell whether its layers mix tokens: {failure}")
+        return MixingFindings(trial.verdict or f"we cannot tell whether its layers mix tokens: {failure}")
     chains = not (trial.draws_outside or trial.takes_more) and _chains(run, [copies[layer] for layer in layers])
-    return Findings(None, chains, trial.draws_outside or trial.draws_inside)
+    return MixingFindings(None, chains, trial.draws_outside or trial.draws_inside)
 
 
 def _chains(run: Any, layers: list[Any]) -> bool:
@@ -91,7 +91,7 @@ class _Baton:
         return self
 
 
-class _Trial(TorchDispatchMode):
+class _MixingTrial(TorchDispatchMode):
     """One run of the copy. As a dispatch mode, it sees what a few tokens cannot show in their results."""
 
     def __init__(self) -> None:

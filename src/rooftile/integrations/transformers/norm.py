@@ -10,7 +10,7 @@ from rooftile.integrations import _compat
 from rooftile.integrations.transformers import forwards, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.forwards import Patch
-from rooftile.integrations.transformers.norm_forms import Form, form_of
+from rooftile.integrations.transformers.norm_forms import NormForm, form_of
 from rooftile.integrations.transformers.rule import Request, Rule
 from rooftile.layer.engine import normalize
 from rooftile.layer.spec import Norm
@@ -20,7 +20,7 @@ from rooftile.runtime import library
 
 
 class NormPatch(Patch):
-    def __init__(self, module: Module, form: Form) -> None:
+    def __init__(self, module: Module, form: NormForm) -> None:
         super().__init__()
         self.form, self.note = form, str(form)
         self.assumptions = Assumptions(module, ignoring=[str(form.eps), *form.parameters])
@@ -100,7 +100,7 @@ class NormPatch(Patch):
         return known[key]
 
 
-def _why_not_on(x: Any, gate: list[Any], form: Form, by_position: bool) -> str | None:
+def _why_not_on(x: Any, gate: list[Any], form: NormForm, by_position: bool) -> str | None:
     if not form.gated:
         return None if type(x) is Tensor and x.is_contiguous() else "its channels lie last in memory"
     if not (by_position and gate and isinstance(gate[0], Tensor) and gate[0].shape == x.shape):

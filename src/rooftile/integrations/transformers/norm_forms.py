@@ -21,7 +21,7 @@ _USUAL_EPS = 1e-5, 1e-6
 _DTYPES = torch.float32, torch.bfloat16
 
 
-class Form(NamedTuple):
+class NormForm(NamedTuple):
     op: Literal["rms_norm", "layer_norm", "group_norm"]
     #: The attribute that holds it, or its value.
     eps: str | float
@@ -50,10 +50,10 @@ class Form(NamedTuple):
         return layer.layer_norm(x, None if weight is None else weight + self.offset, parameters.get("bias"), eps)
 
 
-def form_of(module: Any, request: Request) -> Form:
+def form_of(module: Any, request: Request) -> NormForm:
     shapes = request.shapes_of(module)
     if type(module).forward is torch.nn.GroupNorm.forward:
-        return Form("group_norm", "eps", tuple(shapes))
+        return NormForm("group_norm", "eps", tuple(shapes))
     sizes = {*shapes.values(), *([tuple(module.normalized_shape)] if isinstance(module, torch.nn.LayerNorm) else [])}
     if (
         shapes.keys() - {"weight", "bias"}
@@ -91,7 +91,7 @@ def _cases(module: Module, names: tuple[str, ...], width: int, gated: bool) -> I
         yield _Case(parameters, inputs, found)
 
 
-def _agrees(form: Form, module: Module, case: _Case) -> bool:
+def _agrees(form: NormForm, module: Module, case: _Case) -> bool:
     if (found := case.found) is None:
         return True
     expected = trials.run(form.reference, module, case.parameters, *case.inputs)
@@ -102,11 +102,11 @@ def _agrees(form: Form, module: Module, case: _Case) -> bool:
     return isinstance(found, Tensor) and (found.shape, found.dtype) == (expected.shape, expected.dtype)
 
 
-def _candidates(module: Module, parameters: tuple[str, ...], gated: bool) -> Iterator[Form]:
+def _candidates(module: Module, parameters: tuple[str, ...], gated: bool) -> Iterator[NormForm]:
     named = [name for name in _EPS_NAMES if type(getattr(module, name, None)) is float]
     settings: list[str | float] = [*named[:1]] if named or hasattr(module, "eps") else [*_USUAL_EPS]
     for eps, offset in itertools.product(settings, [0.0, 1.0][: 1 + ("weight" in parameters)]):
         if "bias" not in parameters:
-            yield from (Form("rms_norm", eps, parameters, offset, casting, gated) for casting in ("llama", "gemma"))
+            yield from (NormForm("rms_norm", eps, parameters, offset, casting, gated) for casting in ("llama", "gemma"))
         if not gated:
-            yield Form("layer_norm", eps, parameters, offset)
+            yield NormForm("layer_norm", eps, parameters, offset)

@@ -56,7 +56,7 @@ class _WithIdleRows(torch.autograd.Function):
         return grad[ctx.kept] + dropped.sum((0, 1)), None, None, None
 
 
-class Pass:
+class MergedPass:
     """What `run_ahead` has returned."""
 
     def __init__(self, output: Any, group: Sequence[MicroBatch], computes_padding: bool) -> None:

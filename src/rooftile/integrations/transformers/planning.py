@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from rooftile.checkpointing.held import Held
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers.report import Plan
+from rooftile.integrations.transformers.report import ChosenPlan
 from rooftile.layer import costs, step
 from rooftile.layer.costs import Cost
 from rooftile.layer.keeping import Level
@@ -61,7 +61,7 @@ class Planner:
     """One patched model's knowledge of its memory. Only the layers of its language model are planned."""
 
     def __init__(self, model: Any, limit: int | None) -> None:
-        self.limit, self.plan, self._trust = limit, Plan(), 1.0
+        self.limit, self.plan, self._trust = limit, ChosenPlan(), 1.0
         #: A level that all layers get, whatever would fit. "leanest" stands for the lowest that is to be had.
         self.forced: Any = None
         #: The bytes of an optimiser's state that does not exist yet.

@@ -64,7 +64,7 @@ class Work:
 
 
 @dataclass
-class Plan:
+class ChosenPlan:
     """What was chosen for the latest step. It prints as one sentence."""
 
     #: The step's micro-batches, how often the layers ran for them, and why not less often.
@@ -116,7 +116,7 @@ class PatchReport:
     #: The patched entries, and those that wait for adapters, each with what it has run.
     activities: InitVar[Sequence[tuple[Entry, Activity]]] = ()
     work: Work = field(default_factory=Work, compare=False)
-    plan: Plan = field(default_factory=Plan, compare=False)
+    plan: ChosenPlan = field(default_factory=ChosenPlan, compare=False)
 
     def __post_init__(self, activities: Sequence[tuple[Entry, Activity]]) -> None:
         vars(self)["_activities"] = tuple(activities)

@@ -15,7 +15,7 @@ from rooftile.runtime import capture
 from rooftile.sampling import drawing, waves
 from rooftile.sampling.cache import Cache, CannotSample
 from rooftile.sampling.drawing import Filters
-from rooftile.sampling.wave import PREFILL_TOKENS, Prompt, Settings, Tally, Wave
+from rooftile.sampling.wave import PREFILL_TOKENS, Prompt, Tally, Wave, WaveSettings
 from rooftile.sampling.waves import Budget
 
 # While prompts are computed, a layer holds about this many values for each of a token's channels.
@@ -63,7 +63,7 @@ class Sampler:
         self, prompts: list[Prompt], uniforms: Tensor, filters: Filters, ends: tuple[int, ...]
     ) -> tuple[Tensor, Tensor, Tensor]:
         graphs = "graphs" in self._patch.features and capture.is_available(self.device)
-        settings, tally = Settings(uniforms.shape[1], filters, ends, graphs), Tally()
+        settings, tally = WaveSettings(uniforms.shape[1], filters, ends, graphs), Tally()
         for layer in self._layers:
             checkpointing.take_over(layer)
         with torch.no_grad():
@@ -92,7 +92,7 @@ class Sampler:
         wide = (x for x in self._weights if x.dtype == torch.float32 and x is not self._embeddings)
         return [x for x in wide if x.dim() == 2 and 16 * min(x.shape) >= width]
 
-    def _budget(self, prompts: list[Prompt], settings: Settings) -> Budget:
+    def _budget(self, prompts: list[Prompt], settings: WaveSettings) -> Budget:
         if not self._patch.slot_bytes:
             # A prompt of one token shows how much the layers cache.
             uniforms = torch.zeros(1, 1, drawing.STAGES, dtype=torch.float64, device=self.device)

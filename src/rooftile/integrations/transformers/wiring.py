@@ -46,7 +46,7 @@ class _Conditions(NamedTuple):
     training: bool = True
 
 
-class _Call(NamedTuple):
+class _ChildCall(NamedTuple):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -60,7 +60,7 @@ def wiring_of(layer: Module, request: Request) -> Wiring:
     for pairs in itertools.product([True, False], repeat=2):
         checks = [_Conditions(pairs, *x) for x in _CHECKS]
         with suppress(Unsuited):
-            runs = [_Run(layer, conditions) for conditions in checks]
+            runs = [_LayerRun(layer, conditions) for conditions in checks]
             for wiring in runs[0].candidates([x for x in vars(layer).values() if type(x) is float]):
                 if all(run.agrees(wiring) for run in runs):
                     return wiring
@@ -79,7 +79,7 @@ class _Children:
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
         self.names = [x for x in _compat.children(layer) if not (x in INJECTION and has_injection(layer))]
-        self.conditions, self.calls = conditions, list[_Call]()
+        self.conditions, self.calls = conditions, list[_ChildCall]()
         #: The children that a branch may have before or after its body.
         self.steps = {name for name, x in layer.named_children() if norm.is_norm(x) or isinstance(x, torch.nn.Dropout)}
 
@@ -89,14 +89,14 @@ class _Children:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         x = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
-        self.calls.append(_Call(name, args, kwargs, x, output := self.function(name, x)))
+        self.calls.append(_ChildCall(name, args, kwargs, x, output := self.function(name, x)))
         if name in self.steps:
             return output if len(args) + len(kwargs) == 1 else None
         bodies = sum(call.name not in self.steps for call in self.calls)
         return (output, object()) if self.conditions.pairs[bodies - 1] else output
 
 
-class _Run:
+class _LayerRun:
     """The layer's own code, around those functions."""
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
@@ -136,7 +136,7 @@ class _Run:
         return trials.agrees(self._results[0], output) and (not exact or trials.agrees(self._results[1], gradient))
 
 
-def _branch(body: _Call, steps: list[_Call], scale: float) -> BranchWiring:
+def _branch(body: _ChildCall, steps: list[_ChildCall], scale: float) -> BranchWiring:
     before, after, last = next((x.name for x in steps if x.output is body.input), None), [], body
     while following := [x for x in steps if x.input is last.output]:
         after.append((last := following[0]).name)

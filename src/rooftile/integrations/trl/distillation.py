@@ -9,7 +9,7 @@ from rooftile.distributed.vocabulary import Shard
 from rooftile.integrations.trl.logprobs import first_rows
 from rooftile.ops import dispatch
 from rooftile.ops.divergence.arguments import Mixture, checked_targets
-from rooftile.ops.divergence.linear import Divergence
+from rooftile.ops.divergence.linear import ChunkDivergence
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.runtime import records
@@ -46,7 +46,7 @@ def compute(
         Layer(student_hidden, student_weight, student_bias),
         Settings(backend, autocast_dtype(student_hidden)),
     )
-    return head.apply(Divergence(backend, teacher, targets, True, None), student, settings)
+    return head.apply(ChunkDivergence(backend, teacher, targets, True, None), student, settings)
 
 
 def obstacle(**_: Any) -> None:

@@ -25,7 +25,7 @@ _CHUNK = 64
 _INSTALL = "pip install 'rooftile[hybrid]'"
 
 
-class Operands(NamedTuple):
+class DeltaOperands(NamedTuple):
     """The first three are (..., heads, channels), with fewer heads of q and k. The rule gives those a length of 1."""
 
     q: Tensor
@@ -72,7 +72,7 @@ class _Chunks(NamedTuple):
     ranks: Tensor
 
 
-def run(operands: Operands, documents: Documents, state: Tensor | None, with_state: bool) -> tuple[Tensor, Tensor]:
+def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, with_state: bool) -> tuple[Tensor, Tensor]:
     """Take (tokens, ...), and any state from which each document starts. Return the output, and any last states."""
     if operands.q.is_cpu or why_in_pytorch(operands.q):
         with torch.autocast(operands.q.device.type, enabled=False):
@@ -106,7 +106,7 @@ def _why_not_fla(on_hopper: bool) -> str:
     return ""
 
 
-def step(operands: Operands, state: Tensor) -> Tensor:
+def step(operands: DeltaOperands, state: Tensor) -> Tensor:
     """Take one token of each row as (rows, ...), and move each row's state on in place."""
     q, k, v, decay, strength = _prepared(operands)
     state.mul_(decay.exp()[..., None, None])
@@ -117,14 +117,14 @@ def step(operands: Operands, state: Tensor) -> Tensor:
     return (for_query + (q * k).sum(-1, keepdim=True) * change).to(operands.v.dtype)
 
 
-def _prepared(operands: Operands) -> Operands:
+def _prepared(operands: DeltaOperands) -> DeltaOperands:
     q, k, *rest = map(library.widen, operands)
     group = rest[0].shape[-2] // q.shape[-2]
     q, k = ((x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(group, -2) for x in (q, k))
-    return Operands(q * q.shape[-1] ** -0.5, k, *rest)
+    return DeltaOperands(q * q.shape[-1] ** -0.5, k, *rest)
 
 
-def _in_pytorch(operands: Operands, chunks: _Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
+def _in_pytorch(operands: DeltaOperands, chunks: _Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """Within a chunk, the tokens' changes to the state solve one triangular system. Only the chunks go in turn."""
     # A token of zeros leaves the state as it is.
     filled = (F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))[chunks.tokens] for x in _prepared(operands))

@@ -12,7 +12,7 @@ from torch import Tensor
 from rooftile.layer.arrays import Integers, np
 from rooftile.layer.layout import sent_to
 from rooftile.layer.recurrent import delta_rule
-from rooftile.layer.recurrent.delta_rule import Documents, Operands
+from rooftile.layer.recurrent.delta_rule import DeltaOperands, Documents
 from rooftile.layer.recurrent.mixers import Filter
 from rooftile.ops.convolution.op import convolve
 
@@ -47,10 +47,10 @@ class BatchHistory:
         # Unlike that of `index_select`, an embedding's backward adds a token's gradients with no atomics.
         return convolve(F.embedding(tokens, x[0]), *filter, positions).index_select(1, own)
 
-    def delta_rule(self, operands: Operands) -> Tensor:
+    def delta_rule(self, operands: DeltaOperands) -> Tensor:
         return self.delta_rule_with_states(operands, False)[0]
 
-    def delta_rule_with_states(self, operands: Operands, with_last: bool) -> tuple[Tensor, Tensor]:
+    def delta_rule_with_states(self, operands: DeltaOperands, with_last: bool) -> tuple[Tensor, Tensor]:
         """The second result has the states in which the last generation ends."""
         generations = self._generations
         sizes, outputs = [int(x.documents.sizes.sum()) for x in generations], list[Tensor]()
@@ -58,7 +58,7 @@ class BatchHistory:
         for (documents, parents), part in zip(generations, parts, strict=True):
             wanted = with_last or documents is not generations[-1].documents
             first = None if parents is None else states[parents]
-            output, states = delta_rule.run(Operands(*part), documents, first, wanted)
+            output, states = delta_rule.run(DeltaOperands(*part), documents, first, wanted)
             outputs.append(output)
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).view(operands.v.shape), states
 

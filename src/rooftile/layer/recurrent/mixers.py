@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.layer.recurrent.delta_rule import Operands
+from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.ops.linear.op import Linear, project
 from rooftile.runtime import library
 
@@ -29,7 +29,7 @@ class History(Protocol):
 
     def convolve(self, x: Tensor, filter: Filter) -> Tensor: ...
 
-    def delta_rule(self, operands: Operands) -> Tensor: ...
+    def delta_rule(self, operands: DeltaOperands) -> Tensor: ...
 
 
 class GatedConvolution(NamedTuple):
@@ -75,7 +75,7 @@ class GatedDelta(NamedTuple):
         q, k, v = (history.convolve(y, filter) for y, filter in zip(qkv, filters, strict=True))
         q, k = (torch.unflatten(y, 2, (self.heads.keys, -1)) for y in (q, k))
         decay = -library.widen(self.log_rate).exp() * F.softplus(library.widen(step) + self.step_bias)
-        mixed = history.delta_rule(Operands(q, k, v.unflatten(2, (-1, channels)), decay, strength.sigmoid()))
+        mixed = history.delta_rule(DeltaOperands(q, k, v.unflatten(2, (-1, channels)), decay, strength.sigmoid()))
         normalized = self.norm(mixed.reshape(-1, channels), gate.reshape(-1, channels))
         return project(normalized.view(*x.shape[:2], -1), [self.output])[0]
 

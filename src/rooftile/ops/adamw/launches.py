@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.adamw import plans
-from rooftile.ops.adamw.operands import Scaling, Settings, smallest_binade
-from rooftile.ops.adamw.plans import Tiles
+from rooftile.ops.adamw.operands import GradientScaling, StepSettings, smallest_binade
+from rooftile.ops.adamw.plans import AdamWTiles
 from rooftile.ops.adamw.torch import log_of
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.tiling import ceil_div
@@ -33,7 +33,7 @@ class Listed(NamedTuple):
     kind: Kind
 
 
-def sum_of_squares(launcher: Launcher[Tiles], listed: Listed) -> Tensor:
+def sum_of_squares(launcher: Launcher[AdamWTiles], listed: Listed) -> Tensor:
     table, tensors, chunks, kind = listed
     plan, sums = plans.plan(launcher.profile, launcher.tiles, chunks), launcher.scratch([chunks])
     constants: dict[str, Any] = {"GRAD": kind.grad, "ALIGNED": kind.aligned, "TILES": launcher.tiles.tiles}
@@ -41,7 +41,7 @@ def sum_of_squares(launcher: Launcher[Tiles], listed: Listed) -> Tensor:
     return sums.sum()
 
 
-def update(launcher: Launcher[Tiles], listed: Listed, settings: Settings, scaling: Scaling) -> None:
+def update(launcher: Launcher[AdamWTiles], listed: Listed, settings: StepSettings, scaling: GradientScaling) -> None:
     (table, tensors, chunks, kind), (lr, first_beta, second_beta, eps, weight_decay, at_random) = listed, settings
     counting = plans.plan(launcher.profile, launcher.tiles, ceil_div(tensors, launcher.tiles.groups))
     launcher.launch(launcher.kernels._adamw_count, counting, table, tensors, scaling.skip)

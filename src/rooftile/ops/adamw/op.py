@@ -10,7 +10,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.adamw import launches
 from rooftile.ops.adamw import torch as in_pytorch
 from rooftile.ops.adamw.launches import Kind, Listed
-from rooftile.ops.adamw.operands import GROUP, Operands, Scaling, Settings
+from rooftile.ops.adamw.operands import GROUP, GradientScaling, ParameterTensors, StepSettings
 from rooftile.ops.adamw.table import Tables
 from rooftile.runtime.tiling import ceil_div
 
@@ -18,10 +18,12 @@ _Row = tuple[int, ...]
 _PLAIN = torch.nn.Parameter, Tensor
 
 
-class Batch:
+class TensorBatch:
     """Tensors on one device that have the same settings."""
 
-    def __init__(self, listed: list[Listed], others: list[Operands], settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, listed: list[Listed], others: list[ParameterTensors], settings: StepSettings, device: torch.device
+    ) -> None:
         on_device = isinstance(settings.lr, Tensor)
         self._settings = settings._replace(lr=settings.lr.to(device)) if on_device else settings  # type: ignore[union-attr]
         self._listed, self._others, self._device = listed, others, device
@@ -31,7 +33,7 @@ class Batch:
         parts = [launches.sum_of_squares(dispatch.ADAMW.launcher("triton", self._device), x) for x in self._listed]
         return parts + ([in_pytorch.sum_of_squares(self._others)] if self._others else [])
 
-    def update(self, scaling: Scaling) -> None:
+    def update(self, scaling: GradientScaling) -> None:
         scaling = scaling.to(self._device)
         for listed in self._listed:
             launches.update(dispatch.ADAMW.launcher("triton", self._device), listed, self._settings, scaling)
@@ -48,11 +50,11 @@ class Batcher:
     def begin_step(self) -> None:
         self._tables.begin_step()
 
-    def batch(self, tensors: Sequence[Operands], settings: Settings) -> Batch:
+    def batch(self, tensors: Sequence[ParameterTensors], settings: StepSettings) -> TensorBatch:
         """The weights have one device and dtype."""
-        like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[Operands]()
+        like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[ParameterTensors]()
         if dispatch.select("adamw", like) == "torch":
-            return Batch([], list(tensors), settings, like.device)
+            return TensorBatch([], list(tensors), settings, like.device)
         for x in tensors:
             row = *[0 if y is None else y.data_ptr() for y in x[:-1]], x.number, x.weight.numel()
             if not self._is_dense(x, row):
@@ -61,9 +63,9 @@ class Batcher:
             aligned = not (row[0] | row[1] | row[3] | row[4] | row[7] | row[9]) % 16
             has_scales, has_compensation = x.first_scales is not None, x.compensation is not None
             rows[Kind(like.dtype, x.grad.dtype, has_scales, has_compensation, aligned)].append(row)
-        return Batch([self._listed(*x, like.device) for x in rows.items()], others, settings, like.device)
+        return TensorBatch([self._listed(*x, like.device) for x in rows.items()], others, settings, like.device)
 
-    def _is_dense(self, x: Operands, row: _Row) -> bool:
+    def _is_dense(self, x: ParameterTensors, row: _Row) -> bool:
         """A kernel that is given an address trusts it. A program may have moved or replaced any of the state."""
         if type(x.weight) not in _PLAIN or type(x.grad) not in _PLAIN:
             return False

@@ -14,7 +14,7 @@ FIRST_CODES, SECOND_CODES = 127, 255
 PARTS = 254
 
 
-class Operands(NamedTuple):
+class ParameterTensors(NamedTuple):
     """One parameter's tensors. All but the steps and the scales have its shape."""
 
     weight: Tensor
@@ -32,7 +32,7 @@ class Operands(NamedTuple):
     number: int
 
 
-class Settings(NamedTuple):
+class StepSettings(NamedTuple):
     lr: float | Tensor
     first_beta: float
     second_beta: float
@@ -42,14 +42,14 @@ class Settings(NamedTuple):
     at_random: bool
 
 
-class Scaling(NamedTuple):
+class GradientScaling(NamedTuple):
     """Two numbers on the device: what multiplies each gradient, and whether the step is left out."""
 
     factor: Tensor | None = None
     skip: Tensor | None = None
 
-    def to(self, device: torch.device) -> "Scaling":
-        return Scaling(*[None if x is None else x.to(device, torch.float32) for x in self])
+    def to(self, device: torch.device) -> "GradientScaling":
+        return GradientScaling(*[None if x is None else x.to(device, torch.float32) for x in self])
 
 
 def smallest_binade(dtype: torch.dtype) -> float:

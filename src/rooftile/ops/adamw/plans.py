@@ -7,7 +7,7 @@ from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan, Tuning
 
 
-class Tiles(NamedTuple):
+class AdamWTiles(NamedTuple):
     """A program looks its tensor up once for a chunk, which is several tiles of several groups."""
 
     groups: int
@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
 
 
 # Each thread has eight elements of a tile, so that tensors of every width lie alike among the threads.
-TUNING = Tuning({"generic": Tiles(32, 8, 4), "gfx942": Tiles(64, 8, 4)})
+TUNING = Tuning({"generic": AdamWTiles(32, 8, 4), "gfx942": AdamWTiles(64, 8, 4)})
 
 
 def obstacle(profile: Profile) -> str:
@@ -28,5 +28,5 @@ def obstacle(profile: Profile) -> str:
     return "" if has_warps else "its kernels take their tensors' addresses from a table, which this compiler may not do"
 
 
-def plan(profile: Profile, tiles: Tiles, tasks: int) -> Plan:
+def plan(profile: Profile, tiles: AdamWTiles, tasks: int) -> Plan:
     return Plan(min(tasks, profile.max_programs), GROUP, tiles.warps, rows=tiles.groups)

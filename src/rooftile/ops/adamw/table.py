@@ -9,7 +9,7 @@ from torch import Tensor
 from rooftile.runtime.devices import is_capturing
 
 
-class Column(IntEnum):
+class TableColumn(IntEnum):
     """The table has a row for each parameter. The first columns have the addresses of its `Operands`."""
 
     WEIGHT = 0

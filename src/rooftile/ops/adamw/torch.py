@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.adamw import rounding
-from rooftile.ops.adamw.operands import GROUP, Operands, Scaling, Settings
+from rooftile.ops.adamw.operands import GROUP, GradientScaling, ParameterTensors, StepSettings
 from rooftile.runtime import library
 from rooftile.runtime.tiling import temporary_size
 
 
-def sum_of_squares(tensors: Sequence[Operands]) -> Tensor:
+def sum_of_squares(tensors: Sequence[ParameterTensors]) -> Tensor:
     pieces = (piece for x in tensors for piece in x.grad.flatten().split(temporary_size(x.grad.device)))
     return torch.stack([library.widen(x).square().sum() for x in pieces]).sum()
 
 
-def update(operands: Operands, settings: Settings, scaling: Scaling) -> None:
+def update(operands: ParameterTensors, settings: StepSettings, scaling: GradientScaling) -> None:
     weight, grad, steps, *state, number = operands
     changed, size = [weight, *state], temporary_size(weight.device)
     flat = [None if x is None else x.flatten() for x in changed]
@@ -26,7 +26,7 @@ def update(operands: Operands, settings: Settings, scaling: Scaling) -> None:
         w, first, second, compensation = (x if x is None else x[elements] for x in (*flat[:3], flat[5]))
         first_scales, second_scales = (x if x is None else x[groups] for x in flat[3:5])
         assert w is not None and first is not None and second is not None
-        piece = Operands(w, grads, steps, first, second, first_scales, second_scales, compensation, number)
+        piece = ParameterTensors(w, grads, steps, first, second, first_scales, second_scales, compensation, number)
         for target, value in _moved(piece, start, settings, scaling.factor):
             target.copy_(value if scaling.skip is None else value.to(target.dtype).where(scaling.skip == 0, target))
     for x, flattened in zip(changed, flat, strict=True):
@@ -35,7 +35,9 @@ def update(operands: Operands, settings: Settings, scaling: Scaling) -> None:
     steps.add_(1 if scaling.skip is None else (scaling.skip == 0).reshape(()))
 
 
-def _moved(x: Operands, start: int, settings: Settings, factor: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+def _moved(
+    x: ParameterTensors, start: int, settings: StepSettings, factor: Tensor | None
+) -> list[tuple[Tensor, Tensor]]:
     """Pair each tensor of a flat piece with its new values."""
     lr, first_beta, second_beta, eps, weight_decay, at_random = settings
     dtype, steps = library.compute_dtype(x.weight.dtype), x.steps + 1

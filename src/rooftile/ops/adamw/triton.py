@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from rooftile.ops.adamw import operands
-from rooftile.ops.adamw.table import Column
+from rooftile.ops.adamw.table import TableColumn
 from rooftile.tiles import triton as tiles
 
-COLUMNS = tl.constexpr(len(Column))
-AT_WEIGHT, AT_GRAD, AT_STEPS, AT_FIRST, AT_SECOND = (tl.constexpr(int(x)) for x in list(Column)[:5])
-AT_FIRST_SCALES, AT_SECOND_SCALES, AT_COMPENSATION = (tl.constexpr(int(x)) for x in list(Column)[5:8])
-AT_NUMBER, AT_SIZE, AT_CHUNKS_BEFORE = (tl.constexpr(int(x)) for x in list(Column)[8:])
+COLUMNS = tl.constexpr(len(TableColumn))
+AT_WEIGHT, AT_GRAD, AT_STEPS, AT_FIRST, AT_SECOND = (tl.constexpr(int(x)) for x in list(TableColumn)[:5])
+AT_FIRST_SCALES, AT_SECOND_SCALES, AT_COMPENSATION = (tl.constexpr(int(x)) for x in list(TableColumn)[5:8])
+AT_NUMBER, AT_SIZE, AT_CHUNKS_BEFORE = (tl.constexpr(int(x)) for x in list(TableColumn)[8:])
 FIRST_CODES, SECOND_CODES = tl.constexpr(1.0 * operands.FIRST_CODES), tl.constexpr(1.0 * operands.SECOND_CODES)
 PARTS = tl.constexpr(1.0 * operands.PARTS)
 TINY = tl.constexpr(2.0**-126)

@@ -9,7 +9,7 @@ from torch import Tensor
 from rooftile.runtime import checks, operators
 
 
-class Column(IntEnum):
+class ForestColumn(IntEnum):
     """The table has a row for each document."""
 
     #: The document that this one continues, or -1; and the count of its ancestors, and of their tokens.
@@ -31,7 +31,7 @@ def from_parents(parents: Tensor, bounds: Tensor) -> Tensor:
     return _table(F.pad((parents + 1).where(valid & (parents >= 0), -1), (1, 1), value=-1), bounds.diff())
 
 
-@operators.define("forest", lambda parents, sizes: sizes.new_empty(sizes.shape[0], len(Column)))
+@operators.define("forest", lambda parents, sizes: sizes.new_empty(sizes.shape[0], len(ForestColumn)))
 def _table(parents: Tensor, sizes: Tensor) -> Tensor:
     """Each pass doubles how far up the trees it has looked, so even a long chain takes few."""
     count = len(parents)

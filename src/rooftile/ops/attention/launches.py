@@ -21,7 +21,7 @@ from rooftile.runtime.tiling import MIN_ROW, next_power_of_2
 LOG2E = math.log2(math.e)
 # Up to this many heads run side by side. More would push each other's keys out of L2.
 _TOGETHER = 16
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.AttentionTiles]
 
 
 class Scoring(NamedTuple):

@@ -18,7 +18,7 @@ class ScoreTile(NamedTuple):
     stages: int
 
 
-class Tiles(NamedTuple):
+class AttentionTiles(NamedTuple):
     """Each kernel's tile, by the most channels of 16 bits that it serves."""
 
     attend: dict[int, ScoreTile]
@@ -38,9 +38,9 @@ _SMALL = _by_channels((32, 32, 2, 1), (32, 32, 4, 1), (16, 16, 4, 1))
 _AMPERE = _by_channels((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
 TUNING = Tuning(
     {
-        "generic": Tiles(_SMALL, _SMALL, _SMALL),
-        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128, fp32_channels=256),
-        "sm90": Tiles(
+        "generic": AttentionTiles(_SMALL, _SMALL, _SMALL),
+        "sm80": AttentionTiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128, fp32_channels=256),
+        "sm90": AttentionTiles(
             attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 1), (16, 16, 4, 1)),
             query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
             key_gradients=_by_channels((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 8, 3), (16, 16, 4, 1)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rooftile.ops.attention.forest import Column, from_parents
+from rooftile.ops.attention.forest import ForestColumn, from_parents
 from rooftile.ops.attention.heads import as_one_row, as_rows
 from rooftile.ops.attention.reach import Reach, cut_at
 from rooftile.runtime import records
@@ -53,7 +53,9 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     present = inside if reach.present is None else inside & reach.present.flatten()
     places = _Places(numbers, document, document + 1)
     if reach.forest is not None:
-        offset, rank, end = (reach.forest[document, int(x)] for x in (Column.OFFSET, Column.RANK, Column.END))
+        offset, rank, end = (
+            reach.forest[document, int(x)] for x in (ForestColumn.OFFSET, ForestColumn.RANK, ForestColumn.END)
+        )
         places = _Places(numbers - reach.bounds[document] + offset, rank, end)
     # What lies outside every document may hold anything.
     q, k, v = [as_one_row(x).where(inside[..., None], 0) for x in qkv]
@@ -61,7 +63,7 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
     if batch * length <= _BLOCK or torch.compiler.is_compiling() or q.is_meta or is_capturing(q.device):
         return as_rows(_in_blocks(q, places, keys, scoring, batch * length > _BLOCK), batch, length)
     sizes = reach.bounds.diff().tolist()
-    parents = [-1] * len(sizes) if reach.forest is None else reach.forest[:, Column.PARENT].tolist()
+    parents = [-1] * len(sizes) if reach.forest is None else reach.forest[:, ForestColumn.PARENT].tolist()
     return as_rows(_in_groups(q, keys, scoring, sizes, parents), batch, length)
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from rooftile.ops.attention.forest import Column
+from rooftile.ops.attention.forest import ForestColumn
 from rooftile.tiles import triton as tiles
 from rooftile.tiles.triton_heads import dot, plane, store
 
 # The documents that are searched at once.
 _SEARCH = tl.constexpr(256)
-_COLUMNS = tl.constexpr(len(Column))
-_PARENT, _DEPTH, _OFFSET, _RANK, _END, _RANKED = (tl.constexpr(column.value) for column in Column)
+_COLUMNS = tl.constexpr(len(ForestColumn))
+_PARENT, _DEPTH, _OFFSET, _RANK, _END, _RANKED = (tl.constexpr(column.value) for column in ForestColumn)
 
 
 def _jit(*tensors: str) -> Any:

@@ -15,7 +15,7 @@ from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 from rooftile.runtime.tiling import Plan
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.ConvolutionTiles]
 
 
 def forward(

@@ -26,7 +26,7 @@ class Walk(NamedTuple):
     stages: int = 1
 
 
-class Tiles(NamedTuple):
+class ConvolutionTiles(NamedTuple):
     walk: Walk = Walk()
     walk_backward: Walk = Walk()
     #: The kernels for more taps than `WINDOW`.
@@ -35,12 +35,14 @@ class Tiles(NamedTuple):
 
 
 # Each thread has one 16-byte load of a token. With more than three tokens in a turn, backward spills registers.
-_NVIDIA = Tiles(Walk(512, 2, 8, 16, 3, 4), Walk(512, 2, 4, 32, 3, 4), partials=Tile(4096, 8))
-_AMD = Tiles(Walk(1024, 2, 8, 16, 3), Walk(512, 2, 6, 32, 3))
+_NVIDIA = ConvolutionTiles(Walk(512, 2, 8, 16, 3, 4), Walk(512, 2, 4, 32, 3, 4), partials=Tile(4096, 8))
+_AMD = ConvolutionTiles(Walk(1024, 2, 8, 16, 3), Walk(512, 2, 6, 32, 3))
 # Ascend's compiler keeps far more buffers for the walk in backward than its source has values.
-_ASCEND = Tiles(Walk(*ascend_tile(24), 1, 32), Walk(*ascend_tile(192), 1, 32), ascend_tile(24), ascend_tile(12))
+_ASCEND = ConvolutionTiles(
+    Walk(*ascend_tile(24), 1, 32), Walk(*ascend_tile(192), 1, 32), ascend_tile(24), ascend_tile(12)
+)
 
-TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND})
+TUNING = Tuning({"generic": ConvolutionTiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND})
 
 
 class Runs(NamedTuple):

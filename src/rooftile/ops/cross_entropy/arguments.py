@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rooftile.distributed import vocabulary
 from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
-from rooftile.ops.cross_entropy.rows import Options, Targets
+from rooftile.ops.cross_entropy.rows import LossOptions, LossTargets
 from rooftile.runtime import checks
 from rooftile.runtime.library import compute_dtype, record
 
@@ -38,14 +38,14 @@ def check_classes(classes: int, sharded: bool = False) -> None:
 
 
 def checked_targets(
-    input: Tensor, classes: int, target: Tensor, weight: Tensor | None, options: Options, shard: vocabulary.Shard
-) -> Targets:
+    input: Tensor, classes: int, target: Tensor, weight: Tensor | None, options: LossOptions, shard: vocabulary.Shard
+) -> LossTargets:
     check_classes(classes, sharded=bool(shard.group))
     checks.tensor("target", target, checks.INTEGERS, shape=input.shape[:-1], device=input.device)
     if weight is not None:
         checks.tensor("weight", weight, shape=(classes,), device=input.device)
         weight = weight.detach().to(compute_dtype(input.dtype)).contiguous()
-    options = Options(
+    options = LossOptions(
         checks.integer("ignore_index", options.ignore_index),
         checks.number("label_smoothing", options.label_smoothing, 0, 1),
         checks.number("logit_scale", options.logit_scale),
@@ -53,11 +53,11 @@ def checked_targets(
         shard.group,
         shard.start,
     )
-    return Targets(target.long().reshape(-1).contiguous(), weight, options)
+    return LossTargets(target.long().reshape(-1).contiguous(), weight, options)
 
 
 def checked_reduction(
-    input: Tensor, targets: Targets, reduction: Any, z_loss: float, normalizer: float | Tensor | None
+    input: Tensor, targets: LossTargets, reduction: Any, z_loss: float, normalizer: float | Tensor | None
 ) -> Reduction:
     """It also counts the divisors."""
     checks.one_of("reduction", reduction, ("mean", "sum", "none"))

@@ -13,7 +13,7 @@ from torch import Tensor
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import launches, plans
 from rooftile.ops.cross_entropy.loss import CrossEntropy
-from rooftile.ops.cross_entropy.rows import Rows, Slopes, Targets, allocate_rows, check_labels
+from rooftile.ops.cross_entropy.rows import LossRows, LossTargets, Slopes, allocate_rows, check_labels
 from rooftile.ops.head.autograd import scale_in_place
 from rooftile.ops.head.protocol import Upstream
 from rooftile.runtime import layout, library, operators
@@ -54,7 +54,11 @@ class Consuming(torch.autograd.Function):
 
 
 def _launch(
-    launcher: Launcher[plans.Tiles], out: tuple[Rows, Tensor, Tensor], logits: Tensor, targets: Targets, slopes: Slopes
+    launcher: Launcher[plans.CrossEntropyTiles],
+    out: tuple[LossRows, Tensor, Tensor],
+    logits: Tensor,
+    targets: LossTargets,
+    slopes: Slopes,
 ) -> None:
     kernels, (rows, *written) = import_module("rooftile.ops.cross_entropy.triton_consuming"), out
     count, width, asserts = len(targets.labels), logits.shape[-1], launcher.profile.asserts

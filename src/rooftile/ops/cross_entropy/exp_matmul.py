@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from rooftile.ops import dispatch
-from rooftile.ops.cross_entropy.rows import Extras, Rows, Targets, allocate_rows, check_labels
-from rooftile.ops.head.projection import Chunk, Projection
+from rooftile.ops.cross_entropy.rows import Extras, LossRows, LossTargets, allocate_rows, check_labels
+from rooftile.ops.head.projection import Chunk, HeadProjection
 from rooftile.runtime import layout, tiling
 
 _SETTLE_ROWS = 16
 
 
-def serves(projection: Projection) -> bool:
+def serves(projection: HeadProjection) -> bool:
     input, weight, backend = projection.layer.input, projection.weight, projection.settings.backend
     if projection.is_small or projection.bias is not None or projection.expansion is not None:
         return False
@@ -36,7 +36,7 @@ def _describable(x: Tensor) -> bool:
     return rows_align and x.stride(1) == 1 and x.data_ptr() % 16 == 0
 
 
-def project(chunk: Chunk, targets: Targets) -> Rows:
+def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     """The chunk's rows. If backward follows, the workspace times `chunk.row_factors` is each row's loss's gradient."""
     # Some vendors' Tritons have none.
     from triton.tools.tensor_descriptor import TensorDescriptor

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from rooftile.ops.cross_entropy.plans import Tiles
-from rooftile.ops.cross_entropy.rows import Rows, Slopes, Targets, check_labels
+from rooftile.ops.cross_entropy.plans import CrossEntropyTiles
+from rooftile.ops.cross_entropy.rows import LossRows, LossTargets, Slopes, check_labels
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
 
 
-def forward(launcher: Launcher[Tiles], out: Rows, logits: Tensor, targets: Targets) -> None:
+def forward(launcher: Launcher[CrossEntropyTiles], out: LossRows, logits: Tensor, targets: LossTargets) -> None:
     rows, width, asserts = targets.labels.shape[0], logits.shape[-1], launcher.profile.asserts
     check_labels(targets, width, asserts)
     plan = tiling.per_row(launcher.profile, launcher.tiles.scan, rows, width)
@@ -18,7 +18,12 @@ def forward(launcher: Launcher[Tiles], out: Rows, logits: Tensor, targets: Targe
 
 
 def backward(
-    launcher: Launcher[Tiles], out: Tensor, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes
+    launcher: Launcher[CrossEntropyTiles],
+    out: Tensor,
+    logits: Tensor,
+    targets: LossTargets,
+    stats: Tensor,
+    slopes: Slopes,
 ) -> None:
     """`out` may be the logits themselves."""
     rows, width = targets.labels.shape[0], logits.shape[-1]
@@ -29,11 +34,11 @@ def backward(
     launcher.launch(launcher.kernels._backward, plan, *args, SHARDED=sharded, IN_STEP=in_step, RAGGED=ragged)
 
 
-def _inputs(logits: Tensor, targets: Targets) -> tuple[object, ...]:
+def _inputs(logits: Tensor, targets: LossTargets) -> tuple[object, ...]:
     return logits, *layout.rows_of(logits), *scoring(logits, targets)
 
 
-def scoring(logits: Tensor, targets: Targets) -> tuple[object, ...]:
+def scoring(logits: Tensor, targets: LossTargets) -> tuple[object, ...]:
     """The arguments that all kernels take. An option that is off goes as None, which compiles its code away."""
     labels, weight, options = targets
     mean_weight = weight.mean() if weight is not None and options.label_smoothing else None

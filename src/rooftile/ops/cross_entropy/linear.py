@@ -11,7 +11,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import op
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
 from rooftile.ops.cross_entropy.loss import CrossEntropy
-from rooftile.ops.cross_entropy.rows import Extras, Options
+from rooftile.ops.cross_entropy.rows import Extras, LossOptions
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.census import Census
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
@@ -63,7 +63,7 @@ def linear_cross_entropy(
         settings = settings._replace(kept=skip_ignored.count())
     target, normalizer = shard.locals(target=target, normalizer=normalizer)
     weight = shard.per_class("weight", weight, linear_weight.shape[0])
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    options = LossOptions(ignore_index, label_smoothing, logit_scale, softcap)
     targets = checked_targets(input, len(local), target, weight, options, shard)
     reduced = checked_reduction(input, targets, reduction, z_loss, normalizer)
     # The call decides, so that forward, backward and no_grad agree on the logits' rounding.

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.cross_entropy import exp_matmul, sharded
-from rooftile.ops.cross_entropy.rows import Extras, Rows, Slopes, Targets, allocate_rows
+from rooftile.ops.cross_entropy.rows import Extras, LossRows, LossTargets, Slopes, allocate_rows
 from rooftile.ops.cross_entropy.scoring import fill_gradient, score
 from rooftile.ops.head.autograd import chunk_loss
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import Form, Upstream
+from rooftile.ops.head.protocol import Upstream
 from rooftile.runtime.backends import Backend
 
 
@@ -27,7 +28,7 @@ class CrossEntropy(NamedTuple):
     """Its outputs are the loss, the entropies, the z term within the loss, and the predictions."""
 
     backend: Backend
-    targets: Targets
+    targets: LossTargets
     extras: Extras = Extras()
     reduction: Reduction = Reduction()
     #: Whether the entropies get a gradient.
@@ -42,21 +43,21 @@ class CrossEntropy(NamedTuple):
         kept, per_token = (labels != options.ignore_index)[None], self.reduction.kind == "none"
         return Form(kept, coupling, per_token, 1 + self.differentiable_entropy, self.reduction.divisor)
 
-    def allocate(self, like: Tensor, tokens: int) -> Rows:
+    def allocate(self, like: Tensor, tokens: int) -> LossRows:
         return allocate_rows(like, tokens, self.extras, bool(self.targets.options.group))
 
-    def forward(self, chunk: Chunk) -> Rows | Tensor:
+    def forward(self, chunk: Chunk) -> LossRows | Tensor:
         targets = self._targets_of(chunk)
         if self.unrounded and exp_matmul.serves(chunk.projection):
             return exp_matmul.project(chunk, targets)
         return (sharded.summarize if targets.options.group else score)(self.backend, chunk.logits, targets, self.extras)
 
-    def finish(self, span: Span, found: Rows | Tensor) -> Rows:
-        if isinstance(found, Rows):
+    def finish(self, span: Span, found: LossRows | Tensor) -> LossRows:
+        if isinstance(found, LossRows):
             return found
         return sharded.merge(found, self._targets_of(span), self.extras, len(span.projection.weight))
 
-    def backward(self, chunk: Chunk, rows: Rows, upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: LossRows, upstream: Upstream) -> Tensor:
         targets, slopes = self._targets_of(chunk), self.slopes(upstream, rows.entropies)
         if not (self.unrounded and exp_matmul.serves(chunk.projection)):
             write_gradient(self.backend, chunk.logits, chunk.logits, targets, rows.stats, slopes)
@@ -67,7 +68,7 @@ class CrossEntropy(NamedTuple):
         chunk.row_factors = (chunk.row_factors * slopes.loss).where(targets.labels != targets.options.ignore_index, 0)
         return chunk.projection.workspace(len(chunk.hidden))
 
-    def outputs(self, rows: Rows) -> tuple[Tensor | None, ...]:
+    def outputs(self, rows: LossRows) -> tuple[Tensor | None, ...]:
         kind, z_loss, divisor, z_divisor = self.reduction
         loss, penalty = rows.losses if kind == "none" else divided(rows.losses.sum(), divisor), None
         if z_loss:
@@ -82,12 +83,12 @@ class CrossEntropy(NamedTuple):
         entropy = None if d_entropy is None or entropies is None else torch.stack([d_entropy, entropies], 1)
         return Slopes(divided(d_loss, divisor), divided(d_loss, z_divisor) * z_loss if z_loss else None, entropy)
 
-    def _targets_of(self, span: Span) -> Targets:
-        return Targets(span.take(self.targets.labels), *self.targets[1:])
+    def _targets_of(self, span: Span) -> LossTargets:
+        return LossTargets(span.take(self.targets.labels), *self.targets[1:])
 
 
 def write_gradient(
-    backend: Backend, out: Tensor, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes
+    backend: Backend, out: Tensor, logits: Tensor, targets: LossTargets, stats: Tensor, slopes: Slopes
 ) -> None:
     """`out` may be the logits themselves. A rank's shard may have no classes."""
     if classes := logits.shape[-1]:

@@ -10,7 +10,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import consuming, sharded
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
 from rooftile.ops.cross_entropy.loss import CrossEntropy, write_gradient
-from rooftile.ops.cross_entropy.rows import Extras, Options, Rows, Slopes, Targets, allocate_rows
+from rooftile.ops.cross_entropy.rows import Extras, LossOptions, LossRows, LossTargets, Slopes, allocate_rows
 from rooftile.ops.cross_entropy.scoring import score
 from rooftile.ops.head.protocol import Upstream
 from rooftile.runtime import checks, library, operators
@@ -58,7 +58,7 @@ def cross_entropy(
     checks.tensor("input", logits, min_dims=1)
     target, normalizer = shard.locals(target=target, normalizer=normalizer)
     weight = shard.per_class("weight", weight, input.shape[-1])
-    options = Options(ignore_index, label_smoothing, logit_scale, softcap)
+    options = LossOptions(ignore_index, label_smoothing, logit_scale, softcap)
     targets = checked_targets(logits, logits.shape[-1], target, weight, options, shard)
     reduced = checked_reduction(logits, targets, reduction, z_loss, normalizer)
     loss = CrossEntropy(dispatch.select("cross_entropy", logits), targets, Extras(False, bool(return_stats)), reduced)
@@ -96,7 +96,7 @@ class _CrossEntropy(torch.autograd.Function):
             if d_entropy is None:
                 return None, None, None
             d_loss = d_entropy.new_zeros(())
-        targets = Targets(labels, weight, loss.targets.options)
+        targets = LossTargets(labels, weight, loss.targets.options)
         slopes = loss.slopes(Upstream(d_loss, d_entropy), entropies)
         if not ctx.overwrite or torch.compiler.is_compiling():
             return _backward(loss.backend, logits, targets, stats, slopes), None, None
@@ -107,19 +107,19 @@ class _CrossEntropy(torch.autograd.Function):
         return gradient, None, None
 
 
-def _allocate_rows(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
+def _allocate_rows(backend: Backend, logits: Tensor, targets: LossTargets, extras: Extras) -> LossRows:
     return allocate_rows(logits, targets.labels.shape[0], extras, bool(targets.options.group))
 
 
 @operators.define("cross_entropy", _allocate_rows)
-def rows_of(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Rows:
+def rows_of(backend: Backend, logits: Tensor, targets: LossTargets, extras: Extras) -> LossRows:
     if not targets.options.group:
         return score(backend, logits, targets, extras)
     return sharded.merge(sharded.summarize(backend, logits, targets, extras), targets, extras, logits.shape[-1])
 
 
 @operators.define("cross_entropy_backward", lambda backend, logits, *_: logits.new_empty(logits.shape))
-def _backward(backend: Backend, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes) -> Tensor:
+def _backward(backend: Backend, logits: Tensor, targets: LossTargets, stats: Tensor, slopes: Slopes) -> Tensor:
     gradient = logits.new_empty(logits.shape)
     write_gradient(backend, gradient, logits, targets, stats, slopes)
     return gradient

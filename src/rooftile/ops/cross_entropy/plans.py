@@ -18,7 +18,7 @@ class MatmulTile(NamedTuple):
     max_depth: int
 
 
-class Tiles(NamedTuple):
+class CrossEntropyTiles(NamedTuple):
     #: Forward reduces a row, block by block.
     scan: Tile = Tile()
     #: Backward maps each block on its own.
@@ -30,17 +30,17 @@ class Tiles(NamedTuple):
     cached_bytes: int = 0
 
 
-_NVIDIA = Tiles(Tile(4096, 8), Tile(4096, 4), consuming=Tile(32768, 32), cached_bytes=2**18)
+_NVIDIA = CrossEntropyTiles(Tile(4096, 8), Tile(4096, 4), consuming=Tile(32768, 32), cached_bytes=2**18)
 # Blackwell's matrix units differ, so there cuBLAS keeps every matmul.
 _HOPPER = _NVIDIA._replace(matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
-_ASCEND = Tiles(ascend_tile(12), ascend_tile(12), consuming=ascend_tile(24))
+_ASCEND = CrossEntropyTiles(ascend_tile(12), ascend_tile(12), consuming=ascend_tile(24))
 
 TUNING = Tuning(
-    {"generic": Tiles(), "sm80": _NVIDIA, "sm90": _HOPPER, "ascend-910b": _ASCEND}, cutile={"sm90": _NVIDIA}
+    {"generic": CrossEntropyTiles(), "sm80": _NVIDIA, "sm90": _HOPPER, "ascend-910b": _ASCEND}, cutile={"sm90": _NVIDIA}
 )
 
 
-def consuming(profile: Profile, tiles: Tiles, rows: int, width: int, itemsize: int) -> Plan:
+def consuming(profile: Profile, tiles: CrossEntropyTiles, rows: int, width: int, itemsize: int) -> Plan:
     """A core takes only as many rows at once as its share of the cache holds. They divide its tile."""
     if not tiles.cached_bytes:
         return per_row(profile, tiles.consuming, rows, width)

@@ -12,7 +12,7 @@ from rooftile.runtime.library import compute_dtype
 MASKED = -(2**62)
 
 
-class Options(NamedTuple):
+class LossOptions(NamedTuple):
     ignore_index: int
     label_smoothing: float = 0.0
     logit_scale: float = 1.0
@@ -22,13 +22,13 @@ class Options(NamedTuple):
     vocab_start: int = 0
 
 
-class Targets(NamedTuple):
+class LossTargets(NamedTuple):
     """What the logits are scored against, and how."""
 
     labels: Tensor
     #: One for each class.
     weight: Tensor | None
-    options: Options
+    options: LossOptions
 
 
 class Extras(NamedTuple):
@@ -38,7 +38,7 @@ class Extras(NamedTuple):
     predictions: bool = False
 
 
-class Rows(NamedTuple):
+class LossRows(NamedTuple):
     """An ignored row holds zeros, but for its prediction, which may be anything."""
 
     losses: Tensor
@@ -58,9 +58,9 @@ class Slopes(NamedTuple):
     entropy: Tensor | None = None
 
 
-def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = False) -> Rows:
+def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = False) -> LossRows:
     dtype = compute_dtype(like.dtype)
-    return Rows(
+    return LossRows(
         like.new_empty(count, dtype=dtype),
         like.new_empty((count, 5 if sharded else 2), dtype=dtype),
         like.new_empty(count, dtype=dtype) if extras.entropies else None,
@@ -68,7 +68,7 @@ def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = Fals
     )
 
 
-def check_labels(targets: Targets, classes: int, kernel_asserts: bool = False) -> None:
+def check_labels(targets: LossTargets, classes: int, kernel_asserts: bool = False) -> None:
     """Raise at a label that names no class, unless the kernel will."""
     labels, ignore_index = targets.labels, targets.options.ignore_index
     if kernel_asserts and not labels.is_cpu:

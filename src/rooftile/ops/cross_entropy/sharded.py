@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import gather
-from rooftile.ops.cross_entropy.rows import MASKED, Extras, Rows, Targets, allocate_rows
+from rooftile.ops.cross_entropy.rows import MASKED, Extras, LossRows, LossTargets, allocate_rows
 from rooftile.ops.cross_entropy.scoring import score
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.checks import require
@@ -17,24 +17,26 @@ from rooftile.runtime.checks import require
 _MAX_CLASSES = 2**24
 
 
-def localize(targets: Targets, classes: int) -> tuple[Targets, Tensor]:
+def localize(targets: LossTargets, classes: int) -> tuple[LossTargets, Tensor]:
     """The targets within this shard, whose first class stands in for other ranks' labels, and which are its own."""
     labels, weight, options = targets
     local, kept = labels - options.vocab_start, labels != options.ignore_index
     here = kept & (local >= 0) & (local < classes)
-    return Targets(local.where(here, 0).where(kept, MASKED), weight, options._replace(ignore_index=MASKED)), here
+    return LossTargets(local.where(here, 0).where(kept, MASKED), weight, options._replace(ignore_index=MASKED)), here
 
 
-def summarize(backend: Backend, logits: Tensor, targets: Targets, extras: Extras) -> Tensor:
+def summarize(backend: Backend, logits: Tensor, targets: LossTargets, extras: Extras) -> Tensor:
     """A column for each number that `merge` takes from this rank, in its order."""
     classes = logits.shape[-1]
     (local, weight, options), here = localize(targets, classes)
 
-    def run(weight: Tensor | None, smoothing: float, extras: Extras) -> Rows:
+    def run(weight: Tensor | None, smoothing: float, extras: Extras) -> LossRows:
         if classes:
-            return score(backend, logits, Targets(local, weight, options._replace(label_smoothing=smoothing)), extras)
+            return score(
+                backend, logits, LossTargets(local, weight, options._replace(label_smoothing=smoothing)), extras
+            )
         zeros = allocate_rows(logits, len(local), Extras()).losses.zero_()
-        return Rows(zeros, zeros.new_full((len(local), 2), -torch.inf), zeros, None)
+        return LossRows(zeros, zeros.new_full((len(local), 2), -torch.inf), zeros, None)
 
     rows = run(None, 0.0, extras)
     columns = [*rows.stats.unbind(1), rows.losses, here]
@@ -53,7 +55,7 @@ def summarize(backend: Backend, logits: Tensor, targets: Targets, extras: Extras
     return torch.stack([column.to(rows.stats.dtype) for column in columns], 1)
 
 
-def merge(summary: Tensor, targets: Targets, extras: Extras, own_classes: int) -> Rows:
+def merge(summary: Tensor, targets: LossTargets, extras: Extras, own_classes: int) -> LossRows:
     """The rows over all ranks' classes.
 
     For backward, their statistics also get the factors of the label's term, the softmax and the smoothing.
@@ -91,4 +93,4 @@ def merge(summary: Tensor, targets: Targets, extras: Extras, own_classes: int) -
         entropies = terms.where(log_shares != -torch.inf, 0).sum(0).where(kept, 0)
     if extras.predictions:
         predictions = rest[1].gather(0, rest[0].argmax(0, keepdim=True))[0].long()
-    return Rows(loss.where(kept, 0), stats.where(kept[:, None], 0), entropies, predictions)
+    return LossRows(loss.where(kept, 0), stats.where(kept[:, None], 0), entropies, predictions)

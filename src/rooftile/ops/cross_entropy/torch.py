@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from rooftile.ops.cross_entropy.rows import Rows, Slopes, Targets, check_labels
+from rooftile.ops.cross_entropy.rows import LossRows, LossTargets, Slopes, check_labels
 from rooftile.runtime.tiling import temporary_size
 
 # Its exponential is 0, yet it is finite, so that their product is 0 too.
 _LOG_ZERO = -1e4
 
 
-def forward(out: Rows, logits: Tensor, targets: Targets) -> None:
+def forward(out: LossRows, logits: Tensor, targets: LossTargets) -> None:
     check_labels(targets, logits.shape[-1])
     (labels, weight, options), (_, _, entropies, predictions) = targets, out
     smoothing = options.label_smoothing
@@ -39,7 +39,7 @@ def forward(out: Rows, logits: Tensor, targets: Targets) -> None:
         out.stats[span] = torch.stack([peak, log_total], 1).where(kept[:, None], 0)
 
 
-def backward(out: Tensor, logits: Tensor, targets: Targets, stats: Tensor, slopes: Slopes) -> None:
+def backward(out: Tensor, logits: Tensor, targets: LossTargets, stats: Tensor, slopes: Slopes) -> None:
     labels, weight, options = targets
     smoothing, classes = options.label_smoothing, logits.shape[-1]
     w = stats.new_ones(classes) if weight is None else weight

@@ -12,7 +12,7 @@ from rooftile.runtime.tiling import MIN_ROW, Plan, ceil_div, next_power_of_2
 
 
 def decode(
-    launcher: Launcher[plans.Tiles],
+    launcher: Launcher[plans.DecodingTiles],
     out: Tensor,
     qkv: tuple[Tensor, Tensor, Tensor],
     cache: tuple[Tensor, Tensor],

@@ -10,7 +10,7 @@ from rooftile.runtime.tiling import MIN_ROW, Tuning, ceil_div
 MOST_SPLITS = 16
 
 
-class Tiles(NamedTuple):
+class DecodingTiles(NamedTuple):
     #: The bytes of keys that a program meets at once, and the most elements of its queries.
     key_bytes: int
     query_elements: int
@@ -20,7 +20,7 @@ class Tiles(NamedTuple):
     per_core: int
 
 
-TUNING = Tuning({"generic": Tiles(2**13, 2**12, 4, 1, 2), "sm80": Tiles(2**14, 2**13, 4, 2, 2)})
+TUNING = Tuning({"generic": DecodingTiles(2**13, 2**12, 4, 1, 2), "sm80": DecodingTiles(2**14, 2**13, 4, 2, 2)})
 
 
 def obstacle(profile: Profile) -> str:
@@ -29,11 +29,11 @@ def obstacle(profile: Profile) -> str:
     return attention.obstacle(profile)
 
 
-def block(tiles: Tiles, channels: int, itemsize: int) -> int:
+def block(tiles: DecodingTiles, channels: int, itemsize: int) -> int:
     """Without the matrix units, fp32 takes the narrowest block."""
     return MIN_ROW if itemsize == 4 else min(128, max(MIN_ROW, tiles.key_bytes // (channels * itemsize)))
 
 
-def splits(profile: Profile, tiles: Tiles, tasks: int, keys: int, block: int) -> int:
+def splits(profile: Profile, tiles: DecodingTiles, tasks: int, keys: int, block: int) -> int:
     """Each split has two blocks at least."""
     return max(1, min(MOST_SPLITS, ceil_div(tiles.per_core * profile.cores, tasks), keys // (2 * block)))

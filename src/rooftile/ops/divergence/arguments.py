@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
 from rooftile.ops.cross_entropy.arguments import check_classes, checked_normalizer
-from rooftile.ops.divergence.rows import Targets, Transform
+from rooftile.ops.divergence.rows import DivergenceTargets, Transform
 from rooftile.ops.logprobs.op import transforms
 from rooftile.runtime import checks
 
@@ -30,7 +30,7 @@ class Mixture(NamedTuple):
 
 def checked_targets(
     student: Tensor, classes: tuple[int, int], mask: Tensor | None, mixture: Mixture, shard: Shard
-) -> Targets:
+) -> DivergenceTargets:
     """`student` is its logits or its hidden states, and `classes` has both sides' counts."""
     (beta, temperature, labels, alpha, ignore_index), shape, device = mixture[:5], student.shape[:-1], student.device
     if classes[0] != classes[1]:
@@ -51,7 +51,7 @@ def checked_targets(
         labels = labels.long().reshape(-1).where(kept, 0).contiguous()
     of_student, of_teacher = [Transform(x.logit_scale, x.softcap) for x in options]
     share = None if beta == DISTANCE else checks.number("beta", beta, 0, 1)
-    return Targets(
+    return DivergenceTargets(
         kept, labels if alpha else None, of_student, of_teacher, share, float(temperature), alpha, *shard[:2]
     )
 

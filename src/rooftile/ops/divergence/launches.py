@@ -4,13 +4,19 @@ from typing import Any
 
 from torch import Tensor
 
-from rooftile.ops.divergence.plans import Tiles
-from rooftile.ops.divergence.rows import Rows, Targets
+from rooftile.ops.divergence.plans import DivergenceTiles
+from rooftile.ops.divergence.rows import DivergenceRows, DivergenceTargets
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
 
 
-def forward(launcher: Launcher[Tiles], out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
+def forward(
+    launcher: Launcher[DivergenceTiles],
+    out: DivergenceRows,
+    student: Tensor,
+    teacher: Tensor,
+    targets: DivergenceTargets,
+) -> None:
     """Over a shard, `out.stats` comes with the normalisers of all ranks, and the sums are of this rank's classes."""
     at_once = targets.kind in ("forward", "reverse") and not targets.group
     tile = launcher.tiles.one_pass if at_once else launcher.tiles.two_passes
@@ -23,11 +29,11 @@ def forward(launcher: Launcher[Tiles], out: Rows, student: Tensor, teacher: Tens
 
 
 def backward(
-    launcher: Launcher[Tiles],
+    launcher: Launcher[DivergenceTiles],
     out: Tensor,
     student: Tensor,
     teacher: Tensor,
-    targets: Targets,
+    targets: DivergenceTargets,
     stats: Tensor,
     upstream: Tensor,
 ) -> None:
@@ -38,7 +44,7 @@ def backward(
     launcher.launch(launcher.kernels._divergence_gradients, plan, *args, targets.kind, _vector(student, teacher, out))
 
 
-def _arguments(student: Tensor, teacher: Tensor, targets: Targets) -> list[Any]:
+def _arguments(student: Tensor, teacher: Tensor, targets: DivergenceTargets) -> list[Any]:
     """Those that both kernels begin with."""
     kept, labels, of_student, of_teacher, _, temperature, alpha, _, _ = targets
     sides = student, *layout.rows_of(student), *of_student, teacher, *layout.rows_of(teacher), *of_teacher

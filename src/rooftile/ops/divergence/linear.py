@@ -11,12 +11,13 @@ from rooftile.ops.cross_entropy.loss import divided
 from rooftile.ops.divergence import top_k
 from rooftile.ops.divergence.arguments import DISTANCE, Mixture, checked_divisor, checked_targets, require_same_shard
 from rooftile.ops.divergence.result import DivergenceResult
-from rooftile.ops.divergence.rows import Rows, Targets, allocate_rows
+from rooftile.ops.divergence.rows import DivergenceRows, DivergenceTargets, allocate_rows
 from rooftile.ops.divergence.scoring import score, write_gradient
 from rooftile.ops.head import autograd as head
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import Layer, checked_layer, checked_settings, with_adapter
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import ChunkLoss, Form, Upstream
+from rooftile.ops.head.protocol import ChunkLoss, Upstream
 from rooftile.runtime import checks, records
 from rooftile.runtime.backends import Backend
 
@@ -84,7 +85,7 @@ def linear_divergence(
         chunk_loss = top_k.TopK(backend, logprobs, ids, targets, each, divisor, bool(return_entropy))
     else:
         require_same_shard(shard, other)
-        chunk_loss = Divergence(backend, records.map_tensors(Tensor.detach, teacher), targets, each, divisor)
+        chunk_loss = ChunkDivergence(backend, records.map_tensors(Tensor.detach, teacher), targets, each, divisor)
     loss, entropies = head.apply(chunk_loss, student, settings)
     value: Tensor = loss.view(shape) if each else loss
     return shard.results(DivergenceResult(value, entropies.view(shape)) if return_entropy else value)
@@ -113,12 +114,12 @@ def _head(side: str, hidden: Any, weight: Any, bias: Any, *sharding: Any) -> tup
 
 
 @head.chunk_loss("linear_divergence")
-class Divergence(NamedTuple):
+class ChunkDivergence(NamedTuple):
     """Its outputs are the loss and the entropies."""
 
     backend: Backend
     teacher: Layer
-    targets: Targets
+    targets: DivergenceTargets
     per_token: bool
     divisor: Tensor | None
 
@@ -128,22 +129,22 @@ class Divergence(NamedTuple):
             self.targets.kept[None], "token", self.per_token, 1, self.divisor, beside, False, self.targets.group
         )
 
-    def allocate(self, like: Tensor, tokens: int) -> Rows:
+    def allocate(self, like: Tensor, tokens: int) -> DivergenceRows:
         return allocate_rows(like, tokens)
 
-    def forward(self, chunk: Chunk) -> Rows:
+    def forward(self, chunk: Chunk) -> DivergenceRows:
         return score(self.backend, *self._operands(chunk))
 
-    def finish(self, span: Span, found: Rows) -> Rows:
+    def finish(self, span: Span, found: DivergenceRows) -> DivergenceRows:
         return found
 
-    def backward(self, chunk: Chunk, rows: Rows, upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: DivergenceRows, upstream: Upstream) -> Tensor:
         slope = divided(upstream.first, self.divisor)
         write_gradient(self.backend, chunk.logits, *self._operands(chunk), rows.stats, slope)
         return chunk.logits
 
-    def outputs(self, rows: Rows) -> tuple[Tensor | None, ...]:
+    def outputs(self, rows: DivergenceRows) -> tuple[Tensor | None, ...]:
         return rows.losses if self.per_token else divided(rows.losses.sum(), self.divisor), rows.entropies
 
-    def _operands(self, chunk: Chunk) -> tuple[Tensor, Tensor, Targets]:
+    def _operands(self, chunk: Chunk) -> tuple[Tensor, Tensor, DivergenceTargets]:
         return chunk.logits, chunk.logits_beside(self.teacher), records.map_tensors(chunk.take, self.targets)

@@ -10,7 +10,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.loss import divided
 from rooftile.ops.divergence.arguments import Mixture, checked_divisor, checked_targets, require_same_shard
 from rooftile.ops.divergence.result import DivergenceResult
-from rooftile.ops.divergence.rows import Rows, Targets, allocate_rows
+from rooftile.ops.divergence.rows import DivergenceRows, DivergenceTargets, allocate_rows
 from rooftile.ops.divergence.scoring import score, write_gradient
 from rooftile.runtime import checks, library, operators
 from rooftile.runtime.backends import Backend
@@ -68,7 +68,7 @@ def divergence(
 
 class _Divergence(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, targets: Targets, backend: Backend) -> Any:
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, targets: DivergenceTargets, backend: Backend) -> Any:
         rows = _forward(backend, student, teacher, targets)
         ctx.save_for_backward(student, teacher, rows.stats)
         ctx.targets, ctx.backend = targets, backend
@@ -82,7 +82,7 @@ class _Divergence(torch.autograd.Function):
         return _backward(ctx.backend, student, teacher, ctx.targets, stats, grad), None, None, None
 
 
-def _allocate(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+def _allocate(backend: Backend, student: Tensor, teacher: Tensor, targets: DivergenceTargets) -> DivergenceRows:
     return allocate_rows(student, targets.kept.shape[0])
 
 
@@ -91,7 +91,7 @@ _forward = operators.define("divergence", _allocate)(score)
 
 @operators.define("divergence_backward", lambda backend, student, *_: student.new_empty(student.shape))
 def _backward(
-    backend: Backend, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor
+    backend: Backend, student: Tensor, teacher: Tensor, targets: DivergenceTargets, stats: Tensor, upstream: Tensor
 ) -> Tensor:
     gradient = student.new_empty(student.shape)
     write_gradient(backend, gradient, student, teacher, targets, stats, upstream)

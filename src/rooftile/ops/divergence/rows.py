@@ -21,7 +21,7 @@ class Transform(NamedTuple):
     cap: float | None
 
 
-class Targets(NamedTuple):
+class DivergenceTargets(NamedTuple):
     #: (rows,), as are the labels.
     kept: Tensor
     labels: Tensor | None
@@ -58,7 +58,7 @@ class Targets(NamedTuple):
         return "near student" if self.beta <= 0.5 else "near teacher"
 
 
-class Rows(NamedTuple):
+class DivergenceRows(NamedTuple):
     """All are zero for a row that is not kept."""
 
     losses: Tensor
@@ -66,5 +66,7 @@ class Rows(NamedTuple):
     stats: Tensor
 
 
-def allocate_rows(like: Tensor, rows: int) -> Rows:
-    return Rows(*[like.new_empty(shape, dtype=compute_dtype(like.dtype)) for shape in (rows, rows, (rows, STATS))])
+def allocate_rows(like: Tensor, rows: int) -> DivergenceRows:
+    return DivergenceRows(
+        *[like.new_empty(shape, dtype=compute_dtype(like.dtype)) for shape in (rows, rows, (rows, STATS))]
+    )

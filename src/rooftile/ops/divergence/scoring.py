@@ -9,7 +9,7 @@ from rooftile.ops.cross_entropy import rows as cross_entropy
 from rooftile.ops.cross_entropy.scoring import score as score_labels
 from rooftile.ops.divergence import launches
 from rooftile.ops.divergence import torch as in_pytorch
-from rooftile.ops.divergence.rows import Rows, Targets, Transform, allocate_rows
+from rooftile.ops.divergence.rows import DivergenceRows, DivergenceTargets, Transform, allocate_rows
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.checks import require
 
@@ -17,7 +17,7 @@ _fill_rows = dispatch.DIVERGENCE.filler(launches.forward, in_pytorch.forward)
 _fill_gradient = dispatch.DIVERGENCE.filler(launches.backward, in_pytorch.backward)
 
 
-def score(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+def score(backend: Backend, student: Tensor, teacher: Tensor, targets: DivergenceTargets) -> DivergenceRows:
     targets.check_labels(student.shape[-1])
     rows = allocate_rows(student, len(targets.kept))
     if targets.group:
@@ -27,7 +27,13 @@ def score(backend: Backend, student: Tensor, teacher: Tensor, targets: Targets) 
 
 
 def write_gradient(
-    backend: Backend, out: Tensor, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor
+    backend: Backend,
+    out: Tensor,
+    student: Tensor,
+    teacher: Tensor,
+    targets: DivergenceTargets,
+    stats: Tensor,
+    upstream: Tensor,
 ) -> None:
     """`out` may be the student's logits themselves. It needs nothing from other ranks."""
     if student.shape[-1]:
@@ -38,11 +44,13 @@ def normalizers(backend: Backend, logits: Tensor, kept: Tensor, transform: Trans
     """(rows, 2): a peak, and the log of the sum of exponentials below it. They are 0 where a row is not kept."""
     if not logits.shape[-1]:
         return allocate_rows(logits, len(kept)).stats[:, :2].fill_(-torch.inf)
-    targets = cross_entropy.Targets(kept.long() - 1, None, cross_entropy.Options(-1, 0.0, *transform))
+    targets = cross_entropy.LossTargets(kept.long() - 1, None, cross_entropy.LossOptions(-1, 0.0, *transform))
     return score_labels(backend, logits, targets, cross_entropy.Extras()).stats
 
 
-def _score_shard(backend: Backend, rows: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> Rows:
+def _score_shard(
+    backend: Backend, rows: DivergenceRows, student: Tensor, teacher: Tensor, targets: DivergenceTargets
+) -> DivergenceRows:
     """The ranks meet twice: to normalise both sides, and to add up what each has found."""
     kept, local, classes = targets.kept, _localized(targets), student.shape[-1]
     sides = [normalizers(backend, x, kept, how) for x, how in ((student, targets.student), (teacher, targets.teacher))]
@@ -61,10 +69,10 @@ def _score_shard(backend: Backend, rows: Rows, student: Tensor, teacher: Tensor,
         require((owners == 1) | ~kept, IndexError, "a label is not in just one rank's classes: see vocab_start")
         losses = losses + targets.alpha * hard_log
     stats = torch.cat([rows.stats[:, :4], centre[:, None], hard_log[:, None]], 1)
-    return Rows(losses.where(kept, 0), entropies.where(kept, 0), stats.where(kept[:, None], 0))
+    return DivergenceRows(losses.where(kept, 0), entropies.where(kept, 0), stats.where(kept[:, None], 0))
 
 
-def _localized(targets: Targets) -> Targets:
+def _localized(targets: DivergenceTargets) -> DivergenceTargets:
     if targets.labels is None or not targets.vocab_start:
         return targets
     return targets._replace(labels=targets.labels - targets.vocab_start)

@@ -14,10 +14,11 @@ from rooftile.ops.cross_entropy.loss import divided
 from rooftile.ops.cross_entropy.picks import Picks, picks, transformed
 from rooftile.ops.cross_entropy.scoring import fill_gradient, score
 from rooftile.ops.divergence import scoring
-from rooftile.ops.divergence.rows import Targets, Transform, allocate_rows
+from rooftile.ops.divergence.rows import DivergenceTargets, Transform, allocate_rows
 from rooftile.ops.head.autograd import chunk_loss
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import Form, Upstream
+from rooftile.ops.head.protocol import Upstream
 from rooftile.runtime import checks, library, records
 from rooftile.runtime.backends import Backend
 
@@ -56,7 +57,7 @@ class TopK(NamedTuple):
     backend: Backend
     logprobs: Tensor
     ids: Tensor
-    targets: Targets
+    targets: DivergenceTargets
     per_token: bool
     divisor: Tensor | None
     with_entropy: bool
@@ -79,8 +80,8 @@ class TopK(NamedTuple):
         found = scoring.score(self.backend, *self._few(chunk, picked, rest, targets))
         losses, entropies, hard = found.losses, torch.zeros_like(found.losses), torch.zeros_like(rest)
         if self.with_entropy:
-            soft = cross_entropy.Options(-1, 0.0, *targets.student)
-            over_all = cross_entropy.Targets(targets.kept.long() - 1, None, soft)
+            soft = cross_entropy.LossOptions(-1, 0.0, *targets.student)
+            over_all = cross_entropy.LossTargets(targets.kept.long() - 1, None, soft)
             entropies = cast(Tensor, score(self.backend, logits, over_all, cross_entropy.Extras(True)).entropies)
         if targets.labels is not None:
             labelled = score(self.backend, logits, _hard(targets), cross_entropy.Extras())
@@ -104,9 +105,9 @@ class TopK(NamedTuple):
                 self.backend, hard, logits, _hard(targets), rows.hard, cross_entropy.Slopes(slope * targets.alpha)
             )
         # A picked class serves as the label, since its gradient is replaced afterwards.
-        labels, options = picked.ids[:, 0].where(targets.kept, -1), cross_entropy.Options(-1, 0.0, *targets.student)
+        labels, options = picked.ids[:, 0].where(targets.kept, -1), cross_entropy.LossOptions(-1, 0.0, *targets.student)
         slopes = cross_entropy.Slopes(student[:, -1].contiguous())
-        fill_gradient(self.backend, logits, logits, cross_entropy.Targets(labels, None, options), rows.rest, slopes)
+        fill_gradient(self.backend, logits, logits, cross_entropy.LossTargets(labels, None, options), rows.rest, slopes)
         picked.write(logits, at_picks.where(targets.kept[:, None], 0))
         return logits if hard is None else logits.add_(hard)
 
@@ -116,7 +117,9 @@ class TopK(NamedTuple):
     def _picked(self, chunk: Chunk, kept: Tensor) -> Picks:
         return picks(chunk.take(self.ids).where(kept[:, None], -1))
 
-    def _few(self, chunk: Chunk, picked: Picks, rest: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Targets]:
+    def _few(
+        self, chunk: Chunk, picked: Picks, rest: Tensor, targets: DivergenceTargets
+    ) -> tuple[Tensor, Tensor, DivergenceTargets]:
         """Both sides' logits for the picked classes and then the rest, and how to compare them."""
         z = picked.read(chunk.logits, *targets.student)[0] - rest[:, :1]
         student = torch.cat([z.where(picked.real, -torch.inf), rest[:, 1:]], 1)
@@ -135,7 +138,7 @@ def _check(picked: Picks, logprobs: Tensor, kept: Tensor, classes: int) -> None:
     checks.require(~too_much, ValueError, "teacher_top_k must hold log-probabilities, and these add up to more than 1")
 
 
-def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, targets: Targets) -> Tensor:
+def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, targets: DivergenceTargets) -> Tensor:
     """Of the classes that are not picked. Taking the others from the whole would cancel where the student is sure."""
     held, limits = logits.gather(1, picked.ids), torch.finfo(logits.dtype)
     lowest = limits.max if targets.student.scale < 0 else limits.min
@@ -148,9 +151,9 @@ def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, target
     return rest
 
 
-def _hard(targets: Targets) -> cross_entropy.Targets:
+def _hard(targets: DivergenceTargets) -> cross_entropy.LossTargets:
     """The labels, at temperature 1."""
     assert targets.labels is not None
     (scale, cap), temperature = targets.student, targets.temperature
-    options = cross_entropy.Options(cross_entropy.MASKED, 0.0, scale * temperature, cap and cap * temperature)
-    return cross_entropy.Targets(targets.labels.where(targets.kept, cross_entropy.MASKED), None, options)
+    options = cross_entropy.LossOptions(cross_entropy.MASKED, 0.0, scale * temperature, cap and cap * temperature)
+    return cross_entropy.LossTargets(targets.labels.where(targets.kept, cross_entropy.MASKED), None, options)

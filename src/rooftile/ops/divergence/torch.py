@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.cross_entropy.picks import transformed
-from rooftile.ops.divergence.rows import LARGEST_GAP, Rows, Targets
+from rooftile.ops.divergence.rows import LARGEST_GAP, DivergenceRows, DivergenceTargets
 from rooftile.runtime.tiling import temporary_size
 
 
-def forward(out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> None:
+def forward(out: DivergenceRows, student: Tensor, teacher: Tensor, targets: DivergenceTargets) -> None:
     for rows, z, _, t in _blocks(student, teacher, targets, out.losses.dtype):
         stats, kept = out.stats[rows], targets.kept[rows, None]
         if not targets.group:
@@ -29,7 +29,9 @@ def forward(out: Rows, student: Tensor, teacher: Tensor, targets: Targets) -> No
         out.entropies[rows] = -_mean(log_q, log_q).where(kept, 0)[:, 0]
 
 
-def backward(out: Tensor, student: Tensor, teacher: Tensor, targets: Targets, stats: Tensor, upstream: Tensor) -> None:
+def backward(
+    out: Tensor, student: Tensor, teacher: Tensor, targets: DivergenceTargets, stats: Tensor, upstream: Tensor
+) -> None:
     """`out` may be the student's logits themselves."""
     gradient = out.view(len(targets.kept), out.shape[-1])
     for rows, z, slope, t in _blocks(student, teacher, targets, stats.dtype):
@@ -59,7 +61,7 @@ def _is_label(z: Tensor, labels: Tensor) -> Tensor:
     return torch.arange(z.shape[1], device=z.device) == labels[:, None]
 
 
-def _log_ratios(log_q: Tensor, log_p: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+def _log_ratios(log_q: Tensor, log_p: Tensor, targets: DivergenceTargets) -> tuple[Tensor, Tensor]:
     """Of the student and of the teacher, to what each is compared with. The Triton kernel says why they are so."""
     gap, zero = log_p - log_q, log_q.new_zeros(())
     if targets.kind in ("forward", "reverse"):
@@ -80,7 +82,7 @@ def _mean(log_weights: Tensor, values: Tensor) -> Tensor:
 
 
 def _blocks(
-    student: Tensor, teacher: Tensor, targets: Targets, dtype: torch.dtype
+    student: Tensor, teacher: Tensor, targets: DivergenceTargets, dtype: torch.dtype
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Some rows, the student's transformed logits and their slopes, and the teacher's transformed logits."""
     count, classes = len(targets.kept), student.shape[-1]

@@ -16,17 +16,17 @@ from rooftile.runtime import tiling
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.launch import Launcher
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.Fp8Tiles]
 
 
-class Gating(NamedTuple):
+class GatedCast(NamedTuple):
     #: The activation is GELU's tanh form, or else SiLU.
     gelu: bool
     cast: Cast
     gradient_cast: Cast
 
 
-def _forward(launcher: _Launcher, out: Quantized, gate: Tensor, up: Tensor, gating: Gating) -> None:
+def _forward(launcher: _Launcher, out: Quantized, gate: Tensor, up: Tensor, gating: GatedCast) -> None:
     operands, scale = (gate, up, None), launcher.scratch((2,))
     find_scale(launcher, out, scale, _magnitudes(launcher, operands, gating)[0], gating.cast)
     _cast(launcher, launcher.tiles.gated, [scale, out.data, *[None] * 7], operands, gating)
@@ -39,7 +39,7 @@ def _backward(
     up: Tensor,
     grad: Tensor,
     amax: Tensor,
-    gating: Gating,
+    gating: GatedCast,
 ) -> None:
     operands, scales = (gate, up, grad), [launcher.scratch((2,)) for _ in out]
     find_scale(launcher, out[0], scales[0], amax, gating.cast)
@@ -52,7 +52,7 @@ def _backward(
 _Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
-def _magnitudes(launcher: _Launcher, operands: _Operands, gating: Gating) -> list[Tensor]:
+def _magnitudes(launcher: _Launcher, operands: _Operands, gating: GatedCast) -> list[Tensor]:
     (gate, _, grad), tile, profile = operands, launcher.tiles.gated_whole, launcher.profile
     programs = min(tiling.ceil_div(gate.numel(), tile.block), tile.per_core * profile.cores, profile.max_programs)
     first, second = launcher.scratch((programs,)), None if grad is None else launcher.scratch((programs,))
@@ -62,7 +62,7 @@ def _magnitudes(launcher: _Launcher, operands: _Operands, gating: Gating) -> lis
 
 
 def _cast(
-    launcher: _Launcher, tile: tiling.RowTile, out: list[Tensor | None], operands: _Operands, gating: Gating
+    launcher: _Launcher, tile: tiling.RowTile, out: list[Tensor | None], operands: _Operands, gating: GatedCast
 ) -> None:
     """`out` has the scale, the data and the transpose of each of the three results."""
     rows, width = operands[0].shape
@@ -74,13 +74,13 @@ def _cast(
 
 
 @dispatch.FP8.operator(_forward, taped=True)
-def quantize_gated(backend: Backend, gate: Tensor, up: Tensor, gating: Gating) -> Quantized:
+def quantize_gated(backend: Backend, gate: Tensor, up: Tensor, gating: GatedCast) -> Quantized:
     return allocate_quantized(gate, gating.cast, [True, False])
 
 
 @dispatch.FP8.operator(_backward, taped=True)
 def quantize_gated_backward(
-    backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, amax: Tensor, gating: Gating, needs: list[bool]
+    backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, amax: Tensor, gating: GatedCast, needs: list[bool]
 ) -> tuple[Quantized, Quantized, Quantized]:
     """The activation, of this `amax`, and the two gradients. `needs` is of the data and the transpose of each."""
     return (

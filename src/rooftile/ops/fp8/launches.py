@@ -9,7 +9,7 @@ from rooftile.ops.fp8 import plans
 from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.Fp8Tiles]
 
 
 class Cast(NamedTuple):

@@ -7,7 +7,7 @@ from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan, RowTile, Tile, Tuning, ascend_rows, ceil_div, tiled
 
 
-class Tiles(NamedTuple):
+class Fp8Tiles(NamedTuple):
     #: The two stages of the amax.
     whole: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
     finish: Tile = Tile()
@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     gated_backward: RowTile = RowTile(1024, 4, widest=32)
 
 
-_NVIDIA = Tiles(
+_NVIDIA = Fp8Tiles(
     whole=RowTile(16384, 16, widest=16384, per_core=4),
     finish=Tile(4096, 8),
     cast=Tile(4096, 4),
@@ -32,7 +32,7 @@ _NVIDIA = Tiles(
     gated_backward=RowTile(4096, 8, 64),
 )
 
-TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(whole=ascend_rows(12, per_core=1))})
+TUNING = Tuning({"generic": Fp8Tiles(), "sm80": _NVIDIA, "ascend-910b": Fp8Tiles(whole=ascend_rows(12, per_core=1))})
 
 
 @lru_cache(1024)

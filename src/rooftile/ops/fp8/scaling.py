@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rooftile.matmul import dense, scaled
-from rooftile.matmul.recipe import Operand, Product, Role
+from rooftile.matmul.recipe import Operand, ProductShape, Role
 from rooftile.ops.fp8.launches import Cast
 from rooftile.ops.fp8.op import checked_format, is_atomic, quantize, quantize_rows
 from rooftile.runtime import checks
@@ -61,7 +61,7 @@ class Scaling(NamedTuple):
         operand = self._quantized(x, cast, True, False)[0] if plain else Operand(None)
         return operand, Operand(x.T, amax=operand.amax) if role == "weight" else Operand(x.bfloat16().T)
 
-    def multiply(self, a: Operand, b: Operand, product: Product, bias: Tensor | None = None) -> Tensor:
+    def multiply(self, a: Operand, b: Operand, product: ProductShape, bias: Tensor | None = None) -> Tensor:
         assert a.data is not None and b.data is not None
         if a.scale is None:
             return dense.product(a.data, b.data.T, product.dtype)

@@ -11,7 +11,7 @@ from rooftile.runtime import layout
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.GroupNormTiles]
 
 
 def forward(

@@ -14,16 +14,18 @@ class GroupTile(NamedTuple):
     stages: int = 1
 
 
-class Tiles(NamedTuple):
+class GroupNormTiles(NamedTuple):
     group: GroupTile = GroupTile()
     group_backward: GroupTile = GroupTile()
     partials: Tile = Tile()
 
 
-_NVIDIA = Tiles(GroupTile(8192, 8, per_core=3, stages=3), GroupTile(8192, 16, per_core=2), Tile(4096, 8))
+_NVIDIA = GroupNormTiles(GroupTile(8192, 8, per_core=3, stages=3), GroupTile(8192, 16, per_core=2), Tile(4096, 8))
 _ASCEND = GroupTile(*ascend_tile(24))
 
-TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "ascend-910b": Tiles(_ASCEND, _ASCEND, ascend_tile(12))})
+TUNING = Tuning(
+    {"generic": GroupNormTiles(), "sm80": _NVIDIA, "ascend-910b": GroupNormTiles(_ASCEND, _ASCEND, ascend_tile(12))}
+)
 # A warp's 16-byte loads cover this many columns.
 _COLUMNS = 256
 

@@ -8,15 +8,16 @@ from torch import Tensor
 from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.loss import CrossEntropy
-from rooftile.ops.cross_entropy.rows import MASKED, Rows
+from rooftile.ops.cross_entropy.rows import MASKED, LossRows
 from rooftile.ops.grpo.arguments import Arguments
 from rooftile.ops.grpo.loss import PolicyLoss
 from rooftile.ops.grpo.objective import GRPOResult, Objective, Rollouts
 from rooftile.ops.head import autograd as head
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import Form, Upstream
-from rooftile.ops.logprobs.op import Request, check_tokens, transforms
+from rooftile.ops.head.protocol import Upstream
+from rooftile.ops.logprobs.op import LogprobsRequest, check_tokens, transforms
 from rooftile.ops.logprobs.result import LogprobsResult
 from rooftile.runtime import library
 
@@ -74,7 +75,7 @@ def linear_grpo_loss(
     layer = with_adapter(checked_layer(input, weight, bias), lora, shard)
     backend = dispatch.select("linear_grpo_loss", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
-    request = Request(
+    request = LogprobsRequest(
         backend, transforms(MASKED, logit_scale, softcap, temperature), shard, bool(return_entropy), False
     )
     policy, labels = arguments.checked(backend, layer.input, tokens, shard)
@@ -99,23 +100,23 @@ class _HeadLoss(NamedTuple):
         coupled = objective.importance_sampling_level == "sequence" or objective.loss_type == "vespo"
         return Form(kept, "sequence" if coupled else "token")
 
-    def allocate(self, like: Tensor, tokens: int) -> tuple[Rows, Tensor]:
+    def allocate(self, like: Tensor, tokens: int) -> tuple[LossRows, Tensor]:
         rows = self.surprise.allocate(like, tokens)
         return rows, rows.losses.new_empty(tokens)
 
     def forward(self, chunk: Chunk) -> Any:
         return self.surprise.forward(chunk)
 
-    def finish(self, span: Span, found: Rows) -> tuple[Rows, Tensor]:
+    def finish(self, span: Span, found: LossRows) -> tuple[LossRows, Tensor]:
         # The other tokens' log-probabilities are left at 0, which spoils only their own slopes.
         logprobs = found.losses.new_zeros(self.policy.rollouts.advantages.shape)
         logprobs.view(-1)[span.place] = 0 - found.losses
         return found, span.take(self.policy.terms(logprobs).slopes.view(-1))
 
-    def backward(self, chunk: Chunk, rows: tuple[Rows, Tensor], upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: tuple[LossRows, Tensor], upstream: Upstream) -> Tensor:
         return self.surprise.backward(chunk, rows[0], Upstream(rows[1] * (upstream.first / -self.policy.divisor)))
 
-    def outputs(self, rows: tuple[Rows, Tensor]) -> tuple[Tensor | None, ...]:
+    def outputs(self, rows: tuple[LossRows, Tensor]) -> tuple[Tensor | None, ...]:
         shape, (losses, _, entropies, _) = self.policy.rollouts.advantages.shape, rows[0]
         logprobs = 0 - losses.view(shape)
         reduced = self.policy.reduce(self.policy.terms(logprobs))

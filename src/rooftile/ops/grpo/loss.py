@@ -34,13 +34,13 @@ class PolicyLoss(NamedTuple):
 
     def result(self, found: LogprobsResult, reduced: tuple[Tensor, ...] | None = None) -> GRPOResult:
         """Unless it is already `reduced`, the loss is differentiable through the log-probabilities' own graph."""
-        loss, per_token, means = reduced or _Loss.apply(found.logprobs, self)
+        loss, per_token, means = reduced or _GrpoLoss.apply(found.logprobs, self)
         kl, clip_ratio = means.detach().unbind()
         logged = per_token.detach(), found.logprobs.detach(), None if found.entropy is None else found.entropy.detach()
         return GRPOResult(loss, *logged, kl if self.objective.beta else None, clip_ratio)
 
 
-class _Loss(torch.autograd.Function):
+class _GrpoLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logprobs: Tensor, policy: PolicyLoss) -> tuple[Tensor, Tensor, Tensor]:
         terms = policy.terms(logprobs)

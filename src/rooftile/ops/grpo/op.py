@@ -9,7 +9,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.rows import MASKED
 from rooftile.ops.grpo.arguments import Arguments
 from rooftile.ops.grpo.objective import GRPOResult, Objective, Rollouts
-from rooftile.ops.logprobs.op import Request, check_tokens, transforms
+from rooftile.ops.logprobs.op import LogprobsRequest, check_tokens, transforms
 
 
 def grpo_loss(
@@ -76,5 +76,5 @@ def grpo_loss(
     check_tokens("logits", logits, tokens)
     backend, options = dispatch.select("grpo_loss", logits), transforms(MASKED, logit_scale, softcap, temperature)
     policy, labels = arguments.checked(backend, logits, tokens, shard)
-    request = Request(backend, options, shard, bool(return_entropy), False)
+    request = LogprobsRequest(backend, options, shard, bool(return_entropy), False)
     return shard.results(policy.result(request.from_logits(logits, labels, overwrite_input)))

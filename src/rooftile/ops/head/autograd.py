@@ -15,10 +15,11 @@ from torch import Tensor
 
 from rooftile.ops import dispatch
 from rooftile.ops.head import launches
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import Layer, Settings
-from rooftile.ops.head.loop import Pass
+from rooftile.ops.head.loop import HeadPass
 from rooftile.ops.head.projection import LayerGradients
-from rooftile.ops.head.protocol import ChunkLoss, Form, Upstream
+from rooftile.ops.head.protocol import ChunkLoss, Upstream
 from rooftile.runtime import library, operators, records
 
 L = TypeVar("L", bound=type[ChunkLoss])
@@ -40,7 +41,7 @@ def chunk_loss(name: str) -> Callable[[L], L]:
             loss: Any, layer: Layer, form: Form, settings: Settings, upstream: _MaybeUpstream, needs: list[bool]
         ) -> Any:
             given = None if upstream[0] is None else Upstream(upstream[0], upstream[1])
-            return Pass(loss, layer, form, settings, needs).run(given)
+            return HeadPass(loss, layer, form, settings, needs).run(given)
 
         rows = inspect.signature(kind.allocate).return_annotation
         run.__annotations__ |= {"loss": kind, "return": GenericAlias(tuple, (rows, LayerGradients))}
@@ -53,14 +54,14 @@ def chunk_loss(name: str) -> Callable[[L], L]:
 def apply(loss: ChunkLoss, layer: Layer, settings: Settings) -> tuple[Any, ...]:
     """`loss.outputs`, differentiable by the layer's operands."""
     needs = library.needs_gradients(*layer)
-    outputs: tuple[Any, ...] = _Head.apply(_Call(loss, loss.form(), settings, needs), *layer)
+    outputs: tuple[Any, ...] = _Head.apply(_HeadOperands(loss, loss.form(), settings, needs), *layer)
     return outputs
 
 
 _MaybeUpstream = tuple[Tensor | None, Tensor | None]
 
 
-class _Call(NamedTuple):
+class _HeadOperands(NamedTuple):
     loss: ChunkLoss
     form: Form
     settings: Settings
@@ -87,7 +88,7 @@ class _Call(NamedTuple):
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, input: Tensor, *operands: Any) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: _HeadOperands, input: Tensor, *operands: Any) -> tuple[Tensor | None, ...]:
         layer = Layer(input, *operands)
         way, unit, formed, held = call.way(layer), None, None, None
         if way == "formed":
@@ -97,7 +98,7 @@ class _Head(torch.autograd.Function):
                 unit = (unit * call.form.divisor).nan_to_num(posinf=1)
             rows, formed = call.run(layer, (unit, None))
         elif way == "held":
-            held = Pass(call.loss, layer, call.form, call.settings, call.needs)
+            held = HeadPass(call.loss, layer, call.form, call.settings, call.needs)
             rows = held.hold()
         else:
             rows, _ = call.run(layer, (None, None))
@@ -125,7 +126,7 @@ class _Head(torch.autograd.Function):
         return None, *call.run(layer, (first, second))[1]
 
 
-def _scaled(formed: LayerGradients, factor: Tensor, call: _Call) -> library.Gradients:
+def _scaled(formed: LayerGradients, factor: Tensor, call: _HeadOperands) -> library.Gradients:
     """Times a scalar, or the input's alone times a value for each token. Eager mode does it in place."""
     if factor.dim():
         factor = factor.where(call.form.kept.flatten(), 0)[:, None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rooftile.ops.head.protocol import Form
+from rooftile.ops.head.form import Form
 from rooftile.runtime.tiling import ceil_div, round_up
 
 _MIB = 2**20

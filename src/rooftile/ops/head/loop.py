@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import Layer, Settings
-from rooftile.ops.head.projection import Chunk, LayerGradients, Projection, Span
-from rooftile.ops.head.protocol import ChunkLoss, Form, Upstream
+from rooftile.ops.head.projection import Chunk, HeadProjection, LayerGradients, Span
+from rooftile.ops.head.protocol import ChunkLoss, Upstream
 from rooftile.runtime import records
 
 
-class Pass:
+class HeadPass:
     """A loss over a layer. Use `run`, or `hold` and then `release`."""
 
     def __init__(self, loss: ChunkLoss, layer: Layer, form: Form, settings: Settings, needs: list[bool]) -> None:
-        self._loss, self._projection = loss, Projection(layer, form, settings, needs)
+        self._loss, self._projection = loss, HeadProjection(layer, form, settings, needs)
         # The chunk whose logits are in the workspace, and each group's rows.
         self._last: Chunk | None = None
         self._rows: list[Any] = []

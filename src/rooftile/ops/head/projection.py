@@ -9,8 +9,8 @@ from torch import Tensor
 from rooftile.distributed import vocabulary
 from rooftile.matmul import dense
 from rooftile.ops.head import chunks
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import Layer, Settings
-from rooftile.ops.head.protocol import Form
 from rooftile.runtime import checks, library
 from rooftile.runtime.devices import is_capturing
 from rooftile.runtime.tiling import round_up
@@ -47,7 +47,7 @@ def _kept_lengths(kept: Tensor, known: int | None) -> list[int]:
     return [known]
 
 
-class Projection:
+class HeadProjection:
     """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
 
     `needs` says which of the layer's operands get a gradient.
@@ -176,7 +176,7 @@ class Projection:
 class Span:
     """Some adjacent visited tokens."""
 
-    def __init__(self, projection: Projection, visited: slice) -> None:
+    def __init__(self, projection: HeadProjection, visited: slice) -> None:
         self.projection, self.visited = projection, visited
         #: Where they are among all tokens.
         self.place: slice | Tensor = visited if projection.index is None else projection.index[visited]
@@ -189,7 +189,7 @@ class Span:
 class Chunk(Span):
     """Tokens whose logits fit the workspace."""
 
-    def __init__(self, projection: Projection, visited: slice, backward_follows: bool) -> None:
+    def __init__(self, projection: HeadProjection, visited: slice, backward_follows: bool) -> None:
         super().__init__(projection, visited)
         #: Whether the workspace will be as `forward` leaves it when `backward` comes.
         self.backward_follows = backward_follows

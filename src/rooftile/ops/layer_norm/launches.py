@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.norm.launches import Pass, dense
-from rooftile.ops.norm.plans import Tiles
+from rooftile.ops.norm.launches import NormPass, dense
+from rooftile.ops.norm.plans import NormTiles
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 
 
-class Operands(NamedTuple):
+class LayerNormOperands(NamedTuple):
     input: Tensor
     residual: Tensor | None
     gate: Tensor | None
@@ -19,7 +19,7 @@ class Operands(NamedTuple):
     bias: Tensor | None
 
 
-class Options(NamedTuple):
+class LayerNormOptions(NamedTuple):
     #: The result's.
     dtype: torch.dtype
     eps: float
@@ -29,18 +29,25 @@ class Options(NamedTuple):
     rounding: torch.dtype = torch.float32
 
 
-def forward(launcher: Launcher[Tiles], out: Gradients, like: Tensor, operands: Operands, options: Options) -> None:
+def forward(
+    launcher: Launcher[NormTiles], out: Gradients, like: Tensor, operands: LayerNormOperands, options: LayerNormOptions
+) -> None:
     x, residual, gate, weight, bias = operands
-    rows = Pass(launcher, x, residual, gate, gated=gate is not None)
+    rows = NormPass(launcher, x, residual, gate, gated=gate is not None)
     means = _means(x if residual is None else x + residual) if options.centred and rows.is_split else None
     args = dense(weight), dense(bias), means, options.eps, options.offset, *out
     rows.run(launcher.kernels._layer_forward, 1, *args, CENTRED=options.centred, ROUNDING=options.rounding)
 
 
 def backward(
-    launcher: Launcher[Tiles], out: Gradients, grad: Tensor, d_sum: Tensor | None, saved: Operands, options: Options
+    launcher: Launcher[NormTiles],
+    out: Gradients,
+    grad: Tensor,
+    d_sum: Tensor | None,
+    saved: LayerNormOperands,
+    options: LayerNormOptions,
 ) -> None:
-    rows = Pass(launcher, saved.input, saved.gate, grad, d_sum, backward=True, gated=saved.gate is not None)
+    rows = NormPass(launcher, saved.input, saved.gate, grad, d_sum, backward=True, gated=saved.gate is not None)
     means = _means(saved.input) if options.centred and rows.is_split else None
     args = dense(saved.weight), means, options.eps, options.offset, *out[:3], *map(rows.per_column, out[3:])
     sums = 2 + options.centred

@@ -9,7 +9,7 @@ from torch import Tensor
 from rooftile.distributed import dtensor
 from rooftile.ops import dispatch
 from rooftile.ops.layer_norm import launches, reference
-from rooftile.ops.layer_norm.launches import Operands, Options
+from rooftile.ops.layer_norm.launches import LayerNormOperands, LayerNormOptions
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.library import allocate_if
@@ -23,7 +23,7 @@ def layer_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | None 
     options, backend = _checked(input, weight, bias, eps), dispatch.select("layer_norm", input, weight, bias)
     if backend == "torch":
         return reference.layer_norm(input, weight, bias, eps)
-    output: Tensor = Norm.apply(input, None, None, weight, bias, options, backend)
+    output: Tensor = LayerNormFunction.apply(input, None, None, weight, bias, options, backend)
     return output
 
 
@@ -39,25 +39,25 @@ def add_layer_norm(
     backend = dispatch.select("add_layer_norm", input, residual, weight, bias)
     if backend == "torch":
         return reference.add_layer_norm(input, residual, weight, bias, eps)
-    output, summed = Norm.apply(input, residual, None, weight, bias, options, backend)
+    output, summed = LayerNormFunction.apply(input, residual, None, weight, bias, options, backend)
     return output, summed if input.requires_grad or residual.requires_grad else summed.detach()
 
 
-def _checked(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Options:
+def _checked(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> LayerNormOptions:
     checks.tensor("input", input, min_dims=1)
     for name, x in ("weight", weight), ("bias", bias):
         if x is not None:
             checks.tensor(name, x, shape=input.shape[-1:], device=input.device)
-    return Options(library.norm_dtype(input), checks.number("eps", eps, 0))
+    return LayerNormOptions(library.norm_dtype(input), checks.number("eps", eps, 0))
 
 
-class Norm(torch.autograd.Function):
+class LayerNormFunction(torch.autograd.Function):
     recomputed = 1
 
     @staticmethod
     def recompute(ctx: Any) -> tuple[Tensor, Tensor | None]:
         x, *others = ctx.saved_tensors
-        return _layer_norm_forward(ctx.backend, x, Operands(x, None, *others), ctx.options)
+        return _layer_norm_forward(ctx.backend, x, LayerNormOperands(x, None, *others), ctx.options)
 
     @staticmethod
     def forward(
@@ -67,10 +67,12 @@ class Norm(torch.autograd.Function):
         gate: Tensor | None,
         weight: Tensor | None,
         bias: Tensor | None,
-        options: Options,
+        options: LayerNormOptions,
         backend: Backend,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        output, summed = _layer_norm_forward(backend, input, Operands(input, residual, gate, weight, bias), options)
+        output, summed = _layer_norm_forward(
+            backend, input, LayerNormOperands(input, residual, gate, weight, bias), options
+        )
         ctx.save_for_backward(input if summed is None else summed, gate, weight, bias)
         ctx.backend, ctx.options = backend, options
         ctx.dtypes = input.dtype, input.dtype if residual is None else residual.dtype
@@ -92,14 +94,14 @@ class Norm(torch.autograd.Function):
         shared = needs[0] and needs[1] and ctx.dtypes[0] == ctx.dtypes[1]
         needs[1] = needs[1] and not shared
         d_input, d_residual, *others = _layer_norm_backward(
-            ctx.backend, grad, d_sum, Operands(saved[0], None, *saved[1:]), ctx.options, ctx.dtypes, needs
+            ctx.backend, grad, d_sum, LayerNormOperands(saved[0], None, *saved[1:]), ctx.options, ctx.dtypes, needs
         )
         return d_input, d_input if shared else d_residual, *others, None, None
 
 
 @dispatch.LAYER_NORM.operator(launches.forward, taped=True)
 def _layer_norm_forward(
-    backend: Backend, like: Tensor, operands: Operands, options: Options
+    backend: Backend, like: Tensor, operands: LayerNormOperands, options: LayerNormOptions
 ) -> tuple[Tensor, Tensor | None]:
     residual = operands.residual
     summed = None if residual is None else allocate_if(True, like, torch.promote_types(like.dtype, residual.dtype))
@@ -111,8 +113,8 @@ def _layer_norm_backward(
     backend: Backend,
     grad: Tensor,
     d_sum: Tensor | None,
-    saved: Operands,
-    options: Options,
+    saved: LayerNormOperands,
+    options: LayerNormOptions,
     dtypes: tuple[torch.dtype, torch.dtype],
     needs: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rooftile.matmul import dense
-from rooftile.matmul.recipe import Operand, Product, saved_operands
+from rooftile.matmul.recipe import Operand, ProductShape, saved_operands
 from rooftile.ops import dispatch
 from rooftile.ops.fp8.scaling import Scaling
 from rooftile.ops.linear.lease import Lease
@@ -140,7 +140,7 @@ def _forward_in_fp8(
         operand, transposed = recipe.operands(weight, *wanted, "weight") if any(wanted) else _NO_CAST
         saved += [*transposed]
         if needs_outputs:
-            output = recipe.multiply(cast[0], operand, Product(len(rows), len(weight), group.dtype, True), bias)
+            output = recipe.multiply(cast[0], operand, ProductShape(len(rows), len(weight), group.dtype, True), bias)
             # A Function's caller could not change a view in place.
             outputs.append(output.view(*input.shape[:-1], len(weight)).detach())
     return outputs, saved
@@ -199,7 +199,9 @@ class Backward:
     def _input_gradient_in_fp8(self, recipe: Scaling, weights: list[Operand]) -> Tensor:
         leading, total = self._grads[0].shape[:-1], None
         for (grad, _), weight in zip(self._casts, weights, strict=True):
-            share = recipe.multiply(grad, weight, Product(leading.numel(), self._group.inputs, self._group.input_dtype))
+            share = recipe.multiply(
+                grad, weight, ProductShape(leading.numel(), self._group.inputs, self._group.input_dtype)
+            )
             total = share if total is None else total.add_(share)
         assert total is not None
         return total.view(*leading, self._group.inputs)
@@ -222,7 +224,7 @@ class Backward:
                 elif group.recipe is None or transposed is None:
                     found[i] = dense.product(grad.T, dense.as_rows(input), dtype)
                 else:
-                    product = Product(grad.shape[1], self._group.inputs, dtype)
+                    product = ProductShape(grad.shape[1], self._group.inputs, dtype)
                     found[i] = group.recipe.multiply(self._casts[i][1], transposed, product)
             if needs[count + i]:
                 total = grad.sum(0, dtype=library.compute_dtype(grad.dtype))

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.distributed import vocabulary
 from rooftile.ops import dispatch
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
-from rooftile.ops.logprobs.op import Request, check_tokens, transforms
+from rooftile.ops.logprobs.op import LogprobsRequest, check_tokens, transforms
 from rooftile.ops.logprobs.result import LogprobsResult
 
 
@@ -43,7 +43,7 @@ def linear_token_logprobs(
     backend = dispatch.select("linear_token_logprobs", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, skip_ignored)
     options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
-    request = Request(
+    request = LogprobsRequest(
         backend, options, shard, entropy, entropy, bool(return_mean_logits), bool(return_log_sum_sq_probs)
     )
     return shard.results(request.from_head(input, layer, settings, tokens))

@@ -10,7 +10,7 @@ from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy import op
 from rooftile.ops.cross_entropy.arguments import checked_targets
 from rooftile.ops.cross_entropy.loss import CrossEntropy, Reduction
-from rooftile.ops.cross_entropy.rows import Extras, Options
+from rooftile.ops.cross_entropy.rows import Extras, LossOptions
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.logprobs.result import LogprobsResult
@@ -50,15 +50,15 @@ def token_logprobs(
     check_tokens("logits", logits, tokens)
     options, entropy = transforms(ignore_index, logit_scale, softcap, temperature), bool(return_entropy)
     figures = bool(return_mean_logits), bool(return_log_sum_sq_probs)
-    request = Request(dispatch.select("token_logprobs", logits), options, shard, entropy, entropy, *figures)
+    request = LogprobsRequest(dispatch.select("token_logprobs", logits), options, shard, entropy, entropy, *figures)
     return shard.results(request.from_logits(logits, tokens, overwrite_input))
 
 
-class Request(NamedTuple):
+class LogprobsRequest(NamedTuple):
     """How log-probabilities are to be found, from logits or from a head."""
 
     backend: Backend
-    options: Options
+    options: LossOptions
     shard: vocabulary.Shard
     entropy: bool
     differentiable_entropy: bool
@@ -102,14 +102,14 @@ def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
 
 def transforms(
     ignore_index: int, logit_scale: float, softcap: float | None, temperature: float, side: str = ""
-) -> Options:
+) -> LossOptions:
     """Dividing capped logits is the same as dividing both their scale and their cap. `side` begins their names."""
     temperature, cap = checks.divisor("temperature", temperature), None
     if softcap is not None:
         cap = checks.divisor(f"{side}softcap / temperature", checks.divisor(f"{side}softcap", softcap) / temperature)
     scale = checks.number(f"{side}logit_scale", logit_scale)
     scale = checks.number(f"{side}logit_scale / temperature", scale / temperature)
-    return Options(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
+    return LossOptions(checks.integer("ignore_index", ignore_index), 0.0, scale, cap)
 
 
 def _result(outputs: tuple[Any, ...], shape: torch.Size, unused: bool = False) -> LogprobsResult:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from rooftile.ops.cross_entropy.picks import Picks, picks
 from rooftile.ops.head import autograd as head
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import Form, Upstream
+from rooftile.ops.head.protocol import Upstream
 from rooftile.ops.logprobs.statistics import Figures, Statistics
 from rooftile.runtime import records
 

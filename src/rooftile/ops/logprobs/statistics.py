@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rooftile.ops.cross_entropy.loss import CrossEntropy
-from rooftile.ops.cross_entropy.rows import Rows, Targets
+from rooftile.ops.cross_entropy.rows import LossRows, LossTargets
 from rooftile.ops.head.autograd import chunk_loss
+from rooftile.ops.head.form import Form
 from rooftile.ops.head.projection import Chunk, Span
-from rooftile.ops.head.protocol import Form, Upstream
+from rooftile.ops.head.protocol import Upstream
 
 #: The cross entropy's own rows, then each figure if it is wanted.
-Figures = tuple[Rows, Tensor | None, Tensor | None]
+Figures = tuple[LossRows, Tensor | None, Tensor | None]
 
 
 @chunk_loss("linear_token_statistics")
@@ -28,9 +29,9 @@ class Statistics(NamedTuple):
         smoothed = options._replace(label_smoothing=1.0)
         doubled = options._replace(logit_scale=2 * options.logit_scale, softcap=options.softcap and 2 * options.softcap)
         changed = [x for x, wanted in zip((smoothed, doubled), self[1:], strict=True) if wanted]
-        return [self.surprise, *[CrossEntropy(self.surprise.backend, Targets(labels, None, x)) for x in changed]]
+        return [self.surprise, *[CrossEntropy(self.surprise.backend, LossTargets(labels, None, x)) for x in changed]]
 
-    def figures(self, found: list[Rows]) -> Figures:
+    def figures(self, found: list[LossRows]) -> Figures:
         """From the rows of the `passes`. All have zeros for an ignored token."""
         rows, mean, log_sum_sq = found[0], None, None
         if self.mean_logits:

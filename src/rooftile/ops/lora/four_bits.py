@@ -66,7 +66,7 @@ def _in_pytorch(out: Tensor, packed: Tensor, form: Format) -> None:
         groups[start:stop] = table[codes.int()] * _scales(form, start, stop)[:, None]
 
 
-def _launch(launcher: Launcher[plans.Tiles], out: Tensor, packed: Tensor, form: Format) -> None:
+def _launch(launcher: Launcher[plans.LoraTiles], out: Tensor, packed: Tensor, form: Format) -> None:
     size, tile = form.elements.group, launcher.tiles.dequantize
     groups, together = out.numel() // size, max(1, tile.block // size)
     plan = Plan(min(ceil_div(groups, together), launcher.profile.max_programs), size, tile.warps, rows=together)

@@ -11,7 +11,7 @@ from torch import Tensor
 from rooftile.ops.lora import plans
 from rooftile.runtime.launch import Launcher
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.LoraTiles]
 
 
 class Adapters(NamedTuple):

@@ -29,7 +29,7 @@ class StreamTile(NamedTuple):
     per_core: int = 0
 
 
-class Tiles(NamedTuple):
+class LoraTiles(NamedTuple):
     update: StreamTile
     gradients: StreamTile
     dequantize: Tile = Tile(4096, 4)
@@ -44,9 +44,11 @@ class Tiles(NamedTuple):
 
 TUNING = Tuning(
     {
-        "generic": Tiles(StreamTile(32, 64, 4, 1), StreamTile(64, 64, 4, 1)),
-        "sm80": Tiles(StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3), few=StreamTile(32, 128, 4, 3, per_core=1)),
-        "sm90": Tiles(
+        "generic": LoraTiles(StreamTile(32, 64, 4, 1), StreamTile(64, 64, 4, 1)),
+        "sm80": LoraTiles(
+            StreamTile(32, 128, 4, 3), StreamTile(64, 64, 4, 3), few=StreamTile(32, 128, 4, 3, per_core=1)
+        ),
+        "sm90": LoraTiles(
             update=StreamTile(32, 128, 4, 5),
             gradients=StreamTile(64, 64, 4, 6),
             reduce=StreamTile(128, 64, 4, 4, per_core=2),

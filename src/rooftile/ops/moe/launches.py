@@ -6,12 +6,12 @@ from torch import Tensor
 
 from rooftile.ops.moe import fp8, plans
 from rooftile.ops.moe.activation import Gating
-from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Rows
+from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, SortedRows
 from rooftile.runtime import tiling
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.tiling import ceil_div, next_power_of_2
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.MoeTiles]
 _PLAIN: dict[str, Any] = dict.fromkeys(["places", "before", "alpha", "limit", "up_offset", "FUNCTION"])
 _PLAIN |= {"LAYOUT": "single", "x_scales": None, "weight_scales": None, "scales_stride": None}
 
@@ -65,7 +65,7 @@ def _launch(
     launcher.launch(launcher.kernels._grouped_product, plan, *args, reduced, expansion, rank, **_PLAIN | ending)
 
 
-def sum_outer_products(launcher: _Launcher, out: Tensor, starts: Tensor, left: Rows, right: Rows) -> None:
+def sum_outer_products(launcher: _Launcher, out: Tensor, starts: Tensor, left: SortedRows, right: SortedRows) -> None:
     experts, height, width = out.shape
     tile = plans.fitted(launcher.tiles.outer_products, out.itemsize, width, height)
     plan = plans.plan(launcher.profile, tile, experts * ceil_div(height, tile.rows) * ceil_div(width, tile.cols))

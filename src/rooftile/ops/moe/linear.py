@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rooftile.ops import dispatch
 from rooftile.ops.moe import operators, stack
-from rooftile.ops.moe.operands import Product, Rows
+from rooftile.ops.moe.operands import Product, SortedRows
 from rooftile.ops.moe.stack import Groups, Stack
 from rooftile.runtime import checks, layout, library
 from rooftile.runtime.backends import Backend
@@ -48,12 +48,17 @@ class _GroupedLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(starts, x if weight.requires_grad else None, weight)
         ctx.backend, ctx.from_top = how
-        return Groups(ctx.backend, starts).multiply(Product(Rows(x), weight, bias), zeroed=True)
+        return Groups(ctx.backend, starts).multiply(Product(SortedRows(x), weight, bias), zeroed=True)
 
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
         (starts, x, weight), needs = saved, ctx.needs_input_grad
-        groups, backward = Groups(ctx.backend, starts, ctx.from_top), Product(Rows(layout.matrix(grad)), weight.mT)
-        d_weight, d_bias, _, _ = groups.gradients(Stack(weight), None if x is None else Rows(x), backward, needs[3:])
+        groups, backward = (
+            Groups(ctx.backend, starts, ctx.from_top),
+            Product(SortedRows(layout.matrix(grad)), weight.mT),
+        )
+        d_weight, d_bias, _, _ = groups.gradients(
+            Stack(weight), None if x is None else SortedRows(x), backward, needs[3:]
+        )
         return None, None, groups.multiply(backward, zeroed=True) if needs[2] else None, d_weight, d_bias

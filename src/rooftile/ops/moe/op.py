@@ -12,7 +12,7 @@ from rooftile.ops.fp8.op import checked_format
 from rooftile.ops.moe import activation as activations
 from rooftile.ops.moe import operators, stack
 from rooftile.ops.moe.activation import ExpertActivation, Gating
-from rooftile.ops.moe.operands import Activated, Product, Rows
+from rooftile.ops.moe.operands import Activated, Product, SortedRows
 from rooftile.ops.moe.packed import PackedStack
 from rooftile.ops.moe.stack import Groups, Lora, Stack
 from rooftile.runtime import checks, layout, library
@@ -67,7 +67,7 @@ def moe(
     if (current := replay.current()) is None:
         result = _run(gating, fp8, rows, (up, down), True)
     else:
-        mlp = chunks.Mlp(partial(_run, gating, fp8), _widest(ids, gate_up_weight), hidden, x.dtype)
+        mlp = chunks.ChunkedMlp(partial(_run, gating, fp8), _widest(ids, gate_up_weight), hidden, x.dtype)
         result = chunks.over_tokens(current, mlp, rows, (up, down))
     return result if input.dim() == 2 else result.view(input.shape)
 
@@ -89,12 +89,12 @@ def _run(
 ) -> Tensor:
     (x, ids, scales), (up, down) = rows, stacks
     trains = any(library.needs_gradients(x, scales, *up, *down))
-    call = _Call(dispatch.select("moe", x, scales), gating, fp8, trains, needs_output)
+    call = _MoeCall(dispatch.select("moe", x, scales), gating, fp8, trains, needs_output)
     result: Tensor = _Moe.apply(call, ids, scales, x, *up, *down)
     return result
 
 
-class _Call(NamedTuple):
+class _MoeCall(NamedTuple):
     backend: Backend
     gating: Gating
     fp8: bool
@@ -104,11 +104,11 @@ class _Call(NamedTuple):
 
 class _Moe(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, ids: Tensor, scales: Tensor, x: Tensor, *stacks: Any) -> Tensor:
+    def forward(ctx: Any, call: _MoeCall, ids: Tensor, scales: Tensor, x: Tensor, *stacks: Any) -> Tensor:
         up, down, experts = Stack(*stacks[:4]), Stack(*stacks[4:]), stacks[0].shape[0]
         starts, slots, tokens = operators.sort(ids, experts)
         groups = Groups(call.backend, starts, fp8="forward" if call.fp8 else "")
-        first = stack.dequantized(groups.product(Rows(x, tokens), up))
+        first = stack.dequantized(groups.product(SortedRows(x, tokens), up))
         inner, before = operators.experts_activate(call.backend, starts, first, call.gating, call.trains)
         del first
         # A hook that offloads saved tensors would dequantise a packed weight, so autograd is not given one.
@@ -117,7 +117,7 @@ class _Moe(torch.autograd.Function):
         ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *plain)
         if not call.needs_output:
             return torch.empty_like(x)
-        by_slot = groups.multiply(groups.product(Rows(inner), down), slots)
+        by_slot = groups.multiply(groups.product(SortedRows(inner), down), slots)
         return operators.experts_combine(call.backend, by_slot, ids, scales, experts)
 
     @staticmethod
@@ -127,7 +127,7 @@ class _Moe(torch.autograd.Function):
         stacks = [ctx.packed.get(i, tensor) for i, tensor in enumerate(saved[7:])]
         up, down = Stack(*stacks[:4]), Stack(*stacks[4:])
         groups = Groups(ctx.call.backend, starts, fp8="backward" if ctx.call.fp8 else "")
-        needs, upstream = ctx.needs_input_grad, Rows(layout.matrix(grad), tokens)
+        needs, upstream = ctx.needs_input_grad, SortedRows(layout.matrix(grad), tokens)
         scales_need, x_needs, up_needs, down_needs = needs[2], needs[3], needs[4:8], needs[8:]
 
         second = groups.product(upstream, down.transposed())
@@ -138,17 +138,17 @@ class _Moe(torch.autograd.Function):
         if d_scales is not None and down.bias is not None:
             through_bias = groups.multiply(Product(upstream, down.bias[:, None]), slots, d_scales.dtype, zeroed=True)
             d_scales = d_scales + through_bias.view_as(ids)
-        column = Rows(scales.to(x.dtype).view(ids.numel(), 1), slots) if down_needs[1] else None
-        d_down = groups.gradients(down, None if scaled is None else Rows(scaled), second, down_needs, column)
+        column = SortedRows(scales.to(x.dtype).view(ids.numel(), 1), slots) if down_needs[1] else None
+        d_down = groups.gradients(down, None if scaled is None else SortedRows(scaled), second, down_needs, column)
         del scaled
 
         d_x: Tensor | None = None
         d_up: list[Tensor | None] = [None] * len(up)
         if d_before is not None:
-            first = groups.product(Rows(d_before), up.transposed())
+            first = groups.product(SortedRows(d_before), up.transposed())
             if x_needs:
                 by_slot = groups.multiply(first, slots)
                 d_x = operators.experts_combine(groups.backend, by_slot, ids, None, up.weight.shape[0])
                 del by_slot
-            d_up = groups.gradients(up, Rows(x, tokens), first, up_needs)
+            d_up = groups.gradients(up, SortedRows(x, tokens), first, up_needs)
         return None, None, None if d_scales is None else d_scales.to(scales.dtype), d_x, *d_up, *d_down

@@ -19,7 +19,7 @@ class Routing(NamedTuple):
     tokens: Tensor
 
 
-class Rows(NamedTuple):
+class SortedRows(NamedTuple):
     """Sorted row i is `data[order[i]]`, or `data[i]` if there is no order. Its elements are adjacent."""
 
     data: Tensor
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 class Product(NamedTuple):
     """`x @ weight.T + bias + reduced @ expansion.T`, each row with its expert's matrices. The last term is LoRA's."""
 
-    x: Rows
+    x: SortedRows
     weight: Tensor
     bias: Tensor | None = None
     reduced: Tensor | None = None

@@ -7,7 +7,7 @@ from rooftile.ops.dispatch import MOE
 from rooftile.ops.moe import launches, vendor
 from rooftile.ops.moe import torch as in_pytorch
 from rooftile.ops.moe.activation import Gating
-from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Routing, Rows
+from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Routing, SortedRows
 from rooftile.runtime import checks, library, operators
 from rooftile.runtime.backends import Backend
 
@@ -65,7 +65,9 @@ def experts_differentiate(
     return ActivationGradients(library.allocate_if(needs[0], before), library.allocate_if(needs[1], grad), d_scales)
 
 
-def _allocate_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows, from_top: bool) -> Tensor:
+def _allocate_outer_products(
+    backend: Backend, starts: Tensor, left: SortedRows, right: SortedRows, from_top: bool
+) -> Tensor:
     return left.data.new_empty(starts.shape[0] - 1, left.data.shape[1], right.data.shape[1])
 
 
@@ -73,7 +75,9 @@ _fill_outer_products = MOE.filler(launches.sum_outer_products, in_pytorch.sum_ou
 
 
 @operators.define("grouped_outer_products", _allocate_outer_products)
-def grouped_outer_products(backend: Backend, starts: Tensor, left: Rows, right: Rows, from_top: bool) -> Tensor:
+def grouped_outer_products(
+    backend: Backend, starts: Tensor, left: SortedRows, right: SortedRows, from_top: bool
+) -> Tensor:
     """Each expert's `left.T @ right`. `from_top` says that the first expert's rows come first."""
     if backend != "torch" and from_top and vendor.serves(starts, left, right):
         return vendor.sum_outer_products(starts, left, right)

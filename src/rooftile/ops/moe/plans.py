@@ -21,7 +21,7 @@ class ProductTile(NamedTuple):
     registers: int = 0
 
 
-class Tiles(NamedTuple):
+class MoeTiles(NamedTuple):
     multiply: ProductTile
     activate: ProductTile
     outer_products: ProductTile
@@ -35,10 +35,10 @@ _SMALL = ProductTile(64, 64, 32, 4, 1)
 _AMPERE = ProductTile(128, 128, 32, 8, 3)
 TUNING = Tuning(
     {
-        "generic": Tiles(_SMALL, _SMALL, _SMALL),
-        "ascend-910b": Tiles(_SMALL, _SMALL._replace(rows=16), _SMALL),
-        "sm80": Tiles(_AMPERE, _AMPERE, _AMPERE),
-        "sm90": Tiles(
+        "generic": MoeTiles(_SMALL, _SMALL, _SMALL),
+        "ascend-910b": MoeTiles(_SMALL, _SMALL._replace(rows=16), _SMALL),
+        "sm80": MoeTiles(_AMPERE, _AMPERE, _AMPERE),
+        "sm90": MoeTiles(
             multiply=ProductTile(128, 256, 64, 8, 4, per_core=1),
             activate=ProductTile(128, 256, 64, 8, 4, per_core=1),
             outer_products=ProductTile(128, 128, 64, 4, 3),

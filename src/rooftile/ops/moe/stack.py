@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.moe.operands import Fp8, Product, Rows
+from rooftile.ops.moe.operands import Fp8, Product, SortedRows
 from rooftile.ops.moe.operators import grouped_multiply, grouped_outer_products
 from rooftile.ops.moe.packed import unpacked
 from rooftile.runtime import checks, library
@@ -72,7 +72,7 @@ class Groups(NamedTuple):
     from_top: bool = True
     fp8: Fp8 = ""
 
-    def product(self, x: Rows, stack: Stack) -> Product:
+    def product(self, x: SortedRows, stack: Stack) -> Product:
         if stack.a is None or stack.b is None:
             return Product(x, stack.weight, stack.bias, fp8=self.fp8)
         return Product(x, stack.weight, stack.bias, self.multiply(Product(x, stack.a)), stack.b.contiguous(), self.fp8)
@@ -84,7 +84,12 @@ class Groups(NamedTuple):
         return grouped_multiply(self.backend, self.starts, product, places, dtype or product.weight.dtype, zeroed)
 
     def gradients(
-        self, stack: Stack, x: Rows | None, backward: Product, needs: Sequence[bool], scales: Rows | None = None
+        self,
+        stack: Stack,
+        x: SortedRows | None,
+        backward: Product,
+        needs: Sequence[bool],
+        scales: SortedRows | None = None,
     ) -> list[Tensor | None]:
         """One for each of the stack's tensors. `backward` is the transposed stack's product with the output's gradient.
 
@@ -96,13 +101,13 @@ class Groups(NamedTuple):
             transposed = stack.weight.stride(1) < stack.weight.stride(2)
             d_weight = self._sum(x, grad).mT if transposed else self._sum(grad, x)
         if needs[1]:
-            ones = Rows(grad.data.new_ones(1, 1).expand(grad.height, 1)) if scales is None else scales
+            ones = SortedRows(grad.data.new_ones(1, 1).expand(grad.height, 1)) if scales is None else scales
             d_bias = self._sum(grad, ones).squeeze(2)
         if x is not None and backward.reduced is not None and needs[2]:
-            d_a = self._sum(Rows(backward.reduced), x)
+            d_a = self._sum(SortedRows(backward.reduced), x)
         if x is not None and stack.a is not None and needs[3]:
-            d_b = self._sum(grad, Rows(self.multiply(Product(x, stack.a))))
+            d_b = self._sum(grad, SortedRows(self.multiply(Product(x, stack.a))))
         return [d_weight, d_bias, d_a, d_b]
 
-    def _sum(self, left: Rows, right: Rows) -> Tensor:
+    def _sum(self, left: SortedRows, right: SortedRows) -> Tensor:
         return grouped_outer_products(self.backend, self.starts, left, right, self.from_top)

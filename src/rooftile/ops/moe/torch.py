@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.matmul import dense
 from rooftile.ops.moe import activation, fp8
 from rooftile.ops.moe.activation import Gating
-from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Rows
+from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, SortedRows
 from rooftile.runtime.library import compute_dtype, widen
 from rooftile.runtime.tiling import ceil_div
 
@@ -25,7 +25,7 @@ def _pieces(starts: Tensor, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
     return zip(owners[:, None], at.where(at < starts[owners + 1][:, None], rows), strict=True)
 
 
-def _take(x: Rows, at: Tensor) -> Tensor:
+def _take(x: SortedRows, at: Tensor) -> Tensor:
     """The filling is zero."""
     inside = at.clamp(max=x.height - 1)
     return x.data[inside if x.order is None else x.order[inside]].where((at == inside)[:, None], 0)
@@ -45,7 +45,7 @@ def _product(starts: Tensor, product: Product) -> Tensor:
     for expert, at in _pieces(starts, x.height):
         piece = dense.product(_take(x, at), weight[expert][0].T, result.dtype)
         if reduced is not None and expansion is not None:
-            dense.add(piece, _take(Rows(reduced), at), expansion[expert][0].T)
+            dense.add(piece, _take(SortedRows(reduced), at), expansion[expert][0].T)
         result[at] = piece if bias is None else piece + bias[expert]
     return result[:-1]
 
@@ -99,7 +99,7 @@ def _through_activation(grad: Tensor, before: Tensor, gating: Gating) -> Tensor:
     return torch.stack([d_gate, d_up], 2 if gating.interleaved else 1).flatten(1)
 
 
-def sum_outer_products(out: Tensor, starts: Tensor, left: Rows, right: Rows) -> None:
+def sum_outer_products(out: Tensor, starts: Tensor, left: SortedRows, right: SortedRows) -> None:
     total = torch.zeros_like(out, dtype=compute_dtype(out.dtype))
     for expert, at in _pieces(starts, left.height):
         total.index_add_(0, expert, dense.product(_take(left, at).T, _take(right, at), total.dtype)[None])

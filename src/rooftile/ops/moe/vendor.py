@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rooftile.ops.moe.operands import Rows
+from rooftile.ops.moe.operands import SortedRows
 from rooftile.runtime.devices import profile_for
 
 # Its tiles are this wide, so a bias or an adapter would leave them nearly empty.
@@ -11,23 +11,23 @@ _NARROWEST = 128
 _MOST_EXPERTS = 1023
 
 
-def serves(starts: Tensor, left: Rows, right: Rows) -> bool:
+def serves(starts: Tensor, left: SortedRows, right: SortedRows) -> bool:
     if not profile_for(starts.device).grouped_matmul or len(starts) - 1 > _MOST_EXPERTS or not left.height:
         return False
     return _suits(left) and _suits(right)
 
 
-def sum_outer_products(starts: Tensor, left: Rows, right: Rows) -> Tensor:
+def sum_outer_products(starts: Tensor, left: SortedRows, right: SortedRows) -> Tensor:
     """The first expert's rows must come first."""
     return torch._grouped_mm(_sorted(left).T, _sorted(right), offs=starts[1:])
 
 
-def _suits(x: Rows) -> bool:
+def _suits(x: SortedRows) -> bool:
     data, width = x.data, x.data.shape[1]
     dense = x.order is not None or (data.is_contiguous() and data.data_ptr() % 16 == 0)
     fits = width >= _NARROWEST and width % 8 == 0 and x.height * width < 2**31
     return dense and fits and data.dtype == torch.bfloat16
 
 
-def _sorted(x: Rows) -> Tensor:
+def _sorted(x: SortedRows) -> Tensor:
     return x.data if x.order is None else x.data.index_select(0, x.order)

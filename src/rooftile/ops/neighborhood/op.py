@@ -58,11 +58,11 @@ def neighborhood_attention(
             q, k, v, kernel_size, dilation, scale=scale, border=border, causal=causal
         )
     before, after = (kernel_size - 1, 0) if causal else (kernel_size // 2, kernel_size // 2)
-    output: Tensor = _Attention.apply(q, k, v, Band(before, after, shift, dilation, scale), backend)
+    output: Tensor = _NeighborhoodAttention.apply(q, k, v, Band(before, after, shift, dilation, scale), backend)
     return output
 
 
-class _Attention(torch.autograd.Function):
+class _NeighborhoodAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, band: Band, backend: Backend) -> Tensor:
         output, lse = _neighborhood_forward(backend, q, k, v, band)

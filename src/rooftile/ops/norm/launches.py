@@ -15,7 +15,7 @@ from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 
-_Launcher = Launcher[plans.Tiles]
+_Launcher = Launcher[plans.NormTiles]
 
 
 class RMSOptions(NamedTuple):
@@ -42,7 +42,7 @@ def written_dtype(
 def rms_norm_forward(
     launcher: _Launcher, out: Gradients, x: Tensor, residual: Tensor | None, weight: Tensor | None, options: RMSOptions
 ) -> None:
-    rows, args = Pass(launcher, x, residual), (dense(weight), options.eps, options.offset, *out)
+    rows, args = NormPass(launcher, x, residual), (dense(weight), options.eps, options.offset, *out)
     rows.run(launcher.kernels._rms_forward, 1, *args, ROUNDING=options.rounding or torch.float32)
 
 
@@ -55,7 +55,7 @@ def rms_norm_backward(
     d_sum: Tensor | None,
     options: RMSOptions,
 ) -> None:
-    rows, (d_input, d_residual, d_weight) = Pass(launcher, x, grad, d_sum, backward=True), out
+    rows, (d_input, d_residual, d_weight) = NormPass(launcher, x, grad, d_sum, backward=True), out
     args = dense(weight), options.eps, options.offset, d_input, d_residual, rows.per_column(d_weight)
     rows.run(launcher.kernels._rms_backward, 2, *args, ROUNDING=options.rounding or torch.float32)
 
@@ -63,21 +63,21 @@ def rms_norm_backward(
 def dyt_forward(
     launcher: _Launcher, out: Tensor, x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None
 ) -> None:
-    Pass(launcher, x, whole=False).run(launcher.kernels._dyt_forward, 0, alpha, dense(weight), dense(bias), out)
+    NormPass(launcher, x, whole=False).run(launcher.kernels._dyt_forward, 0, alpha, dense(weight), dense(bias), out)
 
 
 def dyt_backward(launcher: _Launcher, out: Gradients, x: Tensor, alpha: Tensor, weight: Tensor, grad: Tensor) -> None:
-    rows, (d_input, d_alpha, d_weight, d_bias) = Pass(launcher, x, grad, backward=True, whole=False), out
+    rows, (d_input, d_alpha, d_weight, d_bias) = NormPass(launcher, x, grad, backward=True, whole=False), out
     partials = rows.per_program(d_alpha), rows.per_column(d_weight), rows.per_column(d_bias)
     rows.run(launcher.kernels._dyt_backward, 0, alpha, dense(weight), d_input, *partials)
 
 
 def poly_forward(launcher: _Launcher, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> None:
-    Pass(launcher, x, heavy=True).run(launcher.kernels._poly_forward, 3, dense(weight), bias, eps, out)
+    NormPass(launcher, x, heavy=True).run(launcher.kernels._poly_forward, 3, dense(weight), bias, eps, out)
 
 
 def poly_backward(launcher: _Launcher, out: Gradients, x: Tensor, weight: Tensor, grad: Tensor, eps: float) -> None:
-    rows, (d_input, d_weight, d_bias) = Pass(launcher, x, grad, backward=True, heavy=True), out
+    rows, (d_input, d_weight, d_bias) = NormPass(launcher, x, grad, backward=True, heavy=True), out
     args = dense(weight), eps, d_input, rows.per_program(d_weight), rows.per_program(d_bias)
     rows.run(launcher.kernels._poly_backward, 6, *args)
 
@@ -86,7 +86,7 @@ def dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-class Pass:
+class NormPass:
     """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows.
 
     A `heavy` kernel keeps more values for each element than a plain norm does.

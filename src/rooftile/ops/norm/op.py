@@ -9,8 +9,8 @@ from torch import Tensor
 from rooftile.distributed import dtensor
 from rooftile.ops import dispatch
 from rooftile.ops.dispatch import NORM
-from rooftile.ops.layer_norm.launches import Options
-from rooftile.ops.layer_norm.op import Norm
+from rooftile.ops.layer_norm.launches import LayerNormOptions
+from rooftile.ops.layer_norm.op import LayerNormFunction
 from rooftile.ops.norm import launches, reference
 from rooftile.ops.norm.launches import RMSOptions, written_dtype
 from rooftile.runtime import checks, library
@@ -47,9 +47,9 @@ def rms_norm(
     if backend == "torch":
         return reference.rms_norm(input, weight, eps, offset=offset, casting=casting, gate=gate)
     if gate is None:
-        return cast(Tensor, _RMSNorm.apply(input, None, weight, options, backend))
-    gated = Options(input.dtype, options.eps, False, options.offset, options.rounding or torch.float32)
-    return cast(Tensor, Norm.apply(input, None, gate, weight, None, gated, backend))
+        return cast(Tensor, _RmsNormFunction.apply(input, None, weight, options, backend))
+    gated = LayerNormOptions(input.dtype, options.eps, False, options.offset, options.rounding or torch.float32)
+    return cast(Tensor, LayerNormFunction.apply(input, None, gate, weight, None, gated, backend))
 
 
 def add_rms_norm(
@@ -73,7 +73,7 @@ def add_rms_norm(
     backend = dispatch.select("add_rms_norm", input, residual, weight)
     if backend == "torch":
         return reference.add_rms_norm(input, residual, weight, eps, offset=offset, casting=casting)
-    output, summed = _RMSNorm.apply(input, residual, weight, options, backend)
+    output, summed = _RmsNormFunction.apply(input, residual, weight, options, backend)
     return output, summed if input.requires_grad or residual.requires_grad else summed.detach()
 
 
@@ -108,12 +108,12 @@ def norm_of_stream(
         rounding = of_sum if casting == "llama" else None
         options = RMSOptions(eps, offset, rounding, written_dtype(of_sum, weight, casting, dtype))
         if branch is not None:
-            normed, summed = _RMSNorm.apply(stream, branch, weight, options, backend)
+            normed, summed = _RmsNormFunction.apply(stream, branch, weight, options, backend)
             stream = summed if stream.requires_grad or branch.requires_grad else summed.detach()
         elif stream.requires_grad:
             normed, stream = _RMSNormAndInput.apply(stream, None, weight, options, backend)
         else:
-            normed = _RMSNorm.apply(stream, None, weight, options, backend)
+            normed = _RmsNormFunction.apply(stream, None, weight, options, backend)
     return normed if dtype is None else library.cast(normed, dtype), stream
 
 
@@ -165,7 +165,7 @@ def _check_rms(input: Tensor, weight: Tensor | None, eps: float, offset: float, 
     return RMSOptions(checks.number("eps", eps, 0), checks.number("offset", offset), rounding, dtype)
 
 
-class _RMSNorm(torch.autograd.Function):
+class _RmsNormFunction(torch.autograd.Function):
     recomputed = 1
 
     @staticmethod
@@ -204,14 +204,14 @@ class _RMSNorm(torch.autograd.Function):
         return d_input, d_input if shared else d_residual, d_weight, None, None
 
 
-class _RMSNormAndInput(_RMSNorm):
+class _RMSNormAndInput(_RmsNormFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, *args: Any) -> Any:
         if torch.compiler.is_compiling():
             # As an output, the argument itself would get a gradient of zero from PyTorch 2.11's compiler.
-            return _RMSNorm.forward(ctx, input, *args), input.view_as(input)
+            return _RmsNormFunction.forward(ctx, input, *args), input.view_as(input)
         ctx.set_materialize_grads(False)
-        return _RMSNorm.forward(ctx, input, *args), input
+        return _RmsNormFunction.forward(ctx, input, *args), input
 
 
 class _DyT(torch.autograd.Function):

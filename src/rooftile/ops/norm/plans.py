@@ -7,7 +7,7 @@ from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import MIN_ROW, Plan, RowTile, Tile, Tuning, ascend_rows, ascend_tile, ceil_div
 
 
-class Tiles(NamedTuple):
+class NormTiles(NamedTuple):
     #: Kernels that sum along rows.
     norm: RowTile = RowTile(2048, 4, widest=4096)
     norm_backward: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
@@ -43,7 +43,7 @@ class Tiles(NamedTuple):
         return tile if backward else tile._replace(per_core=0)
 
 
-_NVIDIA = Tiles(
+_NVIDIA = NormTiles(
     norm=RowTile(2048, 2, widest=32768),
     norm_backward=RowTile(2048, 2, widest=16384, per_core=4),
     columns=RowTile(4096, 4, widest=1024),
@@ -59,12 +59,12 @@ _CUTILE = _NVIDIA._replace(
     norm=RowTile(4096, 4, widest=32768, registers=80),
     norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
     unaligned=RowTile(1024, 2, widest=4096, per_core=8),
-    unaligned_columns=Tiles().unaligned_columns,
+    unaligned_columns=NormTiles().unaligned_columns,
     part_vectors=False,
 )
-_AMD = Tiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
+_AMD = NormTiles(norm=RowTile(2048, 4, widest=16384), norm_backward=RowTile(2048, 4, widest=8192, per_core=2))
 _LOOPING = ascend_rows(24, per_core=1)
-_ASCEND = Tiles(
+_ASCEND = NormTiles(
     norm=ascend_rows(12),
     norm_backward=_LOOPING,
     columns=ascend_rows(12)._replace(widest=1024),
@@ -82,7 +82,9 @@ _NVIDIA_LAYER = _NVIDIA._replace(
     gated_backward=RowTile(2048, 2, widest=16384, per_core=4),
 )
 
-TUNING = Tuning({"generic": Tiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND}, cutile={"sm80": _CUTILE})
+TUNING = Tuning(
+    {"generic": NormTiles(), "sm80": _NVIDIA, "gfx942": _AMD, "ascend-910b": _ASCEND}, cutile={"sm80": _CUTILE}
+)
 LAYER_TUNING = Tuning(TUNING.triton | {"sm80": _NVIDIA_LAYER})
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.rope.plans import Tiles
+from rooftile.ops.rope.plans import RopeTiles
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 from rooftile.runtime.tiling import Plan, Tile, ceil_div, next_power_of_2
@@ -14,7 +14,7 @@ from rooftile.runtime.tiling import Plan, Tile, ceil_div, next_power_of_2
 _PER_CORE = 4
 
 
-class Rotation(NamedTuple):
+class RopeTables(NamedTuple):
     cos: Tensor
     sin: Tensor
     interleaved: bool = False
@@ -31,7 +31,7 @@ class NormedHeads(NamedTuple):
     k_weight: Tensor
 
 
-class Norm(NamedTuple):
+class HeadNorm(NamedTuple):
     """`rms_norm`'s options."""
 
     eps: float
@@ -39,7 +39,7 @@ class Norm(NamedTuple):
     casting: str
 
 
-def rope(launcher: Launcher[Tiles], out: Gradients, q: Tensor, k: Tensor, rotation: Rotation) -> None:
+def rope(launcher: Launcher[RopeTiles], out: Gradients, q: Tensor, k: Tensor, rotation: RopeTables) -> None:
     plan, shared, sizes = _tiled(launcher, launcher.tiles.rotate, q, k, rotation)
     channels, operands = q.shape[3], (*_operand(q, out[0]), *_operand(k, out[1]))
     sizes |= {"CHANNELS": channels, "REST": next_power_of_2(channels - 2 * sizes["HALF"])}
@@ -52,7 +52,12 @@ def rope(launcher: Launcher[Tiles], out: Gradients, q: Tensor, k: Tensor, rotati
 
 
 def normed_forward(
-    launcher: Launcher[Tiles], out: Gradients, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+    launcher: Launcher[RopeTiles],
+    out: Gradients,
+    like: Tensor,
+    heads: NormedHeads,
+    rotation: RopeTables,
+    norm: HeadNorm,
 ) -> None:
     plan, shared, sizes = _tiled(launcher, launcher.tiles.rotate, heads.q, heads.k, rotation)
     q = *_operand(heads.q, out[0]), None, 0, 0, 0, heads.q_weight.contiguous(), None
@@ -61,7 +66,13 @@ def normed_forward(
 
 
 def normed_backward(
-    launcher: Launcher[Tiles], out: Any, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm
+    launcher: Launcher[RopeTiles],
+    out: Any,
+    g_q: Tensor,
+    g_k: Tensor,
+    heads: NormedHeads,
+    rotation: RopeTables,
+    norm: HeadNorm,
 ) -> None:
     plan, shared, sizes = _tiled(launcher, launcher.tiles.normed_backward, heads.q, heads.k, rotation)
     (d_q, d_k, d_weights), partials = out, None
@@ -77,7 +88,7 @@ def normed_backward(
 
 
 def _tiled(
-    launcher: Launcher[Tiles], tile: Tile, q: Tensor, k: Tensor, rotation: Rotation
+    launcher: Launcher[RopeTiles], tile: Tile, q: Tensor, k: Tensor, rotation: RopeTables
 ) -> tuple[Plan, tuple[Any, ...], dict[str, Any]]:
     """The plan, and the arguments and constants that both kernels take."""
     (batch, _, length, channels), (cos, sin) = q.shape, rotation[:2]

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.ops import dispatch
 from rooftile.ops.norm.launches import written_dtype
 from rooftile.ops.rope import launches, reference
-from rooftile.ops.rope.launches import Norm, NormedHeads, Rotation
+from rooftile.ops.rope.launches import HeadNorm, NormedHeads, RopeTables
 from rooftile.runtime import library
 from rooftile.runtime.backends import Backend
 
@@ -17,7 +17,7 @@ MAX_CHANNELS = 512
 
 
 def normed_rope(
-    heads: NormedHeads, cos: Tensor, sin: Tensor, norm: Norm, dtype: torch.dtype | None = None
+    heads: NormedHeads, cos: Tensor, sin: Tensor, norm: HeadNorm, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """`rope` of `rms_norm`, on checked arguments.
 
@@ -29,7 +29,7 @@ def normed_rope(
     if backend == "torch" or cos.requires_grad or sin.requires_grad:
         q, k = reference.normed_rope(*heads, cos, sin, **norm._asdict())
     else:
-        q, k = _NormedRoPE.apply(*heads, Rotation(cos, sin), norm, dtype, backend)
+        q, k = _NormedRoPE.apply(*heads, RopeTables(cos, sin), norm, dtype, backend)
     return (q, k) if dtype is None else (library.cast(q, dtype), library.cast(k, dtype))
 
 
@@ -39,7 +39,9 @@ class _NormedRoPE(torch.autograd.Function):
     @staticmethod
     def recompute(ctx: Any) -> tuple[Tensor, Tensor]:
         *heads, cos, sin = ctx.saved_tensors
-        return _normed_rope_forward(ctx.backend, heads[0], NormedHeads(*heads), Rotation(cos, sin), ctx.norm, ctx.dtype)
+        return _normed_rope_forward(
+            ctx.backend, heads[0], NormedHeads(*heads), RopeTables(cos, sin), ctx.norm, ctx.dtype
+        )
 
     @staticmethod
     def forward(
@@ -48,8 +50,8 @@ class _NormedRoPE(torch.autograd.Function):
         k: Tensor,
         q_weight: Tensor,
         k_weight: Tensor,
-        rotation: Rotation,
-        norm: Norm,
+        rotation: RopeTables,
+        norm: HeadNorm,
         dtype: torch.dtype | None,
         backend: Backend,
     ) -> tuple[Tensor, Tensor]:
@@ -60,7 +62,7 @@ class _NormedRoPE(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], g_q: Tensor, g_k: Tensor) -> library.Gradients:
-        heads, rotation = NormedHeads(*saved[:4]), Rotation(saved[4], saved[5])
+        heads, rotation = NormedHeads(*saved[:4]), RopeTables(saved[4], saved[5])
         trains = any(ctx.needs_input_grad[2:4])
         d_q, d_k, d_weights = _normed_rope_backward(ctx.backend, g_q, g_k, heads, rotation, ctx.norm, trains)
         if d_weights is None:
@@ -71,7 +73,7 @@ class _NormedRoPE(torch.autograd.Function):
 
 @dispatch.ROPE.operator(launches.normed_forward, taped=True)
 def _normed_rope_forward(
-    backend: Backend, like: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm, dtype: torch.dtype | None
+    backend: Backend, like: Tensor, heads: NormedHeads, rotation: RopeTables, norm: HeadNorm, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
     def allocate(x: Tensor, weight: Tensor) -> Tensor:
         return library.allocate_heads(x, dtype=written_dtype(x.dtype, weight, norm.casting, dtype))
@@ -81,7 +83,7 @@ def _normed_rope_forward(
 
 @dispatch.ROPE.operator(launches.normed_backward, taped=True)
 def _normed_rope_backward(
-    backend: Backend, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: Rotation, norm: Norm, trains: bool
+    backend: Backend, g_q: Tensor, g_k: Tensor, heads: NormedHeads, rotation: RopeTables, norm: HeadNorm, trains: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     d_weights = g_q.new_empty((2, g_q.shape[3]), dtype=torch.float32) if trains else None
     return library.allocate_heads(heads.q), library.allocate_heads(heads.k), d_weights

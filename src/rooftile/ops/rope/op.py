@@ -9,7 +9,7 @@ from torch import Tensor
 from rooftile.distributed import dtensor
 from rooftile.ops import dispatch
 from rooftile.ops.rope import launches, reference
-from rooftile.ops.rope.launches import Rotation
+from rooftile.ops.rope.launches import RopeTables
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
@@ -49,13 +49,13 @@ def rope(
     backend = dispatch.select("rope", q, k, cos, sin)
     if backend == "torch" or cos.requires_grad or sin.requires_grad:
         return reference.rope(q, k, cos, sin, interleaved=interleaved, half_tables=half_tables)
-    new_q, new_k = _RoPE.apply(q, k, Rotation(cos, sin, bool(interleaved), bool(half_tables)), backend)
+    new_q, new_k = _RoPE.apply(q, k, RopeTables(cos, sin, bool(interleaved), bool(half_tables)), backend)
     return new_q if q.requires_grad else new_q.detach(), new_k if k.requires_grad else new_k.detach()
 
 
 class _RoPE(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, rotation: Rotation, backend: Backend) -> library.Gradients:
+    def forward(ctx: Any, q: Tensor, k: Tensor, rotation: RopeTables, backend: Backend) -> library.Gradients:
         ctx.save_for_backward(rotation.cos, rotation.sin)
         ctx.backend, ctx.interleaved, ctx.half_tables = backend, rotation.interleaved, rotation.half_tables
         return _rope(backend, q, k, rotation, [True, True])
@@ -63,12 +63,12 @@ class _RoPE(torch.autograd.Function):
     @staticmethod
     @library.first_order
     def backward(ctx: Any, saved: tuple[Tensor, ...], d_q: Tensor, d_k: Tensor) -> library.Gradients:
-        back = Rotation(saved[0], saved[1], ctx.interleaved, ctx.half_tables, transposed=True)
+        back = RopeTables(saved[0], saved[1], ctx.interleaved, ctx.half_tables, transposed=True)
         return *_rope(ctx.backend, d_q, d_k, back, list(ctx.needs_input_grad[:2])), None, None
 
 
 @dispatch.ROPE.operator(launches.rope, taped=True)
 def _rope(
-    backend: Backend, q: Tensor, k: Tensor, rotation: Rotation, needs: list[bool]
+    backend: Backend, q: Tensor, k: Tensor, rotation: RopeTables, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     return library.allocate_heads(q) if needs[0] else None, library.allocate_heads(k) if needs[1] else None

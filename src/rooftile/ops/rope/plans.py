@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
 
 
-class Tiles(NamedTuple):
+class RopeTiles(NamedTuple):
     rotate: Tile
     #: Backward through the norms holds about twice the tiles that forward does.
     normed_backward: Tile
@@ -13,8 +13,8 @@ class Tiles(NamedTuple):
 
 TUNING = Tuning(
     {
-        "generic": Tiles(Tile(), Tile(1024)),
-        "sm80": Tiles(Tile(1024, 4), Tile(2048, 4)),
-        "ascend-910b": Tiles(ascend_tile(12), ascend_tile(24)),
+        "generic": RopeTiles(Tile(), Tile(1024)),
+        "sm80": RopeTiles(Tile(1024, 4), Tile(2048, 4)),
+        "ascend-910b": RopeTiles(ascend_tile(12), ascend_tile(24)),
     }
 )

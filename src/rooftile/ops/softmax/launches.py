@@ -18,11 +18,13 @@ from rooftile.runtime import layout, tiling
 from rooftile.runtime.launch import Launcher
 
 
-def forward(launcher: Launcher[plans.Tiles], out: Tensor, input: Tensor, dim: int, log: bool) -> None:
+def forward(launcher: Launcher[plans.SoftmaxTiles], out: Tensor, input: Tensor, dim: int, log: bool) -> None:
     backward(launcher, out, input, None, dim, log)
 
 
-def backward(launcher: Launcher[plans.Tiles], out: Tensor, x: Tensor, grad: Tensor | None, dim: int, log: bool) -> None:
+def backward(
+    launcher: Launcher[plans.SoftmaxTiles], out: Tensor, x: Tensor, grad: Tensor | None, dim: int, log: bool
+) -> None:
     if not x.numel():
         return
     profile, tiles, kernels, shape = launcher.profile, launcher.tiles, launcher.kernels, x.shape or (1,)

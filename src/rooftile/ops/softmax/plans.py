@@ -36,7 +36,7 @@ class TeamTile(NamedTuple):
     most: int
 
 
-class Tiles(NamedTuple):
+class SoftmaxTiles(NamedTuple):
     #: Rows that a program holds whole, on and off 16-byte boundaries.
     softmax: RowTile = RowTile(2048, 4, widest=4096)
     unaligned: RowTile = RowTile(1024, 2, widest=2048)
@@ -56,7 +56,7 @@ class Tiles(NamedTuple):
     ragged: RowTile | None = None
 
 
-_NVIDIA = Tiles(
+_NVIDIA = SoftmaxTiles(
     softmax=RowTile(4096, 4, 8192),
     unaligned=RowTile(1024, 2, 4096),
     twice=Tile(32768, 32),
@@ -65,17 +65,17 @@ _NVIDIA = Tiles(
     ragged=RowTile(1024, 1, 16384),
 )
 _HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
-_AMD = Tiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
+_AMD = SoftmaxTiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
 # cuTile has no eviction hints, and no kernel for ragged rows.
 _CUTILE = _NVIDIA._replace(twice_bytes=4, ragged=None)
 
 TUNING = Tuning(
     {
-        "generic": Tiles(),
+        "generic": SoftmaxTiles(),
         "sm80": _NVIDIA,
         "sm90": _HOPPER,
         "gfx942": _AMD,
-        "ascend-910b": Tiles(ascend_rows(12), ascend_rows(24)),
+        "ascend-910b": SoftmaxTiles(ascend_rows(12), ascend_rows(24)),
     },
     cutile={"sm80": _CUTILE, "sm90": _CUTILE._replace(row_team=TeamTile(4096, 4, 32768, 8, 64))},
 )
@@ -91,14 +91,14 @@ class Lines(NamedTuple):
     team: bool = False
 
 
-def ragged_rows(profile: Profile, tiles: Tiles, rows: int, width: int) -> Plan | None:
+def ragged_rows(profile: Profile, tiles: SoftmaxTiles, rows: int, width: int) -> Plan | None:
     body = width // 8 * 8
     if tiles.ragged is None or not _MIN_BODY <= body <= tiles.ragged.widest or rows > profile.max_programs:
         return None
     return whole_rows(profile, tiles.ragged, rows, body)
 
 
-def long_rows(profile: Profile, tiles: Tiles, rows: int, width: int, element_bytes: int) -> Lines:
+def long_rows(profile: Profile, tiles: SoftmaxTiles, rows: int, width: int, element_bytes: int) -> Lines:
     """The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2."""
     if team := _team(profile, tiles.row_team, rows, width, 1, element_bytes):
         return team
@@ -111,7 +111,7 @@ def long_rows(profile: Profile, tiles: Tiles, rows: int, width: int, element_byt
     return Lines(plan, span)
 
 
-def strips(profile: Profile, tiles: Tiles, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
+def strips(profile: Profile, tiles: SoftmaxTiles, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
     """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
     # Short lines leave room for a wider strip.
     strip = min(next_power_of_2(across), max(_STRIP, min(MIN_BLOCK, 4096 // next_power_of_2(length))))
@@ -139,7 +139,7 @@ def _team(
     return Lines(Plan(lines * parts, tile.block, tile.warps), span, True)
 
 
-def _split(profile: Profile, tiles: Tiles, tile: Tile, lines: int, length: int, strip: int) -> Lines:
+def _split(profile: Profile, tiles: SoftmaxTiles, tile: Tile, lines: int, length: int, strip: int) -> Lines:
     """A program per line, or several where lines are too few to fill the device."""
     parts = 1
     if 2 * lines <= profile.cores and length * strip > 2 * tiles.twice.block:

@@ -20,15 +20,15 @@ import rooftile
 from rooftile.cli import program
 from rooftile.cli.arguments import first_line
 from rooftile.cli.compare.script.isolation import isolate_trainers
-from rooftile.cli.compare.script.recorder import Recorder
-from rooftile.cli.compare.script.records import RECORD_FILE, REQUEST_FILE, Record, Request
+from rooftile.cli.compare.script.recorder import StepRecorder
+from rooftile.cli.compare.script.records import RECORD_FILE, REQUEST_FILE, Record, ScriptRequest
 from rooftile.cli.run import patch_trainers
 
 
 class ScriptRun:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._request: Request = pickle.loads((folder / REQUEST_FILE).read_bytes())
+        self._request: ScriptRequest = pickle.loads((folder / REQUEST_FILE).read_bytes())
         self._record = Record()
         self._has_trainer = False
 
@@ -58,7 +58,7 @@ class ScriptRun:
     def _train(self, trainer: Any, train: Callable[..., Any], _: Any, args: Any, kwargs: Any) -> NoReturn:
         if self._request.options is None:
             _undo_own_patches(trainer)
-        Recorder(trainer, self._record, self._request.steps, self._end).attach()
+        StepRecorder(trainer, self._record, self._request.steps, self._end).attach()
         self._attempt(partial(train, *args, **kwargs))
         self._end()
 

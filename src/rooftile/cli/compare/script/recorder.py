@@ -12,7 +12,7 @@ from torch import Tensor
 from wrapt import wrap_function_wrapper
 
 from rooftile.bench.timing import synchronize
-from rooftile.cli.compare.script.records import Record, Step
+from rooftile.cli.compare.script.records import Record, RecordedStep
 from rooftile.runtime.devices import device_name
 
 # The time of a step is counted from the latest of these events, so it covers loading data but not evaluation.
@@ -31,7 +31,7 @@ class _Sums:
     random_in_step: bool = False
 
 
-class Recorder:
+class StepRecorder:
     """Fills in `record`, and calls `stop` once it has `steps` steps or training is over."""
 
     def __init__(self, trainer: Any, record: Record, steps: int, stop: Callable[[], None]) -> None:
@@ -93,7 +93,7 @@ class Recorder:
         synchronize(self._device)
         seconds, sums, record = time.perf_counter() - self._start, self._sums, self._record
         random = sums.random_in_step if sums.random_in_loss is None else sums.random_in_loss
-        record.steps.append(Step(float(sums.loss), seconds, int(sums.tokens), int(sums.checksum), random))
+        record.steps.append(RecordedStep(float(sums.loss), seconds, int(sums.tokens), int(sums.checksum), random))
         if record.on_cpu:
             record.peak_bytes = max(record.peak_bytes, psutil.Process().memory_info().rss)
         else:

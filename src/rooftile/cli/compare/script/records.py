@@ -7,7 +7,7 @@ REQUEST_FILE = "request.pickle"
 RECORD_FILE = "record.pickle"
 
 
-class Request(NamedTuple):
+class ScriptRequest(NamedTuple):
     script: str
     arguments: list[str]
     steps: int
@@ -16,7 +16,7 @@ class Request(NamedTuple):
     options: dict[str, Any] | None
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """One step of the optimiser, over all its micro-batches."""
 
     loss: float
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Record:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RecordedStep] = field(default_factory=list)
     #: The trainer, the model, the device and the precision, under the names that the JSON file gives them.
     job: dict[str, Any] = field(default_factory=dict)
     on_cpu: bool = True

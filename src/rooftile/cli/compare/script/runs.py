@@ -15,18 +15,18 @@ import rooftile
 from rooftile.bench.training import Training
 from rooftile.cli import switches
 from rooftile.cli.arguments import UsageError
-from rooftile.cli.compare.outcome import Divergence, Outcome, default_tolerance
-from rooftile.cli.compare.script.records import RECORD_FILE, REQUEST_FILE, Record, Request, Step
+from rooftile.cli.compare.outcome import Comparison, Parting, default_tolerance
+from rooftile.cli.compare.script.records import RECORD_FILE, REQUEST_FILE, Record, RecordedStep, ScriptRequest
 
 _STDERR = 2
 
 
-def compare(args: argparse.Namespace, console: Any) -> Outcome:
+def compare(args: argparse.Namespace, console: Any) -> Comparison:
     if not Path(args.script).exists():
         raise UsageError(f"there is no script {args.script}")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UsageError("--script compares runs of one process, so start it without a launcher")
-    request = Request(args.script, args.arguments, args.steps or 20, args.seed, None)
+    request = ScriptRequest(args.script, args.arguments, args.steps or 20, args.seed, None)
     plain, ours = _run("plain", request), _run("rooftile", request._replace(options=switches.options(args)))
 
     steps, command = min(len(plain.steps), len(ours.steps)), shlex.join([args.script, *args.arguments])
@@ -43,10 +43,10 @@ def compare(args: argparse.Namespace, console: Any) -> Outcome:
         console.print(f"The script's training ended before step {request.steps}. Steps taken: {taken}.")
     runs = {"plain": _training(plain, steps), "rooftile": _training(ours, steps)}
     tolerance = args.tolerance or default_tolerance(job["dtype"], bool(args.fp8))
-    return Outcome(job, runs, tolerance, plain.on_cpu, _divergence(plain.steps, ours.steps))
+    return Comparison(job, runs, tolerance, plain.on_cpu, _divergence(plain.steps, ours.steps))
 
 
-def _run(name: str, request: Request) -> Record:
+def _run(name: str, request: ScriptRequest) -> Record:
     print(f"rooftile: starting the {name} run of {request.script}", file=sys.stderr, flush=True)
     # The hash seed fixes the order of sets. The other two silence a tracker that the script starts, and TRL's ping.
     variables = {"PYTHONHASHSEED": "0", **os.environ, "WANDB_MODE": "disabled", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -71,10 +71,10 @@ def _training(record: Record, count: int) -> Training:
     return Training([step.loss for step in steps], statistics.median(rates[1:] or rates), record.peak_bytes)
 
 
-def _divergence(plain: list[Step], ours: list[Step]) -> Divergence | None:
+def _divergence(plain: list[RecordedStep], ours: list[RecordedStep]) -> Parting | None:
     for number, (expected, found) in enumerate(zip(plain, ours, strict=False), 1):
         if (expected.tokens, expected.checksum) != (found.tokens, found.checksum):
-            return Divergence(number, "the runs trained on different tokens, as sampling or unseeded data makes them")
+            return Parting(number, "the runs trained on different tokens, as sampling or unseeded data makes them")
         if expected.random:
-            return Divergence(number, "the model drew random numbers, as dropout does; turn that off for a verdict")
+            return Parting(number, "the model drew random numbers, as dropout does; turn that off for a verdict")
     return None
