@@ -1,6 +1,6 @@
 """A pytest plugin that finishes the suite over several runs, for a GPU that is lent by the minute.
 
-    PYTHONPATH=tools pytest -p resume --verdicts=verdicts.txt -n 8
+    PYTHONPATH=tools/gpu pytest -p resume --verdicts=verdicts.txt -n 8
 
 Each verdict is added to the file as it comes, so a run that is cut off loses nothing. The next run leaves out what has
 passed or been skipped, and begins with what has failed. Delete the lines of tests whose code has changed.

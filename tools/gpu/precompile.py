@@ -1,7 +1,7 @@
 """Compile the test suite's Triton kernels for a GPU on a machine without one, and carry them there.
 
-    python tools/precompile.py build sm90 kernels.tar.xz [PYTEST ARGS]     # here
-    python tools/precompile.py install kernels.tar.xz                      # there
+    python tools/gpu/precompile.py build sm90 kernels.tar.xz [PYTEST ARGS]     # here
+    python tools/gpu/precompile.py install kernels.tar.xz                      # there
 
 Triton finds a kernel again only if both machines have the same build of it, and the same source of that kernel.
 `build` runs the tests with each launch replaced by its compilation, so their verdicts mean nothing.
@@ -17,7 +17,7 @@ import tarfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _TARGET = "PRECOMPILE_FOR"
 
 
@@ -25,7 +25,7 @@ def build(target: str, archive: Path, pytest_args: list[str]) -> None:
     # It stays between builds, so that only new kernels are compiled.
     cache = ROOT / "build" / f"kernels-{target}"
     env = os.environ | {_TARGET: target, "TRITON_CACHE_DIR": str(cache), "TRITON_STORE_BINARY_ONLY": "1"}
-    env |= {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tools", ROOT / "tests/support"]))}
+    env |= {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tools/gpu", ROOT / "tests/support"]))}
     # Without their asserts, tests go on to their later launches.
     env |= {"PYTHONOPTIMIZE": "1"}
     options = ["-p", "precompile", "--assert=plain", "--tb=no", "-qq", "-rN", "-W", "ignore", "-n", "auto"]

@@ -33,7 +33,7 @@ from rooftile.bench.runner import Runner
 from rooftile.bench.steps import kernels
 from rooftile.runtime import devices
 
-STORED = [Path(__file__).parents[1] / "benchmarks/results" / name for name in ("h200.json", "h200-steps.json")]
+STORED = [Path(__file__).parents[2] / "benchmarks/results" / name for name in ("h200.json", "h200-steps.json")]
 TIMERS = (
     "rooftile.bench.timing.median_ms",
     "rooftile.bench.steps.measure.time_each_step",
