@@ -54,7 +54,7 @@ bench: $(VENV)/.dev
 	$(BIN)/rooftile bench $$($(BIN)/python -c 'from rooftile.bench.providers import OP_WORKLOADS as ops; print(*ops)') \
 		--seconds 0.5 --output bench-results/h200.json \
 		--provider 'rooftile-triton*' --provider 'rooftile-cutile*' --provider '[!r]*'
-	$(BIN)/python tools/gpu/warm_caches.py
+	PYTHONPATH=tools:tests/support $(BIN)/python tools/gpu/warm_caches.py
 	$(BIN)/rooftile bench training_step --seconds 0.5 --output bench-results/h200-steps.json \
 		--provider rooftile-triton --provider '[!r]*'
 	$(BIN)/rooftile bench trainer --output bench-results/h200-trainers.json $(ARGS)

@@ -18,13 +18,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from kernel_times import cases
 from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
-from rooftile.bench.providers import OP_WORKLOADS
+from rooftile.bench.ops import OP_WORKLOADS
 from rooftile.bench.steps.jobs import JOBS, new_batch
 from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.unchecked import cases
 from rooftile.bench.workload import Case
 from rooftile.runtime.devices import default_device
 

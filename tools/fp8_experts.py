@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from kernel_times import stepper
-
 from rooftile.bench import timing
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.steps import kernels
+from rooftile.bench.unchecked import stepper
 from rooftile.bench.workload import Case
 from rooftile.runtime.devices import default_device
 

@@ -11,38 +11,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
-from rooftile.bench.providers import OP_WORKLOADS, WORKLOADS, providers
+from rooftile.bench.ops import OP_WORKLOADS
+from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.steps import kernels
 from rooftile.bench.steps.jobs import Shape, new_batch
 from rooftile.bench.steps.measure import time_steps
 from rooftile.bench.steps.trainer import Trainer
-from rooftile.bench.workload import Case, Unavailable
+from rooftile.bench.unchecked import cases, stepper
+from rooftile.bench.workload import Unavailable
 from rooftile.runtime.devices import default_device
-
-
-def cases(text):
-    op, variant, shape = [*text.split(":"), None, None][:3]
-    if shape:
-        return [Case(op, tuple(map(int, shape.split("x"))), variant)]
-    return [Case(op, shape, name) for shape, name in WORKLOADS[op].cases if variant in (None, name)]
-
-
-def stepper(function, inputs):
-    """A call of forward and backward, which has run once."""
-    upstream = []
-
-    def step():
-        leaves = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
-        outputs = tree_leaves(function(**leaves))
-        if sources := [x for x in leaves.values() if x.requires_grad]:
-            upstream[:] = upstream or [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
-            torch.autograd.grad(outputs, sources, upstream)
-
-    step()
-    return step
 
 
 @contextmanager

@@ -15,11 +15,11 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from kernel_times import stepper
 from tune import tried
 
 from rooftile.bench import turns
 from rooftile.bench.providers import WORKLOADS
+from rooftile.bench.unchecked import stepper
 from rooftile.bench.workload import Case
 
 ALIGNED = [64, 128, 576, 896, 1152, 2048, 3072, 5120, 8192, 12288, 20000, 32768, 131072]

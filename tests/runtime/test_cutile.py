@@ -23,6 +23,8 @@ tile_interpreter = pytest.importorskip("tile_interpreter")
 WITHOUT = {
     "layer_norm",
     "add_layer_norm",
+    "gated_rms_norm",
+    "linear_tvd",
     "group_norm",
     "relu_squared",
     "divergence",

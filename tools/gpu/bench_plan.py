@@ -22,15 +22,16 @@ from unittest.mock import patch
 import torch
 import warm_caches
 import workers
-from kernel_times import cases, stepper
 from tune import candidate_of
 
 import rooftile
 from rooftile.bench import measure as op_measure
 from rooftile.bench import results, timing, turns
-from rooftile.bench.providers import OP_WORKLOADS, WORKLOADS, providers
+from rooftile.bench.ops import OP_WORKLOADS
+from rooftile.bench.providers import WORKLOADS, providers
 from rooftile.bench.runner import Runner
 from rooftile.bench.steps import kernels
+from rooftile.bench.unchecked import cases, stepper
 from rooftile.runtime import devices
 
 STORED = [Path(__file__).parents[2] / "benchmarks/results" / name for name in ("h200.json", "h200-steps.json")]

@@ -25,7 +25,8 @@ def build(target: str, archive: Path, pytest_args: list[str]) -> None:
     # It stays between builds, so that only new kernels are compiled.
     cache = ROOT / "build" / f"kernels-{target}"
     env = os.environ | {_TARGET: target, "TRITON_CACHE_DIR": str(cache), "TRITON_STORE_BINARY_ONLY": "1"}
-    env |= {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tools/gpu", ROOT / "tests/support"]))}
+    paths = ROOT / "tools/gpu", ROOT / "tests/support"
+    env |= {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
     # Without their asserts, tests go on to their later launches.
     env |= {"PYTHONOPTIMIZE": "1"}
     options = ["-p", "precompile", "--assert=plain", "--tb=no", "-qq", "-rN", "-W", "ignore", "-n", "auto"]

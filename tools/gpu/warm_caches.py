@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import torch
 import workers
-from kernel_times import stepper
 from tune import candidate_of
 from workers import GIB
 
@@ -25,6 +24,7 @@ from rooftile.bench.results import Measurement
 from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS, Shape, new_batch, new_model
 from rooftile.bench.steps.measure import lengths, measure
 from rooftile.bench.steps.trainer import Trainer
+from rooftile.bench.unchecked import stepper
 from rooftile.bench.workload import Case, Unavailable
 from rooftile.runtime.devices import default_device
 

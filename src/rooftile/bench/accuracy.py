@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rooftile.bench.providers import OP_WORKLOADS
+from rooftile.bench.ops import OP_WORKLOADS
 from rooftile.bench.results import Measurement
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable, first_line
 from rooftile.ops import dispatch

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
-from rooftile.bench.providers import OP_WORKLOADS, providers
+from rooftile.bench.ops import OP_WORKLOADS
+from rooftile.bench.providers import providers
 from rooftile.bench.results import Measurement, Timing
 from rooftile.bench.steps.measure import measure as measure_steps
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable, first_line

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 
-from rooftile.bench import attention, convolution, cross_entropy, divergence, fp8, lora, moe, neighborhood, rl, row_ops
+from rooftile.bench.ops import OP_WORKLOADS
 from rooftile.bench.steps import workload as steps
-from rooftile.bench.workload import Case, Function, OpWorkload, Unavailable, Workload
+from rooftile.bench.workload import Case, Function, Unavailable, Workload
 from rooftile.ops import dispatch
 from rooftile.runtime import backends
 
-_FAMILIES = cross_entropy, rl, divergence, row_ops, convolution, fp8, attention, neighborhood, lora, moe
-OP_WORKLOADS: dict[str, OpWorkload] = {op: x for family in _FAMILIES for op, x in family.WORKLOADS.items()}
 WORKLOADS: dict[str, Workload] = {**OP_WORKLOADS, **steps.WORKLOADS}
 
 

@@ -3,10 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import rooftile
-from rooftile.cli import bench, check, compare, info, run
 from rooftile.cli.arguments import UsageError
+
+_COMMANDS = "run", "compare", "bench", "check", "info"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,7 +16,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="rooftile", description=rooftile.__doc__)
     parser.add_argument("--version", action="version", version=rooftile.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"run": run, "compare": compare, "bench": bench, "check": check, "info": info}.items():
+    argv = sys.argv[1:] if argv is None else argv
+    # A command that is named does not import the others.
+    for name in [x for x in _COMMANDS if x in argv[:1]] or _COMMANDS:
+        module = import_module(f"rooftile.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
@@ -26,6 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         # An interrupted script ends as it does under `python`, with a traceback that shows where it was.
-        if args.run is run.run:
+        if argv[0] == "run":
             raise
         return 130

@@ -87,6 +87,7 @@ OPS = {
     "divergence": Op(DIVERGENCE),
     "dyt": Op(NORM),
     "fp8_linear": Op(FP8),
+    "gated_rms_norm": Op(LAYER_NORM),
     "geglu": Op(GLU),
     "group_norm": Op(GROUP_NORM),
     "grouped_linear": Op(MOE, attention.obstacle),
@@ -96,6 +97,7 @@ OPS = {
     "linear_divergence": Op(DIVERGENCE),
     "linear_grpo_loss": Op(GRPO),
     "linear_token_logprobs": Op(CROSS_ENTROPY),
+    "linear_tvd": Op(DIVERGENCE),
     "log_softmax": Op(SOFTMAX),
     "lora_linear": Op(LORA, lora.obstacle),
     "moe": Op(MOE, attention.obstacle),
@@ -113,7 +115,7 @@ OPS = {
 
 
 def backend_for(op_name: str, device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
-    """The name of the back end that runs this op on such tensors."""
+    """The name of the back end that runs this op on such tensors. `rms_norm` with a gate is "gated_rms_norm"."""
     checks.one_of("op_name", op_name, list(OPS))
     return explain(op_name, torch.device(device), dtype).backend
 

@@ -43,7 +43,7 @@ def rms_norm(
     if gate is not None:
         checks.tensor("gate", gate, shape=input.shape, device=input.device)
     # The layer norm's kernels are the ones that take a gate.
-    backend = dispatch.select("rms_norm" if gate is None else "layer_norm", input, weight, gate)
+    backend = dispatch.select("rms_norm" if gate is None else "gated_rms_norm", input, weight, gate)
     if backend == "torch":
         return reference.rms_norm(input, weight, eps, offset=offset, casting=casting, gate=gate)
     if gate is None:
