@@ -297,3 +297,16 @@ def test_a_tensor_past_32_bits():
     (optimizer := AdamW([weight], 0.25, weight_decay=0, max_grad_norm=9.0, moment_bits=8)).step()
     close(optimizer.grad_norm, 4.0)
     assert (weight[:-64] == 1).all() and (weight[-64:] == 0.75).all()
+
+
+@kernels_only
+@pytest.mark.parametrize("bits", [None, 8])
+def test_weights_with_their_channels_last(bits, backend, launches):
+    (plain,) = weights([(4, 8, 2, 2)])
+    last = plain.detach().to(memory_format=torch.channels_last).requires_grad_()
+    slope = randn(4, 8, 2, 2)
+    for x in last, plain:
+        (x * slope).sum().backward()
+        AdamW([x], 0.1, moment_bits=bits).step()
+    close(last, plain, abs=1e-6)
+    assert [name for name, _, _ in launches].count("_adamw") == (1 if bits else 2)

@@ -13,6 +13,8 @@ from ranks import mesh
 from test_adamw import FORMS, all_of, copies, moves, train, weights
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from rooftile.optim import AdamW
 
@@ -69,6 +71,16 @@ def test_the_first_version_opens(form):
         x.grad = grad
     optimizer.step()
     torch.testing.assert_close(parameters, file[form]["next weights"])
+
+
+def test_the_programs_hooks_see_and_change_the_state():
+    train(first := AdamW(weights([(4,), (4,)])))
+    second, seen = AdamW(weights([(4,), (4,)])), []
+    second.register_load_state_dict_pre_hook(lambda _, x: x | {"state": {0: x["state"][1], 1: x["state"][0]}})
+    second.register_load_state_dict_post_hook(lambda x: seen.append(len(x.state)))
+    second.load_state_dict(stored(first))
+    equal(stored(second)["state"][0], stored(first)["state"][1])
+    assert seen == [2]
 
 
 def _set(name, value):
@@ -149,6 +161,25 @@ def replicas_agree():
     assert (model.module[0].weight != start).any()
 
 
+def partial_gradients_are_summed():
+    whole = weights([(40,)] * 6)
+    replicated = [DTensor.from_local(x.detach().clone(), mesh(), [Replicate()]).requires_grad_() for x in whole]
+    for x, y in zip(whole, replicated, strict=True):
+        shares = torch.randn(mesh().size(), 40, device=DEVICE)
+        x.grad, y.grad = shares.sum(0), DTensor.from_local(shares[dist.get_rank()], mesh(), [Partial()])
+    for each in whole, replicated:
+        AdamW(each, 0.1, eps=0.1, max_grad_norm=1.0).step()
+    torch.testing.assert_close([x.to_local() for x in replicated], whole)
+
+
+def zero_equals_whole():
+    whole, shared = network(torch.bfloat16), network(torch.bfloat16)
+    optimizer = ZeroRedundancyOptimizer(shared.parameters(), AdamW, lr=0.1, rounding="nearest")
+    equal(
+        steps(shared, optimizer, range(2)), steps(whole, AdamW(whole.parameters(), 0.1, rounding="nearest"), range(2))
+    )
+
+
 @pytest.mark.xdist_group("ranks")
 class TestSeveralRanks:
     def test_fsdp2_gives_the_single_processs_steps(self, ranks):
@@ -160,3 +191,9 @@ class TestSeveralRanks:
 
     def test_ddps_ranks_round_alike(self, ranks):
         ranks.run(replicas_agree)
+
+    def test_gradients_that_are_partial_sums(self, ranks):
+        ranks.run(partial_gradients_are_summed)
+
+    def test_inside_zeros_wrapper(self, ranks):
+        ranks.run(zero_equals_whole)

@@ -74,7 +74,9 @@ class AdamW(torch.optim.AdamW):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_group(param_group)
-        if own := [name for name in _OPTIONS if name in param_group]:
+        # ZeRO's wrapper repeats its keywords in each group. It would clip each rank's share by that share's norm.
+        usual = {"max_grad_norm": None, "rounding": self.rounding, "moment_bits": self.moment_bits}
+        if own := [name for name, x in usual.items() if param_group.get(name, x) != x]:
             raise ValueError(f"{own[0]} is the whole optimiser's, and a group cannot have its own")
         super().add_param_group(param_group)
         if unsuited := [x.dtype for x in self.param_groups[-1]["params"] if x.requires_grad and x.is_complex()]:
@@ -141,14 +143,22 @@ class AdamW(torch.optim.AdamW):
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of any form of ours, or of `torch.optim.AdamW`. One that does not suit changes nothing."""
-        pairs = list(self._stored_states(state_dict))
-        for name, parameter, stored in pairs:
-            states.check(stored, parameter, f"parameter {name}")
-        with torch.no_grad():
-            loaded = {x: states.converted(stored, x, self._form.of(x)) for _, x, stored in pairs}
-        # PyTorch would cast each tensor to its parameter's dtype.
-        super().load_state_dict(state_dict | {"state": {}})
-        self.state.update(loaded)
+        loaded: dict[Tensor, states.State] = {}
+
+        def take_out(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            pairs = list(self._stored_states(given))
+            for name, parameter, stored in pairs:
+                states.check(stored, parameter, f"parameter {name}")
+            with torch.no_grad():
+                loaded.update({x: states.converted(stored, x, self._form.of(x)) for _, x, stored in pairs})
+            return given | {"state": {}}
+
+        # PyTorch would cast each tensor to its parameter's dtype. The program's own hooks still see the whole state.
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
 
     def _stored_states(self, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor, dict[str, Any]]]:
         if not state_dict.keys() >= {"state", "param_groups"}:

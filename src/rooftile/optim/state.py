@@ -81,6 +81,9 @@ def _scales_for(parameter: Any) -> Tensor:
 
 def operands_of(parameter: Any, grad: Any, state: State, number: int) -> ParameterTensors:
     moments = _CODES if _CODES[0] in state else _MOMENTS
+    if state["step"].device != parameter.device:
+        # Code that fills a state in by itself puts this on the host, where PyTorch's own optimiser keeps it.
+        state["step"] = state["step"].to(parameter.device, torch.float32)
     tensors = [parameter, grad, state["step"], state[moments[0]], state[moments[1]]]
     tensors += state.get(_SCALES[0]), state.get(_SCALES[1]), state.get(_COMPENSATION)
     if is_dtensor(parameter):

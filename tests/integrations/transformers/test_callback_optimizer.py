@@ -1,5 +1,6 @@
 """Our AdamW in a trainer, against PyTorch's."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -63,11 +64,11 @@ def test_as_a_callback_in_the_constructor(tmp_path):
 def test_a_callback_that_reads_the_gradients_sees_them_clipped(tmp_path):
     norms = []
 
-    class Reading(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, *args, model, **kwargs):
-            norms.append(float(torch.nn.utils.get_total_norm([x.grad for x in model.parameters()])))
+    def read(*args, model, **kwargs):
+        norms.append(float(torch.nn.utils.get_total_norm([x.grad for x in model.parameters()])))
 
-    plans_of(lambda: plain_trainer(tmp_path, **ADAMW), lambda trainer: trainer.add_callback(Reading()))
+    (reading := transformers.TrainerCallback()).on_pre_optimizer_step = read
+    plans_of(lambda: plain_trainer(tmp_path, **ADAMW), lambda trainer: trainer.add_callback(reading))
     assert norms == pytest.approx([0.5] * 4, rel=1e-4)
 
 
@@ -110,6 +111,23 @@ def test_the_programs_own_optimiser_is_left_alone(reason, tmp_path):
         with_callback(LEFT_ALONE[reason](tmp_path), optimizer="compensated")
 
 
+def test_an_optimiser_of_ours_that_the_program_brings_keeps_its_clipping(tmp_path):
+    trainer = with_callback(plain_trainer(tmp_path, **ADAMW))
+    trainer.optimizer = rooftile.optim.AdamW(trainer.model.parameters(), max_grad_norm=0.01)
+    trained(trainer)
+    assert inner(trainer).max_grad_norm == 0.01
+
+
+def test_4_bit_weights_are_not_narrowed(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=four_bits)
+    weight, model = model.model.layers[0].mlp.up_proj.weight, peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM"))
+    before = weight.detach().view(torch.int32).clone()
+    with_callback(plain_trainer(tmp_path, model, bf16=True, max_steps=1, **ADAMW), optimizer="compact").train()
+    equal(weight.detach().view(torch.int32), before)
+
+
 def test_it_can_be_turned_off(tmp_path):
     trained(trainer := with_callback(plain_trainer(tmp_path, **ADAMW), optimizer=False))
     assert type(inner(trainer)) is torch.optim.AdamW
@@ -121,6 +139,8 @@ def test_a_form_that_cannot_be_had_is_an_error(tmp_path):
     with pytest.raises(ValueError, match="does not compute in bf16"):
         with_callback(trainer := plain_trainer(tmp_path, **ADAMW), optimizer="compact")
     assert trainer.model.dtype == torch.float32
+    with pytest.raises(ValueError, match="that the trainer already has"):
+        with_callback(with_callback(trainer), optimizer="compensated")
     (late := plain_trainer(tmp_path, **ADAMW)).add_callback(RooftileCallback(optimizer="compensated"))
     with pytest.raises(ValueError, match="in the trainer's constructor"):
         late.train()
@@ -139,15 +159,17 @@ def test_lost_updates_are_named_once_and_the_switch_keeps_them(tmp_path, capsys)
 
 
 def test_a_reference_is_narrowed_with_the_model(tmp_path):
-    trainer = with_callback(trl_trainer("DPO", tmp_path, max_steps=1, bf16=True, **ADAMW), optimizer="compact")
+    keywords = {"callbacks": [RooftileCallback(optimizer="compact")]}
+    trainer = trl_trainer("DPO", tmp_path, keywords=keywords, max_steps=1, bf16=True, **ADAMW)
     assert trained(trainer)[1][0]["loss"] == pytest.approx(0.693147, abs=1e-6)
 
 
-@pytest.mark.parametrize("optimizer", [True, "compact"])
-def test_resuming_repeats_the_run_to_the_bit(optimizer, tmp_path):
+@pytest.mark.parametrize(("optimizer", "lora"), [(True, False), ("compact", False), ("compact", True)])
+def test_resuming_repeats_the_run_to_the_bit(optimizer, lora, tmp_path):
     def build():
         settings = {"save_strategy": "steps", "save_steps": 2, "bf16": optimizer == "compact"}
-        return with_callback(plain_trainer(tmp_path, **ADAMW | settings), optimizer=optimizer)
+        model = peft.get_peft_model(tiny(), peft.LoraConfig("CAUSAL_LM")) if lora else tiny()
+        return with_callback(plain_trainer(tmp_path, model, **ADAMW | settings), optimizer=optimizer)
 
     (whole := build()).train()
     (resumed := build()).train(str(tmp_path / "checkpoint-2"))

@@ -57,9 +57,11 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
 
     def attach(self, trainer: Any) -> None:
         """Join a trainer that has been built already, unless it has such a callback."""
-        if not _callbacks_of(trainer):
+        if not (others := _callbacks_of(trainer)):
             trainer.add_callback(self)
             self._join(trainer)
+        elif isinstance(self.optimizer, str) and others[-1].optimizer != self.optimizer:
+            raise ValueError(f"pass optimizer={self.optimizer!r} to the RooftileCallback that the trainer already has")
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         self._join(_compat.running_trainer())
@@ -89,10 +91,6 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
     def _join(self, trainer: Any) -> None:
         if _callbacks_of(trainer)[-1] is self:
             optimizers.offer(trainer, self.optimizer)
-        if _callbacks_of(trainer)[-1] is self and self.optimizer == "compact":
-            # A reference must round as the trained model does.
-            for model in filter(None, [trainer.model, _compat.frozen_models(trainer).get("ref_model")]):
-                optimizers.narrow_weights(model)
         self._patch(trainer)
 
     def _plan_steps(self, trainer: Any, planner: Planner) -> None:
@@ -136,6 +134,8 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         self._notes.append(f"rooftile: the model of this {type(trainer).__name__} is {done}")
         for name, model in _compat.frozen_models(trainer).items():
             # A reference must round as the trained model does. A teacher is another model, and gains only noise.
+            if name == "ref_model" and self.optimizer == "compact":
+                optimizers.narrow_weights(model)
             recipe = options.get("fp8", False) if self.report and name == "ref_model" else False
             if _patched(model, options | {"fp8": recipe, "checkpoint": None, "memory_limit": None}):
                 fp8.follow(model, trainer.model)

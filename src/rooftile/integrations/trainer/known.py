@@ -29,6 +29,11 @@ def own_code_among(trainer: Any, methods: Sequence[str]) -> str | None:
     return None
 
 
+def has_callback_for(trainer: Any, event: str) -> bool:
+    methods = (getattr(x, event) for x in trainer.callback_handler.callbacks)
+    return any(getattr(x, "__func__", x) is not getattr(TrainerCallback, event) for x in methods)
+
+
 def why_steps_are_unknown(trainer: Any) -> str | None:
     """Only in a step that we know can the layers keep more than the trainer asked for."""
     if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or _compat.uses_first_fsdp(trainer):
@@ -48,7 +53,7 @@ def why_micro_batches_are_watched(trainer: Any) -> str | None:
     # GRPO sets it to a string, only so that Trainer does not scale the loss.
     if callable(trainer.compute_loss_func):
         return "the trainer has a compute_loss_func"
-    if any(type(x).on_substep_end is not TrainerCallback.on_substep_end for x in trainer.callback_handler.callbacks):
+    if has_callback_for(trainer, "on_substep_end"):
         return "a callback's on_substep_end may read the gradients"
     return None
 

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import TrainerCallback
 
 from rooftile.integrations import _compat
 from rooftile.integrations.trainer import known
@@ -35,14 +34,17 @@ def check(choice: Any) -> None:
 
 def offer(trainer: Any, choice: Choice) -> None:
     """Call this before the trainer builds its optimiser. What was asked for by name must be possible."""
-    obstacle, is_named = _why_not(trainer), isinstance(choice, str)
-    if obstacle is None and choice == "compact" and (not trainer.args.bf16 or trainer.model_init is not None):
-        obstacle = "the trainer does not compute in bf16, or will build its model anew"
+    obstacle, is_named = (
+        _why_not(trainer) or (_why_not_compact(trainer) if choice == "compact" else None),
+        isinstance(choice, str),
+    )
     if is_named and obstacle is not None:
         raise ValueError(f"optimizer={choice!r} cannot be used, because {obstacle}")
+    if choice == "compact":
+        narrow_weights(trainer.model)
     like = torch.empty(0, device=trainer.args.device)
     if choice and obstacle is None and (is_named or like.is_cpu or dispatch.select("adamw", like) != "torch"):
-        setattr(trainer, _CHOOSING, partial(_with_ours, getattr(type(trainer), _CHOOSING), _OPTIONS[choice]))
+        setattr(trainer, _CHOOSING, _Offer(trainer, choice))
 
 
 def _why_not(trainer: Any) -> str | None:
@@ -52,22 +54,49 @@ def _why_not(trainer: Any) -> str | None:
         return "the trainer has an optimiser already"
     if own := known.own_code_among(trainer, ["create_optimizer", "create_optimizer_and_scheduler", _CHOOSING]):
         return own
+    if any(x.is_complex() for x in trainer.model.parameters()):
+        return "the model has complex weights"
     name = getattr(trainer.args.optim, "value", trainer.args.optim)
     return None if name in ("adamw_torch", "adamw_torch_fused") else f"the trainer's optim is {name}"
 
 
-def _with_ours(choose: Any, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    kind, keywords = choose(*args, **kwargs)
-    is_usual = kind is torch.optim.AdamW and keywords.keys() <= {"lr", "betas", "eps", "weight_decay", "fused"}
-    return (AdamW, keywords | options) if is_usual else (kind, keywords)
+def _why_not_compact(trainer: Any) -> str | None:
+    if not trainer.args.bf16:
+        return "the trainer does not compute in bf16"
+    if trainer.model_init is not None or trainer.is_fsdp_enabled:
+        return "model_init or FSDP would bring fp32 weights back"
+    precomputes = getattr(trainer.args, "precompute_ref_log_probs", False)
+    return "the reference's log-probabilities are precomputed with fp32 weights" if precomputes else None
+
+
+class _Offer:
+    """In place of the trainer's method that chooses its optimiser's class."""
+
+    def __init__(self, trainer: Any, choice: Choice) -> None:
+        self._choose, self._options, self.is_taken = getattr(type(trainer), _CHOOSING), _OPTIONS[choice], False
+        trained = [x for x in trainer.model.parameters() if x.requires_grad] if isinstance(choice, str) else []
+        self._narrow = [(x, x.dtype) for x in trained if x.itemsize == 2]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        kind, keywords = self._choose(*args, **kwargs)
+        if kind is not torch.optim.AdamW or keywords.keys() - {"lr", "betas", "eps", "weight_decay", "fused"}:
+            return kind, keywords
+        # PEFT widens its adapters when a run is resumed.
+        for parameter, dtype in self._narrow:
+            parameter.data = parameter.data.to(dtype)
+        self.is_taken = True
+        return AdamW, keywords | self._options
 
 
 def narrow_weights(model: Module) -> None:
-    """Round the fp32 weights to bf16, but for those that the model keeps in fp32 under any dtype."""
+    """Round the fp32 weights to bf16, but for those of quantised modules and those that transformers keeps in fp32."""
     kept = _compat.kept_in_fp32(model)
-    for name, parameter in model.named_parameters():
-        if parameter.dtype == torch.float32 and not any(part in name for part in kept):
-            parameter.data = parameter.data.bfloat16()
+    for prefix, module in model.named_modules():
+        own = dict(module.named_parameters(prefix, recurse=False))
+        if all(type(x) is torch.nn.Parameter and x.is_floating_point() and x.itemsize > 1 for x in own.values()):
+            for name, parameter in own.items():
+                if parameter.dtype == torch.float32 and not any(part in name for part in kept):
+                    parameter.data = parameter.data.bfloat16()
 
 
 class Stepping:
@@ -77,7 +106,8 @@ class Stepping:
         self._trainer, self._optimizer = trainer, getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self._norm: Tensor | None = None
         self._hook: Any = None
-        self.is_ours = type(self._optimizer) is AdamW and _CHOOSING in vars(trainer)
+        was_offered = isinstance(offered := vars(trainer).get(_CHOOSING), _Offer) and offered.is_taken
+        self.is_ours = was_offered and type(self._optimizer) is AdamW and self._optimizer.max_grad_norm is None
         if isinstance(choice, str) and not self.is_ours:
             raise ValueError(f"optimizer={choice!r} needs the callback in the trainer's constructor, or its attach")
         if not self.is_ours:
@@ -114,10 +144,7 @@ class Stepping:
 
     def _clip(self, clip: Any, *args: Any, **kwargs: Any) -> Any:
         """Return a tensor that the step will fill. If any other code could see the gradients, clip them now."""
-        callbacks = self._trainer.callback_handler.callbacks
-        watched = any(
-            getattr(type(x), name) is not getattr(TrainerCallback, name) for x in callbacks for name in _WATCHING
-        )
+        watched = any(known.has_callback_for(self._trainer, name) for name in _WATCHING)
         if watched or _compat.count_of_step_hooks(self._optimizer) > 1 or any(x.grad is not None for x in self._others):
             return clip(*args, **kwargs)
         self._optimizer.max_grad_norm = self._trainer.args.max_grad_norm

@@ -22,11 +22,17 @@ class TensorBatch:
     """Tensors on one device that have the same settings."""
 
     def __init__(
-        self, listed: list[Listed], others: list[ParameterTensors], settings: StepSettings, device: torch.device
+        self,
+        tensors: Sequence[ParameterTensors],
+        listed: list[Listed],
+        others: Sequence[ParameterTensors],
+        settings: StepSettings,
     ) -> None:
-        on_device = isinstance(settings.lr, Tensor)
-        self._settings = settings._replace(lr=settings.lr.to(device)) if on_device else settings  # type: ignore[union-attr]
-        self._listed, self._others, self._device = listed, others, device
+        # A table has only addresses, and some of the tensors may have been made for this step alone.
+        self._tensors, self._listed, self._others, self._device = tensors, listed, others, tensors[0].weight.device
+        self._settings = (
+            settings._replace(lr=lr.to(self._device)) if isinstance(lr := settings.lr, Tensor) else settings
+        )
 
     def sums_of_squares(self) -> list[Tensor]:
         """Return parts of the sum of its gradients' squares."""
@@ -54,7 +60,7 @@ class Batcher:
         """The weights have one device and dtype."""
         like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[ParameterTensors]()
         if dispatch.select("adamw", like) == "torch":
-            return TensorBatch([], list(tensors), settings, like.device)
+            return TensorBatch(tensors, [], tensors, settings)
         for x in tensors:
             row = *[0 if y is None else y.data_ptr() for y in x[:-1]], x.number, x.weight.numel()
             if not self._is_dense(x, row):
@@ -63,27 +69,28 @@ class Batcher:
             aligned = not (row[0] | row[1] | row[3] | row[4] | row[7] | row[9]) % 16
             has_scales, has_compensation = x.first_scales is not None, x.compensation is not None
             rows[Kind(like.dtype, x.grad.dtype, has_scales, has_compensation, aligned)].append(row)
-        return TensorBatch([self._listed(*x, like.device) for x in rows.items()], others, settings, like.device)
+        return TensorBatch(tensors, [self._listed(*x, like.device) for x in rows.items()], others, settings)
 
     def _is_dense(self, x: ParameterTensors, row: _Row) -> bool:
         """A kernel that is given an address trusts it. A program may have moved or replaced any of the state."""
-        if type(x.weight) not in _PLAIN or type(x.grad) not in _PLAIN:
-            return False
-        if not (x.grad.is_contiguous() and x.grad.dtype != torch.float64 and x.grad.numel() == row[-1]):
+        if type(x.weight) not in _PLAIN or x.grad.dtype == torch.float64 or not _lies_as_weight(x.grad, x):
             return False
         if self._checked.get(x.number) == (state := (x.weight.dtype, x.weight.stride(), row[0], *row[2:])):
             return True
-        size, groups, device = row[-1], ceil_div(row[-1], GROUP), x.weight.device
+        size, groups = row[-1], ceil_div(row[-1], GROUP)
         moments = (x.weight.dtype,) * 2 if x.first_scales is None else (torch.int8, torch.uint8)
         dtypes = x.weight.dtype, x.grad.dtype, torch.float32, *moments, torch.float32, torch.float32, torch.int8
         sizes = size, size, 1, size, size, groups, groups, size
         for tensor, *wanted in zip(x[:-1], dtypes, sizes, strict=True):
             if tensor is not None and [tensor.dtype, tensor.numel()] != wanted:
                 raise ValueError(f"the state of parameter {x.number} no longer suits it: load it with load_state_dict")
-            if tensor is not None and not (
-                type(tensor) in _PLAIN and tensor.is_contiguous() and tensor.device == device
-            ):
-                return False
+        shaped, flat = (x.first, x.second, x.compensation), (x.steps, x.first_scales, x.second_scales)
+        if not all(y is None or _lies_as_weight(y, x) for y in shaped):
+            return False
+        if not all(
+            y is None or (type(y) is Tensor and y.is_contiguous() and y.device == x.weight.device) for y in flat
+        ):
+            return False
         self._checked[x.number] = state
         return True
 
@@ -93,3 +100,14 @@ class Batcher:
             values += *row, chunks
             chunks += ceil_div(row[-1], chunk)
         return Listed(self._tables.sent(tuple(values), device), len(rows), chunks, kind)
+
+
+def _lies_as_weight(tensor: Tensor, x: ParameterTensors) -> bool:
+    """Whether both fill their memory, in one order. Groups of moments follow the order of a contiguous tensor."""
+    weight = x.weight
+    if type(tensor) not in _PLAIN or tensor.shape != weight.shape or tensor.device != weight.device:
+        return False
+    if weight.is_contiguous():
+        return tensor.is_contiguous()
+    is_dense = weight.permute(weight.dim_order()).is_contiguous()
+    return is_dense and tensor.stride() == weight.stride() and x.first_scales is None

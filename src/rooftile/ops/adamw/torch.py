@@ -14,7 +14,7 @@ from rooftile.runtime.tiling import temporary_size
 
 def sum_of_squares(tensors: Sequence[ParameterTensors]) -> Tensor:
     pieces = (piece for x in tensors for piece in x.grad.flatten().split(temporary_size(x.grad.device)))
-    return torch.stack([library.widen(x).square().sum() for x in pieces]).sum()
+    return torch.stack([torch.dot(x, x) for x in map(library.widen, pieces)]).sum()
 
 
 def update(operands: ParameterTensors, settings: StepSettings, scaling: GradientScaling) -> None:
@@ -27,12 +27,25 @@ def update(operands: ParameterTensors, settings: StepSettings, scaling: Gradient
         first_scales, second_scales = (x if x is None else x[groups] for x in flat[3:5])
         assert w is not None and first is not None and second is not None
         piece = ParameterTensors(w, grads, steps, first, second, first_scales, second_scales, compensation, number)
+        if w.itemsize >= 4 and first_scales is None and scaling.skip is None and w.is_cpu:
+            _move_in_place(piece, settings, scaling.factor)
+            continue
         for target, value in _moved(piece, start, settings, scaling.factor):
             target.copy_(value if scaling.skip is None else value.to(target.dtype).where(scaling.skip == 0, target))
     for x, flattened in zip(changed, flat, strict=True):
         if x is not None and flattened is not None and not x.is_contiguous():
             x.copy_(flattened.view(x.shape))
     steps.add_(1 if scaling.skip is None else (scaling.skip == 0).reshape(()))
+
+
+def _move_in_place(x: ParameterTensors, settings: StepSettings, factor: Tensor | None) -> None:
+    """With nothing to round or to undo, a CPU is spared most of the temporaries."""
+    lr, first_beta, second_beta, eps, weight_decay, _ = settings
+    grad, steps = library.cast(x.grad if factor is None else x.grad * factor, x.weight.dtype), float(x.steps) + 1
+    x.first.lerp_(grad, 1 - first_beta)
+    x.second.mul_(second_beta).addcmul_(grad, grad, value=1 - second_beta)
+    divisor = x.second.sqrt().div_(math.sqrt(1 - second_beta**steps)).add_(eps)
+    x.weight.mul_(1 - lr * weight_decay).addcdiv_(x.first, divisor, value=-float(lr) / (1 - first_beta**steps))
 
 
 def _moved(

@@ -31,7 +31,7 @@ def compare(args: argparse.Namespace, console: Any) -> Comparison:
 
     steps, command = min(len(plain.steps), len(ours.steps)), shlex.join([args.script, *args.arguments])
     job = plain.job | {"text": f"the data of {command}; {steps} steps", "rooftile": rooftile.__version__}
-    settings = "script", "arguments", "fp8", "checkpoint", "memory_limit", "without", "seed"
+    settings = "script", "arguments", "fp8", "checkpoint", "memory_limit", "optimizer", "without", "seed"
     job |= {key: vars(args)[key] for key in settings}
     console.print(f"Script: {command}, {steps} steps of its {job['trainer']}")
     console.print(f"Model: {job['model']}, in {job['weights']}, {job['dtype']}")
