@@ -1,4 +1,4 @@
-"""Thin modules over the functions."""
+"""Thin `torch.nn.Module` wrappers around rooftile's functions."""
 
 from typing import Any, Self
 
@@ -134,7 +134,7 @@ class SwiGLUMLP(torch.nn.Module):
 class Fp8Linear(torch.nn.Linear):
     """`torch.nn.Linear`, with its arguments and state dict, through `fp8_linear`."""
 
-    #: A layer that was pickled without one has this.
+    #: The default for a layer that was pickled without a recipe.
     recipe = scaling.DEFAULT
 
     def __init__(
@@ -152,7 +152,7 @@ class Fp8Linear(torch.nn.Linear):
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear, *, recipe: scaling.Fp8Recipe | str = "tensor") -> Self:
-        """A layer that shares the other's parameters, so that ties and optimizers hold."""
+        """Return a layer that shares the parameters of `linear`, so that tied weights and optimizers keep working."""
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         layer = cls(linear.in_features, linear.out_features, device="meta", recipe=recipe)

@@ -1,1 +1,1 @@
-"""Trading time for memory: what a layer keeps for backward, and where."""
+"""Activation checkpointing and offloading: what a layer keeps for backward, and where it keeps that."""

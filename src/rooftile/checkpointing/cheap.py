@@ -1,7 +1,8 @@
-"""Results that cost less to compute again than to keep.
+"""Recomputing the activations that cost less to compute again than to keep.
 
-An op's autograd Function offers this with `recompute(ctx)`, which gives its first `recomputed` outputs from what it has
-saved anyway. Whatever saves such an output, a view of it or a cast of it, then saves only the way to get it back.
+An op's autograd Function opts in by defining `recompute(ctx)`, which rebuilds its first `recomputed` outputs from the
+tensors that it saves anyway. When a later op saves such an output, or a view or a cast of it, autograd stores only a
+handle that recomputes the output.
 """
 
 from functools import cached_property
@@ -15,7 +16,10 @@ from rooftile.checkpointing.held import Handle, Held, Hold
 
 
 class _Source:
-    """An op's node in the graph. It runs once for all who saved its results, and is freed with the last of them."""
+    """An op's autograd node and its recomputed outputs.
+
+    The outputs are recomputed once for all the ops that saved them, and are freed after the last of those.
+    """
 
     def __init__(self, node: Any) -> None:
         self.node = node
@@ -39,7 +43,7 @@ class _Dropped:
 
 
 class CheapResults:
-    """The cheap results of one layer. Every other saved tensor goes to `hold`."""
+    """Saved-tensor hooks that drop one layer's recomputable activations. Every other saved tensor goes to `hold`."""
 
     def __init__(self, hold: Hold = Held) -> None:
         self.any_dropped, self._hold = False, hold

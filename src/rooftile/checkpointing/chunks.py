@@ -1,6 +1,6 @@
-"""An MLP in a checkpointed layer. It runs over chunks of tokens, so that its wide tensors do not grow with the length.
+"""Running a checkpointed layer's MLP over chunks of tokens, so that its activations do not grow with the length.
 
-Forward saves only the input. Backward runs each chunk again, but for the last matmul, and differentiates it at once.
+Forward saves only the input. Backward recomputes each chunk, except for the last matmul, and differentiates it at once.
 """
 
 from collections.abc import Callable
@@ -13,18 +13,19 @@ from rooftile.checkpointing.replay import Replay
 from rooftile.runtime import library, records
 from rooftile.runtime.tiling import ceil_div
 
-#: The most elements in one of a chunk's wide tensors. It leaves a large model's matmuls thousands of rows.
+#: The most elements in a chunk's widest activation. At this size, a large model's matmuls still have thousands of rows.
 ELEMENTS = 2**27
-# Where memory is shortest, chunks are this many times as many.
+# When offloading is the last resort, there are this many times as many chunks.
 _LEANER = 4
 # Chunks start at multiples of this, which keeps them aligned.
 _ROWS = 16
 
 
 class ChunkedMlp(NamedTuple):
-    #: `function(rows, operands, needs_output)` gives a matrix. Its values may be left unset if they are not needed.
+    #: `function(rows, operands, needs_output)` runs the MLP on one chunk. If `needs_output` is false, the values of its
+    #: result may be left unset.
     function: Callable[[Any, Any, bool], Tensor]
-    #: The columns of its widest tensor and of its output, for one token.
+    #: The widths of the MLP's widest activation and of its output.
     widest: int
     outputs: int
     dtype: torch.dtype
@@ -36,7 +37,11 @@ def tokens_in_a_chunk(replay: Replay, tokens: int, widest: int) -> int:
 
 
 def over_tokens(replay: Replay, mlp: ChunkedMlp, rows: tuple[Tensor | None, ...], operands: tuple[Any, ...]) -> Tensor:
-    """`rows` have a row for each token. `operands` is a record of everything else that needs a gradient."""
+    """Run the MLP chunk by chunk.
+
+    `rows` holds the tensors that have a row for each token. `operands` is a nested tuple of all the other tensors that
+    need a gradient.
+    """
     if not replay.only_input:
         replay.measures.add("MLP in chunks")
     input, leaves = rows[0], records.leaves((rows, operands))
@@ -45,7 +50,8 @@ def over_tokens(replay: Replay, mlp: ChunkedMlp, rows: tuple[Tensor | None, ...]
     form = records.map_tensors(lambda _: _TENSOR, (rows, operands))
     chunks = [slice(start, start + size) for start in range(0, max(1, len(input)), size)]
     call = _MlpCall(mlp, form, chunks, _autocast_now(input.device.type))
-    # A Function saves after its forward. With the work done afterwards, a replay that needs no more stops before it.
+    # Autograd saves a Function's tensors after its forward, and recomputation stops at the last saved tensor. The
+    # output is filled in after `apply`, so that a recomputation that needs nothing more skips that work.
     output: Tensor = _MlpInChunks.apply(call, *[x for x in leaves if isinstance(x, Tensor)])
 
     def fill() -> tuple[Tensor]:
@@ -60,7 +66,7 @@ def over_tokens(replay: Replay, mlp: ChunkedMlp, rows: tuple[Tensor | None, ...]
     return output
 
 
-#: In a record's form, where a tensor was.
+#: The placeholder for each tensor in `_MlpCall.form`, which keeps only the structure of the arguments.
 _TENSOR = torch.empty(0)
 
 
@@ -110,6 +116,6 @@ def _differentiate(call: _MlpCall, tensors: tuple[Tensor, ...], needs: Any, grad
     rows, operands = records.with_tensors(call.form, leaves)
     with torch.enable_grad(), torch.autocast(**call.autocast):
         output = call.mlp.function(rows, operands, False)
-    # A weight that has a lease may have had its gradient added in place.
+    # A weight with a `Lease` may have had its gradient added to `.grad` in place, and then gets none here.
     found = iter(torch.autograd.grad(output, [x for x in leaves if x.requires_grad], grad, allow_unused=True))
     return [next(found) if need else None for need in needs]

@@ -10,12 +10,15 @@ class Handle(Protocol):
     def get(self) -> Tensor: ...
 
 
-#: A function that takes a tensor into its keeping.
+#: A function that stores a tensor for backward, and returns a handle to it.
 Hold = Callable[[Tensor], Handle]
 
 
 class Held:
-    """It holds no graph, which could never be freed, and it notices a change in place, as autograd would."""
+    """A tensor kept for backward, which raises as autograd would if it has been modified in place.
+
+    The tensor is detached, because a graph that was held here could never be freed.
+    """
 
     def __init__(self, x: Tensor) -> None:
         self._tensor, self._version = x if x.grad_fn is None else x.detach(), x._version

@@ -1,4 +1,4 @@
-"""Layers' kept tensors, in pinned host memory. A side stream copies them while the next layer computes."""
+"""Offloading saved activations to pinned host memory. A side stream copies them while the next layer computes."""
 
 import weakref
 from functools import cache
@@ -15,10 +15,10 @@ _ALIGNMENT = 128
 
 
 class Offloader:
-    """One forward pass's. The device holds two layers' tensors at most."""
+    """Offloads the layers' tensors in one forward pass. The device holds two layers' tensors at most."""
 
     def __init__(self, is_last_resort: bool = False) -> None:
-        #: Whether a plan has chosen it because nothing else would fit.
+        #: Whether `checkpoint="auto"` chose offloading because nothing else would fit.
         self.is_last_resort = is_last_resort
         self._last: weakref.ref[Parcel] | None = None
 
@@ -31,7 +31,7 @@ class Offloader:
 
 
 class Parcel:
-    """One layer's tensors, all on one device. Each travels as the stretch of memory that it spans."""
+    """One layer's offloaded tensors, all from one device. Each is copied as the range of memory that it spans."""
 
     def __init__(self, tensors: list[Tensor], earlier: "weakref.ref[Parcel] | None") -> None:
         self._device, self._earlier = tensors[0].device, earlier
@@ -61,7 +61,7 @@ class Parcel:
 
 
 class _Transfer:
-    """Copies in flight. It holds their device memory, which nothing else may reuse until they are done."""
+    """Copies in flight. This object holds their device memory, which must not be reused until they are done."""
 
     def __init__(self, on_device: list[Tensor], on_host: list[Tensor], outward: bool) -> None:
         device = on_device[0].device
@@ -72,7 +72,7 @@ class _Transfer:
             for near, far in zip(on_device, on_host, strict=True):
                 _copy(far, near) if outward else _copy(near, far)
         self._held = [Held(x) for x in on_device]
-        # It also runs if a step is abandoned, before the memory is freed.
+        # As a finalizer, the wait also runs if a step is abandoned, before the memory is freed.
         self._wait = weakref.finalize(self, compute.wait_event, side.record_event())
         self._wait.atexit = False
 

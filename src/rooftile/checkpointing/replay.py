@@ -1,7 +1,8 @@
-"""A layer that keeps its input, and runs again in backward under PyTorch's checkpointing.
+"""Checkpointing a layer: keep its input, and run it again in backward under PyTorch's `checkpoint`.
 
-The first run builds the graph, so gradients also reach what a layer leaves for later ones. The replay only refills what
-that graph saved, and stops at the last such tensor. A few costly results are kept, and the replay passes over them.
+The first run builds the autograd graph, so gradients also reach the tensors that a layer leaves for later layers. The
+second run, or replay, only recomputes what that graph saved, and stops at the last such tensor. A few costly results
+are kept from the first run, and the replay skips their computation.
 """
 
 import copy
@@ -25,39 +26,46 @@ _CURRENT: ContextVar["Replay | None"] = ContextVar("replay", default=None)
 
 
 def current() -> "Replay | None":
-    """That of the layer which is running, if it is checkpointed."""
+    """Return the running layer's `Replay`, or None if that layer is not checkpointed."""
     return None if torch.compiler.is_compiling() or not torch.is_grad_enabled() else _CURRENT.get()
 
 
 def attention_kept() -> AbstractContextManager[Any]:
-    """Around a call of attention with no dropout. Its kernel, ours or a vendor's, then runs only in the first run."""
+    """Return a context in which a checkpointed layer keeps attention's result, so that the replay skips the kernel.
+
+    It works for our kernel and for a vendor's. Use it only around attention with no dropout.
+    """
     replay = current()
     return nullcontext() if replay is None or replay.only_input else _KeepAttention(replay)
 
 
 def leaves_attention_to_pytorch(q: Tensor) -> bool:
-    """On a GPU, PyTorch's attention may hold all the scores in fp32, which a layer that saves memory must avoid."""
+    """Whether PyTorch's attention may run on `q`.
+
+    On a GPU in fp32, it may materialise all the scores, which a layer that saves memory must avoid.
+    """
     replay = current()
     return q.is_cpu or library.autocast_dtype(q).itemsize == 2 or replay is None or replay.only_input
 
 
 class Replay:
-    """One call of one layer."""
+    """One checkpointed call of one layer: its first run, the tensors that it keeps, and its replay in backward."""
 
     def __init__(
         self, layer: Callable[..., Any], offloader: Offloader | None, only_input: bool = False, hold: Hold = Held
     ) -> None:
         self._layer, self._offloader, self._hold = layer, offloader, hold
-        #: Whether it keeps no result, and runs an MLP whole, as transformers' own checkpointing does.
+        #: Whether the layer keeps only its input and runs its MLP whole, as under transformers' own checkpointing.
         self.only_input = only_input
         self.is_lean = offloader is not None and offloader.is_last_resort
-        #: What the layer's parts did to save memory or time, and why any could not.
+        #: Notes for the report: what was done to save memory or time, and why anything could not be.
         self.measures: set[str] = set()
         self.shortfalls: set[str] = set()
         self._saves = 0
-        #: In the first run, each result of `once`, with the count of tensors that had been saved before it.
+        #: During the first run, this lists the input and each result of `once`. A result that `may_be_last` comes with
+        #: the count of tensors that had been saved by then.
         self._noted: list[tuple[Results, list[Held], int | None]] = []
-        #: After it, the input and then those results, with a `_Here` or a `_Place` for each tensor.
+        #: After the first run, this lists the input and those results, with a `_Here` or a `_Place` for each tensor.
         self._kept: list[Results | None] = []
         self._parcel: Parcel | None = None
         self._remaining: Iterator[Results | None] | None = None
@@ -75,11 +83,13 @@ class Replay:
             try:
                 return first.pop()()
             except BaseException as error:
-                # If it passed through PyTorch 2.11, the hooks there would stay on for as long as the error is held.
+                # The error is raised outside `checkpoint`. If it passed through that function, PyTorch 2.11 would leave
+                # its saved-tensor hooks on for as long as the error is held.
                 return errors.append(error)
 
         try:
-            # A capture cannot read the generator's state. Whoever replays its graph restores that.
+            # The random state cannot be read during a CUDA graph's capture. The code that replays the graph restores
+            # it.
             output = checkpoint(run, input.new_empty(0), preserve_rng_state=self._hold is Held, **_HOW)
             if errors:
                 raise errors.pop()
@@ -89,7 +99,11 @@ class Replay:
         return output
 
     def once(self, compute: Callable[[], Results], may_be_last: bool = False) -> Results:
-        """What `compute` gave in the first run. With `may_be_last`, it is kept only if the replay will get this far."""
+        """Call `compute` in the first run, and return the same results in the replay.
+
+        With `may_be_last`, the results are kept only if the layer saves another tensor afterwards, since the replay
+        otherwise stops before it needs them.
+        """
         if self._remaining is not None:
             return next(self._remaining, None) or compute()
         results = compute()
@@ -166,7 +180,10 @@ class _Place(int):
 
 
 def _snapshot(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Layers leave things for each other in lists and dicts. A replay gets copies of those as they were."""
+    """Copy the lists and dicts among the arguments.
+
+    Layers pass values to each other in such containers, and a replay must see them as they were in the first run.
+    """
 
     def frozen(x: Any) -> Any:
         return copy.copy(x) if isinstance(x, list | MutableMapping) else x

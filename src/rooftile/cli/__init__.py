@@ -12,12 +12,12 @@ _COMMANDS = "run", "compare", "bench", "check", "info"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if what was measured is wrong, or 2 if the command could not run."""
+    """Run a command. Return 0 on success, 1 if a measured result is wrong, or 2 if the command could not run."""
     parser = argparse.ArgumentParser(prog="rooftile", description=rooftile.__doc__)
     parser.add_argument("--version", action="version", version=rooftile.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     argv = sys.argv[1:] if argv is None else argv
-    # A command that is named does not import the others.
+    # If the arguments name a command, only that command's module is imported.
     for name in [x for x in _COMMANDS if x in argv[:1]] or _COMMANDS:
         module = import_module(f"rooftile.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -1,4 +1,4 @@
-"""What the commands share in reading their arguments and their environment."""
+"""Helpers with which the commands check their arguments and their environment."""
 
 import argparse
 import importlib.util
@@ -12,7 +12,7 @@ from rooftile.runtime import devices
 
 
 class UsageError(Exception):
-    """A mistake that the user can mend. It is shown as one line."""
+    """An error that the user can fix. It is shown as one line, with no traceback."""
 
 
 def integer(least: int, most: int) -> Callable[[str], int]:
@@ -25,7 +25,7 @@ def integer(least: int, most: int) -> Callable[[str], int]:
 
 
 def positive(text: str) -> float:
-    """A number that fp32 can hold, since it may reach a kernel."""
+    """Parse a positive number. It must fit in fp32, since it may be passed to a kernel."""
     largest = torch.finfo(torch.float32).max
     if not 0 < (value := float(text)) <= largest:
         raise argparse.ArgumentTypeError(f"must be above 0 and at most {largest:.2g}, got {text}")
@@ -46,7 +46,7 @@ def require_extra(extra: str, *modules: str) -> None:
 
 
 def require_writable(path: Path) -> None:
-    """Asked before long work, so that its result is not lost. A file that exists keeps its content."""
+    """Raise unless the path can be written. Call this before long work. An existing file keeps its content."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         is_new = not path.exists()
@@ -62,7 +62,7 @@ def first_line(error: BaseException) -> str:
 
 
 def checked_device() -> torch.device:
-    """The device to run on, once the ROOFTILE_* variables are known to work there."""
+    """Return the device to run on, after checking that the ROOFTILE_* environment variables are valid for it."""
     device = devices.default_device()
     try:
         dispatch.backend_for("softmax", device)

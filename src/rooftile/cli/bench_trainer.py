@@ -72,7 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def measure(args: argparse.Namespace, path: Path) -> TrainerRun:
-    """Rows that `path` has already are kept, unless this run ends them anew."""
+    """Run the chosen rows and save them to `path`. Rows already in that file stay, unless this run replaces them."""
     from rooftile.bench.trainers.schedule import Schedule
 
     start = time.perf_counter()
@@ -194,7 +194,7 @@ def _start_order(key: Key) -> tuple[int, bool]:
 
 
 def _table_order(key: Key) -> tuple[int, int, Key]:
-    """A file from a later release may have jobs and providers that this one does not know."""
+    """Return a row's sort key. Jobs and providers that only a later release knows come last."""
     return [*JOBS, key.job].index(key.job), [*PROVIDERS, key.kind].index(key.kind), key
 
 

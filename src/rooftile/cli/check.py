@@ -10,7 +10,8 @@ from rooftile.bench.workload import Case
 from rooftile.cli import info
 from rooftile.cli.arguments import UsageError, checked_device
 
-# Each op's shapes and variants: aligned for bf16, odd and many tiles wide for fp32, and any third for fp16.
+# Each op's test cases, as a shape and a variant. The first is aligned, and runs in bf16. The second is odd and many
+# tiles wide, and runs in fp32. A third, if there is one, runs in fp16.
 _ROWS = ((67, 1024), "plain"), ((5, 40003), "plain")
 _HEAD = ((67, 64, 1024), "plain"), ((37, 40, 9001), "plain")
 _SHAPES = {

@@ -13,7 +13,7 @@ from rooftile.cli.arguments import UsageError
 
 
 def run_script(name: str, arguments: list[str]) -> None:
-    """As `python NAME ARGUMENTS`. `name` is a file, or a folder or zip archive that holds a `__main__.py`."""
+    """Run as `python NAME ARGUMENTS` would. `name` is a file, or a folder or zip archive with a `__main__.py`."""
     # Python makes the path absolute, and neither normalises it nor follows links.
     path = os.path.join(os.getcwd(), name)
     sys.argv = [name, *arguments]
@@ -35,7 +35,7 @@ def run_script(name: str, arguments: list[str]) -> None:
 
 
 def run_module(name: str, arguments: list[str]) -> None:
-    """As `python -m NAME ARGUMENTS`."""
+    """Run as `python -m NAME ARGUMENTS` would."""
     _search_first(os.getcwd())
     # This is what the module's packages see while they are imported.
     sys.argv = ["-m", *arguments]
@@ -55,7 +55,7 @@ def _find_module(name: str) -> ModuleSpec:
 
 
 def _search_first(folder: str) -> None:
-    """Put the folder in the place of the one that Python added for rooftile's own command."""
+    """Put the folder first in `sys.path`, in place of the one that Python added for rooftile's own command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
 

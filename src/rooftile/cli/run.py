@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def patch_trainers(options: dict[str, Any]) -> list[type]:
-    """Give our callback to each trainer that is built from now on. The list gains the class of each."""
+    """Give our callback to each trainer that is built from now on. Return a list that collects their classes."""
     seen: list[type] = []
 
     # The script imports transformers when it is ready to, since it may first set variables that transformers reads.

@@ -13,7 +13,7 @@ _PARTS += "graphs", "share_prefixes", *FOR_TRAINERS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Each command adds its own `--fp8`, since only `compare` lets the value be left out."""
+    """Add the shared flags. Each command adds its own `--fp8`, since only `compare` lets the value be left out."""
     add = parser.add_argument
     add("--checkpoint", choices=checkpointing.NOTES, help="save memory, as rooftile.patch does")
     add("--memory-limit", type=_size, metavar="SIZE", help="fill the device to this at most, such as 40GiB")
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for the flags that were given. Every other keyword keeps its default."""
+    """Return the keywords for the flags that were given. Every other keyword keeps its default."""
     given = {name: x for name in ("fp8", "checkpoint", "memory_limit", "optimizer") if (x := getattr(args, name))}
     return dict.fromkeys(args.without, False) | given
 

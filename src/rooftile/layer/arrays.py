@@ -1,4 +1,4 @@
-"""NumPy, imported at its first use. Only a patched model needs it, and transformers brings it along."""
+"""NumPy, imported at its first use. Only a patched model needs it, and transformers installs it."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,7 +1,7 @@
 """One layer's forward and backward at one size, as two CUDA graphs.
 
-A graph reads and writes fixed addresses. Ours use them only for the length of a replay: each call copies its operands
-in, and its results and saved tensors out. So calls may come in any order, and nothing of one is left for the next.
+A graph reads and writes fixed addresses. We use those only while a replay lasts: each call copies its inputs in, and
+copies its results and saved tensors out. Calls may therefore come in any order, and none depends on what another left.
 """
 
 import math
@@ -25,11 +25,11 @@ _ALIGNMENT = 512
 
 
 class Buffers:
-    """The fixed addresses. All layers and sizes share a buffer for each purpose, which grows by doubling."""
+    """The graphs' static buffers. All layers and sizes share one buffer for each purpose, which grows by doubling."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._by_purpose = device, dict[Any, Tensor]()
-        #: For the address of each buffer that holds part of a context, the tensor that was last copied there.
+        #: The tensor of a `Context` that was last copied into each buffer, by the buffer's address.
         self._loaded: dict[int, weakref.ref[Tensor]] = {}
 
     def take(self, purpose: Any, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -37,7 +37,8 @@ class Buffers:
         if buffer is None or len(buffer) < size:
             room = max(_ALIGNMENT, next_power_of_2(size))
             buffer = self._by_purpose[purpose] = torch.empty(room, dtype=torch.uint8, device=self._device)
-        # A view would share its version with the buffer's other views, and their writes would alarm autograd.
+        # A view would share its version counter with the buffer's other views, and autograd would then report their
+        # writes as in-place changes.
         return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), 0, shape, _dense_strides(shape))
 
     def load(self, slots: list[Tensor], tensors: list[Tensor]) -> None:
@@ -63,7 +64,7 @@ class _Saved:
 
 
 class _SavedTensors:
-    """Moves what one forward saves into a single buffer, but for the tensors whose addresses are fixed already."""
+    """Moves the tensors that one forward saves into a single buffer, except those whose addresses are already fixed."""
 
     def __init__(self, fixed: list[Tensor]) -> None:
         self._fixed = {x.untyped_storage().data_ptr() for x in fixed}
@@ -155,7 +156,7 @@ class CapturedLayer:
         return self._output.clone(), None if self._replay_backward is None else self._saved.clone()
 
     def backward(self, context: list[Tensor], saved: Tensor, grad: Tensor) -> list[Tensor | None]:
-        """Return the gradient of the input, or None, and then those of the spec's tensors that train."""
+        """Return the input's gradient or None, followed by the gradients of the spec's trainable tensors."""
         assert self._replay_backward is not None
         self._buffers.load(self._slots, context)
         self._saved.copy_(saved)
@@ -165,7 +166,7 @@ class CapturedLayer:
 
 
 def _differentiate(output: Tensor, sources: list[Tensor], upstream: Tensor) -> list[Tensor]:
-    # This runs during the model's forward, but must do what backward does outside autocast.
+    # This runs during the model's forward, but must compute what a real backward would, which is outside autocast.
     with torch.autocast(output.device.type, enabled=False):
         return list(torch.autograd.grad(output, sources, upstream, materialize_grads=True))
 

@@ -1,4 +1,4 @@
-"""What a layer holds between forward and backward, and the least recomputation under which a stack of them fits."""
+"""Estimating a layer's activation memory, and choosing the least recomputation under which all the layers fit."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,14 +12,15 @@ from rooftile.layer.spec import Attention, LayerSpec, projections
 from rooftile.ops import dispatch
 from rooftile.runtime import library
 
-# The count below leaves out small tensors, such as each row's statistics.
+# The estimates are scaled by this, because they leave out small tensors such as each row's statistics.
 _SLACK = 1.1
-# On the `torch` back end, the norms, RoPE and the activation also save their intermediate values, in fp32.
+# On the `torch` back end, the norms, RoPE and the activation also save intermediate values in fp32: about this many
+# bytes for each element.
 _TORCH_BYTES = 8
 
 
 class Cost(NamedTuple):
-    """The bytes that one layer keeps at each level, and those that its backward needs for a while."""
+    """The bytes that one layer keeps at each checkpointing level, and its backward's temporary bytes (`working`)."""
 
     all: float
     mlp: float
@@ -30,7 +31,7 @@ class Cost(NamedTuple):
 
 
 def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
-    """Work out the cost of a closed layer that runs our attention, for hidden states like these."""
+    """Compute a layer's cost from its spec. The spec must be closed, and the layer must run our attention."""
     attention, mlp = spec.mixer.body, spec.feed_forward.body
     assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
     linears, count = projections(spec), len(attention.qkv)
@@ -57,7 +58,10 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
 
 
 def measured(saved_bytes: float, input_bytes: int) -> Cost:
-    """The cost of a layer of which we know only how much it saves. Attention's output may be twice its input."""
+    """Estimate a layer's cost from the bytes that it was seen to save.
+
+    Attention's output may be twice as wide as the layer's input.
+    """
     return Cost(saved_bytes, saved_bytes, min(saved_bytes, 4.5 * input_bytes), input_bytes, 2 * saved_bytes)
 
 
@@ -66,7 +70,10 @@ def kept_bytes(costs: Sequence[Cost], levels: Sequence[Level]) -> float:
 
 
 def levels_within(costs: Sequence[Cost], room: float, leanest: Level) -> list[Level]:
-    """Choose a level for each layer. The first layers give way first, since they hold their tensors the longest."""
+    """Choose each layer's checkpointing level, so that the kept tensors fit in `room` bytes.
+
+    The first layers are the first to recompute, since they hold their tensors the longest.
+    """
     levels: list[Level] = ["all"] * len(costs)
     excess = kept_bytes(costs, levels) - room
     ladder: tuple[Level, ...] = "mlp", "layers", "inputs", leanest

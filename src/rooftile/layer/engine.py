@@ -27,25 +27,25 @@ Core = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Context(NamedTuple):
-    """What a layer gets from the call, beside the hidden states."""
+    """The inputs of a layer's call other than the hidden states."""
 
     cos: Tensor | None = None
     sin: Tensor | None = None
     rotation: Rotation | None = None
-    #: Which keys each query sees, for our kernel. Or the function that attends in its place.
+    #: The attention pattern for our kernel, or a function that computes attention in the kernel's place.
     keys: Reach | Core | None = None
-    #: Whether the rows are plain, and the model would have given them to PyTorch's attention.
+    #: Whether the rows need only a causal mask, and the model would have given them to PyTorch's attention.
     plain: bool = False
-    #: The numbers of the only tokens whose results will be read. The layer returns zeros for the others.
+    #: The indices of the only tokens whose results will be read. The layer returns zeros for the others.
     wanted: Tensor | None = None
-    #: The keys and values of an earlier layer, or the function that takes this layer's for later ones.
+    #: The keys and values of an earlier layer, or a function that stores this layer's for later layers.
     shared: tuple[Tensor, Tensor] | Callable[[Tensor, Tensor], None] | None = None
-    #: The layer's own input for each token, which its injection takes.
+    #: Gemma 4's per-layer input, which the spec's `Injection` takes.
     injected: Tensor | None = None
 
 
 def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
-    """Each residual addition but the last is done by the kernel of the norm that follows it."""
+    """Run the layer. The mixer's residual addition is fused into the following norm's kernel where possible."""
     normalized, hidden = _enter(spec.mixer, hidden, None)
     mixed = _run_branch(spec.mixer, context, normalized)
     shape, (normalized, hidden) = hidden.shape, _enter(spec.feed_forward, _wanted(context, hidden), mixed)
@@ -69,7 +69,7 @@ def _wanted(context: Context, x: Tensor) -> Tensor:
 
 
 def _enter(branch: Branch, hidden: Tensor, pending: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Add the pending branch to the hidden states. Return the next branch's input, and that sum."""
+    """Add the previous branch's output (`pending`) to the hidden states. Return this branch's input, and that sum."""
     norm = branch.before
     if pending is not None and not (isinstance(norm, Norm) and _adds_in_kernel(hidden, pending)):
         hidden, pending = hidden + pending, None
@@ -90,7 +90,7 @@ def _adds_in_kernel(hidden: Tensor, pending: Tensor) -> bool:
 
 
 def _casts_its_input(body: Attention | Mlp | Opaque) -> bool:
-    """Whether the body reads its input only in autocast's dtype, which the norm can then write at once."""
+    """Whether the body reads its input only in autocast's dtype, so that the norm can write that dtype directly."""
     layers = body.qkv if isinstance(body, Attention) else body.layers[:-1] if isinstance(body, Mlp) else [body]
     return all(isinstance(x, Projection) and x.recipe is None for x in layers)
 
@@ -175,7 +175,7 @@ def _normalized_heads(spec: Attention, norm: Norm | Opaque, x: Tensor) -> Tensor
 def _joined_norms(
     spec: Attention, rotation: Rotation | None, cos: Tensor, q: Tensor
 ) -> tuple[Tensor, Tensor, launches.HeadNorm] | None:
-    """Return the weights and options of the norms of q and k, if RoPE's kernel can do those too."""
+    """Return the weights and options of the q and k norms, if those norms can be fused into RoPE's kernel."""
     if not spec.norms or spec.norm_input == "all heads" or rotation is None or rotation.tables != "channels":
         return None
     first, second = spec.norms[:2]

@@ -19,12 +19,13 @@ from rooftile.runtime.devices import is_capturing, profile_for
 from rooftile.runtime.launch import SCALARS
 from rooftile.runtime.tiling import round_up
 
-#: From this many multiplications for each core on, a layer's 16-bit matmuls take longer than its Python.
+#: Above this many multiplications for each GPU core, a layer's 16-bit matmuls take longer than its Python code.
 HOST_BOUND_WORK = 2**31
 MOST_TOKENS = 8192
 #: A layer is captured once it has run this often with the same tensors and settings, at whatever sizes.
 EAGER_CALLS = 2
-#: Capturing stops at this many layers and sizes, after this many seconds in all, or at this share of the memory.
+#: Capturing stops after this many pairs of a layer and a size, after this many seconds in all, or once the graphs take
+#: this share of the device's memory.
 MOST_CAPTURES, MOST_SECONDS, MOST_MEMORY = 2048, 15.0, 0.04
 
 
@@ -37,7 +38,7 @@ def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor, level: str | None)
     work = tokens * sum(x.inputs * x.outputs for x in projections(spec))
     # Without the matrix units, fp32 takes about eight times as long.
     work *= 1 if library.autocast_dtype(like).itemsize == 2 else 8
-    # A layer that runs again in backward takes the host twice as long, and has little to copy out of a graph.
+    # A checkpointed layer takes the host twice as long, and has few saved tensors to copy out of a graph.
     bound = HOST_BOUND_WORK * (2 if level in ("inputs", "layers") else 1)
     return tokens <= MOST_TOKENS and work <= bound * profile_for(like.device).cores
 
@@ -55,7 +56,11 @@ class Graphs:
         self._seconds, self._failure = 0.0, ""
 
     def run(self, spec: LayerSpec, context: Context, hidden: Tensor, level: Level | None) -> Outcome | str | None:
-        """Replay a closed layer. Else return why it must run eagerly, or None if it is only too early to capture it."""
+        """Replay the layer from its CUDA graph, capturing that first if it is due.
+
+        The spec must be closed. If the layer must run eagerly, return the reason, or None if it is only too early to
+        capture it.
+        """
         if obstacle := _why_not_now(context, hidden, level):
             return obstacle
         described, given = _Description(spec), _Description(context)
@@ -120,7 +125,7 @@ def _why_not_now(context: Context, hidden: Tensor, level: Level | None) -> str |
 
 
 def _settings(hidden: Tensor) -> Hashable:
-    """Return the process's settings that choose a layer's kernels."""
+    """Return the global settings that decide which kernels a layer runs."""
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction
     modes = torch.is_grad_enabled(), library.autocast_dtype(hidden), torch.is_autocast_enabled(hidden.device.type)
@@ -128,12 +133,12 @@ def _settings(hidden: Tensor) -> Hashable:
 
 
 class _Description:
-    """All that a record holds but its tensors' values. One is made for each layer on each call."""
+    """Everything in a spec or a context except its tensors' values. Each layer is described anew on each call."""
 
     def __init__(self, record: tuple[Any, ...]) -> None:
-        #: The record's settings and its tensors' layouts.
+        #: The settings, and the shape, strides, dtype and `requires_grad` of each tensor.
         self.form: list[Any] = []
-        #: The record's tensors, in the order of `records.tensors`; and those that its quantised weights need.
+        #: The tensors in the order of `records.tensors`, and the further tensors that quantised weights need.
         self.tensors: list[Tensor] = []
         self.others: list[Tensor] = []
         self._add(record)
@@ -171,7 +176,8 @@ class _Replayed(torch.autograd.Function):
             recorder.take_turn()
             ctx.random_state = recorder.random_state() if call.draws_again else None
             output, saved = call.layer.forward(call.context, hidden)
-        # The weights are saved so that autograd notices a change in place, and their memory so that it stays valid.
+        # The weights are saved so that autograd notices an in-place change. Their storages are held so that the
+        # addresses in the graph stay valid.
         ctx.save_for_backward(saved, *call.tensors)
         ctx.call, ctx.storages = call._replace(tensors=[]), [x.untyped_storage() for x in call.tensors]
         ctx.addresses = [x.data_ptr() for x in ctx.storages]

@@ -1,4 +1,4 @@
-"""What a layer keeps for backward. It computes the rest again."""
+"""Running a layer at a checkpointing level, which says what it keeps for backward and what it recomputes."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,7 @@ Level = Literal["all", "mlp", "inputs", "layers", "offload"]
 
 class Outcome(NamedTuple):
     output: Any
-    #: What was done to save memory or time, and why anything could not be.
+    #: Notes for the report: what was done to save memory or time, and why anything could not be.
     measures: frozenset[str] = frozenset()
     shortfalls: frozenset[str] = frozenset()
 
@@ -30,7 +30,7 @@ def run_keeping(
     offloader: Offloader | None = None,
     hold: Hold = Held,
 ) -> Outcome:
-    """Call `layer(hidden, *args, **kwargs)`. Each tensor that is kept outside autograd goes to `hold`."""
+    """Call `layer(hidden, *args, **kwargs)` at this level. Each tensor that is kept outside autograd goes to `hold`."""
     if level is None:
         return Outcome(layer(hidden, *args, **kwargs or {}))
     if level == "all":

@@ -1,4 +1,4 @@
-"""One call's tokens: which of them the layers compute, and which keys each one sees."""
+"""The layout of one call's tokens: which of them the layers compute, and which keys each one attends to."""
 
 import itertools
 from collections.abc import Sequence
@@ -19,19 +19,20 @@ _FEWEST_BOUNDS = 16
 
 
 class Layout(NamedTuple):
-    """The layers get either the batch as it is, or some of its tokens packed into one row."""
+    """How the layers get their tokens: either the batch as it is, or some of its tokens packed into one row."""
 
     #: The batch's rows and length.
     shape: tuple[int, int]
     reach: Reach
-    #: The count of packed tokens, and the row's length, which filler may make greater. Both are 0 if nothing is packed.
+    #: The count of packed tokens, and the row's length including any filler. Both are 0 if nothing is packed.
     tokens: int = 0
     size: int = 0
-    #: Each packed token's place in the flattened batch. None stands for all of them.
+    #: Each packed token's index in the flattened batch. None means every token, in order.
     places: Tensor | None = None
-    #: If rows share tokens: the packed token that stands for each place in the flattened batch, or `tokens` for none.
+    #: If rows share prefixes, this gives the packed token for each position of the flattened batch. A position that was
+    #: left out has the value `tokens`.
     sources: Tensor | None = None
-    #: The packed row's documents, as the host knows them.
+    #: The packed row's documents, kept on the host.
     documents: Sequence[Document] = ()
 
     @staticmethod
@@ -50,7 +51,7 @@ class Layout(NamedTuple):
         )
 
     def sizes_and_parents(self) -> tuple[list[int], list[int] | None]:
-        """Describe the documents on the host. For those of a batch that is not packed, this waits for the device."""
+        """Return each document's size, and its parent if known. If the bounds are only on the device, this syncs."""
         if self.documents:
             return [x.size for x in self.documents], [x.parent for x in self.documents]
         if self.reach.bounds is None:
@@ -68,7 +69,7 @@ class Layout(NamedTuple):
         """Undo `pack`, with zeros for the tokens that it left out."""
         rows = x.flatten(0, 1) if self.size == self.tokens else x.flatten(0, 1)[: self.tokens]
         if self.sources is not None:
-            # Unlike that of indexing, an embedding's backward adds a shared token's gradients with no atomics.
+            # Unlike indexing, `F.embedding` sums a shared token's gradients without atomics.
             table = F.pad(rows.reshape(self.tokens, -1), (0, 0, 0, 1))
             rows = F.embedding(self.sources.to(x.device), table, self.tokens).view(-1, *x.shape[2:])
         elif self.places is not None:
@@ -77,14 +78,17 @@ class Layout(NamedTuple):
         return torch.unflatten(rows, 0, self.shape)
 
     def filled_to(self, size: int, device: torch.device) -> "Layout":
-        """Pack the tokens into a row of this size. The shapes of its reach then depend on little but that size."""
+        """Pack the tokens into one row, padded to `size`.
+
+        The attention pattern's tensors are padded too, so that their shapes depend on little but that size.
+        """
         (rows, length), (_, _, bounds, documents, present, table) = self.shape, self.reach
         count = self.tokens or rows * length
         if bounds is None:
             bounds = torch.arange(-length, count + 2 * length, length, dtype=torch.int32, device=device).clamp(0, count)
             documents = bounds.new_full((1,), rows + 2)
         assert documents is not None
-        # The last document sees nothing and is never seen. It grows to hold the filler.
+        # The last document attends to nothing, and nothing attends to it. It grows to hold the filler.
         room = min(max(_FEWEST_BOUNDS, next_power_of_2(len(bounds))), size + 3)
         bounds = F.pad(bounds, (0, room - len(bounds))).where(torch.arange(room, device=device) < documents, size)
         present = None if present is None else F.pad(present.reshape(1, count), (0, size - count))
@@ -93,5 +97,5 @@ class Layout(NamedTuple):
 
 
 def sent_to(device: torch.device, values: Any) -> Tensor:
-    """Copy an array or a tensor of the host's, with no wait for the device."""
+    """Copy an array or a CPU tensor to the device, without waiting for the device."""
     return torch.as_tensor(values, device="cpu").to(device, non_blocking=True)

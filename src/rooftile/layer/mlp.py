@@ -1,4 +1,4 @@
-"""The gated MLP. One backward serves any mix of weights, adapters and recipes, whole or over chunks of tokens."""
+"""The gated MLP. One backward handles any weight format, adapter and FP8 recipe, whole or over chunks of tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from rooftile.runtime.backends import Backend
 
 
 class Mlp(NamedTuple):
-    #: The gate and up projections, or one that packs them; and then the down projection.
+    #: The gate and up projections, or one that combines them, followed by the down projection.
     layers: tuple[Linear, ...]
     op: glu.Name
     #: Whether the activation's result is saved for a down projection that trains. Otherwise backward recomputes it.
@@ -38,7 +38,7 @@ def run_mlp(mlp: Mlp, input: Tensor) -> Tensor:
         return _run(Mlp(masked, mlp.op, False), rows[0], needs_output)
 
     rows, down = dense.as_rows(prepared(input, projections[:-1])), projections[-1]
-    # Drawn whole, the masks are those of a run with no chunks.
+    # The dropout masks are drawn for all tokens at once, so that they equal those of a run without chunks.
     masks = [
         group.draw_mask(rows, (len(rows), x.inputs), x.adapter.dropout) if x.adapter and x.adapter.dropout else None
         for x in projections
@@ -48,7 +48,7 @@ def run_mlp(mlp: Mlp, input: Tensor) -> Tensor:
 
 
 def _run(mlp: Mlp, input: Tensor, needs_output: bool) -> Tensor:
-    """Without `needs_output`, only backward is wanted, and the output's values may be left unset."""
+    """Run the MLP. If `needs_output` is false, only backward matters, and the output's values may be left unset."""
     (*first, down), backend = mlp.layers, dispatch.select(mlp.op, input)
     gate_up = as_one_group(first)
     if backend == "torch" or gate_up is None or not isinstance(down, Projection):
@@ -66,7 +66,7 @@ def _run(mlp: Mlp, input: Tensor, needs_output: bool) -> Tensor:
 
 
 def _straight_to_fp8(gate_up: list[Projection], down: Projection, op: glu.Name) -> GatedCast | None:
-    """Say how to cast, if the activation and its gradients need never exist in 16 bits."""
+    """Return the options for casting the activation and its gradients straight to FP8, or None if they need 16 bits."""
     recipe = down.recipe
     if recipe is None or recipe != gate_up[0].recipe or recipe.by_row or recipe.dense_weight_gradient:
         return None
@@ -78,7 +78,7 @@ def _straight_to_fp8(gate_up: list[Projection], down: Projection, op: glu.Name) 
 
 class _Block(NamedTuple):
     first: group.Group
-    #: How many of the tensors are the first group's.
+    #: How many of the Function's tensors belong to the gate and up projections.
     cut: int
     last: group.Group
     activation: Activation
@@ -135,7 +135,7 @@ def _backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Grad
         last_gradients, grads = down.parameter_gradients(needs[block.cut :], None, product), [gate, up]
         casts = [(Operand(x.data, x.scale_inv), Operand(x.transposed, x.scale_inv)) for x in results[1:]]
         del rows, product
-    # Each of these two holds a wide tensor that is no longer needed.
+    # `down` and `results` each hold a large tensor that is no longer needed.
     del down, results
     gate_up = group.Backward(block.first, saved[3 : ctx.saved_cut], grads, input_needs, casts)
     return gate_up.d_input, None, *gate_up.parameter_gradients(needs[: block.cut]), *last_gradients

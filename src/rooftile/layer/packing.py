@@ -1,4 +1,4 @@
-"""Choosing the documents that the layers compute for a batch. Spans that begin alike can share their first ones."""
+"""Splitting a batch into the documents that the layers compute. A common prefix can become one shared document."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -8,19 +8,20 @@ from rooftile.layer.survey import Span
 
 #: A shorter run of common tokens is not worth a document of its own.
 SHORTEST = 16
-#: If prefixes are cut at multiples of this, attention's forward gives the bits that it gives with no sharing.
+#: If prefixes are cut at multiples of this, attention's forward is bitwise equal to a run without sharing.
 EXACT_MULTIPLE = 64
 # Sharing must save this share of the work.
 _LEAST_GAIN = 0.05
-# For each channel of the hidden states, this many pairs of a query and a key take as long as one token's matmuls.
+# One token's matmuls take as long as this many query-key pairs times the hidden size: in our attention, and in the
+# vendor's.
 _OUR_PAIRS, _VENDOR_PAIRS = 3, 5
 
 
 class Document(NamedTuple):
-    #: Each place in the flattened batch at which these tokens begin.
+    #: Each position in the flattened batch at which these tokens begin. A shared prefix has several.
     starts: list[int]
     size: int
-    #: The number of the document that this one continues, and the count of the tokens before it on that path.
+    #: The index of the document that this one continues, or -1, and the count of tokens in all its ancestors.
     parent: int = -1
     offset: int = 0
 
@@ -30,7 +31,7 @@ def apart(spans: Sequence[Span]) -> list[Document]:
 
 
 def shared(spans: Sequence[Span], identities: Integers, multiple: int = 1) -> list[Document]:
-    """Give each common prefix one document, which those that follow it have as their parent."""
+    """Return a tree of documents in which each common prefix appears once, as the parent of its continuations."""
     tokens, documents, pending = identities.ravel(), list[Document](), [(spans, -1, 0)]
     for branches, parent, offset in pending:
         for group in _beginning_alike(branches, tokens, max(SHORTEST, multiple)):
@@ -66,7 +67,10 @@ def is_shared(documents: Sequence[Document]) -> bool:
 
 
 def sharing_pays(documents: Sequence[Document], width: int, instead_of_vendor: bool) -> bool:
-    """Rows with no mask would get the vendor's attention, which is faster than ours."""
+    """Whether sharing prefixes saves enough time.
+
+    `instead_of_vendor` says that the unshared rows have no mask, and so would get the vendor's faster attention.
+    """
     ours, theirs = width * _OUR_PAIRS, width * (_VENDOR_PAIRS if instead_of_vendor else _OUR_PAIRS)
     pairs = [x.size * (x.offset + x.size / 2) for x in documents]
     once = sum(x.size + seen / ours for x, seen in zip(documents, pairs, strict=True))
@@ -75,12 +79,12 @@ def sharing_pays(documents: Sequence[Document], width: int, instead_of_vendor: b
 
 
 def places(documents: Sequence[Document]) -> Integers:
-    """Return a place in the flattened batch for each of the documents' tokens, end to end."""
+    """Return each packed token's index in the flattened batch."""
     return np.concatenate([np.arange(x.starts[0], x.starts[0] + x.size) for x in documents])
 
 
 def sources(documents: Sequence[Document], positions: int) -> Integers:
-    """Return the number of the token that stands for each of the batch's positions, or for none their count."""
+    """Return the packed token's index for each position of the batch. A position with none gets the token count."""
     found, first = np.full(positions, count(documents)), 0
     for starts, size, *_ in documents:
         for start in starts:

@@ -1,7 +1,7 @@
-"""What a decoder layer computes, as records of its tensors and settings.
+"""A layer's spec: named tuples of tensors and settings that describe what a decoder layer computes.
 
-Any piece may instead be opaque: a function, usually a module, that the engine simply calls. A spec with none is
-closed. It then refers to no module, so nothing that happens to the model afterwards changes what it computes.
+Any piece may instead be opaque: a function, usually a module, that the engine simply calls. A spec with no opaque piece
+is called closed. It refers to no module, so later changes to the model's modules do not affect what it computes.
 """
 
 from collections.abc import Callable
@@ -14,9 +14,11 @@ from rooftile.ops.linear.op import Linear
 from rooftile.ops.linear.projection import Projection
 
 Opaque = Callable[[Tensor], Tensor]
-#: RoPE's tables have an entry for each channel, or one for each pair, or one for each pair in their first half.
+#: The layout of RoPE's cos and sin tables: an entry for each channel, an entry for each pair of channels, or an entry
+#: for each pair in a table whose second half is unused.
 Tables = Literal["channels", "pairs", "first half"]
-#: The last dimensions of what the norms of q and k are given, before the channels.
+#: The layout in which the q and k norms get their input: all heads as one vector, or one head at a time with the tokens
+#: and the heads in this order.
 NormInput = Literal["all heads", "token, head", "head, token"]
 
 
@@ -44,10 +46,11 @@ class Rotation(NamedTuple):
 
 
 class Attention(NamedTuple):
-    #: The projections of q, k and v, or one that packs them. With two, v starts as k. One that `reads` has only q's.
+    #: The projections of q, k and v, or one that combines them. If there are two, k's projection also gives v. A layer
+    #: that reads an earlier layer's keys and values has only q's.
     qkv: tuple[Linear, ...]
     output: Linear
-    #: The widths of q, k and v in a packed projection, and the channels of one head.
+    #: The widths of q, k and v in a combined projection, and the channels of one head.
     widths: tuple[int, ...]
     channels: int
     #: The norms of q and k, and perhaps of v, if there are any; and the shape in which they get their input.
@@ -55,9 +58,9 @@ class Attention(NamedTuple):
     norm_input: NormInput
     #: Whether q's projection gives each head a gate too, whose sigmoid multiplies that head's output.
     gated: bool = False
-    #: Whether it leaves its keys and values for later layers, or reads those of an earlier one.
+    #: Whether the layer leaves its keys and values for later layers, or reads those of an earlier layer.
     shares: Literal["leaves", "reads"] | None = None
-    #: These three are those of `rooftile.attention`. A function that attends in our kernel's place has its own.
+    #: These three are the options of `rooftile.attention`. A function that replaces our kernel ignores them.
     scale: float = 1.0
     softcap: float | None = None
     sinks: Tensor | None = None
@@ -85,12 +88,12 @@ class LayerSpec(NamedTuple):
     mixer: Branch
     feed_forward: Branch
     injection: Injection | None = None
-    #: It multiplies the layer's result.
+    #: A factor that multiplies the layer's output.
     scale: Tensor | None = None
 
 
 def has_dropout(spec: LayerSpec) -> bool:
-    """Whether a closed layer drops values, other than in attention itself."""
+    """Whether a closed spec has dropout after a branch or in an adapter. Dropout inside attention is not counted."""
     steps = [x for branch in spec[:2] for x in branch.after]
     return any(isinstance(x, Dropout) for x in steps) or any(x.adapter and x.adapter.dropout for x in projections(spec))
 
@@ -103,7 +106,10 @@ def projections(spec: LayerSpec) -> list[Projection]:
 
 
 def is_closed(piece: Any) -> bool:
-    """Whether a spec, or a piece of one, has no opaque piece. A closed layer also has no tensor from or for another."""
+    """Whether a spec, or a piece of one, has no opaque piece.
+
+    A whole layer must also have no `Injection`, and share no keys and values with another layer.
+    """
     if isinstance(piece, LayerSpec):
         alone = piece.injection is None and getattr(piece.mixer.body, "shares", None) is None
         return alone and is_closed(piece.mixer) and is_closed(piece.feed_forward)

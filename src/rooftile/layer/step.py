@@ -1,4 +1,7 @@
-"""What a trainer's running optimiser step allows the layers and the head: their weights' leases, and a workspace."""
+"""State that lasts for one optimiser step: the cached casts of the weights, and a bound on the head's workspace.
+
+Each weight has a `Lease`, which caches its autocast copy and lets matmuls add their gradients straight to `.grad`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,9 +21,10 @@ from rooftile.runtime import library
 
 class Step:
     def __init__(self, weights: Iterable[Tensor], head_bytes: int | None) -> None:
-        """`weights` are fp32, stay as they are until `end`, and have gradients that nobody reads before then."""
+        """`weights` must be fp32. Until `end`, nothing may change them or read their gradients."""
         self._leases = {id(x): Lease(x) for x in weights}
-        #: The most that a head's workspace may take, if memory is short. All of a step's heads must cut alike.
+        #: The most bytes that a fused head's workspace may take, if memory is short. The bound is fixed for the step,
+        #: because all its heads must split their tokens into the same chunks.
         self.head_bytes = head_bytes
         self._has_room, self._is_one_call = True, False
 
@@ -30,7 +34,7 @@ class Step:
 
     @contextmanager
     def running(self, is_first: bool, is_last: bool) -> Iterator[None]:
-        """Around one micro-batch."""
+        """Make this the current step while one micro-batch runs."""
         self._is_one_call, token = is_first and is_last, _STEP.set(self)
         for lease in self._leases.values() if is_last else ():
             lease.ends_with_gradient = True
@@ -41,7 +45,7 @@ class Step:
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """Around calls that need no gradients, and that keep every cast until the block ends."""
+        """Make this the current step for calls that need no gradients, and cache every cast until the block ends."""
         for lease in self._leases.values():
             lease.keeps = True
         try:
@@ -55,7 +59,7 @@ class Step:
             lease.end()
 
     def lend(self, spec: LayerSpec, like: Tensor, level: Level | None) -> LayerSpec:
-        """Give the layer's projections their leases. Only a layer that recomputes nothing keeps its casts."""
+        """Return the spec with a `Lease` on each projection. Casts are cached only if the layer recomputes nothing."""
         if not self._leases or library.autocast_dtype(like).itemsize != 2:
             return spec
         keeps = level in (None, "all")
@@ -76,13 +80,16 @@ class Step:
         return LayerSpec(branch(spec.mixer), branch(spec.feed_forward), spec.injection, spec.scale)
 
     def head_weight(self, weight: Tensor) -> Tensor:
-        """Return the head's weight, or else its cast if that is worth keeping."""
+        """Return the head's cached cast if that is worth keeping, and otherwise the weight itself."""
         dtype, used_once = library.autocast_dtype(weight), self._is_one_call and weight.requires_grad
         lease = None if dtype == weight.dtype or used_once else self._lease(weight, self._has_room)
         return lease.differentiable_cast(dtype) if lease and lease.keeps else weight
 
     def _lease(self, weight: Tensor, keeps: bool) -> Lease | None:
-        """A call under `no_grad` has no plan, so it leaves the lease as it is."""
+        """Return the weight's lease, after telling it whether to cache its cast.
+
+        A call under `no_grad` has no memory plan, so it leaves that setting as it is.
+        """
         lease = self._leases.get(id(weight))
         if lease is not None and torch.is_grad_enabled():
             lease.keeps = keeps

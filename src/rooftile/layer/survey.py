@@ -1,4 +1,4 @@
-"""A batch's tokens as the host sees them. One copy brings all that is needed to lay them out."""
+"""A host-side summary of a batch's tokens. One copy from the device brings all that is needed to lay them out."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,12 +14,12 @@ Span = tuple[int, int]
 
 
 class Survey(NamedTuple):
-    """Each array is (rows, length)."""
+    """What the host knows of each position in a batch. Each array is (rows, length)."""
 
     present: Flags
     #: The positions that have a label or come just before one, if there are labels.
     labelled: Flags | None = None
-    #: A number that is equal for tokens of equal id, position and presence, if the ids are known.
+    #: A key that is equal for tokens with the same id, position and mask value. It is None if the ids are unknown.
     identities: Integers | None = None
     #: A number that changes where a row's next document begins, if the rows are packed.
     documents: Integers | None = None
@@ -36,7 +36,10 @@ class Survey(NamedTuple):
         return list(zip(starts, [*starts[1:], begins.size], strict=False))
 
     def needed_spans(self, only_labels_are_read: bool = True, from_start: bool = False) -> list[Span]:
-        """Return one span of each row. A hole within it stays, so that windows keep their width."""
+        """Return the span of each row that must be computed.
+
+        Padding inside a span stays, so that sliding windows keep their width.
+        """
         (rows, length), labelled = self.present.shape, self.labelled
         # A padded position matters if a label may be predicted from it.
         needed = self.present if labelled is not None and only_labels_are_read else _and_previous(self.present)
@@ -47,7 +50,7 @@ class Survey(NamedTuple):
         return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
     def widest_gaps(self) -> tuple[int, int]:
-        """Return how far a position may lie from the last real token: any position, and a labelled one."""
+        """Return the greatest distance back to a real token: from any position, and from a labelled position."""
         positions = np.arange(length := self.present.shape[1])
         gaps = positions - np.maximum.accumulate(np.where(self.present, positions, -length), 1)
         return int(gaps.max()), 0 if self.labelled is None else int((gaps * self.labelled).max())
@@ -60,7 +63,7 @@ def _and_previous(marked: Flags) -> Flags:
 
 
 class Fetch:
-    """A survey on its way from the device. Unless it `waits` at once, only reading it does."""
+    """The copy of a `Survey` from the device. With `waits` it blocks at once, and otherwise when `survey` is read."""
 
     def __init__(self, shape: tuple[int, int], labels: Sequence[Tensor], waits: bool, **columns: Tensor | None) -> None:
         """The columns are any of `present`, `ids`, `positions` and `documents`. They are broadcast to the shape."""

@@ -1,4 +1,4 @@
-"""`AdamW`."""
+"""The fused AdamW optimiser."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -34,7 +34,7 @@ class AdamW(torch.optim.AdamW):
         rounding: How a 16-bit weight takes an update that is below its precision. "compensated" keeps 8 more bits of
             it. "stochastic" rounds at random, alike on every rank. "nearest" loses the update, as PyTorch does.
         moment_bits: With 8, the moments are quantised in groups of 32. With None they have the weights' dtype.
-        fused: It is only recorded in the groups, for a `torch.optim.AdamW` that loads the state.
+        fused: This has no effect on the step. It is stored for a `torch.optim.AdamW` that loads the state.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class AdamW(torch.optim.AdamW):
     def _begin(self) -> None:
         #: The norm of the latest step's gradients, if they were clipped.
         self.grad_norm: Tensor | None = None
-        # GradScaler then hands its scale and its verdict over as tensors, and does not wait for them.
+        # With this flag, GradScaler passes its scale and its overflow flag as tensors, and does not sync to read them.
         self._batcher, self._step_supports_amp_scaling = Batcher(), True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +74,8 @@ class AdamW(torch.optim.AdamW):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _check_group(param_group)
-        # ZeRO's wrapper repeats its keywords in each group. It would clip each rank's share by that share's norm.
+        # `ZeroRedundancyOptimizer` repeats its keywords in each group, so equal values are allowed. `max_grad_norm` is
+        # not, because each rank would clip its shard by that shard's norm.
         usual = {"max_grad_norm": None, "rounding": self.rounding, "moment_bits": self.moment_bits}
         if own := [name for name, x in usual.items() if param_group.get(name, x) != x]:
             raise ValueError(f"{own[0]} is the whole optimiser's, and a group cannot have its own")
@@ -99,7 +100,7 @@ class AdamW(torch.optim.AdamW):
             scaling = GradientScaling(factor, skip if isinstance(skip, Tensor) else None)
             for _, batch in batches:
                 batch.update(scaling)
-        # The kernels write behind autograd's back, which could then use a weight that has changed since forward.
+        # Autograd does not see the kernels' writes, and would otherwise accept a weight that has changed since forward.
         torch.autograd.graph.increment_version(trained)
         return loss
 
@@ -142,7 +143,10 @@ class AdamW(torch.optim.AdamW):
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the state of any form of ours, or of `torch.optim.AdamW`. One that does not suit changes nothing."""
+        """Load a state from this optimiser, under any options, or from `torch.optim.AdamW`.
+
+        If the state does not fit the parameters, raise and change nothing.
+        """
         loaded: dict[Tensor, states.State] = {}
 
         def take_out(_: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -153,7 +157,8 @@ class AdamW(torch.optim.AdamW):
                 loaded.update({x: states.converted(stored, x, self._form.of(x)) for _, x, stored in pairs})
             return given | {"state": {}}
 
-        # PyTorch would cast each tensor to its parameter's dtype. The program's own hooks still see the whole state.
+        # The state bypasses PyTorch's loading, which would cast each tensor to its parameter's dtype. The user's own
+        # hooks still see the whole state.
         with (
             self.register_load_state_dict_pre_hook(take_out),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(loaded), prepend=True),
@@ -183,7 +188,10 @@ def _check_group(group: dict[str, Any]) -> None:
 
 
 def _norm(batches: list[tuple[_Sharding | None, TensorBatch]]) -> Tensor:
-    """The ranks add up each sharded gradient's squares, and count a replicated one's once."""
+    """Return the norm of all gradients.
+
+    A sharded gradient's squares are summed over the ranks, and a replicated gradient counts once.
+    """
     parts: dict[_Sharding | None, list[Tensor]] = defaultdict(list)
     for sharding, batch in batches:
         parts[sharding] += batch.sums_of_squares()

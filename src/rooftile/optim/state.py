@@ -1,6 +1,6 @@
-"""One parameter's state: its forms, and how any stored one becomes the form that an optimiser keeps.
+"""One parameter's optimiser state: its formats, and converting a loaded state to the format in use.
 
-The plain form is that of `torch.optim.AdamW`. Any other has a version.
+The plain format is that of `torch.optim.AdamW`. Every other format has a `version` entry.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from rooftile.runtime.tiling import ceil_div
 
 VERSION = 1
 _MOMENTS = "exp_avg", "exp_avg_sq"
-# Under PyTorch's names, its own optimiser would take the codes for moments.
+# The 8-bit codes have keys of their own, or PyTorch's optimiser would load them as moments.
 _CODES, _SCALES = ("exp_avg_codes", "exp_avg_sq_codes"), ("exp_avg_scales", "exp_avg_sq_scales")
 _CODE_DTYPES = torch.int8, torch.uint8
 _COMPENSATION = "compensation"
@@ -25,7 +25,7 @@ State = dict[str, Tensor]
 
 
 class StateForm(NamedTuple):
-    """What an optimiser asks for. A parameter gets as much of it as suits it."""
+    """The state format that an optimiser asks for. `of` drops the options that do not apply to a parameter."""
 
     compensated: bool
     quantized: bool
@@ -35,7 +35,10 @@ class StateForm(NamedTuple):
 
 
 def _has_own_groups(parameter: Any) -> bool:
-    """A sharded parameter's scales must be sharded as it is, or a checkpoint would keep those of one rank only."""
+    """Whether the parameter's quantisation groups follow its shards, as they always do if it is not sharded.
+
+    The scales must be sharded as the parameter is, or a checkpoint would keep those of one rank only.
+    """
     if not is_dtensor(parameter):
         return True
     return _has_rows_of_groups(parameter) and all(x.is_replicate() or x.is_shard(0) for x in parameter.placements)
@@ -82,7 +85,7 @@ def _scales_for(parameter: Any) -> Tensor:
 def operands_of(parameter: Any, grad: Any, state: State, number: int) -> ParameterTensors:
     moments = _CODES if _CODES[0] in state else _MOMENTS
     if state["step"].device != parameter.device:
-        # Code that fills a state in by itself puts this on the host, where PyTorch's own optimiser keeps it.
+        # Code that builds a state by hand puts the step on the host, where PyTorch's own optimiser keeps it.
         state["step"] = state["step"].to(parameter.device, torch.float32)
     tensors = [parameter, grad, state["step"], state[moments[0]], state[moments[1]]]
     tensors += state.get(_SCALES[0]), state.get(_SCALES[1]), state.get(_COMPENSATION)
@@ -118,7 +121,7 @@ def check(stored: Mapping[str, Any], parameter: Tensor, name: str) -> None:
 
 
 def converted(stored: Mapping[str, Any], parameter: Tensor, form: StateForm) -> State:
-    """Return a checked state in this form, on the parameter's device. Tensors that are already so are not copied."""
+    """Convert a checked state to this format and to the parameter's device. Tensors that match are not copied."""
 
     def placed(name: str, dtype: torch.dtype) -> Tensor:
         moved: Tensor = stored[name].to(parameter.device, dtype)

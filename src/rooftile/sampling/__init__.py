@@ -1,1 +1,1 @@
-"""Sampling: a cache that samples share, the draw of a token, and the loop over tokens."""
+"""Sampling: a KV cache that a prompt's samples share, the drawing of tokens, and the decoding loop."""

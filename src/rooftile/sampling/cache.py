@@ -1,4 +1,4 @@
-"""The keys, values and states of one wave of rows. A prompt's keys have one copy, which all its samples read."""
+"""The KV cache and recurrent states of the rows that are sampled together. A prompt's samples share its keys."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class CannotSample(ValueError):
 
 
 class Prefill(NamedTuple):
-    """Some prompts in one row, whose keys go to the slots from `first` on."""
+    """A call that computes some prompts, packed into one row. Their keys go to the cache's slots from `first` on."""
 
     first: int
     reach: Reach
@@ -29,13 +29,13 @@ class Prefill(NamedTuple):
 class Cache:
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        #: The keys and the values of each attention of the model, in the order of their calls.
+        #: The cached keys and values of each attention layer, in the order in which the layers are called.
         self._pools: list[tuple[Tensor, Tensor]] = []
         self._call: Prefill | Places | None = None
         #: The recurrent mixers' states, each with an entry for each row.
         self.states: list[Tensor] = []
         self._history: History = RowHistory([])
-        #: How many attentions the running call of the model has run, and how many recurrent mixers.
+        #: How many attention layers and how many recurrent mixers have run in the model's current call.
         self.attended = self.recurred = 0
 
     @property
@@ -47,7 +47,7 @@ class Cache:
         self._history = call.history if isinstance(call, Prefill) else RowHistory(self.states)
 
     def keep_states(self, rows: list[int]) -> None:
-        # One state at a time is held twice.
+        # The states are replaced one by one, so that only one of them exists twice at a time.
         for i, state in enumerate(self.states):
             self.states[i] = state[torch.tensor(rows, device=state.device)]
 
@@ -58,7 +58,10 @@ class Cache:
     def attend(
         self, window: int | None, scoring: Scoring, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        """Take (batch, heads, length, channels), and return (batch, length, heads, channels)."""
+        """Add the new keys and values to the cache, and attend.
+
+        The inputs are (batch, heads, length, channels), and the result is (batch, length, heads, channels).
+        """
         (q, k, v), call = attention.checked_heads(q, k, v), self._call
         if self.attended == len(self._pools):
             keys, values = (x.new_empty(self._slots, x.shape[1], x.shape[3]) for x in (k, v))

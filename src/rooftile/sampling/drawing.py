@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rooftile.runtime import library
 
-#: A token is drawn in two stages, first its block of classes and then its place in that. Each takes a uniform number.
+#: A token is drawn in two stages: first a block of the vocabulary, and then a token within that block. Each stage takes
+#: one uniform random number.
 STAGES = 2
 _BLOCK = 128
 
@@ -22,12 +23,15 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
     def bytes_per_logit(self) -> int:
-        """Return about how much memory `draw` takes. `top_p` sorts."""
+        """Return roughly how many bytes `draw` takes for each logit. `top_p` needs more, because it sorts."""
         return 48 if self.top_p < 1 else 20
 
 
 def draw(logits: Tensor, uniforms: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    """Take (rows, classes), and (rows, STAGES) in fp64. Return the tokens and their unfiltered log-probabilities."""
+    """Draw a token for each row. Return the tokens and their unfiltered log-probabilities.
+
+    `logits` is (rows, classes), and `uniforms` is (rows, STAGES) in fp64.
+    """
     if padding := -logits.shape[1] % _BLOCK:
         logits = F.pad(logits, (0, padding), value=-torch.inf)
     blocks = logits.unflatten(1, (-1, _BLOCK))
@@ -36,13 +40,13 @@ def draw(logits: Tensor, uniforms: Tensor, filters: Filters) -> tuple[Tensor, Te
     scores = scores if filters.temperature == 1 else scores / filters.temperature
     weights = scores.exp()
     sums = weights.sum(2)
-    # The likeliest token is the first among equals, as in a greedy `generate`.
+    # Among tied tokens, `argmax` takes the first, as greedy `generate` does.
     tokens = logits.argmax(1, keepdim=True) if filters.top_k == 1 else _drawn(weights, sums, uniforms, filters)
     return tokens[:, 0], scores.flatten(1).gather(1, tokens)[:, 0] - sums.sum(1).log()
 
 
 def _drawn(weights: Tensor, sums: Tensor, uniforms: Tensor, filters: Filters) -> Tensor:
-    """Take the weights as (rows, blocks, classes of a block), and each block's sum."""
+    """Draw tokens from unnormalised probabilities of shape (rows, blocks, block size). `sums` has each block's sum."""
     if filters.top_k or filters.top_p < 1 or filters.min_p:
         weights = _filtered(weights.flatten(1), filters).view_as(weights)
         sums = weights.sum(2)
@@ -52,7 +56,7 @@ def _drawn(weights: Tensor, sums: Tensor, uniforms: Tensor, filters: Filters) ->
 
 
 def _filtered(weights: Tensor, filters: Filters) -> Tensor:
-    """Set the weights to zero that a filter drops. Each row's largest is 1."""
+    """Zero the weights of the tokens that a filter drops. Each row's largest weight must be 1."""
     classes, top_k = weights.shape[1], min(filters.top_k, weights.shape[1])
     if top_k or filters.top_p < 1:
         # Classes that tie with the last of the top k are kept too, so a few more are looked at.
@@ -66,6 +70,6 @@ def _filtered(weights: Tensor, filters: Filters) -> Tensor:
 
 
 def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
-    """A weight of zero is never chosen, however the sums round."""
+    """Draw an index for each row in proportion to its weights. A zero weight is never drawn, however the sums round."""
     cumulative = weights.cumsum(1, dtype=torch.float64)
     return ((cumulative >= uniform * cumulative[:, -1:]) & (weights > 0)).view(torch.uint8).argmax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""What the recurrent mixers remember of each row of a wave. A prompt's samples start from copies of its states."""
+"""The recurrent mixers' states during sampling. A prompt's samples start from copies of that prompt's states."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rooftile.ops.convolution.op import convolve
 
 
 class PromptHistory:
-    """The history in one call for some prompts. It notes each convolution's last inputs, and each rule's last state."""
+    """The `History` for prefill. It records each convolution's last inputs, and each delta rule's final state."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
         self._history, self.states = BatchHistory(sizes, None, device), list[Tensor]()
@@ -34,7 +34,7 @@ class PromptHistory:
 
 
 class RowHistory:
-    """The history in a call for each row's next token. It changes the states in place, as a graph needs."""
+    """The `History` for one decoding step. It updates the states in place, as a CUDA graph needs."""
 
     def __init__(self, states: Sequence[Tensor]) -> None:
         self._states = iter(states)

@@ -1,4 +1,7 @@
-"""The rows that are sampled together: their prompts are computed once, and then each gains a token at each step."""
+"""A wave is a batch of rows that are sampled together.
+
+It prefills their prompts once, and then decodes step by step.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,14 +18,16 @@ from rooftile.sampling.drawing import Filters, draw
 from rooftile.sampling.states import PromptHistory
 
 Prompt = tuple[int, ...]
-#: A function from ids, positions, the columns whose logits are wanted (or 0 for all), and a cache, to those logits.
+#: A function that returns logits. It takes the ids, the positions, the columns whose logits are wanted (or 0 for all),
+#: and the cache.
 Model = Callable[[Tensor, Tensor, Tensor | int, Cache], Tensor]
 
-#: The prompts of one call have at most this many tokens, unless there is only one.
+#: One prefill call takes at most this many tokens, unless a single prompt is longer.
 PREFILL_TOKENS = 2**13
-#: The host looks for ended rows after this many steps.
+#: The host checks for finished rows at intervals of this many steps.
 CHECK_EVERY = 8
-# A capture takes about as long as two eager steps. Below this many rows, a step's time hardly depends on their count.
+# Capturing a CUDA graph takes about as long as two eager steps, so it needs `_FEWEST_REPLAYS` to pay off. Below
+# `_FEWEST_TO_HALVE` rows, a step's time hardly depends on the count of rows.
 _FEWEST_REPLAYS, _FEWEST_TO_HALVE = 3, 64
 
 
@@ -34,7 +39,7 @@ class WaveSettings(NamedTuple):
 
 
 class Tally:
-    """What the waves of one call have done."""
+    """Statistics over all the waves of one call of `sample`."""
 
     def __init__(self) -> None:
         self.tokens_computed = self.slot_bytes = self.state_bytes = 0
@@ -45,7 +50,10 @@ class Wave:
     def __init__(
         self, model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: WaveSettings, tally: Tally
     ) -> None:
-        """Equal prompts are adjacent. `uniforms` are (rows, tokens, stages), so no draw depends on the other rows."""
+        """Equal prompts must be adjacent.
+
+        `uniforms` is (rows, tokens, stages), so that no row's draws depend on the other rows.
+        """
         self._model, self._uniforms, self._settings, self._tally = model, uniforms, settings, tally
         self._distinct = list(dict.fromkeys(prompts))
         starts = [0, *itertools.accumulate(map(len, self._distinct))]
@@ -58,12 +66,12 @@ class Wave:
         self._logprobs = uniforms.new_zeros(uniforms.shape[:2], dtype=torch.float32)
         self._mask = torch.zeros_like(self._tokens, dtype=torch.bool)
         self._ends = self._tokens.new_tensor(settings.ends)
-        #: The count of the own tokens that each row has in the cache. Its latest token is not yet among them.
+        #: How many generated tokens each row has in the cache. The row's latest token is not yet among them.
         self._step = self._tokens.new_full((1,), -1)
         self._keep_rows(list(range(len(prompts))))
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the tokens, their mask and their log-probabilities. Those outside the mask may be anything."""
+        """Return the tokens, their mask and their log-probabilities. Values outside the mask are undefined."""
         self._take(self._prefill()[self._tokens.new_tensor(self._prompt_numbers)])
         self._tally.slot_bytes, remaining = self._cache.slot_bytes, self._room
         while remaining and self._drop_ended_rows():
@@ -93,7 +101,7 @@ class Wave:
         self._places = places_of([self._slots[row] for row in rows], self._step, self._room)
 
     def _drop_ended_rows(self) -> bool:
-        """Return whether any row is left."""
+        """Remove the finished rows, and return whether any row is left."""
         live = [i for i, is_live in enumerate(self._places.live.tolist()) if is_live]
         if 0 < len(live) < len(self._rows):
             self._keep_rows([self._rows[i] for i in live])
@@ -101,7 +109,10 @@ class Wave:
         return bool(live)
 
     def _decode_until_rows_end(self, most: int) -> int:
-        """Return the count of steps taken. With a graph, ended rows stay until a new capture would pay."""
+        """Decode until enough rows have finished, and return the count of steps taken.
+
+        Under a CUDA graph, finished rows stay in the batch until a new capture would pay off.
+        """
         rows, device = len(self._rows), self._step.device
         captures = self._settings.graphs and most > _FEWEST_REPLAYS and not self._tally.why_not_replayed
         with capture.Repeated(self._decode, device if captures else None) as decode:
@@ -122,7 +133,7 @@ class Wave:
         self._take(self._model(ids[:, None], positions[:, None], 0, self._cache)[:, 0])
 
     def _take(self, logits: Tensor) -> None:
-        """Draw the next token of each row. All that changes is changed in place, so that a graph can repeat it."""
+        """Draw each row's next token. Every update is in place, so that a CUDA graph can replay it."""
         at, live = (self._index, self._step.add_(1)), self._places.live
         tokens, logprobs = draw(logits, self._uniforms[at], self._settings.filters)
         self._tokens[at], self._logprobs[at], self._mask[at] = tokens, logprobs.float(), live

@@ -1,4 +1,4 @@
-"""Sampling all the rows, in as few waves as fit in memory."""
+"""Sampling all the rows, split into as few batches (waves) as memory allows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from rooftile.sampling.wave import Model, Prompt, Tally, Wave, WaveSettings
 @library.record
 @dataclass(frozen=True)
 class SampleResult:
-    """Each tensor is (batch · num_samples, longest). A prompt's samples are adjacent."""
+    """The result of `sample`. Each tensor is (batch · num_samples, longest), and a prompt's samples are adjacent."""
 
     #: The new tokens. A row is padded after its end.
     tokens: Tensor
@@ -26,7 +26,7 @@ class SampleResult:
 
 
 class Budget(NamedTuple):
-    """The bytes that a wave may take, those of a slot of its cache, and those of a row's logits and states."""
+    """The bytes that a wave may take, the bytes of one cached token, and the bytes of one row's logits and states."""
 
     room: float
     slot: int
@@ -36,7 +36,7 @@ class Budget(NamedTuple):
 def sample_rows(
     model: Model, prompts: Sequence[Prompt], uniforms: Tensor, settings: WaveSettings, budget: Budget, tally: Tally
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return what `Wave.run` does, for all rows. If memory runs out, the rest go in waves of half the size."""
+    """Return what `Wave.run` does, for all rows. If memory runs out, continue with waves of half the size."""
     numbers = {prompt: i for i, prompt in enumerate(dict.fromkeys(prompts))}
     order = sorted(range(len(prompts)), key=lambda row: numbers[prompts[row]])
     found, done, most = [], 0, len(order)
@@ -56,7 +56,7 @@ def sample_rows(
 
 
 def _needs(prompts: Sequence[Prompt], settings: WaveSettings, budget: Budget) -> Iterator[int]:
-    """Yield the bytes of a wave that ends with each row."""
+    """Yield the bytes that a wave needs for the first row, for the first two rows, and so on."""
     total, last = 0, None
     for prompt in prompts:
         total += budget.row + budget.slot * (settings.most_tokens + (0 if prompt == last else len(prompt)))

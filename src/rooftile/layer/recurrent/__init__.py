@@ -1,1 +1,1 @@
-"""Mixers that carry a state from token to token in place of attention, as hybrid models have."""
+"""Recurrent token mixers, which hybrid models use in place of attention. They carry a state from token to token."""

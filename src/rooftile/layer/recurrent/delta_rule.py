@@ -1,4 +1,4 @@
-"""The gated delta rule over documents that lie end to end. flash-linear-attention runs it wherever that is right.
+"""The gated delta rule over packed documents. It runs in flash-linear-attention where possible, and else in PyTorch.
 
 For each token, a head's state S of (key channels, value channels) first decays, and then moves what it holds for the
 token's key some way towards the token's value. The output is what S then holds for the query.
@@ -26,18 +26,21 @@ _INSTALL = "pip install 'rooftile[hybrid]'"
 
 
 class DeltaOperands(NamedTuple):
-    """The first three are (..., heads, channels), with fewer heads of q and k. The rule gives those a length of 1."""
+    """The delta rule's inputs.
+
+    q, k and v are (..., heads, channels). q and k may have fewer heads than v, and the rule L2-normalises them.
+    """
 
     q: Tensor
     k: Tensor
     v: Tensor
-    #: (..., heads): the logarithm of the decay, and how far the state moves.
+    #: Both are (..., heads): the logarithm of the decay, and how far the state moves towards the value (beta).
     decay: Tensor
     strength: Tensor
 
 
 class Documents:
-    """The sizes of some adjacent documents, none of them empty, and the tables that are made of those."""
+    """The sizes of some adjacent, non-empty documents, and the index tables that are derived from those sizes."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device) -> None:
         self.sizes, self._device = np.asarray(sizes), device
@@ -64,16 +67,20 @@ class _Chunks(NamedTuple):
 
     #: How many documents have a first chunk, a second one, and so on.
     counts: list[int]
-    #: (chunks, _CHUNK): the number of each token, or their count where a document has ended. `places` undoes it.
+    #: `tokens` is (chunks, _CHUNK), and holds each token's index, or the token count after a document's end. `places`
+    #: is the inverse mapping.
     tokens: Tensor
     places: Tensor
-    #: The documents from the longest on, and each one's rank in that order.
+    #: The documents' indices from the longest to the shortest, and each document's rank in that order.
     order: Tensor
     ranks: Tensor
 
 
 def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, with_state: bool) -> tuple[Tensor, Tensor]:
-    """Take (tokens, ...), and any state from which each document starts. Return the output, and any last states."""
+    """Run the rule on operands of shape (tokens, ...), starting each document from `state` if that is given.
+
+    Return the output and each document's final state. The states may be missing unless `with_state` is true.
+    """
     if operands.q.is_cpu or why_in_pytorch(operands.q):
         with torch.autocast(operands.q.device.type, enabled=False):
             return _in_pytorch(operands, documents.chunks, state)
@@ -107,7 +114,7 @@ def _why_not_fla(on_hopper: bool) -> str:
 
 
 def step(operands: DeltaOperands, state: Tensor) -> Tensor:
-    """Take one token of each row as (rows, ...), and move each row's state on in place."""
+    """Run the rule for one new token of each row. The operands are (rows, ...), and `state` is updated in place."""
     q, k, v, decay, strength = _prepared(operands)
     state.mul_(decay.exp()[..., None, None])
     with torch.autocast(q.device.type, enabled=False):
@@ -125,7 +132,10 @@ def _prepared(operands: DeltaOperands) -> DeltaOperands:
 
 
 def _in_pytorch(operands: DeltaOperands, chunks: _Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Within a chunk, the tokens' changes to the state solve one triangular system. Only the chunks go in turn."""
+    """Run the chunked delta rule in PyTorch.
+
+    Within a chunk, one triangular solve gives every token's change to the state. Only the chunks run in sequence.
+    """
     # A token of zeros leaves the state as it is.
     filled = (F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))[chunks.tokens] for x in _prepared(operands))
     q, k, v, decay, strength = (x.transpose(1, 2) for x in filled)

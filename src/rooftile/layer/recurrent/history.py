@@ -1,4 +1,8 @@
-"""The history of each token in a batch: the earlier tokens of its document, and those of the documents it continues."""
+"""Running recurrent mixers on a batch of documents.
+
+A token's history is the earlier tokens of its document, and the tokens of any shared prefixes that the document
+continues.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -18,24 +22,24 @@ from rooftile.ops.convolution.op import convolve
 
 
 class _Generation(NamedTuple):
-    """The documents that have equally many ancestors, and each one's parent among the generation before."""
+    """The documents at one depth of the prefix tree, and the index of each one's parent within the previous depth."""
 
     documents: Documents
     parents: Tensor | None
 
 
 class _Extended(NamedTuple):
-    """The tokens in a longer row, in which each document follows a copy of the few tokens that it continues."""
+    """A longer row for the convolution, in which each document follows a copy of its prefix's last few tokens."""
 
     tokens: Tensor
     positions: Tensor
-    #: Where the tokens lie that are no copies.
+    #: The indices, in that row, of the tokens that are not copies.
     own: Tensor
 
 
 class BatchHistory:
     def __init__(self, sizes: Sequence[int], parents: Sequence[int] | None, device: torch.device) -> None:
-        """The documents lie end to end in the flattened batch. One with fewer ancestors comes before one with more."""
+        """The documents must lie end to end in the flattened batch, in order of their depth in the prefix tree."""
         self._sizes, self._parents, self._device = sizes, parents or [-1] * len(sizes), device
         self._starts = [0, *itertools.accumulate(sizes)]
         self._extended: dict[int, _Extended] = {}
@@ -44,14 +48,14 @@ class BatchHistory:
         if len(self._generations) == 1:
             return convolve(x, *filter, self._positions.view(x.shape[:2]))
         tokens, positions, own = self._extended_by(filter.weight.shape[1] - 1)
-        # Unlike that of `index_select`, an embedding's backward adds a token's gradients with no atomics.
+        # Unlike `index_select`, `F.embedding` sums a token's gradients without atomics.
         return convolve(F.embedding(tokens, x[0]), *filter, positions).index_select(1, own)
 
     def delta_rule(self, operands: DeltaOperands) -> Tensor:
         return self.delta_rule_with_states(operands, False)[0]
 
     def delta_rule_with_states(self, operands: DeltaOperands, with_last: bool) -> tuple[Tensor, Tensor]:
-        """The second result has the states in which the last generation ends."""
+        """Return the rule's output and, if `with_last` is true, the final states of the deepest documents."""
         generations = self._generations
         sizes, outputs = [int(x.documents.sizes.sum()) for x in generations], list[Tensor]()
         parts, states = zip(*[_split(x.flatten(0, 1), sizes) for x in operands], strict=True), operands.v.new_empty(0)
@@ -93,7 +97,7 @@ class BatchHistory:
 
 
 def _split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    """The backward of a split would copy its one part's gradient."""
+    """Split `x`, unless there is only one part, whose gradient the split's backward would copy for nothing."""
     return [x] if len(sizes) == 1 else x.split(sizes)
 
 

@@ -13,7 +13,7 @@ from rooftile.runtime import library
 
 
 class Filter(NamedTuple):
-    """A causal convolution of each channel. The weight is (channels, taps)."""
+    """A depthwise causal convolution. The weight is (channels, taps)."""
 
     weight: Tensor
     bias: Tensor | None
@@ -25,7 +25,7 @@ class Filter(NamedTuple):
 
 
 class History(Protocol):
-    """It knows which tokens come before each one. Its tensors are (batch, length, ...)."""
+    """Runs the operations that depend on earlier tokens. All tensors are (batch, length, ...)."""
 
     def convolve(self, x: Tensor, filter: Filter) -> Tensor: ...
 
@@ -56,8 +56,8 @@ class Heads(NamedTuple):
 class GatedDelta(NamedTuple):
     """The mixer of Qwen3.5 and Qwen3-Next."""
 
-    #: Four projections: q, k and v together, the output's gate, the update's strength, and the time step. Or two, of
-    #: the first two and of the last two, in which all that belongs to one key head is adjacent.
+    #: There are four projections: q, k and v together, the output's gate, the update's strength, and the time step. Or
+    #: there are two, which combine the first pair and the second pair, with their outputs grouped by key head.
     inputs: tuple[Linear, ...]
     filter: Filter
     output: Linear
@@ -70,7 +70,7 @@ class GatedDelta(NamedTuple):
 
     def run(self, history: History, x: Tensor) -> Tensor:
         *qkv, gate, strength, step = self._projected(x)
-        # Convolved apart, each of the three comes out contiguous, as the rule needs it.
+        # Convolving q, k and v separately leaves each one contiguous, as the delta rule needs.
         filters, channels = self.filter.split([y.shape[2] for y in qkv]), self.heads.value_channels
         q, k, v = (history.convolve(y, filter) for y, filter in zip(qkv, filters, strict=True))
         q, k = (torch.unflatten(y, 2, (self.heads.keys, -1)) for y in (q, k))

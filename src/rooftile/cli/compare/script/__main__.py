@@ -90,7 +90,7 @@ class ScriptRun:
 
 
 def _undo_own_patches(trainer: Any) -> None:
-    """A script that calls `rooftile.patch` itself must still be plain in the plain run."""
+    """Unpatch the trainer's models and TRL, since the plain run must stay plain even if the script patches them."""
     for value in list(vars(trainer).values()):
         if isinstance(value, torch.nn.Module):
             rooftile.unpatch(value)

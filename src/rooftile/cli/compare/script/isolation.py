@@ -19,7 +19,10 @@ _WITHHELD_EVENTS = "on_log", "on_save", "on_push_begin", "on_train_end"
 
 
 def isolate_trainers(module: Any, scratch: Path, plain: bool, notes: list[str]) -> None:
-    """`module` is `transformers.trainer`. Each trainer's `output_dir` becomes `scratch`."""
+    """Wrap the `Trainer` in `module`, which is `transformers.trainer`.
+
+    Each trainer's `output_dir` becomes `scratch`.
+    """
     scratch.mkdir()
     refused = (*_TRACKERS, "rooftile") if plain else _TRACKERS
     wrap_function_wrapper(module.Trainer, "__init__", partial(_build, module, scratch))

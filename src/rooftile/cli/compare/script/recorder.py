@@ -26,7 +26,7 @@ class _Sums:
     loss: Tensor | float = 0.0
     tokens: Tensor | int = 0
     checksum: Tensor | int = 0
-    #: None until the trainer calls `compute_loss`, which a few trainers never do.
+    #: Whether `compute_loss` drew random numbers. This stays None if the trainer never calls that method.
     random_in_loss: bool | None = None
     random_in_step: bool = False
 
@@ -107,7 +107,7 @@ class StepRecorder:
 
 
 def _tokens(inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor of token ids in a micro-batch, with a mask that is true where it is not padding."""
+    """Return each tensor of token ids in a micro-batch, with a mask that is false at the padding."""
     masks = {"prompt_ids": "prompt_mask", "completion_ids": "completion_mask"}
     masks |= {name: name.replace("input_ids", "attention_mask") for name in inputs if name.endswith("input_ids")}
     found = []
@@ -120,7 +120,7 @@ def _tokens(inputs: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
 
 
 def _steps_per_round(settings: Any) -> int:
-    """TRL's GRPO and RLOO may train for several steps on what they have sampled."""
+    """Return how many steps train on one round of samples. In TRL's GRPO and RLOO, that may be more than one."""
     micro_batches = (getattr(settings, "steps_per_generation", None) or 1) * getattr(settings, "num_iterations", 1)
     steps: float = micro_batches / settings.gradient_accumulation_steps
     return math.ceil(steps)
