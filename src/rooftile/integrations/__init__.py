@@ -1,1 +1,1 @@
-"""Other libraries, made to run our ops. Each is imported only when it is used."""
+"""Integrations that make other libraries run our ops. Each library is imported only when it is used."""

@@ -29,7 +29,7 @@ ALL_HOOK_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
-#: Where the hooks come from through which DeepSpeed gathers a module's parameters.
+#: The prefixes of the Python modules that define the hooks with which ZeRO-3 gathers parameters.
 ZERO3_HOOKS = "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
 _LIBRARIES = {"torch", "transformers", "peft", "accelerate", "bitsandbytes", "liger_kernel", "kernels", "rooftile"}
 _CALLING_LIBRARIES = "torch.", "accelerate.", "peft.", "deepspeed.", "rooftile."
@@ -58,7 +58,7 @@ def has_backward_hooks(module: Module) -> bool:
 def has_hooks(module: Module, recorders: bool = True) -> bool:
     """Whether a call of the module runs any hook, its own or a process-wide one.
 
-    Without `recorders`, those do not count through which transformers collects outputs if they are asked for.
+    If `recorders` is false, ignore the hooks with which transformers records outputs such as hidden states.
     """
     if module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks:
         only_records = not (recorders or module._forward_pre_hooks or has_backward_hooks(module))
@@ -68,7 +68,7 @@ def has_hooks(module: Module, recorders: bool = True) -> bool:
 
 
 def _has_idle_hooks(module: Module) -> bool:
-    """ZeRO-3 hooks every module, even one with nothing to gather."""
+    """Whether the module's only hooks are ZeRO-3's, and it has no parameters or children for them to gather."""
     if ZERO3_MARK not in module.__dict__ or module._parameters or module._modules or has_backward_hooks(module):
         return False
     return all(home(hook).startswith(ZERO3_HOOKS) for hook in forward_hooks(module))
@@ -92,7 +92,11 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
 
 
 def has_foreign_hooks(module: Module, keywords_only: bool = False, outputs_only: bool = False) -> bool:
-    """Whether a hook sees the module's calls, or their keywords. Sharding's and transformers' own do not count."""
+    """Whether the module has a hook other than those of FSDP, ZeRO-3 and transformers' output recording.
+
+    `keywords_only` counts only the hooks that get the call's keywords, and `outputs_only` only those that run after
+    forward.
+    """
     if not any_has_own_hooks(module):
         return False
     with_keywords = module._forward_pre_hooks_with_kwargs.keys() | module._forward_hooks_with_kwargs.keys()
@@ -104,12 +108,12 @@ def has_foreign_hooks(module: Module, keywords_only: bool = False, outputs_only:
 
 
 def home(function: Any) -> str:
-    """The name of the Python module that it comes from."""
+    """Return the name of the Python module that defines the function."""
     return str(getattr(getattr(function, "func", function), "__module__", ""))
 
 
 def is_library_code(function: Any) -> bool:
-    """Whether a forward comes from one of the libraries that we know. The program's own code may do anything."""
+    """Whether a function comes from a library that we know, and not from user code, which may do anything."""
     return _package_of(getattr(function, "func", function)) in _LIBRARIES
 
 
@@ -130,7 +134,7 @@ def _package_of(function: Any) -> str:
 
 
 def unwrapped(module: Module) -> Module:
-    """Return the module inside any wrappers of the first FSDP, of checkpointing and of the compiler."""
+    """Return the module inside any wrappers from FSDP1, activation checkpointing or `torch.compile`."""
     for name in "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod":
         if (inner := module._modules.get(name)) is not None:
             return unwrapped(inner)
@@ -146,17 +150,17 @@ def callers() -> Iterator[FrameType]:
 
 
 def is_compiled(module: Module) -> bool:
-    """Whether `module.compile()` has been called, or it is the result of `torch.compile`."""
+    """Whether `module.compile()` has been called, or the module is the result of `torch.compile`."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def children(module: Module) -> dict[str, Any]:
-    """The module's own table of children. Reading it is much faster than `getattr`."""
+    """Return the module's own dict of children. Reading it is much faster than `getattr`."""
     return module._modules
 
 
 def within(module: Module) -> list[Module]:
-    """List the module and then all within it. `modules()` takes several times as long, since it names each one."""
+    """List the module and all its descendants. `modules()` takes several times as long, since it builds their names."""
     found = [module]
     for x in found:
         found += [child for child in x._modules.values() if child is not None] if x._modules else ()
@@ -177,7 +181,7 @@ def buffers(module: Module) -> dict[str, Tensor | None]:
 
 
 def shallow_copy(module: Module) -> Module:
-    """A copy without hooks, whose children, parameters and buffers can be replaced without changing the original."""
+    """Return a copy with no hooks, whose children, parameters and buffers can be replaced without changing `module`."""
     # `copy.copy` fails on FSDP's classes.
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _compiled_call_impl=None)
@@ -192,14 +196,14 @@ def replacing_call(module: Module, function: Callable[..., Any]) -> AbstractCont
 
 
 def call_with_hooks(module: Module, *args: Any) -> Any:
-    """The module's real call, even within `replacing_call`."""
+    """Call the module as usual, with its hooks, even within `replacing_call`."""
     return type(module)._call_impl(module, *args)
 
 
 def replacing_forward(
     module: Module, forward: Callable[..., Any], keep_hook: Callable[[Any], bool]
 ) -> AbstractContextManager[None]:
-    """Within the block, the module runs `forward`, and of the hooks that follow it only the chosen ones."""
+    """Within the block, the module runs `forward`, and keeps only the forward hooks that `keep_hook` accepts."""
     hooks = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if keep_hook(hook))
     return replacing(module, forward=forward, _forward_hooks=hooks)
 
@@ -217,13 +221,13 @@ def replacing(owner: object, **attributes: Any) -> Iterator[None]:
 
 
 def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    """Act as `torch.compiler.assume_constant_result`, but without importing the compiler, which takes a second."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    """Act as `torch.compiler.disable`, but import the compiler only at the function's first call."""
     return cast(Function, _disable_dynamo(function))
 
 
@@ -232,14 +236,17 @@ def has_gradient_hooks(parameter: Tensor) -> bool:
 
 
 def count_of_step_hooks(optimizer: Any) -> int:
-    """Count the hooks that run before or after its step, the process-wide ones included."""
+    """Count the hooks that run before or after the optimiser's step, including the process-wide ones."""
     scope = sys.modules["torch.optim.optimizer"]
     everywhere = len(scope._global_optimizer_pre_hooks) + len(scope._global_optimizer_post_hooks)
     return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks) + everywhere
 
 
 def set_handles_loss_scaling(optimizer: Any, handles: bool) -> None:
-    """Otherwise GradScaler unscales the gradients itself, and leaves the step out after an overflow."""
+    """Tell GradScaler whether the optimiser handles loss scaling.
+
+    If it does not, GradScaler unscales the gradients itself, and skips the step after an overflow.
+    """
     optimizer._step_supports_amp_scaling = handles
 
 
@@ -254,7 +261,7 @@ def is_faking() -> bool:
 
 
 def flattened_shapes(model: Module) -> dict[Module, dict[str, tuple[int, ...]]]:
-    """Of each module's parameters that the first FSDP has joined into a flat one."""
+    """Return the original shapes of the parameters that FSDP1 has flattened, by module and by name."""
     found: dict[Module, dict[str, tuple[int, ...]]] = {}
     for unit in model.modules():
         flat = getattr(vars(unit).get("_handle"), "flat_param", None)
@@ -268,20 +275,20 @@ LINEAR = torch._C._nn.linear
 #: The method through which `DataParallel` makes a module's replica for each device.
 REPLICATE = "_replicate_for_data_parallel"
 
-#: How the names begin of the functions that the hooks of PyTorch's `ColwiseParallel` call.
+#: The prefix of the names of the functions that the hooks of PyTorch's `ColwiseParallel` call.
 COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"
 
 # transformers
 
 #: The instance attribute that the `loss_function` property returns, if it is set.
 LOSS_FUNCTION = "_loss_function"
-#: In the closure of the forward that transformers' tensor parallelism installs: the style, and the forward it wraps.
+#: Closure variables of the forward that transformers' tensor parallelism installs: the style, and the wrapped forward.
 PARALLEL_STYLE, PARALLEL_INNER_FORWARD = "self", "original_forward"
 
 #: The config's attribute that names its functions in the attention and mask interfaces.
 IMPLEMENTATION = "_attn_implementation"
 MASKS_MODULE = "transformers.masking_utils"
-#: In the closures of that module's mask functions.
+#: Closure variables of the mask functions in `MASKS_MODULE`.
 MASK_PARTS, MASK_INNER = "mask_functions", "mask_function"
 MASK_WINDOW, MASK_DOCUMENTS, MASK_BLOCKS = "sliding_window", "packed_sequence_mask", "block_sequence_ids"
 
@@ -291,7 +298,7 @@ EXPERTS_IMPLEMENTATION, APPLY_GATE, EXPERTS_INTERFACE = "_experts_implementation
 
 
 def running_trainer() -> Any:
-    """Find the nearest Trainer whose method is running, if any is. Trainer gives its callbacks all but itself."""
+    """Return the innermost Trainer on the call stack, or None. Trainer does not pass itself to its callbacks."""
     kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     methods = (frame for frame in callers() if frame.f_code.co_varnames[:1] == ("self",))
     return next((x for frame in methods if isinstance(x := frame.f_locals.get("self"), kind)), None)
@@ -299,7 +306,7 @@ def running_trainer() -> Any:
 
 @run_while_tracing
 def trainer_takes_only_the_loss() -> bool:
-    """Whether the model is being called by Trainer's own `compute_loss`, which will drop all of its output but that."""
+    """Whether the caller is Trainer's own `compute_loss`, and will discard all of the model's output but the loss."""
     frame = next((frame for frame in callers() if frame.f_code.co_name == "compute_loss"), None)
     is_trainers = frame is not None and frame.f_globals.get("__name__") == "transformers.trainer"
     return is_trainers and frame is not None and not frame.f_locals.get("return_outputs")
@@ -316,7 +323,7 @@ LOSS_METHODS = "compute_loss", "_compute_loss", "_get_per_token_logps_and_entrop
 
 
 def is_our_wrapper(method: Any) -> bool:
-    """Whether `rooftile compare` has put it around a trainer's method, through wrapt."""
+    """Whether the method is a wrapt wrapper that `rooftile compare` has put around a trainer's method."""
     return _package_of(getattr(method, "_self_wrapper", None)) == "rooftile"
 
 
@@ -325,7 +332,7 @@ def uses_first_fsdp(trainer: Any) -> bool:
 
 
 def only_requires_grad(hook: Any) -> bool:
-    """Whether it is the hook that `enable_input_require_grads` or PEFT puts on the embeddings."""
+    """Whether this is the hook that `enable_input_require_grads` or PEFT puts on the embeddings."""
     return is_library_code(hook) and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
 
 
@@ -335,7 +342,7 @@ def passes_cache(kwargs: dict[str, Any]) -> bool:
 
 
 def kept_in_fp32(model: Module) -> list[str]:
-    """List the parts of the names of the parameters that stay in fp32 when the model is loaded in bf16."""
+    """List the substrings that mark, by name, the parameters that stay in fp32 when the model is loaded in bf16."""
     return list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
 
 
@@ -359,7 +366,7 @@ def checkpoints_around_forward(function: Any) -> bool:
 
 
 def without_warnings_of(forward: Any) -> AbstractContextManager[None]:
-    """Within the block, a model's forward gives no warning that it would then not repeat for the program."""
+    """Within the block, silence a forward's `warning_once`, so that the user's own call still gets the warning."""
     logger = inspect.unwrap(forward).__globals__.get("logger")
     return nullcontext() if logger is None else replacing(logger, warning_once=lambda *args, **kwargs: None)
 
@@ -381,7 +388,7 @@ def is_hub_forward(module: Module, forward: Any) -> bool:
 
 
 def exempt_from_hub(kind: Any, is_exempt: Callable[[Module], bool]) -> None:
-    """Have `kernelize` pass over some instances of a class. The only switch for that is on the class."""
+    """Make `kernelize` skip some instances of a class. Its only switch is on the class, so that is where this goes."""
     previous = getattr(kind, "kernel_condition", None)
     if not hasattr(kind, "kernel_layer_name") or getattr(previous, "is_exempt", None) is is_exempt:
         return
@@ -394,12 +401,12 @@ def exempt_from_hub(kind: Any, is_exempt: Callable[[Module], bool]) -> None:
 
 
 def is_hub_function(module: Module) -> bool:
-    """A function that the Hub may replace is made a module, with no state."""
+    """Whether the module is the stateless wrapper of a function that a Hub kernel may replace."""
     return hasattr(type(module), "kernel_layer_name") and not (module._parameters or module._modules or module._buffers)
 
 
 def with_plain_functions(forward: Any) -> Any:
-    """Return a model's forward as it would be if no package of kernels were installed. It then runs on a CPU."""
+    """Return a model's forward as it would be with no kernel package installed, so that it runs on a CPU."""
     forward = inspect.unwrap(forward)
     scope = dict(forward.__globals__)
     for name, x in forward.__globals__.items():
@@ -416,7 +423,8 @@ def _in_scope(function: Any, scope: dict[str, Any]) -> FunctionType:
     return copy
 
 
-#: A function that the Hub may replace is made a module. This is its name in the closure of that module's forward.
+#: A function that a Hub kernel may replace is wrapped in a module. This is the function's name in the closure of that
+#: module's forward.
 HUB_INNER_FUNCTION = "func"
 
 # accelerate
@@ -426,7 +434,10 @@ UNWRAPPED_FORWARD = "_original_forward"
 
 
 def forward_slot(module: Module) -> str:
-    """The attribute that holds the instance's forward: one within a `device_map`'s hook, if that only moves inputs."""
+    """Return the name of the attribute that holds the instance's forward.
+
+    Under a `device_map` hook that only moves inputs, this is the forward inside the hook.
+    """
     state = module.__dict__
     hook = state.get("_hf_hook")
     if hook is None or type(hook).__name__ != "AlignDevicesHook" or hook.offload:
@@ -442,7 +453,7 @@ ZERO3_MARK = "ds_id"
 
 
 def whole_shape(parameter: Tensor) -> tuple[int, ...]:
-    """ZeRO-3 leaves a parameter empty between its module's calls."""
+    """Return the parameter's full shape, even while ZeRO-3 has emptied it between its module's calls."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
@@ -484,7 +495,7 @@ def scores_a_token_in_several_batches() -> bool:
     args: Any = getattr(running_trainer(), "args", None)
     if not hasattr(args, "steps_per_generation"):
         return bool(getattr(args, "precompute_ref_log_probs", False))
-    # RLOO, which has no loss types, always scores its samples beforehand. GRPO does if they outlive a step.
+    # RLOO, which has no `loss_type`, always scores its samples beforehand. GRPO does if it uses them in several steps.
     outlive = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations)
     return bool(args.beta or outlive or not hasattr(args, "loss_type"))
 
@@ -527,7 +538,7 @@ def set_counters(trainer: Any, counted: tuple[dict[str, Any], dict[str, list[Any
 
 
 def frozen_models(trainer: Any) -> dict[str, Module]:
-    """The references, teachers and reward models that a trainer runs beside the trained model."""
+    """Return the reference, teacher and reward models that a trainer runs beside the trained model."""
     found = {name: getattr(trainer, name, None) for name in ("ref_model", "teacher_model")}
     found |= {f"teacher_models[{key!r}]": x for key, x in getattr(trainer, "teacher_models", {}).items()}
     found |= {f"reward_funcs[{i}]": x for i, x in enumerate(getattr(trainer, "reward_funcs", ()))}
@@ -538,18 +549,21 @@ def frozen_models(trainer: Any) -> dict[str, Module]:
 
 # PEFT
 
-#: The attributes of a layer that say which of its adapters are at work, and how strongly.
+#: The attributes of a PEFT layer that say which adapters are active, and their scales.
 PEFT_SWITCHES = "_disable_adapters", "_active_adapter", "scaling"
 
 
 def adapters_at_work(model: Module) -> Any:
-    """Return the switches of the model's first adapted layer. A trainer turns those of all layers together."""
+    """Return whether adapters are disabled and which are active, or None if the model has none.
+
+    Only the first adapted layer is read, since a trainer switches all layers together.
+    """
     layer = next((vars(x) for x in model.modules() if PEFT_SWITCHES[0] in vars(x)), None)
     return layer and (layer["_disable_adapters"], str(layer.get("_active_adapter")))
 
 
 def lora_state(layer: Any) -> tuple[bool, bool, list[Any]]:
-    """Whether a LoRA layer is merged, whether it is disabled, and each active adapter's name, A, B and dropout."""
+    """Return whether a LoRA layer is merged, whether it is disabled, and each active adapter's name, A, B, dropout."""
     parts, active = layer._modules, layer._active_adapter
     a, b, dropouts = parts["lora_A"]._modules, parts["lora_B"]._modules, parts["lora_dropout"]._modules
     names = [active] if isinstance(active, str) else active
@@ -566,7 +580,7 @@ def called_by_cpt() -> bool:
 
 
 def saves_only_adapters(model: Module) -> bool:
-    """Whether the model's own `add_adapter` or `load_adapter` has run, after which `save_pretrained` writes no more."""
+    """Whether `add_adapter` or `load_adapter` has run on the model, so that `save_pretrained` saves only adapters."""
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 

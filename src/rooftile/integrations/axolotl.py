@@ -31,7 +31,7 @@ class RooftilePlugin(BasePlugin):  # type: ignore[misc]
         options = cfg.get("rooftile")
         options = options if isinstance(options, dict) else {}
         if options.get("attention", True):
-            # With sample packing, Axolotl would put a function of its own in SDPA's place, and ours would step aside.
+            # With sample packing, Axolotl would replace SDPA with its own function, and our attention would not run.
             cfg.setdefault("sdpa_varlen", False)
         if options.get("lora", True):
             # Unless one of its LoRA switches is set, Axolotl turns them all on, and they would take the place of ours.

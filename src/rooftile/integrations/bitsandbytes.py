@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit weights. Its own dequantisation takes up to three launches, and more of the host's time."""
+"""Dequantising bitsandbytes' 4-bit weights with our kernel. Theirs takes up to three launches, and more host time."""
 
 import importlib
 import sys
@@ -32,7 +32,7 @@ class FourBits:
 
 
 def dequantize(packed: Tensor, state: Any) -> Tensor:
-    """As its `dequantize_4bit`, which still serves on a CPU and for any unusual state."""
+    """Dequantise as bitsandbytes' `dequantize_4bit` does. Call that on the `torch` back end or for an unusual state."""
     backend = dispatch.select("lora_linear", packed)
     if backend == "torch" or (form := _format(packed, state)) is None:
         matrix: Tensor = sys.modules["bitsandbytes.functional"].dequantize_4bit(packed, state)
@@ -42,7 +42,10 @@ def dequantize(packed: Tensor, state: Any) -> Tensor:
 
 
 def in_nf4(stack: Tensor) -> PackedStack:
-    """Quantise as `quantize_4bit` does with nested scales. It counts in 32 bits, so it gets one expert a call."""
+    """Quantise stacked expert weights as `quantize_4bit` does with nested scales.
+
+    That function counts elements in 32 bits, so it gets one expert at a time.
+    """
     functional = importlib.import_module("bitsandbytes.functional")
     experts, rows, cols = stack.shape
     codes = stack.new_empty((experts, rows * cols // 2), dtype=torch.uint8)

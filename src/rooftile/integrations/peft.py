@@ -1,4 +1,4 @@
-"""Reading PEFT's layers. PEFT keeps owning them, so each call looks at what a layer holds and does at present."""
+"""Reading PEFT's layers. PEFT may change a layer at any time, so each call reads the layer's current state."""
 
 from typing import Any
 
@@ -20,12 +20,12 @@ _WATCHED = "a hook or another forward watches a linear layer or its adapter"
 
 
 def is_adapted(module: Any) -> bool:
-    """Whether it is a layer of any of PEFT's methods."""
+    """Whether the module is an adapter layer from any of PEFT's methods."""
     return module is not None and type(module).__module__.startswith("peft.")
 
 
 def projection_of(layer: Any) -> Projection | str:
-    """What a call of a linear layer computes, with its adapter if it has one; or why that cannot be told."""
+    """Describe a linear layer and any adapter as a `Projection`, or return the reason why that cannot be done."""
     kind = type(layer)
     if (kind.__module__, kind.__name__) in _LORA and kind.forward.__module__ == kind.__module__:
         return _lora(layer)
@@ -45,7 +45,10 @@ def projection_on(input: Any, layer: Any) -> Projection | str:
 
 
 def projections_on(input: Any, layers: list[Any]) -> list[Projection | str]:
-    """What each layer computes on an input like this one. Where that is a mistake, its own code will say so."""
+    """Return each layer's `Projection` for an input like this one, or the reason why it must run its own code.
+
+    If the dtypes or devices do not match, that code raises the usual error.
+    """
     if type(input) is not Tensor or not input.is_floating_point():
         return ["its input is not a plain tensor"] * len(layers)
     dtype, device, declined, results = input.dtype, input.device, None, []
@@ -105,7 +108,7 @@ def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
         return Projection(tensors["weight"], tensors["bias"], adapter, None, recipe)
     kind = type(layer)
     if kind.__name__ in _FOUR_BIT and kind.forward.__module__ == "bitsandbytes.nn.modules":
-        # A weight that FSDP has gathered has no state, so bitsandbytes keeps a copy on the module.
+        # A weight that FSDP has gathered has no `quant_state`, so bitsandbytes keeps a copy on the module.
         state = getattr(layer.weight, "quant_state", None) or layer.quant_state
         # Inference on a CPU may reorder the weight.
         if state is not None and not getattr(state, "packing_format_for_cpu", False) and not is_dtensor(layer.weight):
@@ -114,12 +117,15 @@ def _projection(layer: Any, adapter: Adapter | None = None) -> Projection | str:
 
 
 def wraps_parameter(module: Any) -> bool:
-    """Whether it is what PEFT makes of a module for one of the `target_parameters`."""
+    """Whether the module is PEFT's wrapper for one of the `target_parameters`."""
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
 
 
 def factors_of(wrapper: Any) -> tuple[Tensor, Tensor, float] | str | None:
-    """Such a wrapper adds `scale * left @ right` to its parameter, or nothing. A string is why that cannot be told."""
+    """Return `(left, right, scale)` for a `ParamWrapper` that adds `scale * left @ right` to its parameter.
+
+    Return None if it adds nothing, or a reason if we cannot tell.
+    """
     if not wraps_parameter(wrapper) or not forwards.runs_own_forward(wrapper):
         return _WATCHED
     merged, disabled, active = _compat.lora_state(wrapper)

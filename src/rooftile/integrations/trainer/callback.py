@@ -18,7 +18,8 @@ from rooftile.integrations.transformers.planning import Planner
 from rooftile.integrations.trl.hooks import patch_trl
 from rooftile.runtime import memory
 
-#: One patch from each model that a callback has patched. Any other is the program's own, and is left alone.
+#: One patch from each model that a callback has patched. A model with no patch in this set was patched by the user, and
+#: is left alone.
 _FROM_CALLBACKS: WeakSet[forwards.Patch] = WeakSet()
 
 
@@ -40,7 +41,7 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self, *, merge_batches: bool = True, optimizer: optimizers.Choice = True, sampling: bool = True, **options: Any
     ) -> None:
-        # A mistake shows here, before a model has been loaded.
+        # The options are checked here, so that a mistake is reported before a model is loaded.
         check_options(options)
         optimizers.check(optimizer)
         for name, value in {"merge_batches": merge_batches, "sampling": sampling}.items():
@@ -51,12 +52,12 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         #: Closing this takes our wrapper off the trainer's method for generating.
         self._generating = ExitStack()
         self._steps: Steps | None = None
-        #: The trained model's report. It is None until that is patched, or if the program has patched it.
+        #: The trained model's report. It is None until the callback patches that model, or if the user has patched it.
         self.report: PatchReport | None = None
         self._notes: list[str] = []
 
     def attach(self, trainer: Any) -> None:
-        """Join a trainer that has been built already, unless it has such a callback."""
+        """Add this callback to a trainer that is already built, unless the trainer has a `RooftileCallback`."""
         if not (others := _callbacks_of(trainer)):
             trainer.add_callback(self)
             self._join(trainer)
@@ -133,7 +134,8 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         done = "patched" if self.report else "left alone, as the program has patched it"
         self._notes.append(f"rooftile: the model of this {type(trainer).__name__} is {done}")
         for name, model in _compat.frozen_models(trainer).items():
-            # A reference must round as the trained model does. A teacher is another model, and gains only noise.
+            # A reference model must round as the trained model does. A teacher is a different model, to which lower
+            # precision would only add noise.
             if name == "ref_model" and self.optimizer == "compact":
                 optimizers.narrow_weights(model)
             recipe = options.get("fp8", False) if self.report and name == "ref_model" else False
@@ -151,7 +153,10 @@ def _checkpoints(trainer: Any) -> bool:
 
 
 def _fp8_that_cancels(trainer: Any, asked: Any) -> tuple[Any, list[str]]:
-    """Return an `fp8` under which the passes that the trainer compares round alike, and a note if it is another."""
+    """Return an `fp8` setting under which the passes that the trainer compares round alike.
+
+    If that is not the setting that was asked for, the second result has a note that says so.
+    """
     if getattr(trainer.args, "precompute_ref_log_probs", False):
         return False, ["rooftile: FP8 is off, because the reference's log-probabilities are precomputed in 16 bits"]
     if asked is True and hasattr(trainer.args, "num_generations"):

@@ -20,7 +20,7 @@ _TRAINERS = {"transformers.trainer"} | {
 
 
 def own_code_among(trainer: Any, methods: Sequence[str]) -> str | None:
-    """Name one of these methods that the program has overridden or replaced."""
+    """Return a reason if the user has overridden or replaced one of these methods of the trainer."""
     for name in methods:
         if hasattr(trainer, name):
             replaced = name in vars(trainer) and not _compat.is_our_wrapper(vars(trainer)[name])
@@ -35,7 +35,7 @@ def has_callback_for(trainer: Any, event: str) -> bool:
 
 
 def why_steps_are_unknown(trainer: Any) -> str | None:
-    """Only in a step that we know can the layers keep more than the trainer asked for."""
+    """Say why we cannot plan this trainer's steps. The layers must then keep no more than the trainer asked for."""
     if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or _compat.uses_first_fsdp(trainer):
         return "DeepSpeed, DataParallel or the first FSDP runs the step"
     if getattr(trainer.args, "activation_offloading", False):
@@ -47,10 +47,10 @@ def why_steps_are_unknown(trainer: Any) -> str | None:
 
 
 def why_micro_batches_are_watched(trainer: Any) -> str | None:
-    """Name code of the program's that runs within a step, and may read the gradients or change the weights."""
+    """Name any user code that runs within a step, and so may read the gradients or change the weights."""
     if own := own_code_among(trainer, _compat.LOSS_METHODS):
         return own
-    # GRPO sets it to a string, only so that Trainer does not scale the loss.
+    # GRPO sets `compute_loss_func` to a string, only so that Trainer does not scale the loss.
     if callable(trainer.compute_loss_func):
         return "the trainer has a compute_loss_func"
     if has_callback_for(trainer, "on_substep_end"):
@@ -59,12 +59,12 @@ def why_micro_batches_are_watched(trainer: Any) -> str | None:
 
 
 def why_forwards_are_unknown(modules: Sequence[Module]) -> str | None:
-    """Name a forward of the program's. It may change a weight through `.data`, or run a backward of its own."""
+    """Name any forward that is user code, which may change a weight through `.data` or run a backward of its own."""
     own = [kind for kind in {type(x) for x in modules} if not _compat.is_library_code(kind.forward)]
     for module in (x for x in modules if "forward" in vars(x)):
         if not all(_compat.is_library_code(x) or _compat.is_trls(x) for x in forwards.all_given_to(module)):
             own.append(type(module))
-    return f"{own[0].__name__} has a forward of the program's, which may change the weights" if own else None
+    return f"{own[0].__name__} has a user-defined forward, which may change the weights" if own else None
 
 
 def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:
@@ -79,7 +79,10 @@ def why_not_merged(trainer: Any, in_fp8: bool) -> str | None:
 
 
 def why_gradients_are_watched(parameters: Sequence[Tensor]) -> str | None:
-    """A step that is redone starts from no gradients, and one that is merged adds them up in one go."""
+    """Say why a step can be neither redone nor merged.
+
+    Redoing a step clears the gradients, and merging adds up several micro-batches' gradients in one backward.
+    """
     trained = [x for x in parameters if x.requires_grad]
     if any(map(_compat.has_gradient_hooks, trained)):
         return "a hook watches a parameter's gradient"
@@ -98,7 +101,7 @@ def weights_to_lend(trainer: Any) -> list[Tensor]:
 
 
 def upcoming(trainer: Any, batches: Sequence[Any]) -> list[MicroBatch]:
-    """Foresee the decoder's calls for these batches, as far as that can be done. The first one has been prepared."""
+    """Predict the decoder's inputs for as many of these batches as possible. The first batch is already prepared."""
     if (generated := _compat.generated_batches(trainer)) is not None:
         return [_sampled(x, _compat.learns_only_from_advantages(trainer)) for x in generated[: len(batches)]]
     return [MicroBatch(Tokens(*map(x.get, Tokens._fields)), _labels(x)) for x in takewhile(_has_tokens, batches)]

@@ -33,7 +33,11 @@ def check(choice: Any) -> None:
 
 
 def offer(trainer: Any, choice: Choice) -> None:
-    """Call this before the trainer builds its optimiser. What was asked for by name must be possible."""
+    """Make the trainer build our AdamW in place of PyTorch's, if it can.
+
+    Call this before the trainer builds its optimiser. If "compensated" or "compact" is asked for and cannot be used,
+    raise `ValueError`.
+    """
     obstacle, is_named = (
         _why_not(trainer) or (_why_not_compact(trainer) if choice == "compact" else None),
         isinstance(choice, str),
@@ -70,7 +74,7 @@ def _why_not_compact(trainer: Any) -> str | None:
 
 
 class _Offer:
-    """In place of the trainer's method that chooses its optimiser's class."""
+    """Replaces the trainer's `get_optimizer_cls_and_kwargs`, and returns our AdamW where that returns PyTorch's."""
 
     def __init__(self, trainer: Any, choice: Choice) -> None:
         self._choose, self._options, self.is_taken = getattr(type(trainer), _CHOOSING), _OPTIONS[choice], False
@@ -81,7 +85,7 @@ class _Offer:
         kind, keywords = self._choose(*args, **kwargs)
         if kind is not torch.optim.AdamW or keywords.keys() - {"lr", "betas", "eps", "weight_decay", "fused"}:
             return kind, keywords
-        # PEFT widens its adapters when a run is resumed.
+        # PEFT upcasts its adapters when a run is resumed, so they are cast back.
         for parameter, dtype in self._narrow:
             parameter.data = parameter.data.to(dtype)
         self.is_taken = True
@@ -89,7 +93,7 @@ class _Offer:
 
 
 def narrow_weights(model: Module) -> None:
-    """Round the fp32 weights to bf16, but for those of quantised modules and those that transformers keeps in fp32."""
+    """Round the fp32 weights to bf16, except in quantised modules and where transformers keeps them in fp32."""
     kept = _compat.kept_in_fp32(model)
     for prefix, module in model.named_modules():
         own = dict(module.named_parameters(prefix, recurse=False))
@@ -100,7 +104,7 @@ def narrow_weights(model: Module) -> None:
 
 
 class Stepping:
-    """While it is installed, the trainer's clipping waits for our optimiser's step, which reads the gradients once."""
+    """Defers the trainer's gradient clipping to our optimiser's step, which then needs no pass to scale them."""
 
     def __init__(self, trainer: Any, choice: Choice) -> None:
         self._trainer, self._optimizer = trainer, getattr(trainer.optimizer, "optimizer", trainer.optimizer)
@@ -112,7 +116,7 @@ class Stepping:
             raise ValueError(f"optimizer={choice!r} needs the callback in the trainer's constructor, or its attach")
         if not self.is_ours:
             return
-        # Under PyTorch's unfused AdamW, an overflow also holds the schedule back.
+        # With PyTorch's unfused AdamW, an overflow also skips the scheduler's step. Ours must behave the same.
         _compat.set_handles_loss_scaling(self._optimizer, bool(self._optimizer.defaults["fused"]))
         if self._may_clip_later():
             trained = {id(x) for group in self._optimizer.param_groups for x in group["params"]}
@@ -143,7 +147,10 @@ class Stepping:
         return trainer.accelerator.scaler is None and not trainer.accelerator.parallelism_config
 
     def _clip(self, clip: Any, *args: Any, **kwargs: Any) -> Any:
-        """Return a tensor that the step will fill. If any other code could see the gradients, clip them now."""
+        """Defer the clipping, and return a tensor that the step will fill with the norm.
+
+        If any other code could see the gradients before then, clip them now.
+        """
         watched = any(known.has_callback_for(self._trainer, name) for name in _WATCHING)
         if watched or _compat.count_of_step_hooks(self._optimizer) > 1 or any(x.grad is not None for x in self._others):
             return clip(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The completions of GRPO and RLOO: ours sample them where the trainer would call `generate`."""
+"""Sampling the completions of GRPO and RLOO with `rooftile.sample`, where the trainer would call `generate`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,10 @@ def wrapper_for(trainer: Any, samples: bool) -> Callable[..., Any] | None:
 
 
 def _after_making_room(trainer: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A sleeping vLLM takes its share of the card back, through an allocator that cannot use what PyTorch's caches."""
+    """Free cached memory, and then generate.
+
+    When vLLM wakes, it takes back its share of the GPU through an allocator that cannot use PyTorch's cached memory.
+    """
     settings = trainer.args
     _, free, total = memory.of(settings.device)
     if settings.vllm_enable_sleep_mode and free < (settings.vllm_gpu_memory_utilization + _GRAPHS_SHARE) * total:

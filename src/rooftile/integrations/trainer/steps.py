@@ -22,7 +22,7 @@ _STATE_BYTES = 8
 
 
 class Steps:
-    """While it is installed, a few of the trainer's methods pass through it."""
+    """Wraps a few of a trainer's methods, to plan, merge and redo its steps. `uninstall` removes the wrappers."""
 
     def __init__(self, trainer: Any, planner: Planner, merges: bool, not_merged: str, was_asked_for_auto: bool) -> None:
         self._trainer, self._planner = trainer, planner
@@ -30,17 +30,17 @@ class Steps:
         self._is_watched = known.why_micro_batches_are_watched(trainer) is not None
         self._parameters: list[Tensor] = list(trainer.model.parameters())
         self._to_lend, self._walks = known.weights_to_lend(trainer), Walks()
-        #: The step's batches as they were fetched, and as far as the trainer has come, as it prepared them.
+        #: The step's batches as they were fetched, and the prepared inputs of those that the trainer has reached.
         self._batches: list[Any] = []
         self._prepared: list[Any] = []
         self._window: Window | None = None
         self._step = Step((), None)
         self._may_redo = False
-        #: What the trainer had counted before the running micro-batch's loss.
+        #: The trainer's counters and metrics from before the running micro-batch's loss, which a redo restores.
         self._counters: Any = None
         #: While a micro-batch runs, the function that prepares its inputs.
         self._preparing: Callable[..., Any] | None = None
-        #: The model's `num_parameters`, which walks through all its modules only once in a step.
+        #: A cached version of the model's `num_parameters`, so that it walks the modules only once in a step.
         self._count_parameters: Any = None
         wrappers: list[Any] = [self._get_batch_samples, self._training_step, self._prepare_inputs]
         pairs = list(zip(_compat.WRAPPED_METHODS, wrappers, strict=True))
@@ -52,7 +52,7 @@ class Steps:
         vars(trainer).update(self._methods)
 
     def uninstall(self) -> None:
-        """A method that has been wrapped again stays, and only passes its calls on."""
+        """Remove our wrappers. One that other code has wrapped since stays, and only passes its calls on."""
         for name, method in self._methods.items():
             if vars(self._trainer).get(name) is method:
                 del vars(self._trainer)[name]
@@ -79,7 +79,7 @@ class Steps:
                 raise
         else:
             return self._ended(loss)
-        # Here the error has been dropped, and with it the tensors of the frames that it passed through.
+        # The redo is outside the `except` block, so that the error and the tensors in its traceback have been freed.
         return self._ended(self._redo(run))
 
     def _prepare_inputs(self, prepare: Any, inputs: Any) -> Any:
@@ -107,7 +107,7 @@ class Steps:
         obstacle = (self._not_merged or watched or "") if self._merges else ""
         self._window = Window(planner) if self._merges and not obstacle else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
-        # The program's own code may change the modules, or a weight through `.data`, which leaves no trace.
+        # User code may change the modules, or change a weight through `.data`, which leaves no trace.
         is_left_alone = not (self._is_watched or watched or readers.any_is_hooked(modules))
         self._walks.begin_step(modules if is_left_alone else [])
         self._step = Step(self._to_lend if is_left_alone else (), planner.head_bytes(self._trainer.args.device))
@@ -125,7 +125,10 @@ class Steps:
             self._preparing = None
 
     def _prepare_and_note(self, micro_batch: ExitStack, prepare: Callable[[], Any]) -> Any:
-        """GRPO generates and scores here. That is neither merged nor ever done again."""
+        """Prepare a micro-batch's inputs, and keep a copy for a redo.
+
+        GRPO generates and scores its samples during preparation, which is never merged or redone.
+        """
         prepared = prepare()
         following = self._batches[len(self._prepared) + 1 :]
         self._prepared.append(_copy(prepared))
@@ -137,7 +140,7 @@ class Steps:
         return prepared
 
     def _redo(self, run: Callable[..., Any]) -> Any:
-        """Run the step again from its first micro-batch, one at a time, keeping as little as the layers can."""
+        """Run the step again from its first micro-batch, with no merging and the least activation memory."""
         self._window, self._may_redo, self._planner.forced = None, False, "leanest"
         self._planner.learn()
         self._step.end()
@@ -165,7 +168,10 @@ class Steps:
 
 
 def _train(model: Any, train: Callable[[bool], Any], has_run_ahead: bool, mode: bool = True) -> Any:
-    """Setting each module's mode again takes as long as a small model's layers, and the GPU has nothing to do."""
+    """Call `model.train(mode)`, unless every module is already in training mode.
+
+    Setting every module's mode takes as long as a small model's layers, and the GPU is idle meanwhile.
+    """
     if not (mode and model.training):
         return train(mode)
     modules = [] if has_run_ahead else _compat.within(model)
@@ -174,5 +180,5 @@ def _train(model: Any, train: Callable[[bool], Any], has_run_ahead: bool, mode: 
 
 
 def _copy(inputs: Any) -> Any:
-    """A loss may take the labels out of its inputs."""
+    """Copy a batch's dict, because a loss may remove the labels from it."""
     return inputs if not isinstance(inputs, Mapping) else dict(inputs)

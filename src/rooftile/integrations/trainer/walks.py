@@ -15,13 +15,14 @@ from rooftile.integrations import _compat
 
 class Walks:
     def __init__(self) -> None:
-        #: The modules as they were last found, the wrappers among them that hold most of the others, and their lists.
+        #: The modules as they were last found, the outer modules that each hold most of them, and the cached results of
+        #: those outer modules' `named_modules`.
         self._modules: list[Module] = []
         self._roots: list[Module] = []
         self._listed: dict[tuple[Module, bool], list[tuple[str, Module]]] = {}
 
     def begin_step(self, modules: list[Module]) -> None:
-        """Take all the model's modules, or none if they may change within the step."""
+        """Start a step. Pass all the model's modules, or an empty list if they may change within the step."""
         if modules != self._modules:
             large = [x for x in modules if 2 * len(_compat.within(x)) > len(modules)]
             usual = [x for x in large if type(x).named_modules is Module.named_modules]
@@ -29,7 +30,10 @@ class Walks:
 
     @contextmanager
     def remembered(self) -> Iterator[None]:
-        """Around library code, which leaves the tree as it is."""
+        """Cache `named_modules` within the block.
+
+        Use this only around library code that leaves the module tree alone.
+        """
         with ExitStack() as replaced:
             for root in self._roots:
                 replaced.enter_context(_compat.replacing(root, named_modules=partial(self._list, root)))

@@ -1,4 +1,4 @@
-"""The activations of MLPs that have no gate, or whose gate is none of ours."""
+"""The patch for activation modules, in MLPs that have no gate or whose gating we do not fuse."""
 
 from typing import Any, get_args
 

@@ -1,7 +1,8 @@
-"""What a probe's verdict rests on. It is noted when the module is patched, and compared on each call.
+"""Noticing that a module has changed since it was patched, so that our op might no longer equal its own code.
 
-A module's result is decided by its code, by the attributes that the code names, and likewise by the children that it
-calls. Tensors are left out: our ops read the weights afresh on each call.
+A module's result depends on its code, on the attributes that the code names, and in the same way on the children that
+it calls. These are recorded when the module is patched, and compared on each call. Tensors are left out, because our
+ops read the weights afresh on each call.
 """
 
 import copy
@@ -22,7 +23,11 @@ from rooftile.integrations.transformers import closures, forwards
 
 class Assumptions:
     def __init__(self, module: Module, ignoring: Collection[str] = (), methods: Collection[str] = ()) -> None:
-        """`ignoring` names what the patch looks up on each call, and `methods` what others call in place of forward."""
+        """Record the module's code and attributes.
+
+        `ignoring` names the attributes that the patch reads afresh on each call. `methods` names any methods that other
+        code calls in place of `forward`.
+        """
         self.code = Code(type(module), also=tuple(methods))
         self.values: dict[str, Any] = {}
         self.config_values: dict[str, Any] = {}
@@ -32,7 +37,8 @@ class Assumptions:
             if isinstance(value, Module):
                 self.children[name] = Assumptions(value)
             elif name == "config" and value is not None:
-                # Code that says `dtype` means a tensor's. A config's changes when the model is saved.
+                # In a forward, `dtype` is a tensor's attribute. The config's `dtype` changes when the model is saved,
+                # so it is ignored.
                 read = self._read_from(value, ignoring={"dtype", *ignoring})
                 read = [key for key in read if not inspect.ismethod(_setting(value, key))]
                 self.config_values = {key: _snapshot(_setting(value, key)) for key in read}
@@ -46,7 +52,7 @@ class Assumptions:
         return [name for name in names if name in self.code.optional or _setting(owner, name, _ABSENT) is not _ABSENT]
 
     def broken(self, module: Any) -> str | None:
-        """The first that no longer holds, in words."""
+        """Describe the first assumption that no longer holds, or return None if all hold."""
         if self.code.changed(module):
             return "its code has changed"
         for name, value in self.values.items():
@@ -66,15 +72,15 @@ class Assumptions:
 
 
 class Code:
-    """A class's forward, with the methods and the globals that it reaches. Programs replace any of these."""
+    """A record of a class's forward and of the methods and globals that it uses, any of which a user may replace."""
 
     def __init__(self, kind: type[Module], already_changed: bool = False, also: tuple[str, ...] = ()) -> None:
         self.kind, self.already_changed, self.also = kind, already_changed, also
         self.methods: dict[str, Any] = {}
         self.globals: list[tuple[Any, str, Any]] = []
-        #: The globals that are modules, as a function is that the Hub may replace.
+        #: The globals that are `Module`s, such as the wrapper of a function that a Hub kernel may replace.
         self.modules: list[Module] = []
-        #: Every name in that code, and those among them that it reads only if they exist.
+        #: Every name that the code uses, and those among them that it may pass to `getattr` or `hasattr`.
         self.names: set[str] = set()
         self.optional: set[str] = set()
         for name in "forward", *also:
@@ -133,7 +139,7 @@ class Code:
                     self._follow(value)
 
     def _follow_pytorch(self, namespace: ModuleType, names: frozenset[str]) -> None:
-        """Note the functions of PyTorch's that the code may call, such as `F.silu`. Our kernels stand in for them."""
+        """Record the PyTorch functions that the code may call, such as `F.silu`, since our kernels replace them."""
         # Attention with dropout runs its own code in any case.
         for name in (names - {"dropout"}) & vars(namespace).keys() if namespace in _PYTORCH else ():
             value = vars(namespace)[name]
@@ -148,7 +154,10 @@ _PYTORCH = torch, torch.nn, torch.nn.functional
 
 
 def _setting(owner: Any, name: str, default: Any = None) -> Any:
-    """A config's `getattr` is slow, and raises an error of its own for a setting that differs from layer to layer."""
+    """Read an attribute, from the instance's dict if possible.
+
+    A config's `getattr` is slow, and raises an error of its own for a setting that differs from layer to layer.
+    """
     if name in (own := vars(owner)):
         return own[name]
     try:
@@ -161,13 +170,16 @@ _ABSENT = object()
 
 
 def _is_wrapped_again(function: Any, method: Any) -> bool:
-    """transformers puts the same decorator around a layer's forward in each subclass, such as FSDP2's."""
+    """Whether `function` is `method` wrapped once more in the same decorator.
+
+    transformers does that to a layer's forward in each subclass, such as the one that FSDP2 makes.
+    """
     code = getattr(function, "__code__", None)
     return getattr(function, "__wrapped__", None) is method and code is getattr(method, "__code__", False)
 
 
 def _comparable(value: Any) -> Any:
-    """Partials and bound methods are equal only to themselves, and so would differ from their own copies."""
+    """Return a value that equals its own copy, which a partial or a bound method would not."""
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     return value.__func__ if isinstance(value, MethodType) else value

@@ -1,7 +1,7 @@
-"""An attention module.
+"""The patch for an attention module.
 
-If it has a form that the engine knows, the engine runs it. Otherwise it runs its own code. Either way, a `Mask` sends
-its q, k and v to our kernel, and any other mask sends them to the model's own attention function.
+If the module's formula is one that the engine knows, the engine runs it. Otherwise the module runs its own code. Either
+way, q, k and v go to our kernel if the mask is our `Mask`, and to the model's own attention function if it is not.
 """
 
 import inspect
@@ -35,7 +35,7 @@ _EAGER = "eager_attention_forward"
 _HOMES = {"eager": None, "sdpa": "sdpa_attention", "flex_attention": "flex_attention"}
 # The arguments that the engine uses or passes on.
 _TAKEN = {TABLES, SHARED, *PASSED_ON}
-# The keywords that ours honours, or that a mask makes needless.
+# The keywords that our attention honours, or that a mask makes needless.
 _KNOWN = {
     "dropout",
     "scaling",
@@ -49,7 +49,7 @@ _KNOWN = {
 
 
 class AttentionPatch(forwards.Patch):
-    """The decoder's patch gives this one its `activity`, if attention is to run our kernel."""
+    """Runs an attention module. If attention is to run our kernel, the decoder's patch shares its `activity`."""
 
     dormant = True
     missing = "it does not use transformers' attention interface, or has another forward than its class's"
@@ -57,13 +57,13 @@ class AttentionPatch(forwards.Patch):
     def __init__(self, attention: Module, eager: Any) -> None:
         super().__init__()
         self.code, self.eager, self.signature = Code(type(attention)), eager, Signature(attention)
-        #: What the model's eager attention applies. transformers' SDPA applies neither.
+        #: Whether the model's eager attention applies a softcap, and sinks. transformers' SDPA applies neither.
         self.caps, self.has_sinks = "softcap" in _keywords(eager), "sinks" in closures.names_in(eager)
         others = eager, interface()["sdpa"], interface()["flex_attention"]
         self.unknown = sorted(set().union(*map(_keywords, others)) - _KNOWN)
-        #: The engine runs the module only once the "rope" part has found its form.
+        #: The module's formula, which the "rope" part finds. Without one, the engine does not run the module.
         self.form: AttentionForm | None = None
-        # Only a cache needs the layer's number. Checking it would make the compiler compile each layer apart.
+        # Only a cache needs `layer_idx`. Checking it would make `torch.compile` compile each layer separately.
         ignored = *_compat.children(attention), _compat.IMPLEMENTATION, "layer_idx"
         self.assumptions = Assumptions(attention, ignoring=ignored)
 
@@ -80,14 +80,14 @@ class AttentionPatch(forwards.Patch):
         return with_our_interfaces(self, attention, None, args, kwargs)
 
     def read(self, attention: Any, like: Any) -> Attention | str:
-        """Describe the module as it is now, for hidden states like these. A string says why that cannot be done."""
+        """Return the module's current spec for hidden states like these, or the reason why it has none."""
         form = self.form
         if form is None or type(like) is not Tensor or like.dim() != 3:
             return "its hidden states are not a plain (batch, length, channels)"
         if broken := self.assumptions.broken(attention):
             return broken
         if _compat.has_global_hooks() or any(_compat.has_hooks(x) for x in self.code.modules):
-            return "a hook watches its rotation"
+            return "a hook watches its RoPE function"
         children, layers = _compat.children(attention), lora.read(attention, (*form.qkv, form.output), like)
         norms = tuple([norm.read(children[name], like) for name in form.norms])
         # The engine may call the children in another order than the module does.
@@ -98,7 +98,7 @@ class AttentionPatch(forwards.Patch):
         )
 
     def context(self, arguments: dict[str, Any]) -> Context | str:
-        """Take RoPE's tables from a call's arguments, or say why the module's own code must have those."""
+        """Return a `Context` with RoPE's tables from a call's arguments, or say why the module's own code must run."""
         assert self.form is not None
         for name in *self.signature.names[1:], *self.signature.looked_up:
             if name not in _TAKEN and arguments.get(name) is not self.signature.defaults.get(name):
@@ -106,13 +106,13 @@ class AttentionPatch(forwards.Patch):
         tables, hidden = arguments[TABLES], arguments[self.signature.names[0]]
         shared = self.form.shares and _shared(self.form, arguments[SHARED])
         if tables is None:
-            return Context(shared=shared) if 0 in self.form.rotations else "it is given no tables"
+            return Context(shared=shared) if 0 in self.form.rotations else "it is given no RoPE tables"
         if not isinstance(tables, tuple) or len(tables) != 2 or not all(type(x) is Tensor for x in tables):
-            return "its tables are not a pair of plain tensors"
+            return "its RoPE tables are not a pair of plain tensors"
         cos, sin = tables
         fits = cos.dim() == 3 and cos.shape == sin.shape and cos.shape[:2] in [(1, hidden.shape[1]), hidden.shape[:2]]
         if not fits or cos.shape[2] not in self.form.rotations or cos.device != hidden.device:
-            return "its tables have another shape or device than those that were tried"
+            return "its RoPE tables have another shape or device than those that were tried"
         rotation = self.form.rotations[cos.shape[2]]
         return Context(shared=shared) if rotation is None else Context(cos, sin, rotation, shared=shared)
 
@@ -143,7 +143,7 @@ class AttentionPatch(forwards.Patch):
     def why_not(
         self, attention: Any, channels: int, like: Tensor, mask: Mask | None, options: dict[str, Any]
     ) -> str | None:
-        """Why our kernel would not equal the model's own attention with these options."""
+        """Say why our kernel would not equal the model's own attention with these options, or return None."""
         if options.get("dropout"):
             return "it has dropout"
         causal = attention.__dict__.get("is_causal", True) if options.get("is_causal") is None else options["is_causal"]
@@ -174,13 +174,13 @@ _CACHE = "it fills a cache: pass use_cache=False"
 
 
 def _shared(form: AttentionForm, mapping: Any) -> Any:
-    """Return the keys and values that a layer reads, or the function with which it leaves its own."""
+    """Return the shared keys and values that a layer reads, or a function that stores its own for later layers."""
     if form.shares == "reads":
         return tuple(mapping[form.shared_as])
     pending = [mapping]
 
     def leave(k: Tensor, v: Tensor) -> None:
-        # A layer that runs again in backward leaves nothing.
+        # The keys and values are stored only once, and not again when the layer is recomputed in backward.
         if pending:
             pending.pop()[form.shared_as] = k, v
 
@@ -194,7 +194,7 @@ def scoring(options: dict[str, Any], channels: int) -> tuple[float, float | None
 
 
 def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Mask, **options: Any) -> Any:
-    """As transformers' own: the output is (batch, length, heads, channels), and there are no weights."""
+    """Compute attention for transformers' interface. Return (batch, length, heads, channels), and no weights."""
     patch, layout, sinks = forwards.find(module, AttentionPatch), attention_mask.layout, options.get("s_aux")
     assert patch is not None
     obstacle = patch.why_not(module, max(q.shape[3], v.shape[3]), q, attention_mask, options)
@@ -232,7 +232,7 @@ def _implementation(attention: Any) -> Any:
 
 
 def making(config: Any, make_mask: Any) -> ConfigView:
-    """Return a view of the config under which this function makes the masks."""
+    """Return a view of the config under which `make_mask` makes the masks."""
     name = NAME_FOR_FLASH if flash.is_flash(getattr(config, _compat.IMPLEMENTATION)) else NAME
     return ConfigView(config, make_mask=make_mask, **{_compat.IMPLEMENTATION: name})
 
@@ -246,7 +246,8 @@ def with_our_interfaces(patch: forwards.Patch, module: Any, make_mask: Any, args
     )
     if not torch.compiler.is_compiling():
         return patch.original(with_config(module, view))(*args, **kwargs)
-    # The compiler cannot make an alias. It only traces these assignments, and no compiled call makes them.
+    # The compiler cannot trace `with_config`, so the config is swapped. These assignments are only traced, and no
+    # compiled call makes them.
     module.config = view
     try:
         return patch.original(module)(*args, **kwargs)
@@ -255,14 +256,14 @@ def with_our_interfaces(patch: forwards.Patch, module: Any, make_mask: Any, args
 
 
 def interface() -> Any:
-    """Imported late, since rooftile does not need transformers."""
+    """Return transformers' attention interface. It is imported late, since rooftile does not need transformers."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     return ALL_ATTENTION_FUNCTIONS
 
 
 def why_replaced(config: Any) -> str | None:
-    """Say why the config's attention is not transformers' own version of one that ours can take the place of."""
+    """Say why we cannot replace the config's attention: it is an unknown implementation, or has been overridden."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
     name = getattr(config, _compat.IMPLEMENTATION)
@@ -278,7 +279,7 @@ def why_replaced(config: Any) -> str | None:
 
 
 def _keywords(function: Any) -> set[str]:
-    """Those that an attention function takes by name, after its module, q, k, v and mask."""
+    """Return the keywords that an attention function takes after its module, q, k, v and mask."""
     parameters = list(inspect.signature(function).parameters.values())[5:]
     return {p.name for p in parameters if p.kind is not p.VAR_KEYWORD} | closures.keys_in(function)
 

@@ -26,7 +26,7 @@ _ROWS, _LENGTH, _HIDDEN = 2, 5, 8
 
 
 class AttentionForm(NamedTuple):
-    """An `Attention`, with the names of the module's children in place of its pieces."""
+    """An attention module's formula: an `Attention` spec, with the names of the children in place of its pieces."""
 
     qkv: tuple[str, ...]
     output: str
@@ -36,16 +36,19 @@ class AttentionForm(NamedTuple):
     norm_input: NormInput = "all heads"
     gated: bool = False
     shares: Any = None
-    #: The key under which it leaves or reads its keys and values.
+    #: The key under which the module stores or reads shared keys and values.
     shared_as: Any = None
-    #: How it rotates with tables of each width that has been tried. A width of 0 stands for no tables.
+    #: How the module applies RoPE, for each width of tables that was tried. A width of 0 stands for no tables.
     rotations: dict[int, Rotation | None] = {}  # noqa: RUF012
-    #: How it calls its attention function after q, k and v: in evaluation, and in training.
+    #: The arguments that the module gives its attention function after q, k and v: in evaluation, and in training.
     calls: tuple[Forwarding, ...] = ()
 
 
 def form_of(module: Any, request: Request) -> AttentionForm:
-    """The children's names are only a guess at their roles, which the trial then checks."""
+    """Find the module's formula, or raise `Unsuited`.
+
+    The children's roles are guessed from their names, and then checked by running the module.
+    """
     children, signature = set(_compat.children(module)), Signature(module)
     qkv = next((names for names in _PROJECTIONS if children.issuperset(names)), ())
     output = next((name for name in _OUTPUTS if name in children), "")
@@ -84,7 +87,7 @@ def _rotation_of(form: AttentionForm, runs: list["_AttentionRun"]) -> Rotation |
 
 
 class _AttentionRun:
-    """The module's own code on stubs, in fp64. The rows have every scale, so that a clamp shows."""
+    """One run of the module's own code on stubs, in fp64. The rows range from tiny to huge, to reveal any clamp."""
 
     def __init__(self, module: Any, request: Request, form: AttentionForm, width: int, training: bool) -> None:
         self._seen = dict[str, Any]()
@@ -127,7 +130,7 @@ class _AttentionRun:
 
 
 class _SharedKeys:
-    """In the trial, the mapping in which layers leave their keys and values. A module may use it once."""
+    """A stand-in for the mapping in which layers share their keys and values. A module may use it only once."""
 
     def __init__(self, pair: Any) -> None:
         self.pair = pair

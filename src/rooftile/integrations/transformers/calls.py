@@ -1,4 +1,4 @@
-"""How a module's forward passes its own arguments on, as a trial has seen it."""
+"""Recording how a module's forward passes its arguments on, so that the engine can make the same calls."""
 
 import inspect
 from functools import cache
@@ -12,15 +12,16 @@ from rooftile.integrations.transformers.rule import Unsuited
 
 #: A keyword that no forward names. A trial passes it to see where `**kwargs` go.
 EXTRA = "rooftile_extra"
-#: Models hand these on to their layers, though they are for the loss; and these tell FlashAttention's documents apart.
+#: Models pass `LOSS_KEYWORDS` on to their layers, though only the loss needs them. `DOCUMENT_KEYWORDS` mark the
+#: boundaries of packed documents for FlashAttention.
 LOSS_KEYWORDS = {"num_items_in_batch", "shift_labels"}
 DOCUMENT_KEYWORDS = {"seq_idx"} | {f"{name}_{side}" for name in ("cu_seq_lens", "max_length") for side in "qk"}
-#: The keyword by which a hybrid decoder's call reaches the layers that get no `Mask` from it.
+#: The keyword through which a hybrid model's `DecoderCall` reaches the layers that get no `Mask`.
 CALL = "rooftile_call"
 
 
 class Argument:
-    """In a trial, the value of the argument of this name. A forward can do nothing with it but pass it on."""
+    """A placeholder for the argument of this name in a trial. A forward can do nothing with it but pass it on."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -51,7 +52,7 @@ class Signature:
         return {name: x for name, x in arguments.items() if name not in self.defaults}
 
     def placeholders(self, names: list[str]) -> dict[str, Any]:
-        """Return a trial's keywords: an `Argument` for each of these names, and its default for any other."""
+        """Return keywords for a trial: an `Argument` for each of these names, and defaults for the other parameters."""
         given = {name: Argument(name) if name in names else self.defaults[name] for name in self.names[1:]}
         return given | ({EXTRA: Argument(EXTRA)} if self.takes_extras else {})
 
@@ -65,7 +66,7 @@ class Forwarding(NamedTuple):
 
     @staticmethod
     def seen(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: dict[str, Tensor | None]) -> "Forwarding":
-        """Describe a call in a trial. `tensors` gives a name to each tensor that the call may have."""
+        """Record a call that was seen in a trial. `tensors` names each tensor that may be among its arguments."""
 
         def described(x: Any) -> Any:
             if x is None or isinstance(x, Argument | bool | int | float | str):

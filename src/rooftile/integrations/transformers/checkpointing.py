@@ -1,4 +1,4 @@
-"""Checkpointing. A layer's patch does it, at the level that `patch` was given or else in place of transformers' own."""
+"""Checkpointing in a layer's patch: at the level that `patch` was given, or else in place of transformers' own."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -33,7 +33,8 @@ class _StackCall:
 
     def __init__(self, layers: list[Module], planner: Planner | None, level: str | None) -> None:
         self.layers, self.planner, self.offloader = layers, planner, Offloader(is_last_resort=level == "auto")
-        #: The call's load, each layer's level under "auto", and the layers to be measured. The first layer fills them.
+        #: The call's sizes, each layer's level under "auto", and the layers whose saved tensors are to be measured. The
+        #: first layer to run fills these in.
         self.load: Load | None = None
         self.levels: dict[Module, Level] = {}
         self.to_measure: set[Module] = set()
@@ -51,12 +52,13 @@ def requested(checkpoint: Any) -> str | None:
 
 
 class StackPatch(forwards.Patch):
-    """On the module that runs the layers."""
+    """The patch for the module that runs the layers. It sets up the state that they share in one forward pass."""
 
     def __init__(self, stack: Module, level: str | None, planner: Planner | None) -> None:
         super().__init__()
         self.level, self.dormant = level, level is None
-        #: Only the language model's stack has a planner. A tower runs first, and would take its memory.
+        #: Only the language model's layers have a planner. A vision tower runs first, and with a planner it would take
+        #: the memory that the language model needs.
         self.planner = planner
         self.note = NOTES.get(level or "", "keeps each layer's input, as transformers was asked to")
         names = calls.parameter_names(type(stack).forward)
@@ -82,7 +84,7 @@ class StackPatch(forwards.Patch):
 
 
 class Checkpointing(forwards.Patch):
-    """The side of a layer's patch that checkpoints it."""
+    """The base class of `LayerPatch` that checkpoints the layer."""
 
     def __init__(self, level: Any) -> None:
         super().__init__()
@@ -141,7 +143,7 @@ class Checkpointing(forwards.Patch):
 
 
 class _Handover:
-    """In place of a layer's function for checkpointing. It steps aside whenever the layer's patch does that work."""
+    """Replaces a layer's checkpointing function, and does not checkpoint when the layer's patch does that itself."""
 
     def __init__(self, layer: Module, theirs: Any) -> None:
         self.layer, self.theirs = forwards.Owner(layer), theirs
@@ -152,7 +154,8 @@ class _Handover:
             return False
         if getattr(self.theirs, "keywords", {}).get("use_reentrant") is False:
             return True
-        # The reentrant kind gives no gradient through what a hook sees, and none at all after a frozen input.
+        # Reentrant checkpointing gives no gradient through the tensors that a hook sees, and none at all if the input
+        # needs none. Ours would give those gradients.
         return (
             bool(args)
             and getattr(args[0], "requires_grad", False)

@@ -1,4 +1,7 @@
-"""A sequence classifier, such as a reward model. It reads one position of each row, which its patch announces."""
+"""The patch for a sequence classifier, such as a reward model.
+
+Such a model reads one position of each row. The patch tells the decoder which, so that it may skip the padding.
+"""
 
 from functools import partial
 from typing import Any
@@ -14,7 +17,7 @@ from rooftile.integrations.transformers.calls import Signature
 from rooftile.integrations.transformers.config_view import ConfigView
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
 
-# The trial's rows, in which 0 pads. Its masks disagree with them, so that it shows which of the two the model follows.
+# The trial's token ids, in which 0 is padding. The trial's mask contradicts them, to show which the model follows.
 _ROWS = [[3, 4, 5, 6], [3, 4, 0, 0], [0, 0, 3, 4], [3, 0, 4, 0], [0, 0, 0, 0]]
 
 
@@ -56,7 +59,7 @@ def _read_positions(ids: Tensor, padding: int | None) -> Tensor:
 
 
 def _reads_only_those(model: Any, padding: int | None, with_ids: bool) -> bool:
-    """Run the model around a backbone that returns NaN at every other position."""
+    """Whether the model reads only the `_read_positions`. It is run on a backbone that returns NaN everywhere else."""
     from transformers.modeling_outputs import BaseModelOutputWithPast
 
     ids = torch.tensor(_ROWS if padding is not None else _ROWS[1:2], device="cpu")

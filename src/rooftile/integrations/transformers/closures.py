@@ -1,4 +1,4 @@
-"""What a Python function names and holds."""
+"""Inspecting the names, constants and closure of a Python function."""
 
 import inspect
 from functools import cache
@@ -7,14 +7,14 @@ from typing import Any
 
 
 def captured(function: Any) -> dict[str, Any]:
-    """The variables in a function's closure."""
+    """Return the variables in a function's closure."""
     if not inspect.isfunction(function):
         return {}
     return dict(zip(function.__code__.co_freevars, (c.cell_contents for c in function.__closure__ or ()), strict=True))
 
 
 def names_in(function: Any) -> frozenset[str]:
-    """The globals and attributes that a function names, not counting its decorators' code."""
+    """Return the globals and attributes that a function names, not counting its decorators' code."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     return frozenset() if code is None else _names(code)
 
@@ -29,12 +29,12 @@ def _names(code: CodeType) -> frozenset[str]:
 
 
 def keys_in(function: Any) -> set[str]:
-    """The strings that a function might look up in its keywords."""
+    """Return the strings that a function might look up in its `**kwargs`."""
     return {x for x in inspect.unwrap(function).__code__.co_consts if isinstance(x, str) and x.isidentifier()}
 
 
 def strings_in(function: Any) -> set[str]:
-    """The names that a function might pass to `getattr` or `hasattr`."""
+    """Return the names that a function might pass to `getattr` or `hasattr`."""
     constants = inspect.unwrap(function).__code__.co_consts if names_in(function) & {"getattr", "hasattr"} else ()
     return {x for x in constants if isinstance(x, str) and x.isidentifier()}
 

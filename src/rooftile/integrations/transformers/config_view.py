@@ -1,11 +1,12 @@
-"""How one module reaches our function in one of transformers' interfaces, which it picks by a name in its config."""
+"""Showing one module a changed config, so that it picks our function from one of transformers' interfaces."""
 
 from functools import cache
 from typing import Any
 
 #: The name of our functions in those interfaces.
 NAME = "rooftile"
-#: Our mask function's name in a model that was loaded with FlashAttention. Its code tells that from the name.
+#: Our mask function's name in a model that was loaded with FlashAttention. The model's code looks for "flash" in the
+#: name.
 NAME_FOR_FLASH = "rooftile_flash_masks"
 
 

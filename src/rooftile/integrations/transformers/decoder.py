@@ -1,4 +1,4 @@
-"""A decoder. It runs its own code, in which each request for a mask is answered by a `DecoderCall`."""
+"""The patch for a decoder. The decoder runs its own code, and a `DecoderCall` answers each request for a mask."""
 
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -38,7 +38,8 @@ from rooftile.layer.survey import Fetch
 
 # With any other argument, such as a vision tower's features, a decoder may work on the hidden states between layers.
 _USUAL = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache", "return_dict"}
-# Such a model reads a position of its own choice, which may be padding. Only a patched classifier announces it.
+# Models with these names read positions of their own choice, which may be padding. Only a patched classifier tells the
+# decoder which.
 _POOLING = "ForSequenceClassification", "ForQuestionAnswering", "ForMultipleChoice"
 SAMPLE = "sample"
 
@@ -51,7 +52,7 @@ class UnmadeMask:
 
 
 class MaskRequest:
-    """What such a model gives its decoder for each kind of layer, if the decoder could not make that mask itself."""
+    """What a multimodal model gives its decoder for each kind of layer, if the decoder cannot make that mask itself."""
 
     def __init__(self, config: Any, mask_function: Any, **arguments: Any) -> None:
         self.config, self.arguments = config, arguments | {"mask_function": mask_function}
@@ -69,16 +70,16 @@ class DecoderPatch(forwards.Patch):
     def __init__(self, decoder: Module, attentions: list[AttentionPatch], found: mask_trial.MaskFindings) -> None:
         super().__init__()
         self.has_sinks, self.ignores_ones = all(patch.has_sinks for patch in attentions), found.ignores_ones
-        #: Whether it has recurrent mixers of ours, which its call can reach.
+        #: Whether the decoder has patched recurrent mixers, and passes keywords on to their layers.
         self.is_hybrid = found.passes_keywords
         self.signature, self.always_unpads = Signature(decoder), False
-        #: The children that take a `Mask` or hold one that does, as nested dictionaries with each child's forward.
+        #: The tree of the children that take a `Mask` or contain a module that does, with a record of each one's code.
         self.routes = _routes(decoder)
         self._trials: dict[Hashable, mixing.MixingFindings] = {}
         self._graphs: dict[torch.device, Graphs] = {}
         #: The tokens of the latest batch that had no mask.
         self.last_unmasked: Fetch | None = None
-        #: The bytes that sampling has last cached for one token, and those of one row's recurrent states.
+        #: The bytes of one cached token and of one row's recurrent states, as of the latest sampling.
         self.slot_bytes = self.state_bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,7 +141,7 @@ class DecoderPatch(forwards.Patch):
         return True
 
     def why_masks_are_not_handed_on(self, decoder: Module) -> str | None:
-        """The trial found that a `Mask` reaches attention untouched. Say why that might no longer be so."""
+        """Say why a `Mask` might no longer reach attention untouched, as it did when the decoder was patched."""
         return "a hook watches every module" if _compat.has_global_hooks() else _why_not_along(decoder, self.routes)
 
     def why_mixers_are_unknown(self, decoder: Module) -> str | None:
@@ -157,7 +158,10 @@ class DecoderPatch(forwards.Patch):
         return None
 
     def mixing(self, decoder: Any, closed: Mapping[Module, LayerSpec]) -> mixing.MixingFindings:
-        """Try the decoder, unless it has been tried as it is now. A closed layer is known to treat each token alone."""
+        """Return whether the decoder mixes tokens outside attention.
+
+        The trial runs again only if the decoder has changed. A closed layer is known to treat each token separately.
+        """
         all_layers = layers.of(decoder)
         others = [x for x in decoder.children() if not (isinstance(x, ModuleList) and len(x) and x[0] in all_layers)]
         parts = [has_dropout(closed[x]) if x in closed else hollow.signature(x) for x in (*others, *all_layers)]
@@ -215,7 +219,7 @@ def _why_not_along(module: Module, routes: dict[str, _Route]) -> str | None:
 
 
 def _tokens_of_a_bare_batch(kwargs: dict[str, Any]) -> Tensor | None:
-    """Return the tokens, if nothing is said of their layout."""
+    """Return `input_ids`, if the call has no mask, positions, embeddings or cache."""
     tokens, described = kwargs.get("input_ids"), ("attention_mask", "position_ids", "inputs_embeds")
     if type(tokens) is not Tensor or tokens.dim() != 2 or any(kwargs.get(x) is not None for x in described):
         return None
@@ -223,7 +227,7 @@ def _tokens_of_a_bare_batch(kwargs: dict[str, Any]) -> Tensor | None:
 
 
 def _with_router_logits_unpacked(output: Any, layout: Layout) -> Any:
-    """An auxiliary loss expects a row for every token, and masks the padding itself."""
+    """Unpack the router logits. An auxiliary loss expects a row for every position, and masks the padding itself."""
 
     def unpacked(x: Any) -> Any:
         if isinstance(x, Tensor) and x.shape[:-1] == (layout.size,):
@@ -238,7 +242,10 @@ def _with_router_logits_unpacked(output: Any, layout: Layout) -> Any:
 
 
 def register() -> None:
-    """This runs on each call, since a patched model may have been unpickled in a process that never patched."""
+    """Register our attention and mask functions with transformers.
+
+    This runs on each call, since a patched model may have been unpickled in a process that never called `patch`.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, attention.attention_function)

@@ -29,7 +29,7 @@ from rooftile.sampling.cache import CannotSample
 if TYPE_CHECKING:
     from rooftile.integrations.transformers.decoder import DecoderPatch
 
-# The last layer leaves out the tokens that nobody reads, if they are this share of all.
+# The last layer skips the tokens whose results nobody reads, if they are at least this share of all tokens.
 _LEAST_UNREAD = 1 / 8
 
 
@@ -44,15 +44,15 @@ class DecoderCall:
         self.takes_any_pattern = False
         #: A mask of ones that the decoder has been given in place of none.
         self.all_present: Tensor | None = None
-        #: The batch as it was given, or the reason why we cannot describe it.
+        #: The layout of the batch as it was given, or the reason why we cannot describe it.
         self._given: Layout | str | None = None
-        #: The one row that the layers compute, if they do not compute the batch as it is.
+        #: The layout of the packed row that the layers compute, or None if they compute the batch as it is.
         self.packed: Layout | None = None
-        #: Whether the tokens stay in that row from the first layer to the last.
+        #: Whether the tokens stay packed from the first layer to the last.
         self.chained = False
-        #: The numbers of the tokens that the last layer must finish, if the others are not read.
+        #: The indices of the tokens that the last layer must finish, if the others are not read.
         self.wanted: Tensor | None = None
-        #: The spec of each closed layer, for hidden states of the embeddings' dtype and device.
+        #: The spec of each closed layer (one that calls no module), for the embeddings' dtype and device.
         self.closed: dict[Module, LayerSpec] = {}
         self.like: Tensor | None = None
         self.graphs: graphs.Graphs | None = None
@@ -118,7 +118,7 @@ class DecoderCall:
         return not self._obstacle and not self._is_compiled
 
     def table(self, table: Tensor) -> Tensor:
-        """Pack a value for each position. All layers get the same tables, so each is packed once."""
+        """Pack a per-position tensor, such as RoPE's cos. All layers get the same tensors, so each is packed once."""
         assert self.packed is not None
         if table.requires_grad:
             return self.packed.pack(table)
@@ -133,7 +133,10 @@ class DecoderCall:
         return own()
 
     def unchain(self) -> None:
-        """Some layer will get the batch as it is. After that one, rows that began alike may differ."""
+        """Stop keeping the tokens packed between layers, because some layer needs the batch as it is.
+
+        Prefixes are no longer shared either, since rows that began alike may differ after that layer.
+        """
         self.chained = self._may_stay_packed = False
         if self.packed is not None and self.packed.sources is not None:
             self.packed = self.graphs = self.wanted = None
@@ -157,7 +160,7 @@ class DecoderCall:
         if has_mask := present is not None:
             self._has_padding = survey is None or not survey.present.all()
             if not self._has_padding:
-                # A row must get the same kernel in a batch with no padding as in one with some, or KL starts above 0.
+                # A row must get the same kernel whether or not its batch has padding, or KL would start above 0.
                 present = present if self.model_call.by_trl and _compat.compares_log_probabilities() else None
             elif self._has_no_formula(config, survey):
                 return "some padding sees no token, where eager attention reads the future, and its result may be read"
@@ -178,7 +181,11 @@ class DecoderCall:
         return given
 
     def _survey(self, shape: tuple[int, int], present: Tensor | None, documents: Tensor | None) -> Survey | None:
-        """This is a call's one wait for the device. With no mask, it waits only if the last such batch could share."""
+        """Copy the batch's tokens to the host. This is the call's only sync with the device.
+
+        A batch with no mask waits for the copy only if it is the first such batch, or the previous one had prefixes
+        worth sharing. Otherwise this returns None.
+        """
         several = (shape[0] > 1 or documents is not None) and shape[1] >= packing.SHORTEST
         columns = sharing.identifying(self.patch, self._arguments, shape) if several and self._may_stay_packed else {}
         if present is None and (not columns or _compat.is_faking()):
@@ -200,7 +207,10 @@ class DecoderCall:
         return flash.why_not_without_padding(self._arguments, shape, documents)
 
     def _has_no_formula(self, config: Any, survey: Survey | None) -> bool:
-        """A query that sees no key gives zeros, except that eager attention with no sinks averages the whole row."""
+        """Whether a query that sees no key may affect the result under eager attention.
+
+        Our kernel gives such a query zeros, but eager attention with no sinks gives it the mean of the whole row.
+        """
         if getattr(config, _compat.IMPLEMENTATION) != "eager" or self.patch.has_sinks:
             return False
         if survey is None:
@@ -210,7 +220,7 @@ class DecoderCall:
         return labelled_gap >= reach or (widest_gap >= reach and bool(self._why_padding_is_read()))
 
     def _documents(self, survey: Survey) -> list[Document] | None:
-        """Return what the layers compute, unless that is the batch as it is."""
+        """Return the documents that the layers compute, or None if they compute the batch as it is."""
         if self._has_padding:
             from_start = not survey.present[:, 0].all() and self._padding_leaves_a_state()
             needed = packing.apart(spans := survey.needed_spans(not self.patch.always_unpads, from_start))
@@ -257,7 +267,7 @@ class DecoderCall:
         return False
 
     def _plan_last_layer(self, survey: Survey, computed: list[Document] | None, device: torch.device) -> None:
-        """After the last layer's attention, no token bears on another, so only the labelled ones need go on."""
+        """Let the last layer skip the unlabelled tokens after its attention, from where on no token affects another."""
         usual = survey.labelled is not None and all(x.shape == survey.present.shape for x in self.model_call.labels)
         if not usual or "unpad" not in self.patch.features or not self.layers or self.layers[-1] not in self.closed:
             return
@@ -296,7 +306,7 @@ class DecoderCall:
         return not watched and self._may_stay_packed and self._mixing.chains
 
     def _plan_graphs(self, layout: Layout, like: Tensor) -> None:
-        """Where the layers are small enough to be replayed, fill their row up to one of a few sizes."""
+        """If the layers are small enough for CUDA graphs, pack their tokens into a row of one of a few fixed sizes."""
         tokens = layout.tokens or layout.shape[0] * layout.shape[1]
         activity = self.patch.features.get("graphs")
         if activity is None or not 0 < tokens <= graphs.MOST_TOKENS:
@@ -318,7 +328,7 @@ class DecoderCall:
 
 
 class SamplingCall(DecoderCall):
-    """A call that `sample` makes. It has laid the tokens out itself, and nothing may run in our attention's place."""
+    """A call that `sample` makes. The tokens are already laid out, and any fallback raises `CannotSample`."""
 
     def _declined(self, own: Any, reason: str) -> Any:
         raise CannotSample(reason)

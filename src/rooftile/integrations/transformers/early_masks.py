@@ -1,7 +1,7 @@
-"""A multimodal model that makes its decoder's masks, as Gemma 3 does, so that an image's tokens can see one another.
+"""The patch for a multimodal model that makes its decoder's masks, as Gemma 3 does for its images' tokens.
 
-A batch of text alone needs only the usual ones. Those are left to the decoder, where our attention takes their place.
-Any other is handed to the decoder as a request, so that its layers can skip the padding all the same.
+A batch of text alone needs only causal masks. We leave those for the decoder to make, so that our attention can replace
+them. Any other mask goes to the decoder as a `MaskRequest`, so that the layers can still skip the padding.
 """
 
 from functools import partial
@@ -16,7 +16,7 @@ from rooftile.integrations.transformers import attention, closures, decoder, for
 from rooftile.integrations.transformers.config_view import ConfigView, with_config
 from rooftile.integrations.transformers.rule import Request, Rule
 
-# With any of these, the model may let some tokens see later ones.
+# With any of these arguments, the model may let some tokens see later ones.
 _IMAGES = "token_type_ids", "mm_token_type_ids", "pixel_values", "pixel_values_videos", "mm_encoder_outputs"
 
 
@@ -25,7 +25,7 @@ class _EarlyMasksPatch(forwards.Patch):
 
     def __init__(self, model: Module) -> None:
         super().__init__()
-        #: Whether its masks for images come from a function of their own, and go straight to the decoder.
+        #: Whether the model's masks for images come from a separate function, and go straight to the decoder.
         self.takes_images = "create_masks_for_vision_model" in closures.names_in(type(model).forward)
 
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ def _has_patched_decoder(model: Module) -> bool:
 
 
 def _reaches_our_patch(model: Module) -> bool:
-    """Whether nothing but the decoder's patch will see what stands in for its masks."""
+    """Whether only the decoder's patch will see the stand-ins for the masks."""
     found = [x for x in model.children() if forwards.find(x, decoder.DecoderPatch) is not None]
     seen = (_compat.is_compiled(x) or _compat.has_foreign_hooks(x, keywords_only=True) for x in found)
     return bool(found) and all(map(forwards.outermost, found)) and not any(seen)

@@ -1,6 +1,7 @@
-"""LoRA on experts. PEFT wraps the module once for each stack, and each wrapper adds B @ A to every expert on each call.
+"""LoRA on experts.
 
-Our patch on the outermost wrapper hands all their adapters to `moe` instead.
+PEFT wraps the experts module once for each stacked weight, and each wrapper adds B @ A to every expert on each call.
+Our patch on the outermost wrapper passes all the adapters to `moe` instead.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ from rooftile.ops.moe.stack import Lora
 
 
 class _OwnerPatch(forwards.Patch):
-    """On the module that holds the experts, since adapters may come and go after `patch`."""
+    """The patch for the experts' parent module, since PEFT may add or remove its wrappers after `patch`."""
 
     note = "moe"
 
@@ -57,7 +58,7 @@ class _WrapperPatch(forwards.Patch):
 
 
 def _adapters(wrapper: Any, module: Any, hidden: Any) -> dict[str, Lora] | str:
-    """By the names of their stacks; or why the wrappers must run their own code."""
+    """Return the active adapters by their weights' names, or the reason why the wrappers must run their own code."""
     patch = forwards.outermost(module)
     if not isinstance(patch, experts.ExpertsPatch) or not forwards.runs_own_forward(module):
         return "a hook or another forward watches its experts"

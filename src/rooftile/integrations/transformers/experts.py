@@ -1,7 +1,7 @@
-"""Experts, through transformers' interface for them.
+"""The patch for an experts module, which works through transformers' experts interface.
 
-During a call the module sees a config that names our function. So ours runs inside whatever wraps the module's
-forward, as expert parallelism does, and gets that rank's own weights.
+During a call the module sees a config that names our function. Our function therefore runs inside any wrapper of the
+module's forward, such as expert parallelism's, and gets that rank's own weights.
 """
 
 from typing import Any
@@ -24,7 +24,7 @@ from rooftile.ops.moe.stack import Lora
 from rooftile.runtime import checks, library
 
 _REPLACED = None, "eager", "auto", "grouped_mm", "batched_mm"
-# What is read on each call, or is changed by sharding and leaves the formula as it is.
+# These attributes may change after `patch`: they are read on each call, or sharding changes them harmlessly.
 _NOT_ASSUMED = "config", "num_experts", "gate_up_proj", "up_proj", "down_proj"
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -49,7 +49,7 @@ class ExpertsPatch(forwards.Patch):
         if not self.applies(experts):
             return self.original(experts)(*args, **kwargs)
         if self.previous is None:
-            # With nothing in between, there is no need to go through the config, which compilers cannot follow.
+            # If nothing wraps the forward, there is no need to go through the config, which compilers cannot follow.
             return experts_function(experts, *args, **kwargs)
         _interface().register(NAME, experts_function)
         view = experts.config = _naming(experts.config, NAME)
@@ -60,7 +60,7 @@ class ExpertsPatch(forwards.Patch):
 
 
 def experts_function(experts: Any, *args: Any, **kwargs: Any) -> Any:
-    """As transformers' own. Models differ in what they call the three arguments."""
+    """Run the experts for transformers' interface. Models differ in the names of the three arguments."""
     hidden, ids, weights = *args, *kwargs.values()
     obstacle = why_not(experts, hidden)
     if obstacle is None:
@@ -72,7 +72,7 @@ def experts_function(experts: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def run(experts: Any, adapters: dict[str, Lora], hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """The adapters go by the names of their stacks."""
+    """Run `moe` on the module's weights. `adapters` is keyed by the names of the stacked weights."""
     patch, (first, second) = _patch_of(experts), stack_names(experts)
     operands = _operands(experts, patch.gating)
     if patch.gains_from_fp8 and experts.training:
@@ -90,7 +90,7 @@ def _patch_of(experts: Any) -> ExpertsPatch:
 
 
 def why_not(experts: Any, hidden: Tensor) -> str | None:
-    """Why our op cannot take this input, with the weights as they are at present."""
+    """Say why `moe` cannot take this input and the module's current weights, or return None."""
     for name in _parameter_names(experts):
         x = getattr(experts, name)
         if type(x) not in (*_PLAIN, PackedStack) or type(hidden) not in _PLAIN or x.dtype not in checks.FLOATS:
@@ -123,7 +123,7 @@ def _naming(config: Any, implementation: str) -> ConfigView:
 
 
 def _interface() -> Any:
-    """Imported late, since rooftile does not need transformers."""
+    """Return transformers' experts interface. It is imported late, since rooftile does not need transformers."""
     from transformers.integrations.moe import ExpertsInterface
 
     return ExpertsInterface
@@ -160,7 +160,7 @@ def _probe(experts: Any, request: Request) -> ExpertsPatch:
 
 
 def _small_replica(experts: Any) -> Any:
-    """Three experts, 8 wide outside and 16 inside, that run the model's own loop."""
+    """Return a copy that runs the model's own loop, with 3 experts of hidden size 8 and intermediate size 16."""
     width = 32 if experts.has_gate else 16
     stacks = [trials.sample(3, width, 8), trials.sample(3, 8, 16)]
     parameters = [x.mT if experts.is_transposed else x for x in stacks] + [trials.sample(3, width), trials.sample(3, 8)]
@@ -175,7 +175,7 @@ def _gates_so(replica: Any, gating: Gating) -> bool:
 
 
 def _candidates(experts: Any) -> list[Gating]:
-    """Models name their constants freely, so each number that the gating reads is tried in each role."""
+    """List the gatings to try. Models name their constants freely, so each number is tried in each role."""
     names = sorted(closures.names_in(getattr(type(experts), _compat.APPLY_GATE)))
     values: list[Any] = [getattr(experts, name, None) for name in names]
     numbers = [float(x) for x in values if type(x) in (int, float) and 0 < x < 1e9]

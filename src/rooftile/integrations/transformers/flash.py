@@ -1,7 +1,7 @@
-"""A model that was loaded with FlashAttention, which does not follow transformers' masks in all things.
+"""Checks for a model that was loaded with FlashAttention, which does not always follow transformers' masks.
 
-It gives zeros at padded positions, closes up the holes in a row, takes its window from the attention module, and finds
-its documents in its own way. Our attention runs wherever none of that shows.
+FlashAttention gives zeros at padded positions, closes up the holes in a row, takes its window from the attention
+module, and finds the documents in its own way. Our attention runs only where none of that affects the result.
 """
 
 import math
@@ -33,7 +33,10 @@ def why_not_with_padding(survey: Survey | None, padding_is_read: bool, has_windo
 
 
 def why_not_without_padding(arguments: dict[str, Any], shape: tuple[int, int], documents: Tensor | None) -> str | None:
-    """`documents` numbers those that the mask has."""
+    """Say if FlashAttention would find other documents than the mask does.
+
+    `documents` has the mask's number for each token's document.
+    """
     offsets, positions = arguments.get("cu_seq_lens_q"), arguments.get("position_ids")
     starts = torch.zeros(shape, dtype=torch.bool, device="cpu")
     if documents is not None:

@@ -27,14 +27,17 @@ GENERATING: ContextVar[bool | None] = ContextVar("generating", default=None)
 
 
 def in_use(module: Module) -> bool:
-    """Whether patches are to run. They never do to generate, nor for a tracer that could not follow our kernels."""
+    """Whether patches should run. They do not during generation, nor under a tracer that cannot follow our kernels."""
     if torch.compiler.is_compiling():
         return module.training
     return not GENERATING.get() and (module.training or not _compat.is_traced())
 
 
 class Owner:
-    """How a module's own attributes refer to it, so that `del` frees it at once. A copy refers to the module's copy."""
+    """A weak reference through which a module's attributes refer to the module, so that `del` frees it at once.
+
+    When the module is copied, the reference's copy refers to the module's copy.
+    """
 
     def __init__(self, module: Module) -> None:
         self._reference = weakref.ref(module)
@@ -56,30 +59,31 @@ class Patch:
 
     #: What the report says that the module runs.
     note = ""
-    #: Whether it has nothing to do until the model changes. The report then lists it only once it has run.
+    #: Whether the patch may have nothing to do for this model. The report then lists it only once it has run.
     dormant = False
-    #: Why a part that this kind of patch carries out is skipped, where a module has no such patch.
+    #: The report's reason for skipping a part that needs this kind of patch, on a module that has none.
     missing = "its attention is not patched"
     #: The forward that something else had given the instance before us.
     previous: Callable[..., Any] | None = None
 
     def __init__(self) -> None:
         self.activity = Activity()
-        #: What each further part has run, of those that this patch carries out and that are turned on.
+        #: The activity of each further part that this patch carries out, by the part's name. A part that is off has no
+        #: entry.
         self.features: dict[str, Activity] = {}
 
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.original(module)(*args, **kwargs)
 
     def original(self, module: Any) -> Callable[..., Any]:
-        """What the module would run without this patch."""
+        """Return the forward that the module would run without this patch."""
         if self.previous is None:
             return partial(type(module).forward, module)
         # The module may be an alias under another config, which the next patch must get too.
         return partial(self.previous.__func__, module) if _is_ours(self.previous) else self.previous  # type: ignore[attr-defined]
 
     def obstacle(self, module: Any) -> str | None:
-        """Why our op would not equal the module's own code at present, if it would not."""
+        """Say why our op would not equal the module's own code at present, or return None."""
         return None
 
     def applies(self, module: Any) -> bool:
@@ -135,7 +139,7 @@ def uninstall(module: Module) -> None:
 
 
 def patch_behind(module: Any, forward: Any) -> Patch | None:
-    """The patch that `forward` runs, if it is one that `install` gave to this module."""
+    """Return the patch that `forward` runs, if `install` gave that forward to this module."""
     if not _is_ours(forward):
         return None
     patch: Patch = module._rooftile_patches[forward.__func__.index]
@@ -143,7 +147,7 @@ def patch_behind(module: Any, forward: Any) -> Patch | None:
 
 
 def outermost(module: Module) -> Patch | None:
-    """The patch that a call of the module reaches first, unless another's forward comes before it."""
+    """Return the patch that a call of the module reaches first, or None if the instance's forward is not ours."""
     return patch_behind(module, instance_forward(module))
 
 
@@ -152,7 +156,7 @@ def instance_forward(module: Module) -> Any:
 
 
 def find(module: Any, kind: type[P]) -> P | None:
-    """The module's patch of that kind, whatever has wrapped it since."""
+    """Return the module's patch of this kind, even if other code has wrapped it since."""
     for patch in getattr(module, "_rooftile_patches", ()):
         if isinstance(patch, kind):
             return patch
@@ -160,13 +164,13 @@ def find(module: Any, kind: type[P]) -> P | None:
 
 
 def any_patch(model: Module) -> Patch | None:
-    """The first patch in the model that does more than pass calls on."""
+    """Return the first patch in the model that does more than pass calls on."""
     patches = (patch for module in model.modules() for patch in vars(module).get("_rooftile_patches", ()))
     return next((patch for patch in patches if type(patch) is not Patch), None)
 
 
 def beneath_patches(module: Module) -> Any:
-    """The forward that something else has given the instance, under or over any patches of ours."""
+    """Return any forward that other code has given the instance, whether under or over our patches."""
     forward = instance_forward(module)
     if not _is_ours(forward):
         return foreign_forward(module)
@@ -183,7 +187,7 @@ def all_given_to(module: Module) -> list[Any]:
 
 
 def foreign_forward(module: Module) -> Any:
-    """The instance's forward, unless that is its class's or the Hub's version of the same."""
+    """Return the instance's forward, or None if that is its class's forward or the Hub kernel that replaces it."""
     forward = instance_forward(module)
     if forward is None or _compat.is_hub_forward(module, forward):
         return None
@@ -191,7 +195,7 @@ def foreign_forward(module: Module) -> Any:
 
 
 def runs_own_forward(*modules: Module) -> bool:
-    """Whether a call of any of them runs no hook, and no forward but its class's and our patches."""
+    """Whether all these modules run with no hooks, and with no forward but their class's and our patches."""
     for module in modules:
         forward = module.__dict__.get("forward")
         if forward is not None:
@@ -202,11 +206,14 @@ def runs_own_forward(*modules: Module) -> bool:
 
 
 def plain_parameters(module: Any) -> dict[str, Any] | None:
-    """Its weight and bias, if it is a Linear as PyTorch made it. Hooks and the instance's forward are not looked at."""
+    """Return the weight and bias of an unmodified `nn.Linear`, or None for any other module.
+
+    This does not check for hooks or for a forward on the instance.
+    """
     if type(module) is not _LINEAR or _LINEAR.forward is not _LINEAR_FORWARD:
         return None
     found = _compat.parameters(module)
-    # The first FSDP keeps views of its flat parameter as plain attributes.
+    # FSDP1 keeps views of its flat parameter as plain attributes.
     found = found if "weight" in found else {"weight": module.__dict__.get("weight"), "bias": module.bias}
     return found if is_whole(found["weight"]) and F.linear is _compat.LINEAR else None
 
@@ -217,7 +224,7 @@ def is_whole(weight: Any) -> bool:
 
 
 def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType:
-    """A bound method that runs the module's patch number `index`.
+    """Return a bound method that runs the module's patch number `index`.
 
     Its function finds the patch on the module. So a wrapper around the function, such as accelerate's, serves each copy
     of a model with that copy's own weights.
@@ -237,7 +244,7 @@ def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType
 
 @cache
 def _code_for(kind: type, code: CodeType) -> CodeType:
-    """torch.compile allows a code object only a few compilations, so each class of module gets its own."""
+    """Return a copy of the code for this class, since `torch.compile` recompiles one code object only a few times."""
     return code.replace()
 
 
@@ -248,7 +255,10 @@ def _is_ours(forward: Any) -> bool:
 
 
 def _unpatched_replica(owner: Owner) -> Module:
-    """`DataParallel` copies a module's attributes, so a replica's forward would run on the original's weights."""
+    """Return an unpatched replica for `DataParallel`.
+
+    A replica copies the module's attributes, so our forward would run on the original's weights.
+    """
     module = owner.get()
     replica: Module = getattr(type(module), _compat.REPLICATE)(module)
     patches = vars(replica)["_rooftile_patches"] = list(vars(module).get("_rooftile_patches", ()))
@@ -265,12 +275,15 @@ def _state(owner: Owner) -> dict[str, Any]:
 
 
 def _picklable(state: dict[str, Any]) -> dict[str, Any]:
-    """A bound method is pickled by name, so ours would be loaded as the class's forward."""
+    """Make our forwards picklable. A bound method is pickled by name, and would load as the class's forward."""
     return {name: _PickledMethod(x) if _is_ours(x) else x for name, x in state.items()}
 
 
 class _PickledMethod(partial[Any]):
-    """It can be called too, because `copy.copy` puts it in the copy as it is."""
+    """Our forward in a form that can be pickled.
+
+    It is callable too, because `copy.copy` puts it in the copy as it is.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         method: Any = self.func

@@ -10,7 +10,7 @@ from rooftile.integrations.transformers import forwards
 
 
 class _Watch(forwards.Patch):
-    """On each model, and each model within one. The outermost call decides for all that it runs."""
+    """Notes whether a model's call generates tokens. Each nested model has this patch, and the outermost decides."""
 
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or forwards.GENERATING.get() is not None:

@@ -32,7 +32,7 @@ _LEAST_GAIN = 0.05
 
 
 class Grouping:
-    """The choices for one decoder and the micro-batches that are coming."""
+    """Decides how to merge the coming micro-batches for one decoder."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Grouping:
         upcoming: Sequence[MicroBatch],
         reads_all: bool,
     ) -> None:
-        """`read` has hidden states like the decoder's, and its closed layers."""
+        """`read` holds an empty tensor like the decoder's hidden states, and the specs of its closed layers."""
         self._patch, self._decoder, (self._like, self._closed), self._reads_all = patch, decoder, read, reads_all
         first, longest = upcoming[0].tokens, mergeable.longest_row(decoder)
         alike = itertools.takewhile(
@@ -52,7 +52,7 @@ class Grouping:
         self._starts = [0, *itertools.accumulate(len(x.tokens.input_ids) for x in self._batches)]
 
     def count_that_fits(self, planner: Planner) -> tuple[int, str]:
-        """Return how many run in the coming pass, and if that is one, why."""
+        """Return how many micro-batches to merge into the coming pass, and the reason if that is only one."""
         all_layers, like = layers.of(self._decoder), self._like
         specs = {x: spec for x, spec in self._closed.items() if layers.runs_our_attention(x, spec, like)}
         width, why = self._decoder.config.hidden_size, _UNLIKE
@@ -79,12 +79,15 @@ class Grouping:
         return 1, why
 
     def idle_rows(self, count: int) -> list[bool] | None:
-        """Return the rows of that many that run with no graph, if a pass of their own saves enough."""
+        """Flag the rows that need no backward in the first `count` micro-batches.
+
+        Return None unless running those rows separately, under `no_grad`, saves enough.
+        """
         group = self._batches[:count]
         if not any(x.idle for x in group):
             return None
         idle = np.array([flag for x in group for flag in x.idle or [False] * len(x.tokens.input_ids)])
-        # An optimiser treats a gradient of zero otherwise than a missing one, so some row must stay.
+        # An optimiser treats a zero gradient differently from a missing one, so at least one row must run backward.
         idle[0] &= not idle.all()
         if not idle.any():
             return None
@@ -114,7 +117,7 @@ class Grouping:
         return self._survey.part(slice(self._starts[first], self._starts[stop]), length)
 
     def _tokens(self, survey: Survey) -> int:
-        """Count those that the layers would compute."""
+        """Count the tokens that the layers would compute."""
         spans = survey.needed_spans() if "unpad" in self._patch.features else survey.all_spans()
         documents = sharing.worth_sharing(self._decoder, survey, spans)
         return packing.count(documents if documents and self._may_share else packing.apart(spans))

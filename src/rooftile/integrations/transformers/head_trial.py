@@ -1,4 +1,4 @@
-"""Finding out what a model's forward does around its head, by running it around an empty backbone."""
+"""Finding out what a model's forward does around its head, by running it with a stub for its backbone."""
 
 from contextlib import suppress
 from functools import partial
@@ -24,7 +24,10 @@ class HeadFindings(NamedTuple):
 
 
 def findings(model: Any) -> HeadFindings:
-    """The backbone returns NaN for all tokens but one. That one must reach the head finite, and no NaN the caller."""
+    """Run the model on a stub backbone that returns NaN for all tokens but one.
+
+    That token must still be finite at the head, and no NaN may reach the caller.
+    """
     head, call, leaks = model.get_output_embeddings(), _TrialCall(), list[str]()
 
     replica = _around(model, head, partial(_head_stub, call, leaks), leaks)
@@ -63,7 +66,7 @@ def _other_stub(kind: type[Module], leaks: list[str], x: Any, *_: Any) -> Any:
     return x
 
 
-# The empty backbone has no router logits. A real call that returns them computes its padding anyway.
+# The stub backbone has no router logits. A real call that returns them computes its padding anyway.
 _WITHOUT_ROUTERS = {"output_router_logits": False}
 
 
@@ -88,7 +91,7 @@ class _TrialCall(HeadCall):
 
 
 class _Backbone(Module):
-    """In the trial, a model inside the model. It has the real one's settings, and computes nothing."""
+    """A stub for a model inside the model. It has the real one's attributes, and computes nothing."""
 
     def __init__(self, real: Module) -> None:
         super().__init__()

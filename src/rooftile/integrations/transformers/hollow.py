@@ -1,4 +1,4 @@
-"""A copy of a decoder that runs on the CPU in moments, whatever the size, place and format of the real one's weights.
+"""A hollow copy of a decoder, which runs quickly on the CPU whatever the size, device and format of the real weights.
 
 Its parameters are random, and cheap stubs stand for its linear layers, its experts and attention itself.
 """
@@ -46,7 +46,11 @@ def signature(module: Module) -> Hashable:
 
 @cache
 def _kinds_of_setting(forward: Any) -> tuple[type, ...]:
-    """transformers' layers differ in their integers, such as `layer_idx`, and yet run the same code."""
+    """Return the types of the attributes that count in the signature of a module with this forward.
+
+    Integers do not count for transformers' modules, which differ in those, such as `layer_idx`, and yet run the same
+    code.
+    """
     if not _compat.is_library_code(forward):
         return bool, str, int, float
     if _compat.home(forward) == torch.nn.Dropout.__module__:
@@ -55,7 +59,7 @@ def _kinds_of_setting(forward: Any) -> tuple[type, ...]:
 
 
 def attend_alone(module: Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
-    """Each token attends to itself alone, with a weight that shows its query and its key."""
+    """A stub for attention, in which each token attends only to itself, with a weight that depends on its q and k."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return (v * (2 + (q + 2 * k).sin().mean(-1, keepdim=True))).transpose(1, 2).contiguous(), None
 
@@ -89,7 +93,10 @@ def _random(shape: tuple[int, ...]) -> Tensor:
 
 
 def _linear_stub(outputs: int, own: Callable[..., Any] | None, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A linear layer of an unknown class runs its own code. A quantised one cannot, and mixes no tokens either."""
+    """A stub for a linear layer, which mixes channels but not tokens.
+
+    A layer of an unknown class first tries its own forward. If that fails, as a quantised layer's does, the stub runs.
+    """
     if own is not None:
         try:
             return own(x, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""A vision tower, which computes an image once if a batch has it several times, as the rows of DPO and GRPO do."""
+"""The patch for a vision tower. It computes an image once if a batch repeats it, as the rows of DPO and GRPO do."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -21,7 +21,7 @@ _GLIMPSE = 256
 
 
 class _Image(NamedTuple):
-    #: Its part of the tower's input: one entry of a batch of pictures, or its patches.
+    #: The image's part of the tower's input: one entry of a batch of pictures, or the image's patches.
     pixels: Tensor
     grid: tuple[int, ...] = ()
 
@@ -32,7 +32,7 @@ class TowerPatch(forwards.Patch):
     def __init__(self, tower: Module) -> None:
         super().__init__()
         self.signature = Signature(tower)
-        #: Why each state of the tower that has been tried does not treat each image alone, if it does not.
+        #: For each state in which the tower has been tried, why it does not treat each image separately, or None.
         self._obstacles: dict[Hashable, str | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class TowerPatch(forwards.Patch):
 
 
 def _firsts(images: list[_Image]) -> list[int]:
-    """Return, for each image, the number of the first that equals it."""
+    """Return, for each image, the index of the first image that equals it."""
     values = [x.pixels.flatten() for x in images]
     count = min(_GLIMPSE, *map(len, values))
     glimpses = torch.stack([x[:: len(x) // count][:count] for x in values])
@@ -103,12 +103,16 @@ def _why_not(tower: Module) -> str | None:
     if _compat.has_global_hooks() or any(readers.has_own_hooks(x) for x in modules[1:] if readers.is_watched(x)):
         return "a hook or another forward would see that an image is missing"
     if not all(_compat.is_library_code(type(x).forward) for x in modules):
-        return "the tower has a module of the program's"
+        return "the tower has a user-defined module"
     return "it keeps statistics of its batches" if any("running_mean" in _compat.buffers(x) for x in modules) else None
 
 
 def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> str | None:
-    """Run the real tower twice on three images. The outer ones are equal, and only the one between them changes."""
+    """Say why one image's result may depend on the others, or return None.
+
+    The real tower runs twice on three images. The first and the last are equal, and only the middle one changes between
+    the runs.
+    """
     images, outputs = [image, other, image], [list[Tensor](), list[Tensor]()]
     for found, pixels in zip(outputs, (other.pixels, 0.5 - other.pixels), strict=True):
         with torch.no_grad():
@@ -126,7 +130,7 @@ def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> s
 
 
 def _unless_it_draws(run: Callable[..., Any], images: list[_Image]) -> Any:
-    """Return the tower's result. If it has drawn random numbers, put those back and return None."""
+    """Return the tower's result. If the tower drew random numbers, restore the random state and return None."""
     device = images[0].pixels.device
     generators = [torch.default_generator]
     generators += [] if device.type == "cpu" else [torch.get_device_module(device).default_generators[device.index]]

@@ -1,7 +1,7 @@
-"""A layer. Its patch reads the layer into a spec on each call, and hands that to the engine.
+"""The patch for a layer. On each call it reads the layer into a `LayerSpec`, and hands that to the engine.
 
-A layer whose wiring the engine does not have runs its own code, in which each module has its own patch. In either case
-this patch packs the layer's tokens and checkpoints it.
+If the engine does not support the layer's wiring, the layer runs its own code, in which each module has its own patch.
+In either case this patch packs the layer's tokens and checkpoints it.
 """
 
 import itertools
@@ -53,15 +53,15 @@ class LayerPatch(checkpointing.Checkpointing):
         super().__init__(request.checkpoint)
         self.signature = Signature(layer)
         self.assumptions = Assumptions(layer, ignoring=[*_compat.children(layer), *_compat.CHECKPOINTING])
-        #: The keywords that anything in the layer names. The rest only pass through.
+        #: The keywords that any forward within the layer names. Other keywords only pass through.
         self.keywords_read = {name for x in layer.modules() for name in calls.parameter_names(type(x).forward)}
         self.keywords_read.add(_UNNAMED)
-        #: The engine runs the layer only once the "layer" part has found its wiring.
+        #: The layer's wiring, which the "layer" part finds. Without it, the engine does not run the layer.
         self.wiring: Wiring | None = None
         self.injects = wiring.has_injection(layer)
         #: The report's count of tokens, which the first layer of the language model keeps.
         self.work: Work | None = None
-        #: The name of its recurrent mixer, if ours runs that and the layer only hands its mask on to it.
+        #: The name of the layer's recurrent mixer, if that is patched and the layer passes it the mask untouched.
         self.mixer: str | None = None
 
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -150,7 +150,10 @@ class LayerPatch(checkpointing.Checkpointing):
         return self.run_checkpointed(layer, level, partial(run_layer, spec, context), args[:1], {})
 
     def read(self, layer: Any, like: Tensor) -> LayerSpec | str:
-        """Describe the layer as it is now, for hidden states like these. A piece that we cannot read is its module."""
+        """Return the layer's current spec for hidden states like these, or a string if it has none.
+
+        A child that we cannot describe goes into the spec as a module, for the engine to call.
+        """
         if self.wiring is None or type(like) is not Tensor:
             return "" if self.wiring is None else "its hidden states are not a plain tensor"
         if broken := self.assumptions.broken(layer):
@@ -163,7 +166,7 @@ class LayerPatch(checkpointing.Checkpointing):
     def _bound(
         self, layer: Any, spec: LayerSpec | str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[LayerSpec, Context] | None:
-        """Return the engine's operands, if it can run this call."""
+        """Return the spec and the context for this call, or None if the engine cannot run it."""
         arguments = {} if isinstance(spec, str) else self.signature.bind(args, kwargs)
         for name in self.signature.looked_up:
             spec = f"it is given {name}" if arguments.get(name) is not None else spec
@@ -227,7 +230,10 @@ def _read_step(module: Any, like: Tensor) -> Any:
 
 
 def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tuple[Attention, Context] | None:
-    """Complete the spec with its scoring and the call's context, unless the model's own attention function must run."""
+    """Return the spec with its scale, softcap and sinks, and the call's context.
+
+    Return None if the model's own attention function must run.
+    """
     patch = forwards.find(module, AttentionPatch)
     assert patch is not None
     arguments = patch.signature.bind(args, kwargs)
@@ -265,7 +271,7 @@ def _is_table(x: Any, shape: tuple[int, ...], name: str) -> bool:
 
 
 def of(decoder: Module) -> list[Module]:
-    """Return the decoder's layers: the members of its lists that have a patch for layers."""
+    """Return the decoder's layers: the members of each `ModuleList` child in which some module has a `LayerPatch`."""
     lists = [x for x in _compat.children(decoder).values() if isinstance(x, ModuleList)]
     return [x for found in lists if any(forwards.find(_compat.unwrapped(x), LayerPatch) for x in found) for x in found]
 
@@ -278,7 +284,7 @@ def recurrent_mixer(layer: Module) -> Module | None:
 
 
 def asked_level(layer: Module) -> checkpointing.Asked | None:
-    """The level that `patch` or transformers was given for the layer."""
+    """Return the checkpointing level that `patch` or transformers was given for the layer."""
     patch = forwards.find(_compat.unwrapped(layer), LayerPatch)
     return (patch and patch.level) or ("inputs" if getattr(layer, "gradient_checkpointing", False) else None)
 
@@ -289,14 +295,14 @@ def are_host_bound(closed: dict[Module, LayerSpec], tokens: int, like: Tensor) -
 
 
 def closed_specs(layers: list[Module], like: Tensor) -> dict[Module, LayerSpec]:
-    """Read each layer that calls no module of its own."""
+    """Return the specs of the closed layers, which the engine can run without calling any of their modules."""
     patches = [(layer, forwards.outermost(layer)) for layer in layers]
     specs = [(layer, patch.read(layer, like)) for layer, patch in patches if isinstance(patch, LayerPatch)]
     return {layer: spec for layer, spec in specs if not isinstance(spec, str) and is_closed(spec)}
 
 
 def runs_our_attention(layer: Any, spec: LayerSpec, like: Tensor) -> bool:
-    """Whether a closed layer would, in a call with no unusual argument."""
+    """Whether a closed layer would run our attention kernel, in a call with no unusual argument."""
     wired = forwards.find(layer, LayerPatch).wiring[0]  # type: ignore[union-attr, index]
     patch = forwards.find(module := _compat.children(layer)[wired.body], AttentionPatch)
     assert patch is not None and isinstance(spec.mixer.body, Attention)
@@ -309,7 +315,10 @@ def _match(module: Module) -> bool:
 
 
 def _is_patched(module: Module) -> bool:
-    """A wrapper hands out its layer's attributes, and so would seem to have the layer's patch."""
+    """Whether the module itself has a `LayerPatch`.
+
+    A wrapper exposes its layer's attributes, and so seems to have one.
+    """
     return _compat.unwrapped(module) is module and forwards.find(module, LayerPatch) is not None
 
 

@@ -14,12 +14,12 @@ def load_quantized_experts(
 ) -> Any:
     """Load a mixture-of-experts model for LoRA, with its experts frozen in 4 bits.
 
-    Experts that the checkpoint stores in MXFP4 stay as they are. Plain ones become NF4, one stack at a time.
+    Experts that the checkpoint stores in MXFP4 stay as they are. Others become NF4, one weight at a time.
 
     Args:
         auto_class: The class whose `from_pretrained` is called. The default is `AutoModelForCausalLM`.
         quantization_config: A 4-bit `BitsAndBytesConfig` for the linear layers, which otherwise stay plain.
-        options: They go to `from_pretrained`. Without a `device_map`, the model goes to the current GPU, if any.
+        options: Keywords for `from_pretrained`. Without a `device_map`, the model goes to the current GPU, if any.
     """
     # These are imported late, since rooftile does not need transformers.
     import transformers
@@ -48,7 +48,10 @@ def load_quantized_experts(
 
 
 def _take_format(config: Any) -> str:
-    """Return the experts' format. The checkpoint's own is taken out of the config, or it would choose the quantiser."""
+    """Return the experts' format, and remove the checkpoint's `quantization_config` from the config.
+
+    If that stayed, transformers would use it to choose the quantiser.
+    """
     found = (vars(x).pop("quantization_config", None) for x in (config, config.get_text_config(decoder=True)))
     if not (stored := [dict(x) for x in found if x is not None]):
         return "nf4"

@@ -13,11 +13,11 @@ USES_LOGITS = "the model uses its logits beyond its loss"
 
 
 class HeadCall:
-    """A call of the head that has been put off."""
+    """A deferred call of the head."""
 
     def __init__(self, head: Any, hidden: Tensor, activity: Activity, sharded: bool = False) -> None:
         self.head, self.hidden, self.activity, self.sharded = head, hidden, activity, sharded
-        #: Whether the fused loss has been taken from it.
+        #: Whether the fused loss has been computed from this call.
         self.fused = False
 
     def run(self) -> Any:
@@ -28,10 +28,10 @@ class HeadCall:
 
 
 class Logits:
-    """`scale * head(hidden)`, or with a cap, `cap * tanh(scale * head(hidden))`.
+    """Lazy logits: `scale * head(hidden)`, or with a cap, `cap * tanh(scale * head(hidden))`.
 
-    It takes over what models do between their head and their loss: scaling, tanh, `float` and `contiguous`. Any other
-    use computes the tensor and goes on with it.
+    This object records what models do between their head and their loss: scaling, tanh, `float` and `contiguous`. Any
+    other use computes the real tensor and continues with that.
     """
 
     def __init__(self, call: HeadCall, scale: float = 1.0, cap: float | None = None, upcast: bool = False) -> None:
@@ -47,7 +47,7 @@ class Logits:
         return self.value
 
     def returned(self) -> Tensor | None:
-        """What the model's caller gets in their place."""
+        """Return the logits for the model's caller, or None if the loss was fused and nothing has computed them."""
         return self.value if self.call.fused else self.compute()
 
     def __mul__(self, factor: Any) -> Any:

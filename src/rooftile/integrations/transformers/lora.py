@@ -1,6 +1,7 @@
-"""LoRA. The patch is on the mixer or MLP that owns the layers, since adapters may come and go after it.
+"""The patch for LoRA. It goes on the attention, mixer or MLP that owns the linear layers.
 
-The engine reads an owner's layers through `read`. In an owner that runs its own code, each adapted layer runs ours.
+PEFT may add or remove adapters after `patch`, so the layers themselves may be replaced. The engine reads an owner's
+layers through `read`. If the owner runs its own code, each adapted layer gets a patch that runs our op.
 """
 
 from collections.abc import Sequence
@@ -67,9 +68,9 @@ class _LayerPatch(forwards.Patch):
 
 
 def read(owner: Module, names: Sequence[str], like: Tensor, under: Module | None = None) -> tuple[Linear, ...]:
-    """Describe these children for an input like this one. A layer that we cannot read is left to be called.
+    """Describe the named linear layers for an input like this one. A layer that we cannot describe stays a module.
 
-    An owner that has no patch of its own for adapters may go `under` that of another module.
+    If the owner has no `LoraPatch` of its own, `under` is the module whose patch to use.
     """
     children, patch = _compat.children(owner), forwards.find(owner if under is None else under, LoraPatch)
     modules, any_fused = [children[name] for name in names], False

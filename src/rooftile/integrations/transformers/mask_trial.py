@@ -1,7 +1,7 @@
-"""Finding out, by trying it, whether a decoder only hands its masks on to attention.
+"""Finding out, by running it, whether a decoder passes its masks to attention untouched.
 
-A hollow copy runs once with no masks, as under SDPA, and again with ours. If it does nothing with them on the way, all
-its modules behave alike in both runs.
+A hollow copy (`hollow.py`) runs once with no masks, as under SDPA, and once with our `Mask`. If the decoder does
+nothing with its masks on the way, all its modules behave alike in both runs.
 """
 
 from collections.abc import Hashable
@@ -86,12 +86,16 @@ class _DecoderRun(TorchDispatchMode):
         return self._outputs[signature]
 
     def _attention(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's patch must find the mask among its arguments."""
+        """Run an attention module, and record whether the mask is among its arguments, where its patch will look."""
         self.events.append(self._mask is None or any(x is self._mask for x in (*args, kwargs.get("attention_mask"))))
         return forward(*args, **kwargs)
 
     def _other_mixer(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A recurrent mixer may need a GPU, or gigabytes. It has applied its mask by the time that it convolves."""
+        """Run a module that has no attention, up to its first convolution or error.
+
+        A recurrent mixer may need a GPU, or gigabytes of memory, but it has applied its mask by the time that it
+        convolves.
+        """
         was_in_mixer, self._in_mixer = self._in_mixer, True
         try:
             return forward(*args, **kwargs)

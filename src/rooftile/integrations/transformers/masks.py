@@ -1,4 +1,4 @@
-"""Our side of transformers' mask interface: a mask that says which keys each query sees, and is never built."""
+"""Our side of transformers' mask interface: a `Mask` describes the attention pattern without building a tensor."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from rooftile.sampling.cache import Cache
 
 
 class Mask(NamedTuple):
-    """What a layer gets in place of a mask."""
+    """What a layer gets in place of a mask tensor."""
 
     layout: Layout
     #: Builds the mask that the model would have had, for the batch as it was given.
@@ -26,9 +26,9 @@ class Mask(NamedTuple):
     unmasked: bool = False
     #: The `DecoderCall` that the layers belong to.
     call: Any = None
-    #: While sampling, attention goes through this cache, and not by the layout.
+    #: During sampling, the cache through which attention runs. The layout is then not used.
     cache: Cache | None = None
-    #: Why only the model's own mask tells which keys a query sees, if that is so. The other modules still skip padding.
+    #: If our attention cannot follow the model's mask, the reason. The layer's other modules still skip the padding.
     foreign: str = ""
 
     @property
@@ -43,7 +43,10 @@ class Mask(NamedTuple):
         return reach if first is None or first.device == device else records.map_tensors(lambda x: x.to(device), reach)
 
     def __getitem__(self, key: Any) -> Any:
-        """Gemma 4 slices its masks, and keeps every position unless it is given `logits_to_keep`."""
+        """Support slicing, which Gemma 4 does to its masks.
+
+        Without `logits_to_keep`, its slices keep every position.
+        """
         if not isinstance(key, tuple):
             return tuple.__getitem__(self, key)
         return self if keeps_all(key) else self.own()[key]
@@ -54,7 +57,7 @@ def keeps_all(key: Any) -> bool:
 
 
 class Pattern(NamedTuple):
-    """A mask function, taken apart."""
+    """The attention pattern that one of transformers' mask functions describes."""
 
     causal: bool = False
     window: int | None = None
@@ -63,12 +66,12 @@ class Pattern(NamedTuple):
 
 
 def mask_function(*, config: Any, **arguments: Any) -> Any:
-    """This is what transformers' interface calls. The config's view knows the call that the mask is for."""
+    """Answer transformers' request for a mask, through the function that the config's view holds for this call."""
     return config.make_mask(config.own, **arguments)
 
 
 def pattern_of(function: Any, pattern: Pattern) -> Pattern | None:
-    """The pattern, narrowed by one of transformers' mask functions. None for any that is not known."""
+    """Return the pattern narrowed by one of transformers' mask functions, or None if that function is unknown."""
     if getattr(function, "__module__", None) != _compat.MASKS_MODULE:
         return None
     maker, inside = function.__qualname__.partition(".")[0], closures.captured(function)

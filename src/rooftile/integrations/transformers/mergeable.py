@@ -1,4 +1,4 @@
-"""Whether a decoder gives each micro-batch the same result in a larger batch, with nobody able to tell."""
+"""Checking that micro-batches can be merged: each must get the same result, and no other code may see a difference."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,8 @@ _FIXED_ROPE = "default", "linear", "llama3", "yarn", "proportional"
 
 
 def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call: readers.ModelCall) -> str | None:
-    # A recurrent mixer follows the keywords for documents. They can be left out only where the positions say the same.
+    # A recurrent mixer reads the keywords that mark documents. They can be dropped only if the positions mark the same
+    # documents.
     by_positions = arguments.get("attention_mask") is None and arguments.get("position_ids") is not None
     ignored = LOSS_KEYWORDS | DOCUMENT_KEYWORDS if by_positions or not patch.is_hybrid else LOSS_KEYWORDS
     for name, x in arguments.items():
@@ -35,12 +36,12 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
     if not layers.of(decoder) or not isinstance(getattr(decoder.get_input_embeddings(), "weight", None), Tensor):
         return "the decoder has no usual layers and embeddings"
     if recorded := readers.recorded_outputs(decoder, arguments):
-        return "a router's balancing loss belongs to each one" if "router_logits" in recorded else _RECORDED
+        return "a router's balancing loss is per micro-batch" if "router_logits" in recorded else _RECORDED
     if readers.fills_cache(decoder, arguments) or False in (arguments.get("return_dict"), decoder.config.return_dict):
         return "the decoder returns a cache or a tuple"
     if (mask := arguments.get("attention_mask")) is None:
         return None
-    # Eager attention gives padding that sees no token the mean of its whole row, which would be longer.
+    # Eager attention gives a padded position that sees no token the mean of its row, and merging lengthens the row.
     averages = getattr(decoder.config, _compat.IMPLEMENTATION) == "eager" and not patch.has_sinks
     if call.leak:
         return "eager attention's results at the padding may be read" if averages else None
@@ -69,7 +70,7 @@ def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, Layer
 
 
 def longest_row(decoder: Any) -> float:
-    """Up to this length, a token's rotation does not depend on the other rows."""
+    """Return the greatest length up to which RoPE's frequencies do not depend on the batch's longest row."""
     settings = getattr(decoder.config, "rope_parameters", None) or {}
     limits: list[Any] = [torch.inf]
     for kind in settings, *(x for x in settings.values() if isinstance(x, dict)):

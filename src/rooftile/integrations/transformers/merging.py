@@ -25,16 +25,16 @@ if TYPE_CHECKING:
 
 
 class Window:
-    """The micro-batches of one optimiser step."""
+    """Merges the micro-batches of one optimiser step, which is one window of gradient accumulation."""
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._plan = planner, planner.plan
         #: The micro-batch that began the group, and those that are known to follow it.
         self._upcoming: Sequence[MicroBatch] = ()
-        #: The micro-batches that run as one, and the running one's number among them. None until that is decided.
+        #: The micro-batches that run as one, or None until that is decided, and the running one's index among them.
         self._group: Sequence[MicroBatch] | None = None
         self._number = 0
-        #: The group's passes. A reference model has its own, so that it rounds as the trained one does.
+        #: The group's merged passes. A reference model gets its own, so that it rounds as the trained model does.
         self._passes: dict[Hashable, MergedPass] = {}
         #: The decoders that cannot run ahead in this step.
         self._refused: set[Any] = set()
@@ -46,7 +46,10 @@ class Window:
 
     @contextmanager
     def running(self, foresee: Callable[[], Sequence[MicroBatch]]) -> Iterator[None]:
-        """Around one micro-batch's forward and backward. `foresee` lists it and those that follow."""
+        """Make this the current window for one micro-batch's forward and backward.
+
+        `foresee` lists that micro-batch and those that follow it.
+        """
         if self._group is None:
             self._upcoming = foresee()
         token = _WINDOW.set(self)
@@ -62,7 +65,7 @@ class Window:
             self._group, self._number = None, 0
 
     def answer(self, patch: "DecoderPatch", decoder: Any, arguments: dict[str, Any]) -> Any:
-        """Return the result of a decoder's call, or None if it must run by itself."""
+        """Return the result of a decoder's call from a merged pass, or None if the call must run by itself."""
         group = self._upcoming if self._group is None else self._group
         if len(group) < 2 and not any(x.idle for x in group):
             return None
@@ -78,7 +81,7 @@ class Window:
             return found.answer(self._number)
         if torch.is_grad_enabled() and decoder.training:
             self._plan.not_merged = obstacle or self._plan.not_merged
-            # DDP reduces the gradients in the coming backward, so the others' must be there by then.
+            # DDP reduces the gradients in the coming backward, so the earlier micro-batches' must be there by then.
             self._settle()
             self._group = ()
         return None

@@ -1,4 +1,4 @@
-"""What is foreseen of a step's micro-batches, and how several become one batch."""
+"""The predicted inputs of a step's micro-batches, and joining several micro-batches into one batch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
 class MicroBatch(NamedTuple):
     tokens: Tokens
-    #: Labels of the tokens' shape, which say only where -100 stands. With None, any real token may have one.
+    #: Labels in the tokens' shape. All that matters is which are -100. With None, any real token may have a label.
     labels: Tensor | None = None
     #: For each row, whether its loss will have no gradient. None if all rows may have one.
     idle: list[bool] | None = None
@@ -41,10 +41,10 @@ class MicroBatch(NamedTuple):
 
 
 def joined(group: Sequence[MicroBatch], device: torch.device, reads_all: bool) -> tuple[Tokens, Tensor | None]:
-    """Return all the tokens and labels, padded on the right. With `reads_all`, each given position has a label."""
+    """Return all the tokens and labels, padded on the right. With `reads_all`, every given position gets a label."""
     ones = [torch.ones_like(x.tokens.input_ids) for x in group]
     ids, masks, positions = ([x.tokens[i] for x in group] for i in range(len(Tokens._fields)))
-    # A mask would hide the documents that positions mark. With none, what is added to a row comes after its end.
+    # A mask would hide the documents that the positions mark. Such rows need none, since padding follows their end.
     masks = list(ones) if masks[0] is None and positions[0] is None else masks
     length = max(x.shape[1] for x in ones)
     positions = [x if x is None else torch.cat([x, _one_document(x, length)], 1) for x in positions]
@@ -53,7 +53,10 @@ def joined(group: Sequence[MicroBatch], device: torch.device, reads_all: bool) -
 
 
 def _one_document(positions: Tensor, length: int) -> Tensor:
-    """Return the positions that fill the rows up. A recurrent mixer would keep a state for each token that had a 0."""
+    """Return positions that make each row's padding one document.
+
+    With zeros, each padded token would begin a document, and a recurrent mixer would keep a state for each.
+    """
     return torch.arange(length - positions.shape[1]).to(positions).expand(len(positions), -1)
 
 

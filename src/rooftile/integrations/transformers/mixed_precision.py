@@ -34,7 +34,7 @@ def wrappers_lifted(model: Module) -> Iterator[None]:
 
 
 def _autocast_around(module: Module) -> torch.autocast | None:
-    """The context in accelerate's wrapper, if the forward is that wrapper and nothing else."""
+    """Return the autocast context in accelerate's wrapper, if the module's forward is that wrapper and nothing else."""
     unwrapped = getattr(vars(module).get(_compat.UNWRAPPED_FORWARD), "__func__", None)
     converter = getattr(vars(module).get("forward"), "__wrapped__", None)
     if unwrapped is None or type(converter).__name__ != "ConvertOutputsToFp32":

@@ -21,7 +21,7 @@ _HIDDEN = 8
 
 
 class MixerForm(NamedTuple):
-    """A `Mixer`, with the names of the module's children in place of its pieces."""
+    """A recurrent mixer's formula: a `Mixer`, with the names of the module's children in place of its pieces."""
 
     inputs: tuple[str, ...]
     filter: str
@@ -50,7 +50,7 @@ _FORMS = [
 
 
 def guessed_form(module: Module) -> MixerForm | None:
-    """The children's names are only a guess at their roles, which the trial then checks."""
+    """Guess the mixer's formula from its children's names. `form_of` checks the guess."""
     children = _compat.children(module).keys()
     return next((x for x in _FORMS if children >= {*x.linears, x.filter}), None)
 
@@ -71,7 +71,7 @@ def form_of(module: Any, request: Request) -> MixerForm:
 
 
 def _agrees(module: Any, form: MixerForm, request: Request, rows: int) -> bool:
-    """Both run in fp64, on rows of every scale and with a hole in the mask."""
+    """Whether our mixer equals the module. Both run in fp64, on rows from tiny to huge, with a hole in the mask."""
 
     def random(owner: Module) -> dict[str, Any]:
         return {

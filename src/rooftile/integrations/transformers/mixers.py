@@ -1,4 +1,4 @@
-"""A recurrent mixer of a hybrid model. Given a `Mask`, ours runs in its place, and no state crosses a document."""
+"""The patch for a hybrid model's recurrent mixer. Given a `Mask`, it runs ours, whose state stays within a document."""
 
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ _HARMLESS = {MASK, "position_ids", "cache_position", "token_type_ids", "mm_token
 
 
 class MixerPatch(forwards.Patch):
-    # In a layer that the engine does not run, it never gets a `Mask`.
+    # The patch may stay idle, since it never gets a `Mask` in a layer that the engine does not run.
     dormant = True
 
     def __init__(self, module: Module, form: MixerForm) -> None:
@@ -72,7 +72,7 @@ class MixerPatch(forwards.Patch):
     def _why_not_now(self, module: Any, hidden: Any, mask: Mask, arguments: dict[str, Any]) -> str | None:
         if _compat.passes_cache(arguments):
             return "it fills a cache: pass use_cache=False"
-        # These say again what the positions have said.
+        # If the positions mark documents, the keywords for documents only repeat them.
         allowed = _HARMLESS | DOCUMENT_KEYWORDS if mask.call.has_documents else _HARMLESS
         for name, x in arguments.items():
             if name not in allowed and not isinstance(x, bool | None):

@@ -1,4 +1,4 @@
-"""Finding out, by trying it, whether a decoder lets tokens meet anywhere but in attention and our mixers.
+"""Finding out, by trying it, whether a decoder mixes tokens anywhere but in attention and our recurrent mixers.
 
 Each layer of a hollow copy runs on a small batch, and again on some of those tokens, shuffled into one row. If it
 treats each token alone, both runs give a token the same result.
@@ -28,7 +28,7 @@ TABLES = "position_ids", "position_embeddings", "per_layer_input"
 
 
 class MixingFindings(NamedTuple):
-    #: Why the layers need their tokens where the batch has them, if they do.
+    #: Why the layers need the tokens in their original positions, or None if the tokens may be packed.
     obstacle: str | None
     #: Whether the decoder hands each layer's output straight to the next, and always runs them all.
     chains: bool = False
@@ -56,7 +56,10 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> MixingF
 
 
 def _chains(run: Any, layers: list[Any]) -> bool:
-    """Each layer but the last returns a thing with which the decoder can do nothing but hand it on."""
+    """Whether the decoder passes each layer's output straight to the next.
+
+    Each layer but the last returns a `_Baton`, with which the decoder can do nothing but pass it on.
+    """
     try:
         return trials.same(_handed_on(run, layers, LENGTH), _handed_on(run, layers, 2 * LENGTH))
     except Unsuited:
@@ -64,7 +67,7 @@ def _chains(run: Any, layers: list[Any]) -> bool:
 
 
 def _handed_on(run: Any, layers: list[Any], length: int) -> list[Any]:
-    """Return the layers' other arguments, if their results seem to be of this length."""
+    """Run the decoder with layers that return a `_Baton` of this length, and return the layers' other arguments."""
     baton, inputs, others = _Baton(length), [], []
 
     def layer(hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,21 +88,24 @@ class _Baton:
         self.shape = length // 2, length
 
     def __getitem__(self, key: Any) -> "_Baton":
-        """Gemma 4 slices its hidden states, and keeps them whole."""
+        """Allow a slice that keeps everything, which Gemma 4 takes of its hidden states."""
         if not keeps_all(key):
             raise Unsuited("it slices its hidden states")
         return self
 
 
 class _MixingTrial(TorchDispatchMode):
-    """One run of the copy. As a dispatch mode, it sees what a few tokens cannot show in their results."""
+    """One run of the hollow copy.
+
+    As a dispatch mode, it catches operations whose effect a few tokens would not show.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.verdict: str | None = None
         #: Whether a layer draws random numbers; and whether the decoder's own code does, and so may skip a layer.
         self.draws_inside = self.draws_outside = False
-        #: Whether a layer takes another tensor than its hidden states and its tables, and so cannot be packed.
+        #: Whether a layer takes a tensor other than its hidden states and the `TABLES`, and so cannot be packed.
         self.takes_more = False
         self._outputs: dict[Hashable, Any] = {}
         #: The keys and values that the layers leave for each other in their shuffled runs.
@@ -122,7 +128,10 @@ class _MixingTrial(TorchDispatchMode):
         return hollow.attend_alone(*args, **options)
 
     def require_spared(self, hidden: Tensor) -> None:
-        """Each layer returns NaN for all tokens but one. The decoder's own code must keep that one finite."""
+        """Require that the token at `_SPARED` is finite.
+
+        The layers return NaN for every other token, so mixing shows.
+        """
         if hidden.shape[:2] != (ROWS, LENGTH) or hidden[_SPARED].isnan().any():
             self._stop("its decoder mixes tokens outside the layers")
 
@@ -176,7 +185,7 @@ def _first(output: Any) -> Tensor:
 
 
 def _shuffle(x: Tensor) -> Tensor:
-    """Pick the shuffled tokens from a tensor whose first dimension is the rows', if it has a value for each token."""
+    """Gather the `_SHUFFLED` tokens into one row. A tensor that has no value for each token is returned as it is."""
     if LENGTH not in x.shape[1:]:
         return x
     x = x.movedim(along := x.shape.index(LENGTH, 1), 1)

@@ -1,4 +1,4 @@
-"""Gated MLPs. One is patched only if its own forward equals `swiglu` or `geglu` between its projections."""
+"""The patch for a gated MLP whose own forward equals `swiglu` or `geglu` between its projections."""
 
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ _NAMES = ["gate_up_proj", "down_proj"], ["gate_proj", "up_proj", "down_proj"], [
 
 
 class MlpPatch(Patch):
-    """A projection that we cannot read is called as a module, so that its hooks and adapters stay at work."""
+    """Runs the fused MLP. A projection that we cannot describe is called as a module, so its hooks and adapters run."""
 
     def __init__(self, module: Module, op: Name, keeps_product: bool) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class MlpPatch(Patch):
         return run_mlp(mlp, x)
 
     def read(self, module: Any, like: Tensor) -> Mlp | str:
-        """Describe the MLP for the engine. If it has a projection to call, `forward` is left to do that."""
+        """Return the MLP's spec, or a reason if the module has changed or a projection must be called as a module."""
         found = self.obstacle(module) or self._read(module, like)
         return found if isinstance(found, str) or is_closed(found) else "it calls a projection"
 
@@ -54,7 +54,7 @@ class MlpPatch(Patch):
 
 
 def projections(module: Module) -> list[str]:
-    """Guess the children that project the gate and the values, together or apart, and then their product."""
+    """Guess the names of the gate and up projections, combined or separate, and of the down projection."""
     return next((x for x in _NAMES if _compat.children(module).keys() >= {*x}), _NAMES[1])
 
 

@@ -1,4 +1,4 @@
-"""Norms. One is patched only if its own forward equals a form of ours."""
+"""The patch for a norm whose own forward equals one of our formulas."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class NormPatch(Patch):
         super().__init__()
         self.form, self.note = form, str(form)
         self.assumptions = Assumptions(module, ignoring=[str(form.eps), *form.parameters])
-        #: Whether it can do a residual's addition.
+        #: Whether the norm's kernel can also do a residual addition.
         self.adds = form.op != "group_norm" and not form.gated
         self._autocast_dtypes: dict[tuple[Any, ...], torch.dtype] = {}
 
@@ -53,9 +53,9 @@ class NormPatch(Patch):
         return output if dtype is None else library.cast(output, dtype)
 
     def read(self, module: Any, like: Tensor) -> Norm | None:
-        """Return None if the engine's norm would have another dtype than this one's, or than the next layer expects."""
+        """Return the norm's spec, or None if the engine cannot take its weight or would return the wrong dtype."""
         form, parameters = self.form, _compat.parameters(module)
-        # The first FSDP keeps parameters as plain attributes.
+        # FSDP1 keeps parameters as plain attributes.
         tensors, device = parameters if "weight" in parameters else module.__dict__, like.device
         weight = tensors.get("weight") if "weight" in form.parameters else None
         bias = tensors.get("bias") if "bias" in form.parameters else None
@@ -85,7 +85,7 @@ class NormPatch(Patch):
     def _dtype_under_autocast(self, module: Any, weight: Tensor | None, *inputs: Tensor) -> torch.dtype | None:
         """Return the dtype of the module's own result, or None if autocast is off.
 
-        What autocast widens depends on the device and on PyTorch's release, so the module is tried on one row.
+        What autocast upcasts depends on the device and on PyTorch's release, so the module is tried on one row.
         """
         kind = inputs[0].device.type
         if kind == "meta" or not torch.is_autocast_enabled(kind):
@@ -109,7 +109,7 @@ def _why_not_on(x: Any, gate: list[Any], form: NormForm, by_position: bool) -> s
 
 
 def read(module: Any, like: Tensor) -> Any:
-    """Describe a norm for the engine, for inputs like this one. A norm that we cannot read is left to be called."""
+    """Return a norm's spec for inputs like this one, or the module itself if the engine must call it."""
     patch = forwards.outermost(module)
     if not isinstance(patch, NormPatch) or not patch.adds or _compat.has_hooks(module) or patch.obstacle(module):
         return module

@@ -16,16 +16,16 @@ from rooftile.ops.layer_norm import reference as layer
 from rooftile.ops.norm import reference as rms
 
 _EPS_NAMES = "variance_epsilon", "eps", "epsilon"
-# Some norms have theirs in their code.
+# Some norms hard-code their eps, so these values are tried.
 _USUAL_EPS = 1e-5, 1e-6
 _DTYPES = torch.float32, torch.bfloat16
 
 
 class NormForm(NamedTuple):
     op: Literal["rms_norm", "layer_norm", "group_norm"]
-    #: The attribute that holds it, or its value.
+    #: The name of the attribute that holds eps, or eps itself.
     eps: str | float
-    #: The module's own, among "weight" and "bias".
+    #: Which of "weight" and "bias" the module has.
     parameters: tuple[str, ...]
     offset: float = 0.0
     casting: str = "llama"
@@ -65,7 +65,7 @@ def form_of(module: Any, request: Request) -> NormForm:
     arguments = list(inspect.signature(type(module).forward).parameters)[2:]
     if arguments not in ([], ["gate"]):
         raise Unsuited("its forward takes further arguments")
-    # With nothing to tell the width, a prime one shows a norm that works on groups.
+    # If nothing tells the width, a prime width is tried, which exposes a norm that works on groups of channels.
     widths = sizes.pop() if sizes else tuple(getattr(module, "normalized_shape", None) or (37, 64))
     cases = [case for width in widths for case in _cases(module, tuple(shapes), width, bool(arguments))]
     for form in _candidates(module, tuple(shapes), bool(arguments)):
@@ -98,7 +98,8 @@ def _agrees(form: NormForm, module: Module, case: _Case) -> bool:
     in_fp32 = all(x.dtype == torch.float32 for x in (*case.inputs, *case.parameters.values()))
     if in_fp32 or (form.op == "rms_norm" and not form.gated):
         return trials.agrees(found, expected)
-    # These round at places of their own choice, where our kernels round once.
+    # Layer norms and gated norms round at various places, and our kernels round once. So in 16 bits, only the shape and
+    # the dtype are compared.
     return isinstance(found, Tensor) and (found.shape, found.dtype) == (expected.shape, expected.dtype)
 
 

@@ -23,7 +23,7 @@ _SUBCLASSES: dict[type, type] = {}
 
 
 def without_stand_ins(output: Any) -> Any:
-    """The output that the model built, as its caller should get it."""
+    """Return the model's output with each `Logits` replaced by the real tensor, or marked as skipped."""
     if isinstance(output, tuple):
         return tuple([x.returned() if isinstance(x, Logits) else x for x in output])
     fields = {name: x.returned() if isinstance(x, Logits) else x for name, x in output.items()}
@@ -33,7 +33,7 @@ def without_stand_ins(output: Any) -> Any:
 
 
 class SkippedLogits(tuple[()]):
-    """Any use raises. Only to the libraries' code that moves or gathers nested tensors is it an empty tuple."""
+    """A placeholder that raises on any use. To library code that moves or gathers tensors, it is an empty tuple."""
 
     def __new__(cls, items: Any = ()) -> "SkippedLogits":
         # Such code passes a generator, from which PyTorch 2.11's compiler cannot build a subclass of tuple.
@@ -75,7 +75,10 @@ def _output_without_logits(base: type, fields: dict[str, Any]) -> Any:
 
 @_compat.run_while_tracing
 def _define_subclass(base: Any) -> None:
-    """It takes a class, because accelerate, DDP and FSDP rebuild an output from its class and its items."""
+    """Define the subclass of an output class that hides skipped logits.
+
+    Changing the instance would not do, because accelerate, DDP and FSDP rebuild an output from its class and its items.
+    """
     if base in _SUBCLASSES:
         return
 

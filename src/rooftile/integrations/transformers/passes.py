@@ -22,7 +22,7 @@ def run_ahead(
     ahead: readers.ModelCall,
     idle: list[bool] | None,
 ) -> Any:
-    """Call the decoder for the whole group. The `idle` rows get a call of their own, which saves nothing."""
+    """Call the decoder for the whole group. The `idle` rows, which need no backward, run separately under `no_grad`."""
     device, flags = arguments["input_ids"].device, {name: x for name, x in arguments.items() if isinstance(x, bool)}
     tokens, labels = micro_batches.joined(group, device, not ahead.is_fused)
 
@@ -57,7 +57,7 @@ class _WithIdleRows(torch.autograd.Function):
 
 
 class MergedPass:
-    """What `run_ahead` has returned."""
+    """The result of `run_ahead`. It hands each micro-batch its rows, and collects their gradients for one backward."""
 
     def __init__(self, output: Any, group: Sequence[MicroBatch], computes_padding: bool) -> None:
         self._kind, self._hidden = type(output), output["last_hidden_state"]
@@ -65,7 +65,7 @@ class MergedPass:
         for rows, length in (x.tokens.input_ids.shape for x in group):
             self._places.append((slice(start, start + rows), slice(length)))
             start += rows
-        #: The rows that earlier micro-batches have been given, by their numbers. Their gradients are still to be used.
+        #: The rows that each earlier micro-batch was given, by its index. Their gradients still await the backward.
         self._given: dict[int, Tensor] = {}
         self.has_answered: set[int] = set()
 
@@ -80,7 +80,7 @@ class MergedPass:
         return self._kind(last_hidden_state=rows.clone(memory_format=torch.contiguous_format))
 
     def settle(self) -> None:
-        """Send on any gradients that the last micro-batch's backward has not taken along."""
+        """Backpropagate any collected gradients that the last micro-batch's backward has not already used."""
         if any(x.grad is not None for x in self._given.values()):
             with torch.autocast(self._hidden.device.type, enabled=False):
                 self._hidden.backward(_collected(torch.zeros_like(self._hidden), self._places, self._given))

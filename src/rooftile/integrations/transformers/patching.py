@@ -81,7 +81,7 @@ def patch(
             for each call and layer, and recomputes only what does not fit.
         skip_eval_logits: Evaluation with labels returns no logits either. One call can pass `skip_logits=True`.
         graphs: Layers that are so small that the GPU would wait for the host are replayed from CUDA graphs.
-        memory_limit: What "auto" may fill the device to, in bytes or as in "40GiB". It makes "auto" the default.
+        memory_limit: The device memory that "auto" may fill, in bytes or as in "40GiB". It makes "auto" the default.
         share_prefixes: Rows that begin alike compute their common tokens once. It needs `attention`.
     """
     require_module(model)
@@ -111,7 +111,7 @@ def patch(
 
 
 def unpatch(model: Module) -> None:
-    """Undo `patch`. A model that has none is left as it is."""
+    """Undo `patch`. A model that is not patched is left as it is."""
     require_module(model)
     with mixed_precision.wrappers_lifted(model):
         for module in model.modules():

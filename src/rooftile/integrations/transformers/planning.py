@@ -20,9 +20,10 @@ from rooftile.ops.head import chunks
 from rooftile.ops.moe import packed
 from rooftile.runtime import host_memory, library, memory
 
-#: This share of the memory is left alone, for the allocator's waste and for graphs. Several ranks cannot redo a step.
+#: This share of the memory is left free, for fragmentation and for CUDA graphs. With several ranks the margin is
+#: larger, because a step that runs out of memory cannot be redone.
 MARGIN, MARGIN_OF_A_RANK = 0.1, 0.25
-#: Each time that memory has run out, later plans count on this share of what they did before.
+#: Each time that memory runs out, the memory that later plans count on is multiplied by this.
 LESSON = 0.7
 # Before a layer has been measured, it is taken to save this many times its input.
 _GUESS = 64
@@ -30,12 +31,12 @@ _GUESS = 64
 _LOGIT_BYTES = 16
 # The embeddings, the last norm's input and result, and their gradients have the padded batch's size.
 _PADDED_COPIES = 6
-# With less, reading the head's weight for each chunk would outlast the matmuls.
+# The smallest workspace for a head. With less, reading the weight for each chunk would take longer than the matmuls.
 _LEAST_HEAD_BYTES = 2**27
 
 
 class Load(NamedTuple):
-    """What one call asks of a stack of layers."""
+    """The sizes of one call of a decoder's layers, from which its memory is estimated."""
 
     layers: Sequence[Module]
     #: The spec of each layer that is closed and runs our attention.
@@ -58,11 +59,12 @@ class Load(NamedTuple):
 
 
 class Planner:
-    """One patched model's knowledge of its memory. Only the layers of its language model are planned."""
+    """Plans one patched model's memory. Only the layers of its language model are planned."""
 
     def __init__(self, model: Any, limit: int | None) -> None:
         self.limit, self.plan, self._trust = limit, ChosenPlan(), 1.0
-        #: A level that all layers get, whatever would fit. "leanest" stands for the lowest that is to be had.
+        #: A level that all layers get, whatever would fit. "leanest" stands for the available level that keeps the
+        #: least.
         self.forced: Any = None
         #: The bytes of an optimiser's state that does not exist yet.
         self.awaited = 0
@@ -70,7 +72,8 @@ class Planner:
         self._classes = int(getattr(head, "out_features", 0))
         self._head_trains = head is not None and any(x.requires_grad for x in head.parameters())
         self._parameters = [weakref.ref(x) for x in model.parameters()]
-        #: For each kind of layer that is not closed, the tokens, length and saved bytes of calls of various sizes.
+        #: Measurements for each kind of layer that has no closed spec: the tokens, the row length and the saved bytes
+        #: of calls of various sizes.
         self._measured: dict[Hashable, dict[Hashable, tuple[int, int, int]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -109,7 +112,7 @@ class Planner:
         return None if share >= chunks.PER_TOKEN_BYTES else max(share, _LEAST_HEAD_BYTES)
 
     def learn(self) -> None:
-        """Memory has run out."""
+        """Note that memory has run out, so that later plans count on less."""
         self._trust *= LESSON
         self.plan.redone += 1
 
@@ -141,13 +144,20 @@ class Planner:
         return [Cost._make(factor * x for x in cost)._replace(working=cost.working) for cost in found]
 
     def _bound(self, layer: Module, load: Load) -> Cost:
-        """What a layer saves may grow with its tokens, and with its own attention also with their rows' length."""
+        """Estimate a layer's cost from earlier measurements, scaled up by the count of tokens.
+
+        The rows' length scales it too, since the layer's own attention may save its scores.
+        """
         seen = self._measured.get(_kind(layer, load), {}).values()
         bounds = [size * max(1, load.tokens / tokens) * max(1, load.length / length) for tokens, length, size in seen]
         return costs.measured(1.1 * min(bounds, default=_GUESS * load.input_bytes), load.input_bytes)
 
     def _keep_for_measuring(self, load: Load, found: list[Cost], levels: list[Level], room: float) -> set[Module]:
-        """The last layer of each kind is measured if there is room. Until then, the others of its kind recompute."""
+        """Choose the layers to measure in this call, and adjust `levels` for that.
+
+        The last layer of each kind keeps everything and is measured, if there is room. Until then, the other layers of
+        its kind are recomputed.
+        """
         last = {_kind(x, load): i for i, x in enumerate(load.layers) if self.is_unmeasured(x, load)}
         for i, layer in enumerate(load.layers):
             if levels[i] in ("all", "mlp") and layer not in load.specs and _kind(layer, load) not in self._measured:
@@ -173,12 +183,13 @@ class Planner:
         working = max((cost.working for cost in found), default=0) + weights * load.like.itemsize * self._head_trains
         working += packed.dequantized_bytes(parameters)
         always = self.awaited + _PADDED_COPIES * load.padded * load.width * load.like.itemsize
-        # Gradients appear as the kept tensors go. A layer's may outweigh what it kept, so one layer's come early.
+        # Backward allocates gradients as it frees the kept tensors. A layer's gradients may be larger than what it
+        # kept, so one layer's are counted early.
         early = gradients / max(1, len(found))
         return always + max(head, working + early), always + gradients + working
 
     def _room(self, device: torch.device, layers: Sequence[Module] = ()) -> tuple[float, int, int]:
-        """Return the bytes that a plan may count on, those that are taken, and all there are, on the fullest device."""
+        """Return the bytes that a plan may count on, those in use and the total, on the device with the least room."""
         parameters, running = self._live_parameters(layers), step.current()
         devices = {x for x in {x.device for x in parameters} if x.type == device.type} or {device}
         # A plan counts the casts that it keeps, and frees any others that the step still holds.
@@ -196,12 +207,18 @@ class Planner:
         return min(rooms)
 
     def _leanest(self, load: Load) -> Level:
-        """Offloading needs pinned buffers on the host, for about three inputs a layer, each rounded up."""
+        """Return the available level that keeps the least: "offload" if the host has room, and otherwise "inputs".
+
+        Offloading needs pinned buffers for about three times each layer's input, and each buffer is rounded up.
+        """
         needed = 8 * len(load.layers) * load.input_bytes
         return "offload" if load.like.is_cuda and 2 * needed < host_memory.available() else "inputs"
 
     def _live_parameters(self, layers: Sequence[Module]) -> list[Tensor]:
-        """Listing a model's parameters takes longer than a small layer, so it is done again only if one has gone."""
+        """Return the model's parameters.
+
+        Listing them takes longer than a small layer, so the list is cached until one of them is freed.
+        """
         found = [x for reference in self._parameters if (x := reference()) is not None]
         if len(found) < max(1, len(self._parameters)):
             found = list({id(x): x for x in (*found, *(x for y in layers for x in y.parameters()))}.values())

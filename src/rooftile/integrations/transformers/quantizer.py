@@ -1,6 +1,6 @@
-"""The quantiser through which `from_pretrained` packs each stack of experts as soon as it has read it.
+"""The quantiser with which `from_pretrained` converts each stacked expert weight to 4 bits as soon as it is read.
 
-transformers' own for bitsandbytes passes over the stacks, and its own for MXFP4 cannot be trained through.
+transformers' bitsandbytes quantiser skips those weights, and its MXFP4 quantiser does not support training.
 """
 
 import importlib.util
@@ -33,7 +33,7 @@ class ExpertsConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer(_METHOD)
 class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
-    """It hands the linear layers to transformers' quantiser for bitsandbytes, if they are to be quantised."""
+    """Quantises the experts. If the linear layers are quantised too, transformers' bitsandbytes quantiser does that."""
 
     is_trainable = True
 
@@ -41,7 +41,7 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         super().__init__(config, **options)
         self.format = config.experts
         self.linears = config.linears and AutoHfQuantizer.from_config(config.linears, pre_quantized=False)
-        #: Each stack's shape, by its parameter's name.
+        #: The shape of each stacked expert weight, by its parameter's name.
         self.stacks: dict[str, tuple[int, ...]] = {}
 
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
@@ -97,7 +97,7 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         return super().postprocess_model(model, **options)
 
     def is_serializable(self) -> bool:
-        """Adapters that transformers itself holds are saved through the model. The next method refuses all else."""
+        """Return True, so that the model can save its own adapters. `get_state_dict_and_metadata` refuses all else."""
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:

@@ -1,4 +1,4 @@
-"""Who can read a decoder's result at a padded position. Padding may be skipped only if nobody can.
+"""Finding out whether any code can read a decoder's result at a padded position. If none can, padding may be skipped.
 
 A decoder is not told what its caller will do. Three callers are known to read labelled positions only: a model whose
 own loss runs with its logits skipped, TRL's head, and a sequence classifier.
@@ -26,27 +26,27 @@ _WATCHED = "a hook or another forward watches the hidden states"
 
 @dataclass
 class ModelCall:
-    """The call of the model around a decoder."""
+    """What a decoder knows about the call of the model that contains it."""
 
     model: Module | None = None
     labels: tuple[Tensor, ...] = ()
     #: Why a value at a position with no label may reach the caller, if it may.
     leak: str | None = _RETURNED
-    #: Whether it is a call of TRL's head, which returns no router logits.
+    #: Whether the caller is TRL's head, which returns no router logits.
     by_trl: bool = False
     #: Whether the decoder has skipped any padding, or any other position with no label.
     skipped_positions: bool = False
-    #: For a decoder that runs ahead for several micro-batches: the first one's call, and the tokens of the largest.
+    #: In a merged pass, these are the first micro-batch's call, and the token count of the largest micro-batch.
     first: "ModelCall | None" = None
     head_tokens: int = 0
-    #: For such a decoder: hidden states like its own, and the closed layers that have just been read for them.
+    #: In a merged pass, this holds an empty tensor like the hidden states, and the closed specs that were just read.
     read_already: tuple[Tensor, dict[Module, LayerSpec]] | None = None
     #: In a call that `sample` makes, the keys and values that attention reads and fills.
     cache: Cache | None = None
 
     @property
     def is_fused(self) -> bool:
-        """Whether the head is sure not to hold the logits."""
+        """Whether the head is certain not to materialise the logits."""
         return (self.first or self).leak is None
 
 
@@ -108,7 +108,7 @@ def only_config_caches(model: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def why_padding_is_read(decoder: Any, call: ModelCall, recorded: list[str], closed: Collection[Module]) -> str | None:
-    """A layer that is `closed` is known to have no hook inside it."""
+    """Say who may read a hidden state at a padded position. The layers in `closed` are known to contain no hooks."""
     if reader := why_result_is_read(decoder, call):
         return reader
     for name in recorded:
@@ -137,13 +137,16 @@ def is_watched_within(decoder: Any, closed: Collection[Module]) -> bool:
 
 
 def is_watched(module: Module) -> bool:
-    """Whether the program has given the module a hook or a forward of its own."""
+    """Whether user code has given the module a hook or a forward."""
     forward = forwards.beneath_patches(module)
     return _compat.has_foreign_hooks(module) or not (forward is None or _compat.is_library_code(forward))
 
 
 def has_own_hooks(embeddings: Any) -> bool:
-    """transformers and PEFT hook the embeddings only to make their result require a gradient."""
+    """Whether user code has given the module, or one within it, a hook or a forward.
+
+    The hook with which transformers and PEFT make the embeddings' result require a gradient does not count.
+    """
     for module in filter(is_watched, _compat.within(embeddings)):
         hooks = _compat.forward_hooks(module)
         if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):

@@ -17,7 +17,7 @@ class Entry(NamedTuple):
     #: The module's name in the model, and its class's.
     name: str
     kind: str
-    #: What it runs, or why it does not run our op.
+    #: What the module runs, or why it does not run our op.
     note: str
 
 
@@ -34,7 +34,10 @@ class Activity:
             self.ops.add(op)
 
     def fell_back(self, reason: str, expected: bool = False) -> None:
-        """A fallback that is `expected` in ordinary programs goes into the report without a warning."""
+        """Record a fallback, and warn of it once.
+
+        One that is `expected` in ordinary use is recorded with no warning.
+        """
         if expected:
             self.fallbacks.add(reason)
         elif torch.compiler.is_compiling():
@@ -67,7 +70,8 @@ class Work:
 class ChosenPlan:
     """What was chosen for the latest step. It prints as one sentence."""
 
-    #: The step's micro-batches, how often the layers ran for them, and why not less often.
+    #: The count of the step's micro-batches, how many passes through the layers they took, and why they were not
+    #: merged.
     micro_batches: int = 0
     passes: int = 0
     not_merged: str = ""
@@ -113,7 +117,7 @@ class PatchReport:
 
     patched: tuple[Entry, ...]
     skipped: tuple[Entry, ...]
-    #: The patched entries, and those that wait for adapters, each with what it has run.
+    #: Every entry that has a patch, including dormant ones, each with a record of what it has run.
     activities: InitVar[Sequence[tuple[Entry, Activity]]] = ()
     work: Work = field(default_factory=Work, compare=False)
     plan: ChosenPlan = field(default_factory=ChosenPlan, compare=False)

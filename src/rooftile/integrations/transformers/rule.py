@@ -1,4 +1,4 @@
-"""What a patched part consists of."""
+"""`Rule`, which says how to find, test and patch one kind of module, and the `Request` that its probe gets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -59,12 +59,12 @@ class Request:
         return found
 
     def holders_of(self, module: Module) -> list[Module]:
-        """The modules of the model that it lies within."""
+        """Return the module's ancestors in the model, from the root down."""
         parts = self.names[module].split(".") if self.names[module] else []
         return [self.model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
 
     def shapes_of(self, module: Module) -> dict[str, tuple[int, ...]]:
-        """Of its own parameters, as its forward sees them however they are sharded."""
+        """Return the full shapes of the module's own parameters, as its forward sees them however they are sharded."""
         own = {name: _compat.whole_shape(x) for name, x in _compat.parameters(module).items() if x is not None}
         return own | self._flattened.get(module, {})
 
@@ -79,13 +79,14 @@ class Rule(Generic[P]):
     part: str
     #: Whether a module looks like this part, and so gets an entry in the report.
     match: Callable[[Module], bool]
-    #: Tries the module's own code, and returns a patch that equals it or raises `Unsuited`. It changes nothing.
-    #: With None, the module is part of something that is already patched, and gets no entry.
+    #: This function tries the module's own code, and returns an equivalent patch or raises `Unsuited`. It changes
+    #: nothing. If it returns None, the module needs no patch of its own, and gets no entry.
     probe: Callable[[Module, Request], P | None]
     install: Callable[[Module, P], None] = forwards.install
-    #: The keyword of `patch` that turns the part on, where that is not its name. With "any", any part of a layer does.
+    #: The keyword of `patch` that turns the part on, if that is not the part's name. "any" turns it on whenever any
+    #: part of a layer is on.
     keyword: str | None = None
-    #: Most models have no such part, so the report does not say that it is missing.
+    #: Whether most models lack this part, in which case the report does not say that it is missing.
     optional: bool = False
 
 
@@ -97,7 +98,7 @@ def feature(
     keyword: str | None = None,
     dormant: bool = False,
 ) -> Rule[forwards.Patch]:
-    """Make the rule of a part that the module's patch of this kind carries out.
+    """Make the rule for a part that has no patch of its own, because the module's patch of class `kind` carries it out.
 
     `probe` returns the report's note, or "" if the part has nothing to show for this module.
     """

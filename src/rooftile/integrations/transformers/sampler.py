@@ -1,4 +1,4 @@
-"""A patched causal LM as the model of a wave. In its usual forward, attention reads and fills our cache."""
+"""Sampling from a patched causal LM. The model runs its usual forward, in which attention reads and fills our cache."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _WORKING_VALUES = 24
 
 class Sampler:
     def __init__(self, model: Any) -> None:
-        """Raise `CannotSample` for what can be told with no call."""
+        """Raise `CannotSample` for any problem that can be found without calling the model."""
         self._model, self.language_model = model, model.get_base_model() if hasattr(model, "get_base_model") else model
         if not hasattr(self.language_model, "get_decoder") or self.language_model.get_output_embeddings() is None:
             raise CannotSample(f"{type(model).__name__} is not a causal language model of transformers")
@@ -36,7 +36,7 @@ class Sampler:
         self.device, self.classes = self._embeddings.device, _compat.whole_shape(self._embeddings)[0]
 
     def require_suited(self, length: int) -> None:
-        """`length` is that of the longest row."""
+        """Raise `CannotSample` unless the model, as it is now, can sample rows of up to `length` tokens."""
         positions = getattr(self.decoder.config, "max_position_embeddings", None) or length
         if length > positions:
             raise CannotSample(f"a prompt and its new tokens take {length} positions, and the model has {positions}")
@@ -87,7 +87,7 @@ class Sampler:
         return logits
 
     def _weights_to_cast(self) -> list[Tensor]:
-        """Under autocast, these would be cast again for each token."""
+        """List the large fp32 weights, which autocast would otherwise cast again for each token."""
         width = self._embeddings.shape[-1]
         wide = (x for x in self._weights if x.dtype == torch.float32 and x is not self._embeddings)
         return [x for x in wide if x.dim() == 2 and 16 * min(x.shape) >= width]
@@ -101,7 +101,8 @@ class Sampler:
         planner, lengths = checkpointing.planner_of(self.decoder), [len(x) for x in set(prompts)]
         tokens = max(*lengths, min(PREFILL_TOKENS, sum(lengths)))
         working = tokens * _WORKING_VALUES * self._embeddings[0].nbytes + packed.dequantized_bytes(self._weights)
-        # Under a limit that nothing meets, waves of one row would save little beside that, and take very long.
+        # The room has a floor. Under a limit that cannot be met, waves of one row would save little compared with the
+        # prefill's memory, and take very long.
         room = torch.inf if planner is None else max(planner.room(self.device) - working, working / 2)
         return Budget(
             room, self._patch.slot_bytes, self.classes * settings.filters.bytes_per_logit() + self._patch.state_bytes

@@ -36,7 +36,7 @@ def sample(
 
     Args:
         input_ids, attention_mask: (batch, length). The padding may be on either side.
-        temperature, top_k, top_p, min_p: They act as in transformers. With `top_k=1` the likeliest token is taken.
+        temperature, top_k, top_p, min_p: These act as in transformers. With `top_k=1` the likeliest token is taken.
         eos_token_id: The id or ids that end a row. The default is the model's own, and with `[]` no row ends early.
     """
     require_module(model)

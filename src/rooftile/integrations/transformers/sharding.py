@@ -1,7 +1,7 @@
-"""A head under FSDP2, ZeRO-3 or tensor parallelism.
+"""A fused head under FSDP2, ZeRO-3 or tensor parallelism.
 
-Its weight is usable only inside a call of the module, whose hooks gather it and arrange for its gradient. So the
-model's own call of the head is put off, and the loss is computed inside a later one.
+The head's weight is usable only inside a call of the module, whose hooks gather it and arrange for its gradient. So the
+model's own call of the head is deferred, and the loss is computed inside a later call.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _FSDP = "torch.distributed.fsdp"
 
 
 def is_sharded_linear(head: Any) -> bool:
-    """Whether it is a Linear, with nothing around it but sharding."""
+    """Whether the head is an `nn.Linear` with nothing around it but sharding."""
     if next(kind for kind in type(head).__mro__ if not kind.__module__.startswith(_FSDP)) is not torch.nn.Linear:
         return False
     if _compat.has_backward_hooks(head) or _compat.has_global_hooks() or _compat.is_compiled(head):
@@ -53,13 +53,13 @@ def _gathers(hook: Any) -> bool:
 
 
 def _is_colwise(hook: Any) -> bool:
-    """Whether it is a hook of PyTorch's `ColwiseParallel`, which only changes layouts."""
+    """Whether the hook belongs to PyTorch's `ColwiseParallel`, which only changes layouts."""
     functions = [getattr(x, "func", None) for x in closures.captured(hook).values()]
     return any(getattr(x, "__qualname__", "").startswith(_compat.COLWISE_HOOK_PREFIX) for x in functions)
 
 
 def _only_multiplies(head: Any, forward: Any) -> bool:
-    """Whether it is Linear's forward or ours, perhaps inside transformers' `ColwiseParallel` on a replicated input."""
+    """Whether `forward` is Linear's or ours, perhaps inside transformers' `ColwiseParallel` on a replicated input."""
     if forward is None or getattr(forward, "__func__", None) is torch.nn.Linear.forward:
         return True
     if patch := forwards.patch_behind(head, forward):

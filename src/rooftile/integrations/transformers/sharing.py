@@ -55,7 +55,7 @@ def why_not(patch: "DecoderPatch", decoder: Any, closed: Mapping[Module, LayerSp
 
 
 def why_rows_differ(decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
-    """Name code of the program's that may know a token by more than its id and its position."""
+    """Name any user code that may treat a token by more than its id and its position, such as by its row."""
     if readers.is_watched_within(decoder, closed) or readers.has_own_hooks(decoder.get_input_embeddings()):
         return "a hook or another forward may treat each row in its own way, as NEFTune does"
     others = [x for child in decoder.children() if not isinstance(child, ModuleList) for x in _compat.within(child)]

@@ -1,4 +1,4 @@
-"""Running a layer again as it was in forward, whatever the program has switched since.
+"""Recomputing a layer in the state that it had during forward, whatever the user has changed since.
 
 A program may call `eval()`, choose another adapter or remove a hook between forward and backward. With no
 checkpointing, that would not change the gradients.

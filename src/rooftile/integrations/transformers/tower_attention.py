@@ -1,7 +1,7 @@
-"""A vision tower's attention over images or windows that lie end to end, as in Qwen's and GLM's.
+"""The patch for a vision tower's attention over images or windows that lie end to end, as in Qwen's and GLM's.
 
-Without FlashAttention, such a module waits for the GPU and then attends to each piece by itself. Under a name that
-sounds like FlashAttention's it hands all the pieces over at once, and our kernel takes them.
+Without FlashAttention, such a module syncs with the GPU and then attends to each image or window separately. If its
+implementation's name contains "flash", it passes them all in one call, which our kernel takes.
 """
 
 from functools import partial
@@ -38,16 +38,16 @@ class TowerAttentionPatch(forwards.Patch):
     def forward(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = self.signature.bind(args, kwargs)
         hidden, bounds = arguments[self.signature.names[0]], arguments["cu_seqlens"]
-        # For one piece, PyTorch's attention is the faster.
+        # For a single image or window, PyTorch's attention is faster.
         suits = not torch.compiler.is_compiling() and type(hidden) is Tensor and bounds is not None and len(bounds) > 2
         suits = suits and getattr(module.config, _compat.IMPLEMENTATION) in ("eager", "sdpa")
         if not suits or dispatch.is_declined("attention", hidden) or not self.applies(module):
             return self.original(module)(*args, **kwargs)
         self.activity.ran("attention")
-        # Those are the text's, and the module is about to pass its own.
+        # These keywords describe the text's documents, and the module is about to pass its own.
         kwargs = {name: x for name, x in kwargs.items() if name not in DOCUMENT_KEYWORDS}
         if "max_seqlen" in arguments and len(args) <= self.signature.names.index("max_seqlen"):
-            # Our kernel does not need it, and the module would wait for the GPU to find it.
+            # Our kernel does not need `max_seqlen`, and the module would sync with the GPU to compute it.
             kwargs["max_seqlen"] = len(hidden)
         return self.original(with_config(module, _our_view(module.config)))(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Running a module's own code on a small CPU input, to find out what it computes."""
+"""Trials: running a module's own code on a small CPU input, to find out what it computes."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -32,9 +32,9 @@ def require_no_liger(module: Module) -> None:
 
 
 def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
-    """A copy to try things on, with some parameters or children replaced.
+    """Return a copy of the module for a trial, with some parameters or children replaced.
 
-    It and its children are in training mode, and have no hooks and their classes' forwards.
+    The copy and its children are in training mode, have no hooks, and run their classes' forwards.
     """
     copy = _compat.shallow_copy(module)
     copy.training = True
@@ -48,19 +48,22 @@ def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
         {name: replica(x, {}) for name, x in children.items() if x is not None and name not in replacements}
     )
     for name, value in replacements.items():
-        # The first FSDP keeps parameters as plain attributes.
+        # FSDP1 keeps parameters as plain attributes.
         vars(copy).pop(name, None)
         (children if isinstance(value, Module) else _compat.parameters(copy))[name] = value  # type: ignore[assignment]
     return copy
 
 
 def _on_cpu(buffer: Tensor) -> Tensor:
-    """One on the meta device has no values yet, so any will do."""
+    """Return the buffer on the CPU. A buffer on the meta device has no values yet, so it gets random ones."""
     return sample(*buffer.shape).abs().to(buffer.dtype) if buffer.is_meta else buffer.cpu()
 
 
 def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A call that neither the caller's random state, autocast nor process-wide hooks see or affect."""
+    """Call the function on the CPU, isolated from the caller's random state, autocast and process-wide hooks.
+
+    If it raises, raise `Unsuited`.
+    """
     try:
         with (
             torch.random.fork_rng([]),
@@ -106,12 +109,12 @@ def config_with(config: Any, attend: Callable[..., Any], mask: Any = None) -> An
 
 
 def draws(op: Any, kwargs: Any) -> bool:
-    """Whether an operation draws random numbers. `sample` brings its own generator."""
+    """Whether an operation draws from the global random generator. `sample` has its own, and so does not count."""
     return torch.Tag.nondeterministic_seeded in op.tags and not (kwargs or {}).get("generator")
 
 
 def goes_along(op: Any, args: Any, output: Any, lengths: tuple[int, ...]) -> bool:
-    """Whether an operation convolves, or numbers or adds up as many things as there are tokens.
+    """Whether an operation is a convolution, or an `arange` or a `cumsum` over as many elements as there are tokens.
 
     A count of positions, or a limit on an expert's tokens, may show in the results only after thousands of tokens.
     """
@@ -134,7 +137,7 @@ class RefusingCounts(TorchDispatchMode):
 
 
 def required_arguments(module: Module) -> dict[str, None]:
-    """None for each argument after the first that the module's forward has no default for."""
+    """Map to None each argument of the module's forward, after the first, that has no default."""
     parameters = list(inspect.signature(type(module).forward).parameters.values())[2:]
     return {p.name: None for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD}
 
@@ -153,7 +156,7 @@ class Stub(Module):
 
 
 def refusing_stubs(module: Module) -> dict[str, Module]:
-    """Stand in for the children that must not be called. A function that the Hub may replace stays as it is."""
+    """Return stubs that raise if a child is called. The wrapper of a function that the Hub may replace gets none."""
     return {name: Stub(_refuse) for name, x in _compat.children(module).items() if not _compat.is_hub_function(x)}
 
 
@@ -162,7 +165,7 @@ def _refuse(*_: Any) -> None:
 
 
 def linear_stubs(module: Module, names: Sequence[str], last_width: int) -> dict[str, Module]:
-    """Stand in for these children with random matrices. All but the last are as wide as the real ones."""
+    """Return stubs that multiply by random matrices. All but the last have the real children's output widths."""
     widths = [*(getattr(_compat.children(module)[name], "out_features", None) for name in names[:-1]), last_width]
     if not all(type(x) is int for x in widths):
         raise Unsuited("a projection does not say how wide it is")
@@ -174,19 +177,25 @@ def _linear(number: int, outputs: Any, x: Tensor) -> Tensor:
 
 
 def sample(*shape: int) -> Tensor:
-    """Normal values that depend only on the shape."""
+    """Return normally distributed values that depend only on the shape."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 def rows_of_every_scale(width: int) -> Tensor:
-    """An eps shows in the small rows, and a clamp in the large ones."""
+    """Return random rows that range from tiny to huge.
+
+    An eps shows in the small rows, and a clamp in the large ones.
+    """
     scales = torch.tensor([1e-4, 1e-2, 1.0, 30.0, 1e3], dtype=torch.float32, device="cpu")
     return sample(len(scales), width) * scales[:, None]
 
 
 def agrees(found: Any, expected: Tensor) -> bool:
-    """Compares row by row. The bound is below a 16-bit step, so it also tells where a formula rounds."""
+    """Whether at least 99% of the elements are close, relative to their row's largest value.
+
+    The tolerance is below a 16-bit step, so this also tells apart formulas that round in different places.
+    """
     if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     off = (found.double() - expected).abs() > 1e-5 * expected.abs().amax(-1, keepdim=True)

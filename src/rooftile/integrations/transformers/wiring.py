@@ -19,7 +19,7 @@ from rooftile.layer.spec import Branch, Injection, LayerSpec
 
 #: In a `Forwarding`, the name of the branch's input.
 INPUT = "input of the branch"
-#: A guess, which the trial checks, at the children of an `Injection`, its argument, and the layer's scale.
+#: The expected names of an `Injection`'s children, of its argument and of the layer's scale. The trial checks them.
 INJECTION = "per_layer_input_gate", "act_fn", "per_layer_projection", "post_per_layer_input_norm"
 INJECTED, SCALE = "per_layer_input", "layer_scalar"
 
@@ -75,7 +75,7 @@ _CHECKS = (), (torch.bfloat16, torch.bfloat16, False), (torch.bfloat16, torch.fl
 
 
 class _Children:
-    """In place of each child, a function of its own that notes its calls."""
+    """Gives each of a layer's children a distinct stub function, and records their calls."""
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
         self.names = [x for x in _compat.children(layer) if not (x in INJECTION and has_injection(layer))]
@@ -97,7 +97,7 @@ class _Children:
 
 
 class _LayerRun:
-    """The layer's own code, around those functions."""
+    """One run of the layer's own code, with the stubs of `_Children` as its children."""
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
         self._children = children = _Children(layer, conditions)
@@ -114,7 +114,7 @@ class _LayerRun:
         self._results = trials.differentiate(partial(type(layer).forward, replica, **keywords), self._hidden)
 
     def candidates(self, numbers: list[float]) -> Iterator[Wiring]:
-        """Follow each body's input back and its output on. Any of the layer's numbers may scale the branches."""
+        """Yield the wirings that fit the recorded calls. Any of the layer's float attributes may scale the branches."""
         calls, steps = self._children.calls, self._children.steps
         bodies, others = [x for x in calls if x.name not in steps], [x for x in calls if x.name in steps]
         # A child that never ran stands for a path that has not been tried.

@@ -33,7 +33,7 @@ def compute(
     teacher_final_logit_softcapping: float | None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """Each token's divergence and entropy. As in TRL, a head is multiplied in its hidden states' dtype."""
+    """Return each token's divergence and entropy. As in TRL, a head is multiplied in its hidden states' dtype."""
     student_weight, student_bias = first_rows(vocab_size, student_weight, student_bias)
     teacher_weight, teacher_bias = first_rows(vocab_size, teacher_weight, teacher_bias)
     of_student = student_logit_scale, student_final_logit_softcapping
@@ -50,7 +50,7 @@ def compute(
 
 
 def obstacle(**_: Any) -> None:
-    """Every call is served."""
+    """Return None, since `compute` supports every call."""
 
 
 def trials(sample: Callable[..., Tensor]) -> list[tuple[Any, ...]]:

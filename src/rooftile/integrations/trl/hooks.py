@@ -69,7 +69,7 @@ class _Hook:
 
 
 def _activity_of_the_head() -> Activity | None:
-    """Find where the report notes what this head has run, if its model is patched."""
+    """Return the `Activity` in which the report records this head's calls, or None if its model is not patched."""
     if torch.compiler.is_compiling():
         return None
     call = _compat.trl_head_call()
@@ -79,7 +79,7 @@ def _activity_of_the_head() -> Activity | None:
 
 
 def _function(module: str, name: str) -> Any:
-    """None if TRL, or that part of it, is not installed."""
+    """Return TRL's autograd Function of this name, or None if TRL or that part of it is not installed."""
     try:
         return getattr(import_module(module), name, None)
     except ModuleNotFoundError as error:
@@ -102,7 +102,7 @@ def _require_agreement(function: Any, ours: Any) -> None:
 
 
 def _results(run: Callable[..., Any], trials: Callable[..., list[tuple[Any, ...]]], count: int) -> list[Any]:
-    """The outputs, and the gradients of the first three arguments. It leaves the user's random state alone."""
+    """Return each trial's outputs and the gradients of its first three arguments, without using the global RNG."""
     generator = torch.Generator().manual_seed(0)
     results: list[Any] = []
 

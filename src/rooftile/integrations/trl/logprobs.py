@@ -39,7 +39,11 @@ def compute(
     score_ids: Tensor | None,
     vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """Both kinds of ids are padded with -1. With `support_ids`, each token's softmax is over those classes alone."""
+    """Compute what TRL's `ChunkedLogProbFunction` does, with our fused head.
+
+    `support_ids` and `score_ids` are padded with -1. With `support_ids`, each token's softmax is over those classes
+    alone.
+    """
     weight, head_bytes = step.head_operands(weight)
     backend, (weight, bias) = dispatch.select(OP, hidden), first_rows(vocab_size, weight, bias)
     options = transforms(-100, logit_scale, final_logit_softcapping, temperature)
@@ -69,7 +73,7 @@ def compute(
 
 
 def _log_mass(logprobs: Tensor, ids: Tensor) -> Tensor:
-    """Of each row's set of classes, in which a repeated one counts once."""
+    """Return the log of the total probability of each row's `ids`. A repeated id counts once, and -1 does not count."""
     ordered, order = ids.sort(1)
     first = ordered > torch.nn.functional.pad(ordered[:, :-1], (1, 0), value=-1).clamp_min(-1)
     return logprobs.gather(1, order).where(first, -torch.inf).logsumexp(1, keepdim=True)
@@ -86,7 +90,7 @@ def obstacle(outputs: tuple[str, ...], **_: Any) -> str | None:
 
 
 def trials(sample: Callable[..., Tensor]) -> list[tuple[Any, ...]]:
-    """The arguments of some calls."""
+    """Return the arguments of the calls on which `compute` is compared with TRL's function."""
     ranked = sample(5, 12).argsort(1)
     ranked[0, 2:] = -1
     common = sample(5, 8), sample(16, 8), sample(16), ranked[:, 0].contiguous(), 0.7, 8, 9.0, 1.2, _OUTPUTS
