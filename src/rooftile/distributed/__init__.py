@@ -1,1 +1,1 @@
-"""What the ops need of torch.distributed: DTensors as local tensors, and a vocabulary that is split over ranks."""
+"""Distributed support for the ops: running on the local shards of DTensors, and vocabulary parallelism."""

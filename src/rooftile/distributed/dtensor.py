@@ -1,4 +1,4 @@
-"""Runs a row op on each rank's part of DTensors. It makes no collective, and refuses what would need one."""
+"""Runs a row-wise op on each rank's shard of DTensors. Placements that would need a collective are rejected."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -9,7 +9,8 @@ from torch import Tensor
 from rooftile.runtime.checks import is_dtensor
 
 T = TypeVar("T")
-#: A tensor beside the rows, and for each of its dimensions, the rows' dimension that it runs along, if any.
+#: An extra argument of a row-wise op, such as a weight, paired with the input dimension (or None) that each of its
+#: dimensions corresponds to.
 Companion = tuple[Tensor | None, Sequence[int | None]]
 
 
@@ -27,9 +28,10 @@ def map_rows(
     whole: int | None = -1,
     free: int | None = None,
 ) -> T:
-    """`function` of the local tensors. Each result is sharded like its counterpart in `rows`.
+    """Call `function` on the local tensors, and return DTensors that are sharded like their counterparts in `rows`.
 
-    The op needs dimension `whole` in one piece. Only in dimension `free` may the rows' sizes differ.
+    Dimension `whole` must not be sharded. The tensors in `rows` must have equal sizes in each sharded dimension, except
+    in dimension `free`.
     """
     name, first = next(iter(rows.items()))
     if not is_dtensor(first):
@@ -56,20 +58,23 @@ def map_rows(
 
 
 def to_local(x: Any) -> Tensor:
-    """PyTorch 2.11's own misjudges the strides of an uneven shard's gradient, and then gathers it."""
+    """Return a DTensor's local tensor.
+
+    PyTorch 2.11's own `to_local` gets the strides of an uneven shard's gradient wrong, and then gathers it.
+    """
     local: Tensor = x.to_local() if torch.compiler.is_compiling() else _Local.apply(x)
     return local
 
 
 def sharded_dim(name: str, placement: Any) -> int | None:
-    """None where the tensor is replicated."""
+    """Return the dimension that a placement shards, or None if it replicates."""
     if type(placement).__name__ not in ("Shard", "Replicate"):
         raise ValueError(f"{name} must have only Shard and Replicate placements, got {placement!r}: redistribute it")
     return placement.dim if placement.is_shard() else None
 
 
 def part(size: int, mesh: Any, mesh_dim: int) -> tuple[int, int]:
-    """The start and length of this rank's part, cut as `Shard` cuts."""
+    """Return the start and length of this rank's shard, split as `Shard` splits."""
     step = (size + mesh.size(mesh_dim) - 1) // mesh.size(mesh_dim)
     start = min(size, step * mesh.get_local_rank(mesh_dim))
     return start, min(step, size - start)
@@ -82,7 +87,10 @@ def replicated(x: Tensor, mesh: Any) -> Any:
 
 
 def _beside(name: str, x: Any, along: Sequence[int | None], first: Any, dims: list[int | None]) -> Any:
-    """A companion's local part. Where the rows are sharded and it is not, each rank has a share of its gradient."""
+    """Return the local part of a `Companion`.
+
+    Where the input is sharded and the companion is replicated, each rank computes a partial gradient for it.
+    """
     from torch.distributed.tensor import Partial
 
     if not isinstance(x, Tensor):
@@ -112,7 +120,7 @@ def _spec(x: Any) -> tuple[Any, ...]:
 
 
 def _whole(local: Tensor, mesh: Any, placements: Any, shape: torch.Size) -> Any:
-    """The whole has its dimensions in memory in the same order as the part."""
+    """Wrap a local tensor as a DTensor whose dimensions have the same order in memory."""
     from torch.distributed.tensor import DTensor
 
     strides, step = [0] * len(shape), 1

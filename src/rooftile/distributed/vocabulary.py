@@ -1,6 +1,6 @@
-"""A vocabulary that is split over ranks: the losses' arguments for it, and their collectives.
+"""Vocabulary parallelism: the losses' arguments for a vocabulary that is split over ranks, and their collectives.
 
-Groups travel by name, which an operator can take. The empty name stands for one rank.
+Process groups are passed by name, because an operator can take a string. The empty name means a single rank.
 """
 
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Shard(NamedTuple):
-    """Where this rank's classes begin. `mesh` and `mesh_dim` are those of DTensor arguments."""
+    """This rank's part of the vocabulary, which begins at class `start`. DTensors also give `mesh` and `mesh_dim`."""
 
     group: str = ""
     start: int = 0
@@ -25,7 +25,7 @@ class Shard(NamedTuple):
     mesh_dim: int | None = None
 
     def local(self, name: str, x: Any) -> Any:
-        """An argument that every rank holds whole."""
+        """Return the local tensor of an argument that must be replicated on every rank."""
         if self.mesh is None or not checks.is_dtensor(x):
             return x
         if x.device_mesh != self.mesh or not all(placement.is_replicate() for placement in x.placements):
@@ -38,7 +38,7 @@ class Shard(NamedTuple):
         return [self.local(name, x) for name, x in tensors.items()]
 
     def per_class(self, name: str, x: Any, classes: int) -> Any:
-        """This rank's part of a vector over the classes. Beside DTensors it is given for all `classes`."""
+        """Return this rank's part of a per-class vector. With DTensor arguments, `x` must cover all `classes`."""
         if self.mesh is None or not hasattr(x, "shape"):
             return x
         if x.shape != (classes,):
@@ -52,11 +52,11 @@ class Shard(NamedTuple):
         return self.local(name, x).narrow(0, *dtensor.part(classes, self.mesh, self.mesh_dim))
 
     def shared(self, x: Any) -> Any:
-        """An operand that every rank holds whole. Its gradient will be summed over the ranks."""
+        """Mark an operand that is replicated on every rank, so that backward sums its gradient over the ranks."""
         return _Shared.apply(x, self.group) if self.group and isinstance(x, Tensor) and x.requires_grad else x
 
     def results(self, results: T) -> T:
-        """DTensors for DTensors."""
+        """Wrap the results as replicated DTensors if the arguments were DTensors."""
         if self.mesh is None:
             return results
         wrapped: T = tree_map_only(Tensor, lambda x: dtensor.replicated(x, self.mesh), results)
@@ -64,7 +64,7 @@ class Shard(NamedTuple):
 
 
 def split(name: str, x: Any, dim: int, process_group: Any, vocab_start: int | None) -> tuple[Tensor, Shard]:
-    """The local part of a tensor whose dimension `dim` is the classes."""
+    """Return the local part of a tensor whose dimension `dim` is the classes, and the `Shard` that describes it."""
     if checks.is_dtensor(x):
         if process_group is not None or vocab_start is not None:
             raise ValueError(f"process_group and vocab_start must be None when {name} is a DTensor, which has its own")
@@ -91,7 +91,7 @@ def split(name: str, x: Any, dim: int, process_group: Any, vocab_start: int | No
 def split_head(
     input: Any, linear_weight: Any, linear_bias: Any, process_group: Any, vocab_start: int | None
 ) -> tuple[Tensor, Tensor, Tensor | None, Shard]:
-    """A head's local operands. The input's gradient will be summed over the ranks."""
+    """Return the LM head's local operands and its `Shard`. Backward will sum the input's gradient over the ranks."""
     if checks.is_dtensor(linear_weight) != checks.is_dtensor(input):
         raise TypeError(
             "input and linear_weight must both be DTensors, or neither. Under FSDP, call this inside the forward of "
@@ -105,7 +105,7 @@ def split_head(
 
 
 def _split_over(name: str, x: Any, dim: int) -> int | None:
-    """The mesh's dimension over which x's classes are split, if they are."""
+    """Return the mesh dimension over which x's classes are sharded, or None if `x` is replicated."""
     dims = [dtensor.sharded_dim(name, placement) for placement in x.placements]
     cut = [mesh_dim for mesh_dim, own in enumerate(dims) if own is not None]
     if len(cut) > 1 or (cut and dims[cut[0]] != dim % x.dim()):
@@ -118,7 +118,7 @@ def _named(group: Any) -> Any:
 
 
 def gather(x: Tensor, group: str) -> Tensor:
-    """Every rank's x, stacked."""
+    """Gather `x` from every rank, stacked along a new first dimension."""
     ranks = _named(group)
     gathered = x.new_empty((ranks.size(), *x.shape))
     dist.all_gather(list(gathered.unbind()), x, ranks)

@@ -1,1 +1,1 @@
-"""What every op stands on: back ends, device profiles, launches, registration and checks."""
+"""Infrastructure that every op uses: back ends, device profiles, kernel launches, registration and checks."""

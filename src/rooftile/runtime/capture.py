@@ -1,4 +1,4 @@
-"""Capturing CUDA graphs. All those of one `Recorder` share their working memory, so they must run one at a time."""
+"""CUDA graph capture. The graphs of one `Recorder` share a memory pool, so they must run one at a time."""
 
 import gc
 import threading
@@ -12,7 +12,7 @@ import torch
 
 from rooftile.runtime.devices import profile_for
 
-# All recorders of a device capture on one stream, and the cache cannot be emptied during a capture.
+# All recorders of a device capture on one stream, and the allocator's cache cannot be emptied during a capture.
 _CAPTURING = threading.RLock()
 
 
@@ -30,7 +30,7 @@ class Recorder:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        """Run the block on the stream that captures, after all earlier work and before all later work."""
+        """Run the block on the capture stream, after all earlier work and before all later work."""
         ambient, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
         with _CAPTURING:
             side.wait_stream(ambient)
@@ -41,9 +41,9 @@ class Recorder:
                 ambient.wait_stream(side)
 
     def capture(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Within a session, record what the function launches without running it. Return what replays that."""
+        """Record the function's launches as a graph, and return a function that replays it. Call this in `session`."""
         graph, before, collects = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device), gc.isenabled()
-        # The collector might destroy another graph, which CUDA forbids during a capture.
+        # The garbage collector might destroy another graph, which CUDA forbids during a capture.
         gc.disable()
         try:
             # `torch.cuda.graph` would also wait for the GPU and empty the allocator's cache, each time.
@@ -62,10 +62,13 @@ class Recorder:
         return graph.replay
 
     def waits_in(self, function: Callable[[], None]) -> bool:
-        """Run the function, and say whether it waited for the GPU. PyTorch cannot recover from a capture that does."""
+        """Run the function, and return whether it waited for the GPU.
+
+        PyTorch cannot recover from capturing a function that waits.
+        """
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(record=True, action="always") as seen:
-            # The mode holds for all threads, so it must not be the one that raises.
+            # The mode applies to all threads, so it must only warn: "error" would raise in other threads too.
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 function()
@@ -76,7 +79,7 @@ class Recorder:
         return any("called a synchronizing" in str(x.message) for x in seen)
 
     def take_turn(self) -> None:
-        """Make the current stream wait, if the last replay ran on another."""
+        """Make the current stream wait for the last replay, if that ran on another stream."""
         if (stream := torch.cuda.current_stream(self.device)) != self._last_stream:
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
@@ -86,21 +89,22 @@ class Recorder:
 
     @contextmanager
     def random_numbers_from(self, state: torch.Tensor) -> Iterator[None]:
-        """Draw from this state within the block, and leave the generator as it was."""
+        """Draw random numbers from `state` within the block, and restore the generator afterwards."""
         with torch.random.fork_rng([self.device]):
             torch.cuda.set_rng_state(state, self.device)
             yield
 
 
 class Repeated:
-    """A function that changes its tensors in place. Its first call runs it, and later ones replay a graph of it."""
+    """Wraps a function that works in place. The first call runs it, and later calls replay a CUDA graph of it."""
 
-    #: PyTorch frees a dropped graph's memory only with its whole cache, which is worth doing for this share of it.
+    #: PyTorch frees a dropped graph's memory only by emptying its whole cache. That is worth doing once dropped graphs
+    #: hold this fraction of the device's memory.
     _MOST_ABANDONED = 0.02
     _abandoned_bytes = 0
 
     def __init__(self, function: Callable[[], None], device: torch.device | None) -> None:
-        """With no device, every call runs the function."""
+        """If `device` is None, nothing is captured and every call runs the function."""
         self._run, self._recorder = function, None if device is None else Recorder(device)
         self._is_first, self.is_replayed, self.failure = True, False, ""
 
@@ -109,7 +113,7 @@ class Repeated:
             return self._run()
         self._is_first = False
         with self._recorder.session():
-            # Kernels are compiled and loaded, and cuBLAS takes its workspace, at their first use.
+            # Run once before capturing: the first run compiles and loads kernels, and allocates cuBLAS's workspace.
             if self._recorder.waits_in(self._run):
                 self.failure = "a step waits for the GPU, as dynamic RoPE does"
                 return None
@@ -134,5 +138,5 @@ class Repeated:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream, so all recorders share one."""
+    """Return the device's capture stream. All recorders share it, because cuBLAS keeps a workspace per stream."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""Argument errors. Each names the argument, what it got and what it needs."""
+"""Argument checks. Each error names the argument, its value and what was expected."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torc
 MASKS = (torch.bool, *INTEGERS, *FLOATS)
 
 _FP32_MAX = torch.finfo(torch.float32).max
-# Within this and its inverse, a number and its reciprocal both fit fp32 with room to spare.
+# For a number between 1 / this limit and this limit, both it and its reciprocal fit fp32 with room to spare.
 _LARGEST_DIVISOR = 1e37
 
 
 def is_dtensor(value: object) -> bool:
-    """With no import, which would take a second."""
+    """Recognise a DTensor by its class's name, because importing the class would take a second."""
     return type(value).__name__ == "DTensor" and isinstance(value, Tensor)
 
 
@@ -27,7 +27,10 @@ def one_of(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def number(name: str, value: float, low: float = -_FP32_MAX, high: float = _FP32_MAX, *, above: bool = False) -> float:
-    """A finite number in [low, high], or in (low, high] with `above`, as a float. Kernels get it in fp32."""
+    """Check that `value` is finite and in [low, high], or in (low, high] with `above`, and return it as a float.
+
+    The default bounds are fp32's, because kernels receive the number in fp32.
+    """
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, int | float | Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not (-math.inf < value < math.inf and low <= value <= high) or (above and value == low):
@@ -37,7 +40,7 @@ def number(name: str, value: float, low: float = -_FP32_MAX, high: float = _FP32
 
 
 def divisor(name: str, value: float) -> float:
-    """A positive number that kernels divide by."""
+    """Check that `value` is a positive number that kernels can divide by, and return it as a float."""
     return number(name, value, 1 / _LARGEST_DIVISOR, _LARGEST_DIVISOR)
 
 
@@ -81,7 +84,7 @@ def single(name: str, value: Tensor, dtypes: Sequence[torch.dtype] = FLOATS, *, 
 
 
 def require(valid: Tensor, error: type[Exception], message: str) -> None:
-    """Raise at once on the CPU, and else by an assert that waits for nothing."""
+    """Require all of `valid` to be True. On the CPU this raises at once, and elsewhere it asserts asynchronously."""
     if not valid.is_cpu:
         torch._assert_async(valid.all(), message)
     elif not valid.all():
@@ -89,7 +92,7 @@ def require(valid: Tensor, error: type[Exception], message: str) -> None:
 
 
 def require_when_run(valid: Tensor, error: type[Exception], message: str) -> None:
-    """`require`, for code that may also be compiled or be given meta tensors."""
+    """Like `require`, but also works under `torch.compile` and with meta tensors."""
     if torch.compiler.is_compiling():
         torch._assert_async(valid.all(), message)
     elif not valid.is_meta:

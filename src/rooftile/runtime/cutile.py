@@ -1,4 +1,4 @@
-"""How cuTile kernels are compiled and launched, and whether this machine can."""
+"""Compiles and launches cuTile kernels, and checks whether this machine can run them."""
 
 import ctypes
 import inspect
@@ -15,17 +15,17 @@ from torch import Tensor
 
 from rooftile.runtime.tiling import Plan
 
-# The versions that the kernels have passed with. The 13.3 compiler is reported to miscompile some like ours.
+# The oldest versions that the kernels are tested with. The 13.3 compiler is reported to miscompile similar kernels.
 _PACKAGE, _COMPILER, _DRIVER = (1, 9), "13.5", 13000
 _INSTALL = "pip install 'rooftile[cutile]'"
 _LANE_REGISTERS = 2048
 
 
 class Kernel:
-    """Decorates a kernel. As in Triton, a parameter in capitals is a constant, and so is any that is given None.
+    """Decorator for a cuTile kernel. A parameter is a constant if its name is in capitals or its argument is None.
 
-    Kernels address memory by offsets, as the Triton ones do, so an array stands for its first element. cuTile would
-    otherwise compile anew for each pattern of its shapes and strides.
+    Kernels address memory by offsets, as the Triton ones do, so a tensor is passed as its first element alone. cuTile
+    would otherwise recompile for each pattern of shapes and strides.
     """
 
     def __init__(self, function: Any) -> None:
@@ -37,7 +37,7 @@ class Kernel:
         import_module("cuda.tile").launch(stream, (plan.programs,), kernel, tuple(map(operand, args)))
 
     def variant(self, plan: Plan, args: Sequence[Any]) -> Any:
-        """The `cuda.tile.kernel` for such a launch."""
+        """Return the `cuda.tile.kernel` that is specialised for this plan and these kinds of argument."""
         pairs = zip(self._constants, args, strict=True)
         kinds = tuple([None if constant or x is None else isinstance(x, int) for constant, x in pairs])
         occupancy = min(32, _LANE_REGISTERS // (plan.registers * plan.warps)) if plan.registers else None
@@ -46,7 +46,10 @@ class Kernel:
 
 @cache
 def _variant(function: Any, kinds: tuple[bool | None, ...], warps: int, occupancy: int | None) -> Any:
-    """cuTile reads from the annotations which parameters are constants (None here) and which are 64-bit (True)."""
+    """Copy the function with annotations that tell cuTile each parameter's kind, and make the copy a kernel.
+
+    In `kinds`, None marks a constant, True a 64-bit integer, and False anything else.
+    """
     ct, names = import_module("cuda.tile"), inspect.signature(function).parameters
     twin = FunctionType(function.__code__, function.__globals__, function.__name__)
     annotations = {None: ct.Constant, True: ct.ScalarInt64, False: Any}
@@ -62,7 +65,7 @@ def operand(x: Any) -> Any:
 
 @cache
 def obstacle() -> str:
-    """What this machine lacks for cuTile and how to get it, or nothing."""
+    """Return what this machine lacks for cuTile and how to get it, or "" if it lacks nothing."""
     try:
         ct = import_module("cuda.tile")
     except ImportError:

@@ -1,6 +1,6 @@
-"""What a device is and can do.
+"""Identifies a device and its capabilities.
 
-Only `profile_for` starts Triton's driver, and only kernels need it. Nothing here touches a GPU for a CPU tensor's sake.
+Only `profile_for` starts Triton's driver, and only kernels need it. Asking about the CPU never touches a GPU.
 """
 
 import os
@@ -19,12 +19,15 @@ _HOSTS = "cpu", "meta"
 
 
 def profile_for(device: torch.device) -> Profile:
-    """The device's own profile, or the one that ROOFTILE_PROFILE names."""
+    """Return the device's own profile, or the one that ROOFTILE_PROFILE names."""
     return _resolve(device, os.environ.get("ROOFTILE_PROFILE"))
 
 
 def fp8_formats(device: torch.device) -> tuple[torch.dtype, ...]:
-    """The device's e4m3 and e5m2, unless a forced profile has no FP8. On the CPU, PyTorch emulates them all."""
+    """Return the device's e4m3 and e5m2 dtypes, or () if it or the forced profile has no FP8.
+
+    On the CPU, PyTorch emulates every FP8 format.
+    """
     forced = os.environ.get("ROOFTILE_PROFILE")
     if device.type in _HOSTS:
         return _named(forced).fp8 if forced else FP8
@@ -43,7 +46,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 
 
 def default_device() -> torch.device:
-    """The current accelerator, or the CPU."""
+    """Return the current accelerator, or the CPU if there is none."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
@@ -56,28 +59,31 @@ def device_name(device: torch.device) -> str:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a graph is being recorded, in which the host cannot wait for the device."""
+    """Whether a graph is being captured, during which the host must not wait for the device."""
     module = torch.get_device_module(device)
     return hasattr(module, "is_current_stream_capturing") and bool(module.is_current_stream_capturing())
 
 
 def _name(device_type: str, backend: str, arch: Any) -> str:
-    """By Triton's target. PyTorch's device type alone would not do: AMD's and Kunlunxin's are "cuda" too."""
+    """Return the profile's name for a Triton target.
+
+    PyTorch's device type is not enough, because it is also "cuda" on AMD and Kunlunxin devices.
+    """
     if backend == "cuda" and arch < 80:
         return "sm75"
     if backend == "cuda":
-        # From 110 on, the cards have Ada's shared memory.
+        # Cards from sm110 on have as much shared memory as Ada (sm89).
         return "sm80" if arch < 89 else "sm90" if arch // 10 == 9 else "sm100" if arch // 10 == 10 else "sm89"
     if backend == "hip" and arch in ("gfx942", "gfx950"):
         return str(arch)
     if backend == "npu":
         return "ascend-910b" if _ascend_takes_bf16() else "ascend-910b-fp32"
-    # Intel's Triton has the same name, and its own device type.
+    # Intel's Triton back end is also named "xpu", but its device type is not "cuda".
     return "kunlunxin" if (backend, device_type) == ("xpu", "cuda") else "generic"
 
 
 def _ascend_takes_bf16() -> bool:
-    """From the first release that the kernels are known to lower in."""
+    """Whether triton-ascend is 3.2 or later, the first release that is known to compile the kernels in bf16."""
     versions = [
         re.fullmatch(r"(\d+)\.(\d+)\.\d+(\.post\d+)?", d.version) for d in metadata.distributions(name="triton-ascend")
     ]
@@ -86,7 +92,7 @@ def _ascend_takes_bf16() -> bool:
 
 @cache
 def _own_fp8(device: torch.device) -> tuple[torch.dtype, ...]:
-    """By what `torch._scaled_mm` takes there."""
+    """Return the FP8 dtypes that `torch._scaled_mm` accepts on this device."""
     if device.type != "cuda":
         return OCP_FP8 if device.type == "xpu" else ()
     if not torch.version.hip:
@@ -101,7 +107,7 @@ def _named(name: str) -> Profile:
 
 
 def _detect(device: torch.device) -> Profile | None:
-    """None for a device that runs no kernels of its own."""
+    """Return the device's own profile, or None if the device cannot run Triton kernels."""
     if device.type in (*_HOSTS, "mps") or device.type != default_device().type or not util.find_spec("triton"):
         return None
     from triton.runtime import driver
@@ -111,7 +117,7 @@ def _detect(device: torch.device) -> Profile | None:
         properties = driver.active.utils.get_device_properties(torch.accelerator.current_device_index())
     profile = PROFILES[_name(device.type, target.backend, target.arch)]
     cores = properties.get(profile.cores_key, profile.cores)
-    # A profile that has one program for each core keeps that.
+    # If the profile launches at most one program per core, that limit follows the real count of cores.
     return replace(
         profile, cores=cores, max_programs=cores if profile.max_programs == profile.cores else profile.max_programs
     )
@@ -125,7 +131,7 @@ def _resolve(device: torch.device, forced: str | None) -> Profile:
     profile = _named(forced)
     if own is None:
         return profile
-    # A forced profile brings its tuning and its limits, but cannot lend this device what it lacks.
+    # A forced profile brings its tuning and its limits, but cannot add capabilities that this device lacks.
     return replace(
         profile,
         cores=own.cores if own.vendor == profile.vendor else profile.cores,

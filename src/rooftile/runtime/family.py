@@ -1,4 +1,4 @@
-"""A family is a set of kernels, with a module for each language. This is how its ops reach them."""
+"""Connects ops to their kernels. A family is a set of related kernels, with one module per kernel language."""
 
 import functools
 import inspect
@@ -25,17 +25,17 @@ Fill = Callable[..., None]
 @dataclass(frozen=True, eq=False)
 class Family(Generic[T]):
     tuning: Tuning[T]
-    #: Each is imported on first use, so that rooftile itself needs only PyTorch.
+    #: Each language's kernel module is imported on first use, so that importing rooftile needs only PyTorch.
     modules: dict[Language, str]
 
     def launcher(self, language: Language, device: torch.device) -> Launcher[T]:
         return _launcher(self, language, device, profile_for(device))
 
     def filler(self, with_kernels: Fill, in_pytorch: Fill | None = None) -> Fill:
-        """One `fill(backend, outputs, *args)` for all back ends. The first argument is a tensor.
+        """Return a function `fill(backend, outputs, *args)` that fills the outputs on any back end.
 
-        It calls `with_kernels(launcher, outputs, *args)` or `in_pytorch(outputs, *args)`. Those may leave out any last
-        arguments that only say what to allocate.
+        `fill` calls `with_kernels(launcher, outputs, *args)` or `in_pytorch(outputs, *args)`. `args[0]` must be a
+        tensor. Both functions may omit trailing arguments that only say what to allocate.
         """
         count = _own_arguments(with_kernels)
 
@@ -56,9 +56,10 @@ class Family(Generic[T]):
         return fill
 
     def operator(self, with_kernels: Fill, in_pytorch: Fill | None = None, *, taped: bool = False) -> Callable[[F], F]:
-        """Make `allocate(backend, *args)` an operator of its name, whose outputs a `filler` fills.
+        """Return a decorator that turns `allocate(backend, *args)` into a PyTorch operator of the same name.
 
-        `taped` saves the host's time, where `with_kernels` does no more than `tape.call` allows.
+        The operator allocates its outputs and then fills them, as `filler` describes. `taped` caches each call's
+        allocations and launches to save CPU time. It requires `with_kernels` to obey the rules of `tape.call`.
         """
         fill, count = self.filler(with_kernels, in_pytorch), _own_arguments(with_kernels)
 
@@ -88,7 +89,7 @@ def _launcher(family: Family[T], language: Language, device: torch.device, profi
 
 
 def _own_arguments(with_kernels: Fill) -> int:
-    """Beside the launcher and the outputs."""
+    """Count the function's parameters, other than the launcher and the outputs."""
     return len(inspect.signature(with_kernels).parameters) - 2
 
 

@@ -1,4 +1,4 @@
-"""The one place where a kernel is launched."""
+"""Launches Triton and cuTile kernels. Every launch in the library goes through this module."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -21,23 +21,24 @@ Picker = Callable[[list[Any]], tuple[Any, ...]]
 Repeater = Callable[[int, tuple[Any, ...]], None]
 _dtype_of = attrgetter("dtype")
 SCALARS = {NoneType, bool, int, float, str, torch.dtype}
-# Compilers specialise a kernel on whether 16 divides an address or a size. This leaves room for more.
+# Compilers specialise a kernel on whether 16 divides an address or a size. The launch cache tells alignments apart up
+# to this larger value, in case a compiler looks further.
 ALIGNMENT = 64
 
 
 class Log(NamedTuple):
-    """What a launcher has been asked for."""
+    """The scratch tensors that a launcher has allocated and the launches that it has made."""
 
     scratch: list[Tensor]
-    #: What repeats each launch, if anything can, with its count of programs and its arguments.
+    #: For each launch: the function that repeats it (None if it cannot be repeated), its grid size and its arguments.
     launches: list[tuple[Repeater | None, int, list[Any]]]
 
 
 @dataclass(frozen=True, eq=False)
 class Launcher(Generic[T]):
-    """One family's kernels in one language, on one device, and the tiles that they are tuned to there."""
+    """Launches one family's kernels, in one language and on one device, and holds the tiles tuned for that device."""
 
-    #: A family's `triton` or `cutile` module. Their kernels have the same names, and differ at most in constants.
+    #: A family's `triton` or `cutile` module. Kernels in both have the same names and parameters, except for constants.
     kernels: Any
     device: torch.device
     profile: Profile
@@ -45,21 +46,21 @@ class Launcher(Generic[T]):
     log: Log | None = None
 
     def scratch(self, shape: Sequence[int]) -> Tensor:
-        """Room in fp32 for what one kernel leaves for the next."""
+        """Allocate an fp32 buffer through which one kernel passes results to the next."""
         x = torch.empty(shape, dtype=torch.float32, device=self.device)
         if self.log is not None:
             self.log.scratch.append(x)
         return x
 
     def zero(self, x: Tensor) -> Tensor:
-        """No tape can repeat this."""
+        """Zero `x` in place. A call that does this cannot be cached by `tape.call`."""
         self._note(None, 0, [x])
         return x.zero_()
 
     def launch(self, kernel: Any, plan: Plan, *args: Any, asserts: bool = False, **constants: Any) -> None:
         """Run `kernel` on `plan`'s tile, which it gets as `BLOCK` and `ROWS`. `asserts` turns on `tl.device_assert`."""
         if plan.programs == 0:
-            # PyTorch may then be left to fill the outputs.
+            # The caller may now fill the outputs with PyTorch, so log the call as one that cannot be repeated.
             return self._note(None, 0, [])
         constants["BLOCK"] = plan.block
         if plan.rows:
@@ -81,7 +82,7 @@ class Launcher(Generic[T]):
             self.log.launches.append((repeat, programs, values))
 
     def _dispatch(self, kernel: Any, plan: Plan, values: list[Any], asserts: bool) -> Any:
-        """Triton's own launch. It returns the compiled kernel, or None in the interpreter."""
+        """Launch through Triton's own dispatch, and return the compiled kernel, or None in the interpreter."""
         import triton.language as tl
 
         options = dict(self.profile.options)
@@ -117,18 +118,21 @@ class Launcher(Generic[T]):
 
 @dataclass(frozen=True, eq=False)
 class _Form:
-    """It picks the arguments that a kernel is compiled for: by alignment, by divisibility, and by value."""
+    """Selects the arguments that a kernel is specialised on.
+
+    Tensors count by dtype and alignment, sizes by divisibility, and constants by value.
+    """
 
     tensors: Picker
     sizes: Picker
     constants: Picker
-    #: Of the arguments and then the tensors' addresses, it picks the arguments with an address for each tensor.
+    #: Given the arguments followed by the tensors' addresses, returns the arguments with addresses in place of tensors.
     operands: Picker
 
 
 @cache
 def _form_of(function: Any, *kinds: type) -> _Form | None:
-    """None if an argument has addresses inside it, as a tensor descriptor or a tuple has."""
+    """Classify a kernel's arguments by type. Return None if one may contain addresses, as a tuple or descriptor can."""
     tensors: list[int] = []
     sizes, constants, operands = [], [], list(range(len(kinds)))
     for position, (name, kind) in enumerate(zip(inspect.signature(function).parameters, kinds, strict=True)):
@@ -145,24 +149,27 @@ def _form_of(function: Any, *kinds: type) -> _Form | None:
 
 
 def picker(positions: list[int]) -> Picker:
-    """`itemgetter` alone gives a tuple only of two or more."""
+    """Return a function that picks these positions as a tuple. `itemgetter` does so only for two or more."""
     return itemgetter(*positions) if len(positions) > 1 else lambda values: tuple([values[i] for i in positions])
 
 
 @lru_cache(4096)
 def _size_class(size: int) -> int:
-    """Triton tells apart 1, the multiples of 16 and what exceeds 32 bits. So a new length is seldom of a new class."""
+    """Map a size to its key in the launch cache, such that most new lengths reuse an existing key.
+
+    Triton specialises only on whether a size is 1, is a multiple of 16, or exceeds 32 bits.
+    """
     return 2 * gcd(size, ALIGNMENT) if 1 < size < 2**31 else size
 
 
 @lru_cache(4096)
 def _known_launch(*signature: Any) -> list[Repeater]:
-    """Room for what repeats such a launch. It is empty the first time."""
+    """Return the launch cache's entry for this signature: a list that is empty until the first launch fills it."""
     return []
 
 
 def _repeater(compiled: Any, device: torch.device) -> Repeater:
-    """The last step of Triton's launch alone, with no hooks, as PyTorch's compiler calls it."""
+    """Return a function that calls the compiled kernel directly, with no Triton hooks, as PyTorch's compiler does."""
     from triton.runtime import driver
 
     run, stream, index = compiled.run, driver.active.get_current_stream, device.index

@@ -1,4 +1,4 @@
-"""Where a tensor's rows lie in memory, so that kernels read any strides in place."""
+"""Describes where a tensor's rows lie in memory, so that kernels can read strided tensors without a copy."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# In elements. A run that starts and ends on such a boundary gets 16-byte loads.
+# The alignment, in elements. A run of elements that starts and ends on a multiple of it gets 16-byte loads.
 ALIGN = 16
 
 
@@ -35,14 +35,14 @@ def rows_of(x: Tensor) -> Rows:
 
 
 def matrix(x: Tensor) -> Tensor:
-    """x as rows of adjacent elements, one stride apart: a view where there is one, and else a copy."""
+    """Return `x` as a matrix with contiguous rows: a view if possible, and otherwise a copy."""
     if x.dim() != 2:
         x = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     return x if x.stride(1) == 1 else x.contiguous()
 
 
 def strided(*tensors: Tensor | None, partly: bool = False) -> tuple[list[Tensor | int | None], int]:
-    """Tensors of one shape as kernel arguments, a matrix and its row stride for each, and their `vector`."""
+    """Return kernel arguments for tensors of one shape (a matrix and its row stride for each), and their `VEC`."""
     args: list[Tensor | int | None] = []
     sizes: list[int] = []
     for x in tensors:
@@ -59,32 +59,35 @@ def strided(*tensors: Tensor | None, partly: bool = False) -> tuple[list[Tensor 
 
 
 def vector(*sizes: int, partly: bool = False) -> int:
-    """A kernel's `VEC`: 8 if that divides all these lengths and strides, which allows 16-byte loads, and else 1.
+    """Return a kernel's vector width `VEC`: 8 if 8 divides all these lengths and strides, and otherwise 1.
 
-    With `partly` it may also be 2 or 4.
+    A width of 8 allows 16-byte loads. With `partly`, the result may also be 2 or 4.
     """
     divisor = math.gcd(8, *sizes)
     return divisor if partly or divisor == 8 else 1
 
 
 def flat_parts(size: int) -> list[slice]:
-    """A flat tensor whole, or, if it is long and its length would forbid wide loads, its last few elements apart."""
+    """Return slices that cover a flat tensor. A long one's last `size % 8` elements get a slice of their own.
+
+    That lets the rest use wide loads.
+    """
     cut = size // 8 * 8
     return [slice(cut), slice(cut, size)] if 2**20 <= cut < size else [slice(size)]
 
 
 def step(x: Tensor | None) -> int:
-    """From one row's entry to the next. A scalar serves every row."""
+    """Return the stride of a tensor with one entry per row, or 0 for None or for a scalar that all rows share."""
     return 0 if x is None or x.dim() == 0 else x.stride(0)
 
 
 def is_ragged(x: Tensor) -> bool:
-    """Whether some row of adjacent elements starts or ends off an aligned boundary."""
+    """Whether the rows are contiguous but some row starts or ends off an aligned boundary."""
     return x.stride(-1) == 1 and (x.shape[-1] % ALIGN != 0 or any(stride % ALIGN for _, stride in _leading(x)))
 
 
 def in_step(x: Tensor, y: Tensor) -> bool:
-    """Whether each row of x is as far from an aligned boundary as that row of y."""
+    """Whether both tensors have contiguous rows, and corresponding rows are equally far from an aligned boundary."""
     pairs = zip(_leading(x), _leading(y), strict=True)
     return x.stride(-1) == y.stride(-1) == 1 and all((a - b) % ALIGN == 0 for (_, a), (_, b) in pairs)
 

@@ -11,12 +11,18 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def allocate_if(needed: bool, like: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
-    """A kernel gets None for an output that is not needed, which compiles away the code that fills it."""
+    """Allocate a tensor of `like`'s shape, or return None if it is not needed.
+
+    A kernel that gets None for an output is compiled without the code that fills it.
+    """
     return like.new_empty(like.shape, dtype=dtype) if needed and like is not None else None
 
 
 def allocate_heads(like: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
-    """Models hold heads transposed in memory. Keeping that order saves attention and its projections a copy."""
+    """Allocate a (batch, heads, length, channels) tensor with the same memory order as `like`.
+
+    Most models store length before heads. Keeping that order saves attention and its projections a copy.
+    """
     _, heads, length, channels = shape = *like.shape[:3], like.shape[3] if channels is None else channels
     if like.stride(1) < like.stride(2):
         return like.new_empty_strided(shape, (length * heads * channels, channels, heads * channels, 1), dtype=dtype)
@@ -24,17 +30,20 @@ def allocate_heads(like: Tensor, channels: int | None = None, dtype: torch.dtype
 
 
 def needs_gradients(*tensors: Tensor | None) -> list[bool]:
-    """Unlike `ctx.needs_input_grad`, all are False under `no_grad`."""
+    """Return whether each tensor needs a gradient. Unlike `ctx.needs_input_grad`, all are False under `no_grad`."""
     return [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
 
 
 def gradient_dtypes(*tensors: Tensor | None) -> list[torch.dtype | None]:
-    """None for a tensor that needs no gradient."""
+    """Return each tensor's dtype, or None for a tensor that needs no gradient."""
     return [x.dtype if x is not None and needs_gradients(x)[0] else None for x in tensors]
 
 
 def differentiable_first(ctx: Any, count: int, outputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    """A Function's outputs, of which only the first `count` get gradients. In eager mode an unused one's is None."""
+    """Mark all but the first `count` outputs of an autograd Function as non-differentiable, and return them all.
+
+    In eager mode, backward then gets None instead of zeros for an unused output.
+    """
     ctx.mark_non_differentiable(*[x for x in outputs[count:] if x is not None])
     if not torch.compiler.is_compiling():
         ctx.set_materialize_grads(False)
@@ -81,7 +90,7 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x.to(dtype)`, for the output of a Function's forward.
+    """Return `x.to(dtype)` in a way that is safe for the output of an autograd Function's forward.
 
     Under PyTorch 2.11's compiler, an output gets a gradient of zero if the last call on it returned its own argument.
     So a forward must not end with a needless `to` or `contiguous`, or with a call that works in place.
@@ -94,14 +103,14 @@ def widen(x: Tensor) -> Tensor:
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
-    """What autocast would make of a matmul's operand."""
+    """Return the dtype that autocast would give `x` as a matmul's operand."""
     kind, dtype = "cuda" if x.is_cuda else x.device.type, x.dtype
     enabled = dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else dtype
 
 
 def norm_dtype(x: Tensor) -> torch.dtype:
-    """What PyTorch's softmax, layer norm and group norm return. Autocast widens them everywhere but on the CPU."""
+    """Return the output dtype of PyTorch's softmax, layer norm and group norm. Autocast widens it except on the CPU."""
     widened = not x.is_cpu and not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return compute_dtype(x.dtype) if widened else x.dtype
 
@@ -111,7 +120,10 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def may_overwrite_saved() -> bool:
-    """Whether version counters protect saved tensors here. Compiled graphs and saved-tensor hooks bypass them."""
+    """Whether a saved tensor may be overwritten, because its version counter would catch a later use.
+
+    Compiled graphs and saved-tensor hooks bypass version counters.
+    """
     return not torch.compiler.is_compiling() and saved_tensor_hooks() is None
 
 
@@ -120,5 +132,5 @@ def is_in_backward() -> bool:
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """Those that would now pack and unpack a saved tensor."""
+    """Return the active pack and unpack hooks for saved tensors, or None if there are none."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -9,7 +9,8 @@ import torch
 from rooftile.runtime import host_memory
 
 _UNITS = {"b": 1} | {f"{x}{i}b": base ** (n + 1) for n, x in enumerate("kmgt") for i, base in (("", 1000), ("i", 1024))}
-# PyTorch raises its own error only for its GPU allocator. CUDA, cuBLAS and the CPU's allocator have these words.
+# PyTorch raises `OutOfMemoryError` only from its GPU allocator. Errors from CUDA, cuBLAS and the CPU's allocator are
+# recognised by these words.
 _EXHAUSTED = "out of memory", "ALLOC_FAILED", "can't allocate memory"
 
 
@@ -22,7 +23,7 @@ class Memory(NamedTuple):
 
 
 def of(device: torch.device) -> Memory:
-    """A device that cannot tell has no room."""
+    """Return the device's memory usage. A device that cannot report it is treated as having none free."""
     if device.type == "cpu":
         return Memory(None, host_memory.available(), int(psutil.virtual_memory().total))
     module: Any = getattr(torch, device.type, None)

@@ -1,4 +1,7 @@
-"""Functions as PyTorch operators, which compilers and dispatch modes see as one step. Eager calls skip all that."""
+"""Registers functions as PyTorch operators, so that compilers and dispatch modes see each as one step.
+
+Plain eager calls skip the dispatcher.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -19,10 +22,11 @@ _PLAIN_VALUES = {NoneType, bool, int, float, str, list, torch.dtype}
 
 
 def define(name: str, allocate: Callable[..., Any]) -> Callable[[F], F]:
-    """Make a function the operator `rooftile::name`. It must not write or return an argument.
+    """Return a decorator that registers a function as the operator `rooftile::name`.
 
-    Its annotations give the schema. It may take and return records, which are flattened here and nowhere else.
-    `allocate` takes the same arguments and returns the unfilled outputs, which is all that tracing needs.
+    The function must not modify or return an argument. Its annotations give the schema. It may take and return named
+    tuples, which are flattened here and nowhere else. `allocate` takes the same arguments and returns the unfilled
+    outputs, which is all that tracing needs.
     """
 
     def decorate(function: F) -> F:
@@ -57,7 +61,7 @@ def define(name: str, allocate: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def may_skip_dispatcher(args: Iterable[Any]) -> bool:
-    """Whether nothing traces or intercepts a call, and its tensors are just what their memory holds."""
+    """Whether nothing traces or intercepts the call, and all its tensors are plain tensors with real storage."""
     return not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack() and _are_plain(args)
 
 
@@ -73,7 +77,7 @@ def _are_plain(args: Iterable[Any]) -> bool:
 
 
 def _template(annotation: Any) -> Any:
-    """A value of the annotation's form, whose leaves are the schema's names for their types."""
+    """Return a value with the annotation's structure, whose leaves are the schema's names for their types."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if hasattr(annotation, "_fields"):
         return annotation(*map(_template, annotation.__annotations__.values()))

@@ -1,4 +1,4 @@
-"""Records are named tuples, perhaps nested. Operators and autograd take only their leaves, in order."""
+"""Flattens and rebuilds records (named tuples, perhaps nested), since operators and autograd take flat arguments."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def leaves(record: Any) -> list[Any]:
-    """A list is one leaf."""
+    """Flatten nested tuples into a list of their leaves. A list counts as one leaf."""
     if not isinstance(record, tuple):
         return [record]
     found = []
@@ -19,7 +19,7 @@ def leaves(record: Any) -> list[Any]:
 
 
 def refill(template: T, values: Iterator[Any]) -> T:
-    """A record of the template's form, with these leaves."""
+    """Rebuild the template's structure, taking its leaves from `values`."""
     filled: Any
     if isinstance(template, tuple):
         parts = [refill(part, values) if isinstance(part, tuple) else next(values) for part in template]
@@ -38,6 +38,6 @@ def map_tensors(function: Callable[[Tensor], Tensor], record: T) -> T:
 
 
 def with_tensors(record: T, replacements: tuple[Tensor, ...]) -> T:
-    """The record, with other tensors in place of its `tensors`."""
+    """Return a copy of the record with its tensors replaced, in order, by `replacements`."""
     remaining = iter(replacements)
     return map_tensors(lambda _: next(remaining), record)

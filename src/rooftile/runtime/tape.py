@@ -1,6 +1,7 @@
-"""An operator's allocations and launches, made again without working them out, when a call is like an earlier one.
+"""Caches an operator's allocations and launches as a "tape", which later calls of the same signature replay.
 
-A model's layers repeat the first one's calls. Small models wait for the host, and most of its time goes into planning.
+A model's layers all repeat the first layer's calls. In small models the GPU waits for the CPU, which would otherwise
+spend most of its time planning launches.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,13 +17,16 @@ from rooftile.runtime.launch import ALIGNMENT, SCALARS, Launcher, Log, Picker, R
 
 
 class _Tape(NamedTuple):
-    """It holds no tensor. A call's are numbered: its arguments, then its outputs, then its scratch."""
+    """One call's allocations and launches.
+
+    A tape holds no tensors. It refers to them by number: first the arguments, then the outputs, then the scratch.
+    """
 
     allocations: list[Callable[[], Tensor]]
     constants: list[Any]
-    #: Each picks its operands from the tensors' addresses, followed by the constants.
+    #: Each launch's `Picker` selects its operands from a list of the tensors' addresses followed by the constants.
     launches: list[tuple[Repeater, int, Picker]]
-    #: With a number in place of each tensor.
+    #: The call's outputs, with each tensor replaced by its number.
     outputs: Any
 
     def play(self, tensors: list[Tensor], device: torch.device) -> Any:
@@ -35,14 +39,15 @@ class _Tape(NamedTuple):
 
 
 def call(function: Callable[..., Any], launcher: Launcher[Any], args: tuple[Any, ...]) -> Any:
-    """`function(launcher, *args)`, which must allocate its outputs, read no setting, and act only through the launcher.
+    """Return `function(launcher, *args)`, by replaying a cached tape if there is one.
 
-    It is taped only if its kernels got no tensors but its very arguments, its outputs and `launcher.scratch`. So a call
-    that makes a copy or a view simply runs each time.
+    The function must allocate its outputs, read no global setting, and act only through the launcher. A call is cached
+    only if every tensor that its kernels got is an argument, an output or from `launcher.scratch`. So a call that
+    passes a copy or a view to a kernel runs in full each time.
     """
     tensors: list[Tensor] = []
     facts, identities = _described(args, tensors), [*map(id, tensors)]
-    # A tape that was made with one tensor in two places serves only such calls.
+    # The key records which arguments are the same tensor, because a tape is valid only for that pattern.
     known = _known_tape(function, launcher, *facts, *map(identities.index, identities))
     if known and known[0]:
         return known[0].play(tensors, launcher.device)
@@ -54,14 +59,14 @@ def call(function: Callable[..., Any], launcher: Launcher[Any], args: tuple[Any,
 
 
 def _described(args: Iterable[Any], tensors: list[Tensor]) -> list[Any]:
-    """All that a plan may depend on. It also collects the tensors."""
+    """Return everything about the arguments that a launch plan may depend on, and append their tensors to `tensors`."""
     facts: list[Any] = []
     for x in args:
         kind = type(x)
         if issubclass(kind, (tuple, list)):
             facts += len(x), *_described(x, tensors)
         elif kind in SCALARS or not issubclass(kind, Tensor):
-            # 1, 1.0 and True are equal, but are compiled apart.
+            # The type is part of the key, because 1, 1.0 and True are equal but compile to different kernels.
             facts += kind, x
         else:
             tensors.append(x)
@@ -71,7 +76,10 @@ def _described(args: Iterable[Any], tensors: list[Tensor]) -> list[Any]:
 
 @lru_cache(4096)
 def _known_tape(*signature: Any) -> list[_Tape | None]:
-    """It is empty the first time, and holds None for a call that cannot be taped."""
+    """Return the cache's entry for this signature: a list that starts empty, and later holds a tape or None.
+
+    None marks a call that cannot be replayed.
+    """
     return []
 
 

@@ -1,4 +1,4 @@
-"""Tiles, and the launch plans that several ops share. Kernels loop, so any number of programs is right."""
+"""Tile sizes, and the launch plans that several ops share. Kernels loop, so any grid size gives correct results."""
 
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,14 +13,14 @@ T = TypeVar("T")
 # Smaller blocks save no time, and each size is one more kernel to compile.
 MIN_BLOCK, MIN_ROW = 256, 16
 _MAX_REGISTERS = 255
-# With this much on its way to each core, memory is kept busy.
+# Memory bandwidth is saturated when each core has this many bytes of loads in flight.
 _IN_FLIGHT_BYTES = 64 * 1024
 _ASCEND_BUFFER_BYTES = 192 * 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Tuning(Generic[T]):
-    """A family's tiles by profile name. One for "generic" is needed, and cuTile's default to Triton's."""
+    """A family's tiles by profile name. `triton` must have a "generic" entry, and `cutile` falls back to `triton`."""
 
     triton: dict[str, T]
     cutile: dict[str, T] = field(default_factory=dict)
@@ -44,18 +44,19 @@ class RowTile(NamedTuple):
     warps: int
     #: The widest row that a program holds. Wider ones are read twice.
     widest: int
-    #: If set, only this many `block`s are at work on a core, and the programs loop over the rows.
+    #: If nonzero, the grid is limited to this many `block`s per core, and each program loops over rows.
     per_core: int = 0
-    #: Otherwise, a cap on each thread's registers.
+    #: A cap on each thread's registers, or 0. It applies only if `per_core` is 0.
     registers: int = 0
     #: Whether a row that fills at most 5/8 of a long tile gets half the warps, which then have no idle lanes.
     snug: bool = False
 
 
 def ascend_tile(live_tiles: int) -> Tile:
-    """The largest of which so many, in fp32, fit half of Ascend's buffer. Double buffering takes the other half.
+    """Return the largest tile such that `live_tiles` of them, in fp32, fit in half of Ascend's on-chip buffer.
 
-    A kernel's count of live tiles is an estimate, which `make check-ascend` confirms.
+    Double buffering takes the other half. A kernel's count of live tiles is an estimate, which `make check-ascend`
+    confirms.
     """
     return Tile(1 << (_ASCEND_BUFFER_BYTES // 2 // (4 * live_tiles)).bit_length() - 1)
 
@@ -89,35 +90,42 @@ def next_power_of_2(n: int) -> int:
 
 
 def temporary_size(device: torch.device) -> int:
-    """Elements that a PyTorch back end takes at once: within the cache on a CPU, and else enough to hide launches."""
+    """Return how many elements a PyTorch back end should process at once.
+
+    On a CPU they fit in the cache. Elsewhere they are enough to hide the launch overhead.
+    """
     return 2**19 if device.type == "cpu" else 2**25
 
 
 def per_row(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
-    """A program per row. The tile shrinks to a narrow row, keeping each warp's share."""
+    """Plan one program per row. For a narrow row the tile shrinks, and the count of warps shrinks with it."""
     block = min(tile.block, max(MIN_BLOCK, next_power_of_2(width)))
     return Plan(min(rows, profile.max_programs), block, max(1, tile.warps * block // tile.block))
 
 
 def live_lanes(profile: Profile, plan: Plan, width: int, vector: int) -> int:
-    """Of a tile of whole rows, if every thread has lanes beyond the width, and else 0. Few values recompile little."""
+    """Return how many columns of a whole-row tile can hold data, or 0 if no thread could skip the others.
+
+    The count is rounded up coarsely, because each distinct value compiles another kernel.
+    """
     lanes = round_up(width, max(plan.block // 8, plan.warps * profile.warp_size * vector))
     return lanes if profile.warp_size and lanes < plan.block else 0
 
 
 @lru_cache(1024)
 def tiled(profile: Profile, tile: Tile, rows: int, width: int) -> Plan:
-    """A program per 2-D tile, for kernels that need no whole row."""
-    # A flattened tensor is one row, whose length must not choose the kernel.
+    """Plan one program per 2-D tile, for kernels that never need a whole row at once."""
+    # A flattened tensor is one row. Rounding its length up keeps each length from compiling another kernel.
     width = round_up(width, tile.block) if rows == 1 else width
     return whole_rows(profile, RowTile(*tile, widest=tile.block), rows, width)
 
 
 @lru_cache(1024)
 def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_bytes: int = 0) -> Plan:
-    """Tiles of whole rows where those fit, and else of a row's blocks.
+    """Plan tiles that hold whole rows if the rows fit, and otherwise blocks of a row.
 
-    `element_bytes`, over all the tensors that a looping kernel reads, decides how many tiles it can fetch ahead.
+    `element_bytes` is the sum of the element sizes of the tensors that a looping kernel reads. It decides how many
+    tiles the kernel can prefetch.
     """
     block = max(MIN_ROW, next_power_of_2(width)) if width <= tile.widest else min(tile.block, tile.widest)
     height, scale = max(1, tile.block // block), max(1, block // tile.block)
@@ -133,6 +141,6 @@ def whole_rows(profile: Profile, tile: RowTile, rows: int, width: int, element_b
             column_bytes = per_core * height * element_bytes
             ahead = max(2, ceil_div(_IN_FLIGHT_BYTES, column_bytes * min(max(width, block // 2), block)))
             stages = 1 + min(ahead, profile.prefetch_bytes // (column_bytes * block))
-        # Left alone, the compiler may take so many that the programs no longer fit a core together.
+        # Without a cap, the compiler may use so many registers that `per_core` programs no longer fit on a core.
         registers = min(_MAX_REGISTERS, profile.lane_registers // (per_core * warps) // 8 * 8)
     return Plan(min(steps * blocks, profile.max_programs), block, warps, stages, height, registers)

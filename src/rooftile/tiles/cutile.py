@@ -1,4 +1,4 @@
-"""Device functions shared by the cuTile kernels. Each has a namesake in `triton`, where its reasons are given."""
+"""Device functions shared by the cuTile kernels. Most have a namesake in `triton.py`, which explains them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def for_each(count: Tile, work: Callable[[Tile], None]) -> None:
 
 
 def divide(a: Tile, b: Tile) -> tuple[Tile, Tile]:
-    """The quotient and remainder of counts. Signed division would add code to round down."""
+    """Return the quotient and remainder of non-negative integers. Signed division would add code to round down."""
     quotient = ct.astype(ct.astype(a, ct.uint64) // ct.astype(b, ct.uint64), ct.int64)
     return quotient, a - quotient * b
 
@@ -45,7 +45,7 @@ def rounded(x: Tile, dtype: Any) -> Tile:
 
 
 def aligned(offset: Tile, multiple: int = ALIGN) -> Tile:
-    """Rounded down, in a form from which the compiler sees it."""
+    """Round `offset` down to a multiple, in a way that tells the compiler that it is aligned."""
     return ct.assume_divisible_by(offset & -multiple, multiple)
 
 
@@ -74,7 +74,7 @@ def split_row(start: Tile, width: Tile) -> tuple[Tile, Tile, Tile]:
 
 @dataclass(frozen=True)
 class Place:
-    """A tile's rows, its columns and its mask. `vec` is that of `layout.strided`."""
+    """A tile's rows, columns and mask. `vec` is the vector width that `layout.strided` returns."""
 
     row: Tile
     cols: Tile
@@ -92,7 +92,7 @@ class Place:
 
 
 def place(step: Tile, block: Tile, rows: Tile, width: Tile, ROWS: int, BLOCK: int, VEC: int) -> Place:
-    """The tile `step` down and `block` across."""
+    """Locate the tile that is `step` tiles down and `block` tiles across."""
     row, cols = ct.astype(step, ct.int64) * ROWS + lanes(ROWS)[:, None], lanes(BLOCK)[None, :]
     first = ct.astype(block, ct.int64) * BLOCK
     mask = (row < rows) & (cols < aligned(short(ct.minimum(width - first, BLOCK)), VEC))
@@ -108,7 +108,7 @@ def exp(x: Tile) -> Tile:
 
 
 def inverse(x: Tile) -> Tile:
-    """To two ulps. cuTile's own `/` rounds correctly, at several times the cost."""
+    """Return 1 / x, accurate to two ulps. cuTile's own `/` rounds correctly, at several times the cost."""
     return ct.truediv(1.0, x, rounding_mode=ct.RoundingMode.APPROX, flush_to_zero=True)
 
 
@@ -122,7 +122,7 @@ def tanh_and_slope(x: Tile) -> tuple[Tile, Tile]:
 
 
 def groups(x: Array, values: Tile) -> Tile:
-    """Values loaded from x, with a row for each thread's 16-byte load."""
+    """Reshape values that were loaded from `x` so that each row is one thread's 16-byte load."""
     size = 4 if x.dtype == ct.float32 else 8
     return ct.reshape(values, (values.shape[0] // size, size))
 
@@ -132,7 +132,7 @@ def softmax_start(shape: tuple[int, ...]) -> tuple[Tile, Tile]:
 
 
 def softmax_update(peak: Tile, total: Tile, z: Tile, axis: int) -> tuple[Tile, Tile]:
-    """The state has z's shape, but for a 1 along `axis`."""
+    """Add `z` to an online softmax's maximum and sum, which have z's shape except for a 1 along `axis`."""
     higher = ct.maximum(peak, ct.max(z, axis, keepdims=True))
     return higher, total * exp(peak - higher) + ct.sum(exp(z - higher), axis, keepdims=True)
 

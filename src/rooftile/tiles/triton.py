@@ -17,19 +17,19 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 @triton.jit
 def program() -> tl.tensor:
-    """This program's index, in 64 bits so that every offset derived from it is."""
+    """Return this program's index in 64 bits, so that offsets derived from it are 64-bit too."""
     return tl.program_id(0).to(tl.int64)
 
 
 @triton.jit
 def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`mask & condition` for a scalar condition, which Triton 3.9's interpreter would turn into integers."""
+    """Return `mask & condition` for a scalar condition. With `&`, Triton 3.9's interpreter would give integers."""
     return tl.where(condition, mask, False)
 
 
 @triton.jit
 def row_start(starts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """The offset of a row described by `layout.Rows`."""
+    """Return the offset at which a row starts: `starts[row]`, or `row * stride` if `starts` is None."""
     if starts is None:
         start = tl.cast(row, tl.int64) * stride
     else:
@@ -39,15 +39,15 @@ def row_start(starts: tl.tensor, stride: tl.tensor, row: tl.tensor) -> tl.tensor
 
 @triton.jit
 def aligned(offset: tl.tensor) -> tl.tensor:
-    """An offset known to be aligned, in a form from which the compiler sees it."""
+    """Round `offset` down to a multiple of `ALIGN`, in a way that tells the compiler that it is aligned."""
     return offset // ALIGN * ALIGN
 
 
 @triton.jit
 def split_row(start: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Cut a ragged row into an aligned body, which gets wide loads, and the few columns on either side.
+    """Split an unaligned row into an aligned body, which gets wide loads, and the few columns on either side.
 
-    Returns the body's first column, its length, and the other columns, of which those below `width` exist.
+    Return the body's first column, its length, and the other columns' indices. Only indices below `width` are valid.
     """
     head = tl.minimum(-start & (ALIGN - 1), width).to(tl.int32)
     length = aligned(width - head)
@@ -57,7 +57,7 @@ def split_row(start: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 
 @triton.jit
 def load_columns(row: tl.tensor, cols: tl.tensor, col_stride: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Columns of a row, in fp32. Masked lanes hold anything: not every device honours a fill value."""
+    """Load columns of a row in fp32. Masked lanes are undefined, because not every device honours a fill value."""
     return tl.load(row + cols.to(tl.int64) * col_stride, mask=mask).to(tl.float32)
 
 
@@ -71,7 +71,10 @@ def place(
     step: tl.tensor, block: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
     VEC: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rows, columns and mask of the tile `step` down and `block` across. `VEC` is that of `layout.strided`."""
+    """Return the rows, columns and mask of the tile that is `step` tiles down and `block` tiles across.
+
+    `VEC` is the vector width that `layout.strided` returns.
+    """
     row = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     cols = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     return row, cols, (row < rows) & (cols < width // VEC * VEC)
@@ -82,7 +85,10 @@ def load_tile(
     x: tl.tensor, stride: tl.tensor, row: tl.tensor, cols: tl.tensor, mask: tl.tensor, VEC: tl.constexpr,
     FILL: tl.constexpr = 0.0,
 ) -> tl.tensor:
-    """A tile in fp32. The fill is selected afterwards, if at all: not every device honours a load's own."""
+    """Load a tile in fp32, with `FILL` in its masked lanes unless `FILL` is None.
+
+    The fill is applied after the load, because not every device honours a load's own fill value.
+    """
     tile = tl.load(x + row * (stride // VEC * VEC) + cols, mask=mask).to(tl.float32)
     if FILL is not None:
         tile = tl.where(mask, tile, FILL)
@@ -106,7 +112,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def sigmoid_gate(x: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """SiLU and GELU are both x times a sigmoid. It returns that sigmoid, and the slope of the whole."""
+    """Return the sigmoid s for which SiLU or tanh GELU equals x * s, and the derivative of x * s."""
     if GELU:
         k, k_slope = x * (_LINEAR + _CUBIC * x * x), _LINEAR + 3 * _CUBIC * x * x
     else:
@@ -117,14 +123,14 @@ def sigmoid_gate(x: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def tanh_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """tanh and its derivative, to fp32 accuracy with no libdevice."""
+    """Return tanh and its derivative, to fp32 accuracy and without libdevice."""
     half_exp = tl.exp2(x * (2 * LOG2E) - 1)
     # A squared rsqrt takes half the instructions of a division.
     r = tl.rsqrt(0.5 + half_exp)
     below_one = r * r
-    # Neither 1 - tanh nor 1 + tanh may come from a difference that cancels.
+    # The slope is (1 - tanh) * (1 + tanh). Each factor is computed in a form that avoids cancellation.
     slope = below_one * tl.where(x < 0, 2 * half_exp * below_one, 2 - below_one)
-    # The exponential form cancels near 0, so a series serves there.
+    # The exponential form loses precision near 0, so a series is used there.
     s = x * x
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
     return tl.where(s < 0.09, series, 1 - below_one), slope
@@ -137,7 +143,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def softmax_start(LANES: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The state of an online softmax: a running maximum and sum for each group of adjacent lanes.
+    """Return the initial state of an online softmax: a running maximum and sum for each group of adjacent lanes.
 
     A group is one thread's 16-byte load. Its lanes share a rescaling, so an element costs little over one exponential.
     """
@@ -146,14 +152,14 @@ def softmax_start(LANES: tl.constexpr, GROUP: tl.constexpr) -> tuple[tl.tensor, 
 
 @triton.jit
 def softmax_update(peak: tl.tensor, total: tl.tensor, z: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """z has the state's shape, and its groups along `AXIS`."""
+    """Add `z` to an online softmax's state. `z` has the state's shape plus `AXIS`, which runs within each group."""
     higher = tl.maximum(peak, tl.max(z, AXIS))
     return higher, total * exp(peak - higher) + tl.sum(exp(z - tl.expand_dims(higher, AXIS)), AXIS)
 
 
 @triton.jit
 def softmax_finish(peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The maximum over all groups, and the sum of exp(z - maximum)."""
+    """Return the maximum over all groups, and the sum of exp(z - maximum)."""
     highest = tl.maximum(tl.max(peak, 0), LOWEST)
     return highest, tl.sum(total * exp(peak - highest), 0)
 
@@ -169,7 +175,7 @@ def softmax_join(
 
 @triton.jit
 def bounded(width: tl.tensor, LIVE: tl.constexpr) -> tl.tensor:
-    """The same width, in a form from which the compiler sees `tiling.live_lanes`, and drops the others' work."""
+    """Return `width`, bounded by `LIVE` (from `tiling.live_lanes`) so that the compiler drops the unused lanes."""
     if LIVE:
         width = tl.minimum(width, LIVE)
     return width

@@ -8,7 +8,7 @@ import triton.language as tl
 def plane(
     x: tl.tensor, x_batch: tl.tensor, x_head: tl.tensor, batch: tl.tensor, head: tl.tensor, VEC: tl.constexpr
 ) -> tl.tensor:
-    """Where one head of one sequence begins. `VEC` is that of `layout.vector`."""
+    """Return a pointer to the start of one head of one sequence. `VEC` is the result of `layout.vector`."""
     return x + batch * (x_batch // VEC * VEC) + head * (x_head // VEC * VEC)
 
 
@@ -25,7 +25,7 @@ def store(
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """total + a @ b, with `a` rounded to b's dtype."""
+    """Return `total + a @ b`, with `a` rounded to b's dtype."""
     if total is None:
         total = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")

@@ -1,7 +1,7 @@
-"""Device functions with which a kernel finds the largest magnitude that it writes.
+"""Device functions with which a kernel finds the amax (the largest magnitude) of its output.
 
-Magnitudes are compared by their bits, as integers. That keeps their order and puts NaN on top, where a floating-point
-maximum would skip it, and it is what an atomic can do.
+Magnitudes are compared by their bits, as integers. That keeps their order, works with atomics, and ranks NaN highest,
+whereas a floating-point maximum would skip NaN.
 """
 
 import triton
@@ -15,19 +15,19 @@ def bits(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def raised(largest: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """`largest` has an entry for each eight adjacent values, which one thread holds."""
+    """Update the running amax `largest`, which has one entry for each eight adjacent values (one thread's share)."""
     return tl.maximum(largest, tl.max(tl.reshape(bits(value), [largest.shape[0], 8]), 1))
 
 
 @triton.jit
 def rounded(value: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """As if it had been stored, so that results do not depend on which kernel finds a magnitude."""
+    """Round `value` as storing it to `like` would, so that an amax does not depend on which kernel computes it."""
     return value.to(like.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
 def leave(partials: tl.tensor, largest: tl.tensor, like: tl.tensor) -> None:
-    """This program's largest, unless `partials` is None."""
+    """Store this program's amax in its entry of `partials`, unless `partials` is None."""
     if partials is not None:
         # Rounding may give a NaN any sign.
         found = bits(rounded(tl.max(largest).to(tl.float32, bitcast=True), like))
