@@ -1,4 +1,4 @@
-"""One kernel serves every function, in both directions."""
+"""Launches the one kernel that computes every activation, forward and backward."""
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from rooftile.runtime.tiling import Tile
 def activate(launcher: Launcher[Tile], out: Tensor, x: Tensor, grad: Tensor | None, name: Name) -> None:
     operands: list[Tensor | int | None]
     if x.is_contiguous() and (grad is None or grad.is_contiguous()):
-        # As one row, any width gets full tiles.
+        # Treating the tensor as one long row fills the tiles, whatever its width.
         rows, width = 1, x.numel()
         operands, vec = [x, width, grad, 0 if grad is None else width], layout.vector(width)
     else:

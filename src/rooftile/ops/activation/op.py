@@ -15,7 +15,7 @@ from rooftile.runtime.backends import Backend
 
 
 def relu_squared(input: Tensor) -> Tensor:
-    """`relu(input) ** 2`."""
+    """Return `relu(input) ** 2`."""
     return activate(input, "relu_squared")
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from rooftile.tiles import triton as tiles
 
 _SQRT_HALF = tl.constexpr(0.7071067811865476)
-# The normal density at 0.
+# The standard normal density at 0.
 _PEAK = tl.constexpr(0.3989422804014327)
 
 
@@ -15,7 +15,7 @@ def _activate(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, rows: tl.tensor, width: tl.tensor,
     blocks: tl.tensor, out: tl.tensor, NAME: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Each function is v times a factor. With `grad`, it writes the input's gradient."""
+    """Write the activation of `x`, which is x times a factor. If `grad` is given, write x's gradient instead."""
     for tile in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)

@@ -1,4 +1,4 @@
-"""One launch for all the tensors that are alike."""
+"""Launches the AdamW kernels, once for each set of tensors that share a `Kind`."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """Some tensors of one kind, as a table on their device."""
+    """Tensors of one `Kind`, described by a table of addresses on their device."""
 
     table: Tensor
     tensors: int

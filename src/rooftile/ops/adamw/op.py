@@ -1,4 +1,4 @@
-"""Sorting a step's tensors into batches. The kernels take those that lie densely, and PyTorch takes the others."""
+"""Sorts a step's tensors into batches. The kernels update those that are dense in memory, and PyTorch the others."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,14 +28,14 @@ class TensorBatch:
         others: Sequence[ParameterTensors],
         settings: StepSettings,
     ) -> None:
-        # A table has only addresses, and some of the tensors may have been made for this step alone.
+        # Keep the tensors alive: a table holds only addresses, and some tensors may exist for this step alone.
         self._tensors, self._listed, self._others, self._device = tensors, listed, others, tensors[0].weight.device
         self._settings = (
             settings._replace(lr=lr.to(self._device)) if isinstance(lr := settings.lr, Tensor) else settings
         )
 
     def sums_of_squares(self) -> list[Tensor]:
-        """Return parts of the sum of its gradients' squares."""
+        """Return partial sums that add up to the sum of the squared gradients."""
         parts = [launches.sum_of_squares(dispatch.ADAMW.launcher("triton", self._device), x) for x in self._listed]
         return parts + ([in_pytorch.sum_of_squares(self._others)] if self._others else [])
 
@@ -48,7 +48,7 @@ class TensorBatch:
 
 
 class Batcher:
-    """It remembers, from one step to the next, which tensors it has checked and which tables it has sent."""
+    """Builds batches, and remembers between steps which tensors it has checked and which tables are on the device."""
 
     def __init__(self) -> None:
         self._tables, self._checked = Tables(), dict[int, tuple[object, ...]]()
@@ -57,7 +57,7 @@ class Batcher:
         self._tables.begin_step()
 
     def batch(self, tensors: Sequence[ParameterTensors], settings: StepSettings) -> TensorBatch:
-        """The weights have one device and dtype."""
+        """Build a batch from parameters whose weights all have the same device and dtype."""
         like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[ParameterTensors]()
         if dispatch.select("adamw", like) == "torch":
             return TensorBatch(tensors, [], tensors, settings)
@@ -72,7 +72,10 @@ class Batcher:
         return TensorBatch(tensors, [self._listed(*x, like.device) for x in rows.items()], others, settings)
 
     def _is_dense(self, x: ParameterTensors, row: _Row) -> bool:
-        """A kernel that is given an address trusts it. A program may have moved or replaced any of the state."""
+        """Whether the kernels can update this parameter through raw addresses.
+
+        A kernel cannot check an address, and user code may have moved or replaced any of the state.
+        """
         if type(x.weight) not in _PLAIN or x.grad.dtype == torch.float64 or not _lies_as_weight(x.grad, x):
             return False
         if self._checked.get(x.number) == (state := (x.weight.dtype, x.weight.stride(), row[0], *row[2:])):
@@ -103,7 +106,10 @@ class Batcher:
 
 
 def _lies_as_weight(tensor: Tensor, x: ParameterTensors) -> bool:
-    """Whether both fill their memory, in one order. Groups of moments follow the order of a contiguous tensor."""
+    """Whether `tensor` and the weight are both dense, with the same order in memory.
+
+    With 8-bit moments both must be contiguous, because the groups that share a scale follow that order.
+    """
     weight = x.weight
     if type(tensor) not in _PLAIN or tensor.shape != weight.shape or tensor.device != weight.device:
         return False

@@ -1,34 +1,34 @@
-"""What one step reads and changes."""
+"""The tensors and settings that one AdamW step reads and changes."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-#: This many adjacent moments in 8 bits share a scale, which is the largest of their magnitudes.
+#: This many adjacent 8-bit moments share a scale, which is the largest of their magnitudes.
 GROUP = 32
-#: A first moment's code is that many times the signed square root of its share of the scale. A second moment's is that
-#: many times the fourth root.
+#: A first moment's code is FIRST_CODES times the signed square root of moment / scale. A second moment's code is
+#: SECOND_CODES times the fourth root of moment / scale.
 FIRST_CODES, SECOND_CODES = 127, 255
-#: A compensation counts in this many parts of the distance between two neighbouring values of its weight.
+#: A compensation's unit is the distance between two neighbouring values of its weight, divided by this number.
 PARTS = 254
 
 
 class ParameterTensors(NamedTuple):
-    """One parameter's tensors. All but the steps and the scales have its shape."""
+    """One parameter's tensors. All but `steps` and the scales have the parameter's shape."""
 
     weight: Tensor
     grad: Tensor
-    #: The steps that it has taken, in fp32.
+    #: The count of steps that this parameter has taken, in fp32.
     steps: Tensor
     #: The moments, in the weight's dtype. If they have scales, they are codes in int8 and in uint8.
     first: Tensor
     second: Tensor
     first_scales: Tensor | None
     second_scales: Tensor | None
-    #: What rounding the weight to 16 bits has left over, in int8.
+    #: The error left by rounding the weight to 16 bits, in int8.
     compensation: Tensor | None
-    #: The parameter's place in the optimiser. With the steps, it seeds all random rounding.
+    #: The parameter's index in the optimiser. Together with `steps`, it seeds the stochastic rounding.
     number: int
 
 
@@ -38,12 +38,12 @@ class StepSettings(NamedTuple):
     second_beta: float
     eps: float
     weight_decay: float
-    #: Whether 16-bit moments are rounded at random, and with them a 16-bit weight that has no compensation.
+    #: Whether to round stochastically: 16-bit moments, and any 16-bit weight that has no compensation.
     at_random: bool
 
 
 class GradientScaling(NamedTuple):
-    """Two numbers on the device: what multiplies each gradient, and whether the step is left out."""
+    """Two optional scalars on the device: a factor for every gradient, and a flag that skips the step if nonzero."""
 
     factor: Tensor | None = None
     skip: Tensor | None = None
@@ -53,5 +53,8 @@ class GradientScaling(NamedTuple):
 
 
 def smallest_binade(dtype: torch.dtype) -> float:
-    """Below this, values count as evenly spaced. In bf16 that keeps the arithmetic clear of fp32's subnormals."""
+    """Return the magnitude below which the dtype's values are treated as evenly spaced.
+
+    For bf16 it is raised, to keep the arithmetic clear of fp32's subnormals.
+    """
     return max(torch.finfo(dtype).tiny, 2.0**-100)

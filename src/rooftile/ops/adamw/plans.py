@@ -8,7 +8,7 @@ from rooftile.runtime.tiling import Plan, Tuning
 
 
 class AdamWTiles(NamedTuple):
-    """A program looks its tensor up once for a chunk, which is several tiles of several groups."""
+    """A chunk is `tiles` tiles of `groups` groups each. A program looks up its tensor once per chunk."""
 
     groups: int
     tiles: int
@@ -19,7 +19,7 @@ class AdamWTiles(NamedTuple):
         return self.tiles * self.groups * GROUP
 
 
-# Each thread has eight elements of a tile, so that tensors of every width lie alike among the threads.
+# Each thread holds eight elements of a tile, so that all dtypes are spread over the threads in the same way.
 TUNING = Tuning({"generic": AdamWTiles(32, 8, 4), "gfx942": AdamWTiles(64, 8, 4)})
 
 

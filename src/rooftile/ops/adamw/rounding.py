@@ -1,4 +1,4 @@
-"""Rounding to 16 and to 8 bits with no bias, in plain PyTorch. The kernel draws the same numbers."""
+"""Stochastic rounding to 16 and 8 bits, in plain PyTorch. The kernel draws the same random numbers."""
 
 import torch
 import torch.nn.functional as F
@@ -10,14 +10,14 @@ _WORD = 2**32 - 1
 
 
 def uniforms(steps: Tensor, number: int, start: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return numbers between 0 and 1 for some elements' weights, first moments and second moments."""
+    """Return uniform random numbers in (0, 1) for rounding a range of weights, first moments and second moments."""
     seed = _mixed(_mixed(steps.long()) + number)
     bits = _mixed(torch.arange(start, start + size, device=steps.device) + seed)
     return ((bits >> 16) + 0.5) / 2**16, ((bits >> 8 & 255) + 0.5) / 2**8, ((bits & 255) + 0.5) / 2**8
 
 
 def _mixed(x: Tensor) -> Tensor:
-    """A hash of 32 bits."""
+    """Return a 32-bit hash of each element."""
     x = x & _WORD
     x = (x ^ x >> 16) * 0x21F0AAAD & _WORD
     x = (x ^ x >> 15) * 0x735A2D97 & _WORD
@@ -49,20 +49,20 @@ def compensation_of(exact: Tensor, weight: Tensor, uniform: Tensor) -> Tensor:
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:
-    """Take flat codes of either moment."""
+    """Decode the flat 8-bit codes of either moment."""
     shares = _share(codes.float(), codes.dtype)
     return shares * scales.repeat_interleave(GROUP)[: len(codes)]
 
 
 def encoded(x: Tensor, dtype: torch.dtype, uniform: Tensor | float = 0.5) -> tuple[Tensor, Tensor]:
-    """Return flat moments' codes and scales. First moments are in int8, and second ones in uint8."""
+    """Encode flat moments as 8-bit codes and scales. `dtype` is int8 for first moments and uint8 for second moments."""
     scales = F.pad(x.abs(), (0, -len(x) % GROUP)).view(-1, GROUP).amax(1).float()
     shares = x.abs() / scales.clamp_min(torch.finfo(torch.float32).tiny).repeat_interleave(GROUP)[: len(x)]
     most, roots = (FIRST_CODES, shares.sqrt()) if dtype == torch.int8 else (SECOND_CODES, shares.sqrt().sqrt())
     lower = (roots * most).floor().clamp_max(most - 1)
     below, above = _share(lower, dtype), _share(lower + 1, dtype)
     codes = lower + (shares - below > uniform * (above - below))
-    # A second moment that became 0 would leave the first one to be divided by eps alone.
+    # A positive second moment never rounds to 0, or the update would divide the first moment by eps alone.
     codes = codes * x.sign() if dtype == torch.int8 else codes.maximum(x.sign())
     return codes.nan_to_num().to(dtype), scales
 

@@ -1,4 +1,4 @@
-"""The table from which a kernel learns of any number of tensors, and how it reaches the device with no wait."""
+"""The table of addresses through which one kernel updates many tensors, and its asynchronous copy to the device."""
 
 from collections.abc import Hashable
 from enum import IntEnum
@@ -10,7 +10,7 @@ from rooftile.runtime.devices import is_capturing
 
 
 class TableColumn(IntEnum):
-    """The table has a row for each parameter. The first columns have the addresses of its `Operands`."""
+    """The table's columns. Each parameter has a row, which begins with the addresses of its `ParameterTensors`."""
 
     WEIGHT = 0
     GRAD = 1
@@ -22,17 +22,18 @@ class TableColumn(IntEnum):
     COMPENSATION = 7
     NUMBER = 8
     SIZE = 9
-    #: The count of the chunks of all earlier rows.
+    #: The total count of chunks in all earlier rows.
     CHUNKS_BEFORE = 10
 
 
 class Tables:
-    """One optimiser's tables. Most steps find their tensors where the last one did, and send nothing."""
+    """Caches one optimiser's tables on the device. In most steps no address has changed, so nothing is copied."""
 
     def __init__(self) -> None:
         self._last: dict[Hashable, Tensor] = {}
         self._present: dict[Hashable, Tensor] = {}
-        #: Pinned memory cannot be allocated during a capture, so some is kept ready. A graph reads its part for good.
+        #: Pinned memory cannot be allocated during a graph capture, so some is kept ready. A captured table is never
+        #: freed or reused, because every replay reads it.
         self._spare = torch.empty(0, dtype=torch.int64, device="cpu")
         self._captured: list[Tensor] = []
 

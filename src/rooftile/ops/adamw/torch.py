@@ -39,7 +39,7 @@ def update(operands: ParameterTensors, settings: StepSettings, scaling: Gradient
 
 
 def _move_in_place(x: ParameterTensors, settings: StepSettings, factor: Tensor | None) -> None:
-    """With nothing to round or to undo, a CPU is spared most of the temporaries."""
+    """Update in place, which spares the CPU most temporaries. The step must need no rounding and not be skippable."""
     lr, first_beta, second_beta, eps, weight_decay, _ = settings
     grad, steps = library.cast(x.grad if factor is None else x.grad * factor, x.weight.dtype), float(x.steps) + 1
     x.first.lerp_(grad, 1 - first_beta)

@@ -1,4 +1,4 @@
-"""The Triton kernels. A tile's rows are groups of adjacent elements. `rounding.py` has the same formulas in PyTorch."""
+"""The Triton kernels. Each row of a tile is one group of adjacent elements. `rounding.py` has the same formulas."""
 
 import triton
 import triton.language as tl
@@ -62,7 +62,7 @@ def _adamw_count(
         rows = first + tl.arange(0, ROWS)
         steps = tl.load(table + rows * COLUMNS + AT_STEPS, rows < tensors, 0).to(tl.pointer_type(tl.float32))
         counted = tl.load(steps, rows < tensors) + (1.0 if skip is None else tl.where(tl.load(skip) == 0, 1.0, 0.0))
-        # Where there are more threads than rows, several hold each one. None may read what another has written.
+        # If there are more threads than rows, several threads hold each row. All must read before any writes.
         tl.debug_barrier()
         tl.store(steps, counted, rows < tensors)
 
@@ -142,7 +142,7 @@ def _adamw(
     GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, AT_RANDOM: tl.constexpr, SCALED: tl.constexpr,
     COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`_adamw_count` has counted this step already. A `share` is 1 - beta, and a `log` is beta's logarithm."""
+    """Apply an AdamW step that `_adamw_count` has already counted. `*_share` is 1 - beta and `*_log` is log(beta)."""
     if lr_on_device is not None:
         lr = tl.load(lr_on_device).to(tl.float32)
     if skip is not None:
@@ -191,7 +191,7 @@ def _adamw(
             if SCALED:
                 first_codes, first_scale = _encoded(first, _uniform(bits >> 8, 256), False)
                 second_codes, second_scale = _encoded(second, _uniform(bits, 256), True)
-                # A group's threads have all read its scales before one of them writes the new ones.
+                # All of a group's threads must read its old scales before one of them writes the new ones.
                 tl.debug_barrier()
                 tl.store(firsts + places, first_codes.to(tl.int8), mask)
                 tl.store(seconds + places, second_codes.to(tl.uint8), mask)

@@ -1,4 +1,4 @@
-"""Documents that continue one another. The table that describes them is made with no wait for the device."""
+"""Builds the table that describes documents that continue one another, without waiting for the device."""
 
 from enum import IntEnum
 
@@ -10,9 +10,9 @@ from rooftile.runtime import checks, operators
 
 
 class ForestColumn(IntEnum):
-    """The table has a row for each document."""
+    """The table's columns. Each document has a row."""
 
-    #: The document that this one continues, or -1; and the count of its ancestors, and of their tokens.
+    #: PARENT is the document that this one continues, or -1. DEPTH counts its ancestors, and OFFSET their tokens.
     PARENT = 0
     DEPTH = 1
     OFFSET = 2
@@ -24,18 +24,18 @@ class ForestColumn(IntEnum):
 
 
 def from_parents(parents: Tensor, bounds: Tensor) -> Tensor:
-    """Make the table for a `Reach` with these bounds. Its first and last documents are not among the `parents`."""
+    """Build the table for a `Reach` with these bounds. `parents` omits the first and last documents of `bounds`."""
     valid = (parents >= -1) & (parents < torch.arange(parents.shape[0], device=parents.device))
     checks.require_when_run(valid, ValueError, "each of parents must be -1 or the index of an earlier document")
-    # A kernel may start before the device's assert has stopped it, so bad values are mended as well.
+    # A kernel may start before the asynchronous assert fires, so invalid values are also replaced with safe ones.
     return _table(F.pad((parents + 1).where(valid & (parents >= 0), -1), (1, 1), value=-1), bounds.diff())
 
 
 @operators.define("forest", lambda parents, sizes: sizes.new_empty(sizes.shape[0], len(ForestColumn)))
 def _table(parents: Tensor, sizes: Tensor) -> Tensor:
-    """Each pass doubles how far up the trees it has looked, so even a long chain takes few."""
+    """Compute the table by pointer jumping. Each pass looks twice as far up the trees, so even long chains need few."""
     count = len(parents)
-    # One more entry stands above all the roots, and is its own parent.
+    # An extra entry acts as the parent of all the roots, and of itself.
     jumps = [F.pad(parents, (0, 1), value=-1).long() % (count + 1)]
     while 2 ** len(jumps) < count:
         jumps.append(jumps[-1][jumps[-1]])

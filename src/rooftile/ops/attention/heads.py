@@ -16,17 +16,17 @@ class Saved(NamedTuple):
     k: Tensor
     v: Tensor
     output: Tensor
-    #: Each query's logsumexp, in bits.
+    #: Each query's logsumexp, in base 2.
     lse: Tensor
 
 
 def adjacent(x: Tensor) -> Tensor:
-    """With adjacent channels, and positions near enough that offsets within a tile fit 32 bits."""
+    """Return `x`, copied unless its channels are contiguous and the offsets within a tile fit in 32 bits."""
     return x if x.stride(3) == 1 and x.stride(2) < 2**23 else x.contiguous()
 
 
 def with_strides(tensors: list[Any]) -> tuple[list[Any], int]:
-    """Each tensor, or None, followed by its first three strides; and the kernel's `VEC` for them all."""
+    """Return kernel arguments (each tensor or None, followed by its first three strides) and their common `VEC`."""
     args: list[Any] = []
     common = 0
     for x in tensors:
@@ -40,10 +40,10 @@ def with_strides(tensors: list[Any]) -> tuple[list[Any], int]:
 
 
 def as_one_row(x: Tensor) -> Tensor:
-    """The batch's rows end to end. It is a view where heads are transposed in memory, as in most models."""
+    """Join the batch's sequences end to end. This is a view if length precedes heads in memory, as in most models."""
     return x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
 
 
 def as_rows(x: Tensor, batch: int, length: int) -> Tensor:
-    """Undoes `as_one_row`."""
+    """Undo `as_one_row`."""
     return x.transpose(1, 2).reshape(batch, length, x.shape[1], x.shape[3]).transpose(1, 2)

@@ -1,8 +1,8 @@
-"""Flash attention, document by document.
+"""Launches flash attention, document by document.
 
-A program owns `ROWS` positions of one head of one document, and steps through those within their reach, `BLOCK` at a
-time. It reads no other document but that one's ancestors or descendants. Backward has one kernel that owns queries and
-one that owns keys, so nothing is added by atomics.
+A program owns `ROWS` positions of one head of one document, and steps through the positions that they attend to or are
+attended by, `BLOCK` at a time. The only other documents that it reads are that document's ancestors or descendants.
+Backward has one kernel that owns queries and one that owns keys, so it needs no atomics.
 """
 
 import math
@@ -25,7 +25,7 @@ _Launcher = Launcher[plans.AttentionTiles]
 
 
 class Scoring(NamedTuple):
-    #: It is positive.
+    #: The scale must be positive.
     scale: float
     softcap: float | None
 
@@ -49,7 +49,10 @@ def forward(
 def backward(
     launcher: _Launcher, out: Gradients, grad: Tensor, saved: Saved, reach: Reach, scoring: Scoring, needs: list[bool]
 ) -> None:
-    """`needs` is of q, k, v and the sinks. The sinks' gradient is made of the means alone, so it needs exact ones."""
+    """Launch the backward kernels. `needs` says which of q, k, v and the sinks need gradients.
+
+    The sinks' gradient comes entirely from each query's mean gradient, so those means are then computed exactly.
+    """
     (d_q, d_k, d_v, sums), kernels, tiles = out, launcher.kernels, launcher.tiles
     q, k, v, output, grad = map(adjacent, (*saved[:4], grad))
     launch, vectors = partial(_launch, launcher, reach, scoring), [saved.lse.contiguous(), sums]
@@ -70,7 +73,7 @@ def _launch(
     vectors: list[Any],
     **constants: Any,
 ) -> None:
-    """`heads` begins with q, k and v. The programs share out the positions of `owned`."""
+    """Launch one attention kernel. `heads` begins with q, k and v, and the programs divide the positions of `owned`."""
     (q, k, v), (scale, cap) = heads[:3], scoring
     length, planes = q.shape[2], owned.shape[0] * owned.shape[1]
     sizes = {"CHANNELS": q.shape[3], "PADDED": _padded(q), "V_CHANNELS": v.shape[3], "V_PADDED": _padded(v)}

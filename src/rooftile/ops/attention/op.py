@@ -1,4 +1,4 @@
-"""`attention`. Beside its inputs it saves the output and each query's logsumexp."""
+"""`attention`. For backward it saves its inputs, its output and each query's logsumexp."""
 
 import warnings
 from typing import Any
@@ -73,14 +73,14 @@ def attention(
 
 
 def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
-    """`attention` on checked arguments, with a reach that many layers can share."""
+    """Run `attention` on arguments that are already checked, with an attention pattern that many layers can share."""
     q, k, v = qkv
     batch, _, length, _ = q.shape
     backend = dispatch.select("attention", q)
     if backend == "torch" or not (q.numel() and v.numel()) or _too_wide(q, v):
         return library.cast(reference.attend((q, k, library.widen(v)), sinks, reach, scale, softcap), v.dtype)
     if scale <= 0:
-        # The kernels scale a row's largest score, and need it to stay the largest.
+        # The kernels take each row's maximum before they scale it, which is only right for a positive scale.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     if sinks is None and softcap is None and vendor.serves(q, k, v, reach):
         return vendor.attend(q, k, v, reach.causal, scale)
@@ -106,7 +106,7 @@ def _declines_fp32(device: torch.device, channels: int) -> bool:
 
 
 def checked_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Autocast acts as on `scaled_dot_product_attention`."""
+    """Check q, k and v, and return them cast as autocast would for `scaled_dot_product_attention`."""
     for name, x in ("q", q), ("k", k), ("v", v):
         checks.tensor(name, x)
         if x.dim() != 4 or x.shape[3] > MAX_CHANNELS:
@@ -163,6 +163,9 @@ def _attention_forward(
 def _attention_backward(
     backend: Backend, grad: Tensor, saved: Saved, reach: Reach, scoring: Scoring, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor]:
-    """Last come two sums for each query: its logsumexp, and the mean gradient of its probabilities."""
+    """Allocate the gradients of q, k and v, and a last output with two sums for each query.
+
+    The sums are the query's logsumexp and the mean gradient of its probabilities.
+    """
     d_q, d_k, d_v = [library.allocate_heads(x) if need else None for x, need in zip(saved[:3], needs, strict=False)]
     return d_q, d_k, d_v, saved.lse.new_empty(*saved.lse.shape, 2)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import Plan, Tuning, ceil_div
 
-#: Up to this many channels, a program has the registers for the gradients of both its keys and its values.
+#: Up to this many channels, a program has enough registers to compute the key and value gradients together.
 BOTH_GRADIENTS = 128
 
 
 class ScoreTile(NamedTuple):
-    """The positions that a program owns, and those that it meets at once."""
+    """A tile of scores. A program owns `rows` positions, and steps through the others `cols` at a time."""
 
     rows: int
     cols: int
@@ -19,7 +19,7 @@ class ScoreTile(NamedTuple):
 
 
 class AttentionTiles(NamedTuple):
-    """Each kernel's tile, by the most channels of 16 bits that it serves."""
+    """Each kernel's tiles, keyed by the largest count of 16-bit channels that a tile is meant for."""
 
     attend: dict[int, ScoreTile]
     query_gradient: dict[int, ScoreTile]
@@ -57,13 +57,19 @@ def obstacle(profile: Profile) -> str:
 
 
 def tile_for(tiles: dict[int, ScoreTile], channels: int, itemsize: int) -> ScoreTile:
-    """Without the matrix units, fp32 takes the registers of eight times the channels. The last tile serves any."""
+    """Choose the tile for this head size, or the last tile if the head is larger than all the keys.
+
+    fp32 does not use the matrix units, so it needs as many registers as eight times the channels in 16 bits.
+    """
     load = channels * (8 if itemsize == 4 else 1)
     return next((tile for most, tile in tiles.items() if load <= most), tiles[max(tiles)])
 
 
 def plan(profile: Profile, tile: ScoreTile, planes: int, length: int, documents: int) -> Plan:
-    """Each document may add a tile. Their count is only a bound, so beyond a likely one the programs loop."""
+    """Plan one program per tile. Each document may add a partial tile.
+
+    `documents` is only an upper bound, so the grid is sized for a likely count. If there are more, the programs loop.
+    """
     tiles = ceil_div(length, tile.rows)
     programs = planes * (tiles + min(documents, 8 + tiles // 4))
     return Plan(min(programs, profile.max_programs), tile.cols, tile.warps, tile.stages, tile.rows)

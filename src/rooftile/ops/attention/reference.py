@@ -1,4 +1,4 @@
-"""The formula, in plain differentiable PyTorch. Time is quadratic in each path's length, and memory is linear."""
+"""The formula, in plain differentiable PyTorch. Time is quadratic in the context's length, and memory is linear."""
 
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from rooftile.runtime import records
 from rooftile.runtime.devices import is_capturing
 from rooftile.runtime.library import widen
 
-# The queries whose scores are held at once.
+# The count of queries whose scores are held at once.
 _BLOCK = 512
 # Short documents are computed together, up to this many tokens, since each call costs the host some time.
 _GROUP = 128
@@ -33,7 +33,7 @@ def attention(
     cu_seqlens: Tensor | None = None,
     parents: Tensor | None = None,
 ) -> Tensor:
-    """As in flash attention and in eager models, the probabilities are rounded before they multiply v."""
+    """Compute attention. As in FlashAttention and eager models, probabilities are rounded before they multiply v."""
     bounds, documents = (None, None) if cu_seqlens is None else cut_at(cu_seqlens, q.shape[0] * q.shape[2])
     forest = None if parents is None or bounds is None else from_parents(parents, bounds)
     scale = max(1, q.shape[3]) ** -0.5 if scale is None else scale
@@ -41,7 +41,7 @@ def attention(
 
 
 def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: float, softcap: float | None) -> Tensor:
-    """The result has v's dtype."""
+    """Compute attention with the pattern `reach`, and return it in v's dtype."""
     batch, _, length, _ = qkv[0].shape
     scoring = _Scoring(sinks, reach.causal, reach.window, scale, softcap)
     if reach.bounds is None or reach.documents is None:
@@ -57,7 +57,7 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
             reach.forest[document, int(x)] for x in (ForestColumn.OFFSET, ForestColumn.RANK, ForestColumn.END)
         )
         places = _Places(numbers - reach.bounds[document] + offset, rank, end)
-    # What lies outside every document may hold anything.
+    # Tokens outside every document may hold anything, even NaN, so they are zeroed.
     q, k, v = [as_one_row(x).where(inside[..., None], 0) for x in qkv]
     keys = _Keys(k, v, present, places)
     if batch * length <= _BLOCK or torch.compiler.is_compiling() or q.is_meta or is_capturing(q.device):
@@ -68,7 +68,10 @@ def attend(qkv: tuple[Tensor, ...], sinks: Tensor | None, reach: Reach, scale: f
 
 
 class _Places(NamedTuple):
-    """Each token's position along its path. A key is seen from the documents whose ranks lie from its own to `end`."""
+    """Each token's position, counting its ancestors' tokens, and its document's `rank` and `end` (see `forest.py`).
+
+    A key is visible to the documents whose ranks lie from the key's `rank` up to its `end`.
+    """
 
     position: Tensor
     rank: Tensor | None = None
@@ -91,7 +94,7 @@ class _Scoring(NamedTuple):
 
 
 def _in_groups(q: Tensor, keys: _Keys, scoring: _Scoring, sizes: list[int], parents: list[int]) -> Tensor:
-    """Give each group of documents only its own keys and its ancestors'."""
+    """Compute attention for one group of documents at a time, over only the group's own keys and its ancestors'."""
     columns = [(x, x.split(sizes, 2 if x.dim() == 4 else -1)) for x in (q, *records.tensors(keys))]
 
     def of_documents(numbers: list[int]) -> list[Tensor]:
@@ -125,7 +128,7 @@ def _groups(sizes: list[int]) -> list[list[int]]:
 
 
 def _in_blocks(q: Tensor, places: _Places, keys: _Keys, scoring: _Scoring, recompute: bool) -> Tensor:
-    """With `recompute`, the queries go a block at a time, and backward computes each block's scores again."""
+    """Compute masked attention. With `recompute`, queries go a block at a time, and backward recomputes the scores."""
     k, v, present, theirs = keys
 
     def block(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, first: int) -> Tensor:
@@ -152,14 +155,17 @@ def _in_blocks(q: Tensor, places: _Places, keys: _Keys, scoring: _Scoring, recom
 
 
 def _softmax(scores: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
-    """The sink is one more column. For a query that sees no key it takes everything, so that the output is zero."""
+    """Return the softmax of the visible scores, with the sink as one more column.
+
+    If a query sees no key, the sink takes all the probability, so that the output is zero.
+    """
     sink = scores.new_full((1,), -torch.inf) if sinks is None else sinks.to(scores.dtype)
     sink = sink[:, None, None].where(seen.any(-1, keepdim=True), 0).expand(*scores.shape[:3], 1)
     return torch.cat([scores.where(seen, -torch.inf), sink], -1).softmax(-1)[..., :-1]
 
 
 def _grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Adjacent heads of `a` share a head of `b`."""
+    """Return `a @ b`, where adjacent heads of `a` share one head of `b`."""
     batch, heads, rows, inner = a.shape
     stacked = a.reshape(batch, b.shape[1], heads // max(1, b.shape[1]) * rows, inner)
     return (stacked @ b).view(batch, heads, rows, b.shape[3])

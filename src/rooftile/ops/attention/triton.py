@@ -1,7 +1,7 @@
 """The Triton kernels.
 
-Positions count from their document's start. A query sees from `before` keys before its own to `after` keys after it.
-A raw score is q . k, or under a softcap tanh(`squash` * q . k). Times `unit`, it is in bits.
+Positions count from their document's start. A query sees from `before` keys before its own to `after` keys after it. A
+raw score is q . k, or with a softcap tanh(`squash` * q . k). Multiplied by `unit`, it is an exponent for `exp2`.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from rooftile.ops.attention.forest import ForestColumn
 from rooftile.tiles import triton as tiles
 from rooftile.tiles.triton_heads import dot, plane, store
 
-# The documents that are searched at once.
+# The count of documents that `_task` searches at once.
 _SEARCH = tl.constexpr(256)
 _COLUMNS = tl.constexpr(len(ForestColumn))
 _PARENT, _DEPTH, _OFFSET, _RANK, _END, _RANKED = (tl.constexpr(column.value) for column in ForestColumn)
@@ -26,7 +26,7 @@ def _jit(*tensors: str) -> Any:
 
 @triton.jit
 def _slots(documents: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """The tiles of one head. Document d's begin at slot `bounds[d] // ROWS + d`, which leaves a few slots idle."""
+    """Count the tile slots of one head. Document d's tiles begin at slot `bounds[d] // ROWS + d`, so a few are idle."""
     if documents is None:
         slots = tl.cdiv(length, ROWS)
     else:
@@ -39,9 +39,10 @@ def _task(
     task: tl.tensor, slots: tl.tensor, together: tl.tensor, heads: tl.tensor, bounds: tl.tensor, documents: tl.tensor,
     length: tl.tensor, ROWS: tl.constexpr, LAST_FIRST: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The batch and head; the document, its start, size and how much of it is seen; the first position owned.
+    """Decode a task's number into the tile that it computes.
 
-    Under a causal mask the tiles' costs differ, and the dearest should start first.
+    Return the batch, the head, the document, its start, its size, the count of its visible tokens, and the tile's first
+    position. Under a causal mask the tiles' costs differ, and `LAST_FIRST` lets the most expensive start first.
     """
     section, rest = task // (slots * together), task % (slots * together)
     line, slot = section * together + rest % together, (rest // together).to(tl.int32)
@@ -63,7 +64,7 @@ def _task(
 
 @triton.jit
 def _relatives(forest: tl.tensor, document: tl.tensor, DESCENDANTS: tl.constexpr) -> tl.tensor:
-    """Count the document and its ancestors, or else its descendants."""
+    """Count the document and its ancestors, or with `DESCENDANTS` the document and its descendants."""
     if forest is None:
         count = 1
     elif DESCENDANTS:
@@ -78,7 +79,10 @@ def _relative(
     forest: tl.tensor, bounds: tl.tensor, document: tl.tensor, number: tl.tensor, begin: tl.tensor, visible: tl.tensor,
     first: tl.tensor, DESCENDANTS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Return that relative's start, how much of it is seen, and `first` as a position in it. The root comes first."""
+    """Return the start and visible size of the document's relative `number`, and `first` as a position within it.
+
+    Ancestors are numbered from the root down.
+    """
     if forest is not None:
         own = forest + _COLUMNS * document
         if DESCENDANTS:
@@ -106,7 +110,7 @@ def _load(
     origin: tl.tensor, step: tl.tensor, first: tl.tensor, stop: tl.tensor, COUNT: tl.constexpr, CHANNELS: tl.constexpr,
     PADDED: tl.constexpr, VEC: tl.constexpr,
 ) -> tl.tensor:
-    """`COUNT` positions from `first` on, with zeros from `stop` on."""
+    """Load `COUNT` positions starting at `first`. Positions from `stop` on read as zero."""
     rows, cols, stride = tl.arange(0, COUNT)[:, None], tl.arange(0, PADDED)[None, :], step // VEC * VEC
     mask = rows < stop - first
     if CHANNELS != PADDED:
@@ -116,7 +120,7 @@ def _load(
 
 @triton.jit
 def _raw_scores(own: tl.tensor, other: tl.tensor, squash: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """And the softcap's slope."""
+    """Return the raw scores and the softcap's derivative, which is 1 without a softcap."""
     raw, slope = dot(own, tl.trans(other)), 1.0
     if squash is not None:
         raw, slope = tiles.tanh_and_slope(raw * squash)
@@ -128,7 +132,7 @@ def _masked(
     raw: tl.tensor, first: tl.tensor, number: tl.tensor, stop: tl.tensor, before: tl.tensor, after: tl.tensor,
     present: tl.tensor,
 ) -> tl.tensor:
-    """-inf where a column is out of its row's reach. Only the blocks at the reach's edges pay for that."""
+    """Set the scores outside the attention pattern to -inf. Only blocks at its edges pay for comparing positions."""
     own, numbers = first + tl.arange(0, raw.shape[0]), number + tl.arange(0, raw.shape[1])
     lowest_margin = number - (first + raw.shape[0] - 1 - before)
     highest_margin = tl.minimum(first + after, stop - 1) - (number + raw.shape[1] - 1)
@@ -173,7 +177,7 @@ def _attend(
                 v_origin = _origin(v, v_batch, v_head, v_step, batch, head // group, start, VEC)
                 flags = present if present is None else present + batch * length + start
                 stop = tl.minimum(at + ROWS + after, seen)
-                # Blocks begin at multiples of their size, so that a query rounds alike in whichever tile it lies.
+                # Blocks begin at multiples of their size, so that a query's result does not depend on its tile.
                 for number in range(tl.maximum(at - before, 0) // BLOCK * BLOCK, stop, BLOCK):
                     keys = _load(k_origin, k_step, number, stop, BLOCK, CHANNELS, PADDED, VEC)
                     raw = _masked(_raw_scores(queries, keys, squash)[0], at, number, stop, before, after, flags)
@@ -203,7 +207,10 @@ def _query_gradient(
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
     EXACT: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Also fills `sums`. A mean taken from the rounded output is a little off, so with `EXACT` it is summed anew."""
+    """Write the gradient of q, and fill `sums` with each query's logsumexp and mean gradient.
+
+    A mean computed from the rounded output is slightly off, so with `EXACT` it is summed from the probabilities.
+    """
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
         batch, head, document, begin, size, visible, first = _task(
@@ -257,7 +264,7 @@ def _key_gradients(
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A program sums over all the heads of q that share its keys, and over all the documents that see them."""
+    """Write the gradients of k and v, summed over all the query heads and documents that see each key."""
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
         batch, head, document, begin, size, visible, first = _task(
@@ -295,7 +302,7 @@ def _key_gradients(
                     number += BLOCK
                     member, number = member + (number >= stop).to(tl.int32), tl.where(number >= stop, low, number)
             if present is not None:
-                # Each key has a row of its own, so one that is absent can be dropped at the end.
+                # Each key has its own row of the sums, so a masked key can be zeroed once, at the end.
                 kept = tl.load(present + batch * length + begin + own, mask=own < size, other=0)[:, None] != 0
                 key_sum, value_sum = tl.where(kept, key_sum, 0), tl.where(kept, value_sum, 0)
             if d_k is not None:

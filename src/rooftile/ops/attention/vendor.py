@@ -1,4 +1,4 @@
-"""Attention with nothing special about it, which cuDNN and FlashAttention do faster than Triton can."""
+"""Hands plain attention to PyTorch, whose cuDNN and FlashAttention kernels are faster than Triton's."""
 
 from functools import partial
 from typing import Any, cast
@@ -14,7 +14,7 @@ from rooftile.runtime.devices import profile_for
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
-    """Whether PyTorch is sure to pick a fused kernel. Otherwise it might hold all the scores."""
+    """Whether PyTorch is sure to pick a fused kernel. Otherwise it might materialise all the scores."""
     if reach.bounds is not None or reach.present is not None or (reach.window or q.shape[2]) < q.shape[2]:
         return False
     if not q.is_cuda or q.itemsize != 2 or q.shape[2] == 1 or q.shape[3] != v.shape[3]:
@@ -23,10 +23,11 @@ def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
-    """PyTorch reuses cuDNN's plan for backward whatever the upstream's strides, and then returns wrong gradients.
+    """Call `scaled_dot_product_attention`, working around a bug in its cuDNN backward.
 
-    So our upstreams all get the output's strides. A dropout of -0.0 drops nothing, but it keeps our plans apart from
-    those of other callers, whose upstreams we cannot know.
+    PyTorch reuses cuDNN's cached backward plan whatever the incoming gradient's strides, and then returns wrong
+    gradients. So we give every incoming gradient the output's strides. A dropout of -0.0 drops nothing, but it keeps
+    our cached plans apart from those of other callers, whose strides we cannot know.
     """
     output = F.scaled_dot_product_attention(q, k, v, None, -0.0, causal, scale=scale, enable_gqa=True)
     if not output.requires_grad:
@@ -38,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tenso
 
 
 class _CopiedUpstream(torch.autograd.Function):
-    """A compiler chooses its own layouts and drops a plain copy, so there an operator of ours copies each upstream."""
+    """Copies the incoming gradient to the output's layout, by a custom operator that a compiler cannot remove."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor) -> Tensor:
@@ -64,14 +65,14 @@ def _with_strides(strides: tuple[int, ...], upstreams: tuple[Tensor | None, ...]
 
 @backends.constant
 def _widest(device: torch.device) -> int:
-    # Their backward passes add in no fixed order.
+    # The backward passes of PyTorch's fused kernels are not deterministic.
     if torch.are_deterministic_algorithms_enabled() or not torch.backends.cuda.flash_sdp_enabled():
         return 0
     return plans.TUNING.tiles(profile_for(device), "triton").vendor_channels
 
 
 def _is_aligned(x: Tensor) -> bool:
-    """A compiled graph aligns these operands itself."""
+    """Whether `x` suits 16-byte loads. A compiled graph aligns addresses itself, so there only the channels matter."""
     if torch.compiler.is_compiling():
         return x.stride(3) == 1 and x.shape[3] % 8 == 0
     return x.stride(3) == 1 and layout.vector(int(x.storage_offset()), x.shape[3], *x.stride()[:3]) > 1

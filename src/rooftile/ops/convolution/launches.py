@@ -1,6 +1,7 @@
-"""How the convolution's kernels go over the tokens, which they see end to end and cut into runs.
+"""Launches the convolution's kernels, which see the batch's tokens end to end, cut into runs of adjacent tokens.
 
-In backward each group of runs leaves an fp32 partial of the parameters' gradients. Those are summed in a fixed order.
+In backward, each group of runs writes an fp32 partial sum of the parameters' gradients. The partial sums are then added
+in a fixed order.
 """
 
 from typing import Any, cast
@@ -72,7 +73,7 @@ def backward(
 def _planned(
     launcher: _Launcher, tile: plans.Walk, x: Tensor, taps: int, element_bytes: int
 ) -> tuple[plans.Runs, tuple[int, ...]]:
-    """The runs, and the sizes that every kernel takes."""
+    """Return the plan for the runs, and the size arguments that every kernel takes."""
     batch, length, channels = x.shape
     if taps > plans.WINDOW:
         runs = plans.long_filter(launcher.profile, launcher.tiles.long_filter, batch * length, channels)
@@ -86,7 +87,7 @@ def _walk(tile: plans.Walk, plan: Plan, taps: int) -> dict[str, Any]:
 
 
 def _in_place(*tensors: Tensor) -> tuple[list[Any], int]:
-    """`layout.strided`, with each tensor itself in place of a view of it, so that a column slice can be taped."""
+    """Like `layout.strided`, but pass each tensor itself and not a view, so that `tape.call` can cache the launch."""
     args, vec = cast(tuple[list[Any], int], layout.strided(*tensors))
     args[::2] = [x if x.data_ptr() == rows.data_ptr() else rows for x, rows in zip(tensors, args[::2], strict=True)]
     return args, vec

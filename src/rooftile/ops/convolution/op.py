@@ -1,4 +1,4 @@
-"""`causal_conv1d`. It saves only its arguments, and backward computes the sums before the activation again."""
+"""`causal_conv1d`. It saves only its arguments, and backward recomputes the pre-activation sums."""
 
 from typing import Any
 
@@ -50,12 +50,12 @@ def causal_conv1d(
 
 
 def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, positions: Tensor | None) -> Tensor:
-    """`causal_conv1d` on checked arguments, in the input's dtype whatever autocast says.
+    """Run `causal_conv1d` on arguments that are already checked, in the input's dtype even under autocast.
 
     Args:
-        positions: (batch, length), in int32. Each counts the tokens of its own document that come before a token, with
-            the rows end to end, and may be clamped at `taps - 1` or more. A token with a negative one gives zeros.
-            With None, each row is one document.
+        positions: (batch, length), in int32. Each token's position in its document, with the rows laid end to end.
+            Positions may be clamped at `taps - 1` or more. A token with a negative position gives zeros. If None, each
+            row is one document.
     """
     backend = dispatch.select("causal_conv1d", input, weight, bias)
     if backend == "torch" or not input.numel():

@@ -31,7 +31,7 @@ def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, pos
         widen(weight),
         positions.flatten()[:, None],
     )
-    # Other documents are left out by selection, since a NaN would survive a multiplication by zero.
+    # Other documents are masked with `where`, since a NaN would survive a multiplication by zero.
     terms = [
         torch.where(place >= taps - 1 - tap, padded[tap : tap + batch * length], 0) * w[:, tap] for tap in range(taps)
     ]

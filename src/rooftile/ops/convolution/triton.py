@@ -1,11 +1,11 @@
 """The Triton kernels.
 
-With up to four taps, each row of a tile walks along its own run of tokens, and keeps the last three in registers. So an
-element is loaded once. Names that end in a digit belong to the token that many steps back. Longer filters load a tile
-once for each tap, and rely on the cache.
+With up to four taps, each row of a tile walks along its own run of tokens, and keeps the last three in registers, so
+each element is loaded once. Names that end in a digit belong to the token that many steps back. Longer filters load a
+tile once for each tap, and rely on the cache.
 
-A token's `place` is its position in its document. It is negative for a token that adds to no result. Terms from other
-documents are left out by selection, since a NaN would survive a multiplication by zero.
+A token's `place` is its position in its document. It is negative for a token that contributes to no result. Terms from
+other documents are masked with `where`, since a NaN would survive a multiplication by zero.
 """
 
 import triton
@@ -52,7 +52,7 @@ def _by_channel(values: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tap(weight: tl.tensor, cols: tl.tensor, live: tl.tensor, BACK: tl.constexpr, TAPS: tl.constexpr) -> tl.tensor:
-    """The weights of the token `BACK` steps back."""
+    """Load the weights that multiply the token `BACK` steps back, or zeros if the filter is shorter than that."""
     if BACK < TAPS:
         tap = _by_channel(weight, cols * TAPS + (TAPS - 1 - BACK), live)
     else:
@@ -64,7 +64,7 @@ def _tap(weight: tl.tensor, cols: tl.tensor, live: tl.tensor, BACK: tl.constexpr
 def _added(
     total: tl.tensor, a: tl.tensor, b: tl.tensor, place: tl.tensor, BACK: tl.constexpr, TAPS: tl.constexpr
 ) -> tl.tensor:
-    """`total + a * b` where the filter and the document both reach `BACK` steps back, and else `total`."""
+    """Return `total + a * b` where both the filter and the document extend `BACK` steps back, and otherwise `total`."""
     if BACK < TAPS:
         total = tl.where(place >= BACK, total + a * b, total)
     return total
@@ -78,7 +78,10 @@ def _leave(partials: tl.tensor, at: tl.tensor, live: tl.tensor, tile: tl.tensor)
 
 @triton.jit
 def _position(positions: tl.tensor, row: tl.tensor, in_row: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """With no positions, it is `in_row`, the token's index in its row of the batch. Masked lanes hold anything."""
+    """Load each token's position, or use `in_row` (its index in its sequence) if `positions` is None.
+
+    Masked lanes are undefined.
+    """
     if positions is None:
         position = tl.minimum(in_row, 2**31 - 1).to(tl.int32)
     else:
@@ -95,9 +98,9 @@ def _place(positions: tl.tensor, row: tl.tensor, tokens: tl.tensor, length: tl.t
 def _runs(
     group: tl.tensor, tokens: tl.tensor, length: tl.tensor, run: tl.tensor, BEYOND: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Where each row's walk starts, which is `_HALO` tokens before its run. It ends `BEYOND` tokens after the run.
+    """Locate each row's walk, which starts `_HALO` tokens before its run and ends `BEYOND` tokens after it.
 
-    Returns that token, its index in its row of the batch, and the bounds of the steps that lie within the batch.
+    Return the walk's first token, that token's index in its sequence, and the range of steps that lie within the batch.
     """
     start = (group * ROWS + tl.arange(0, ROWS)[:, None]) * run - _HALO
     begin, end = tl.maximum(-start, 0), tl.maximum(tl.minimum(tokens - start, _HALO + run + BEYOND), 0)
@@ -108,7 +111,7 @@ def _runs(
 def _along(
     x: tl.tensor, stride: tl.tensor, start: tl.tensor, cols: tl.tensor, step: tl.tensor, VEC: tl.constexpr
 ) -> tl.tensor:
-    """The addresses so many steps along. In this order only the last term changes within a walk, and it is a scalar."""
+    """Return the addresses at a step of the walk, summed so that only the last, scalar term changes with the step."""
     stride = tl.cast(stride // VEC * VEC, tl.int64)
     return x + (start * stride + cols) + step * stride
 
@@ -154,7 +157,7 @@ def _convolve_backward(
     length: tl.tensor, channels: tl.tensor, run: tl.tensor, groups: tl.tensor, TAPS: tl.constexpr, SILU: tl.constexpr,
     UNROLL: tl.constexpr, STAGES: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A token's gradient is complete three steps after it, so the walk goes that far beyond its run."""
+    """Write all the gradients. A token's is complete three steps later, so each walk goes that far beyond its run."""
     blocks = tl.cdiv(tl.cast(channels, tl.int64), BLOCK)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         cols, live = _columns(task % blocks, channels, BLOCK, VEC)
@@ -181,7 +184,7 @@ def _convolve_backward(
                     tl.store(_along(d_input, channels, start - _HALO, cols, step, VEC), dx, mask=finished)
                 dx3, dx2 = _added(dx2, w2, dz, place, 2, TAPS), _added(dx1, w1, dz, place, 1, TAPS)
                 dx1 = tl.where(place >= 0, w0 * dz, 0.0)
-                # The neighbouring runs count their own tokens.
+                # Count only this run's tokens, since the neighbouring runs count theirs.
                 own = tl.where((step >= _HALO) & (step < _HALO + run), place, -1)
                 dw0, dw1 = _added(dw0, x0, dz, own, 0, TAPS), _added(dw1, x1, dz, own, 1, TAPS)
                 dw2, dw3 = _added(dw2, x2, dz, own, 2, TAPS), _added(dw3, x3, dz, own, 3, TAPS)
@@ -205,7 +208,7 @@ def _long_sums(
     positions: tl.tensor, out: tl.tensor, tokens: tl.tensor, length: tl.tensor, channels: tl.tensor, run: tl.tensor,
     groups: tl.tensor, taps: tl.tensor, SILU: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """It writes the output, or with `grad` the gradient of the sums that went into SiLU."""
+    """Write a long filter's output, or if `grad` is given, the gradient of the pre-activation sums."""
     blocks = tl.cdiv(tl.cast(channels, tl.int64), BLOCK)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         cols, live = _columns(task % blocks, channels, BLOCK, VEC)

@@ -1,4 +1,4 @@
-"""One launch attends to the cached keys, split by split. A second joins the splits and caches the new token."""
+"""One launch attends to the cached keys, split by split. A second combines the splits and caches the new token."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def decode(
     padded, v_padded = (max(MIN_ROW, next_power_of_2(x)) for x in (channels, v_channels))
     block, group = plans.block(tiles, max(padded, v_padded), q.itemsize), heads // key_heads
     most = MIN_ROW if q.itemsize == 4 else max(MIN_ROW, tiles.query_elements // max(padded, v_padded))
-    # A tile's queries are some rows' heads that share a key head. A team or a row may take several tiles.
+    # A tile's queries are the heads of one or more rows that share a key head. A team or row may need several tiles.
     height = min(most, max(MIN_ROW, next_power_of_2(TEAM * group)))
     team_tiles, own_tiles, teams = ceil_div(TEAM * group, height), ceil_div(group, height), len(places.teams)
     before = min(window or places.longest + places.room, places.longest + places.room) - 1

@@ -1,4 +1,4 @@
-"""`decode`. It writes into the cache and has no gradient, so it is no PyTorch operator."""
+"""`decode`. It writes into the cache and has no gradient, so it is not registered as a PyTorch operator."""
 
 from torch import Tensor
 
@@ -17,7 +17,10 @@ def decode(
     window: int | None,
     scoring: Scoring,
 ) -> Tensor:
-    """Attend from each row's new token, and cache it. Each tensor is (rows or slots, heads, channels)."""
+    """Compute attention for each row's new token, and write its key and value into the cache.
+
+    q, k and v are (rows, heads, channels), and the cache's tensors are (slots, key heads, channels).
+    """
     q, _, v = qkv
     if (backend := dispatch.select("decode", q)) == "torch" or not operators.may_skip_dispatcher(qkv):
         return reference.decode(qkv, cache, sinks, places, window, scoring)

@@ -7,22 +7,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-#: Up to this many rows read their prompt's keys together.
+#: A team is up to this many adjacent rows that share a prompt, and read its keys together.
 TEAM = 8
 
 
 class Places(NamedTuple):
-    """A row sees its prompt's slots, then `step` slots of its own, and then its new token, which takes the next one."""
+    """Each row's slots in the cache: its prompt's, then `step` slots of its own, then one for its new token."""
 
-    #: (rows, 3): the prompt's first slot, its length, and the row's first own slot.
+    #: (rows, 3): the prompt's first slot, the prompt's length, and the first of the row's own slots.
     rows: Tensor
-    #: (teams, 2): the first of some adjacent rows that have one prompt, and their count.
+    #: (teams, 2): each team's first row, and its count of rows.
     teams: Tensor
-    #: (rows,), and False for a row that has ended. Its output is zero, and it reads and writes nothing.
+    #: (rows,): False for a row that has finished. Its output is zero, and it neither reads nor writes the cache.
     live: Tensor
-    #: (1,).
+    #: (1,): the count of its own slots that each row has filled.
     step: Tensor
-    #: The longest prompt, and the own slots of each row. The host plans by these.
+    #: The longest prompt's length, and the count of slots reserved for each row. Launches are planned from these.
     longest: int
     room: int
 

@@ -6,12 +6,12 @@ from rooftile.ops.attention import plans as attention
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import MIN_ROW, Tuning, ceil_div
 
-#: Each split leaves a result that the last kernel reads.
+#: The count of splits is capped, because the second kernel must read a partial result for each.
 MOST_SPLITS = 16
 
 
 class DecodingTiles(NamedTuple):
-    #: The bytes of keys that a program meets at once, and the most elements of its queries.
+    #: The bytes of keys that a program loads at once, and the largest count of query elements that it holds.
     key_bytes: int
     query_elements: int
     warps: int
@@ -30,10 +30,10 @@ def obstacle(profile: Profile) -> str:
 
 
 def block(tiles: DecodingTiles, channels: int, itemsize: int) -> int:
-    """Without the matrix units, fp32 takes the narrowest block."""
+    """Return how many keys a program loads at once. fp32 does not use the matrix units, so it gets the fewest."""
     return MIN_ROW if itemsize == 4 else min(128, max(MIN_ROW, tiles.key_bytes // (channels * itemsize)))
 
 
 def splits(profile: Profile, tiles: DecodingTiles, tasks: int, keys: int, block: int) -> int:
-    """Each split has two blocks at least."""
+    """Return how many splits to cut the keys into. Keys are split only as far as leaves two blocks in each split."""
     return max(1, min(MOST_SPLITS, ceil_div(tiles.per_core * profile.cores, tasks), keys // (2 * block)))

@@ -23,7 +23,7 @@ def decode(
     positions, last = torch.arange(places.longest + places.room, device=q.device), length + places.step
     seen = (positions <= last) & (positions > (last - window if window else -1)) & places.live[:, None]
     slots = torch.where(positions < length, start + positions, own + positions - length).where(seen, 0)
-    # A slot that is not seen may hold anything.
+    # A slot that the row does not see may hold anything, even NaN, so it is zeroed.
     keys, values = (pool[slots].where(seen[..., None, None], 0).transpose(1, 2) for pool in cache)
     with torch.autocast(q.device.type, enabled=False):
         scores = widen(q).unflatten(1, (keys.shape[1], -1)) @ widen(keys).mT * scoring.scale

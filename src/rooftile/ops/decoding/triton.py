@@ -1,4 +1,4 @@
-"""The Triton kernels. All tensors are dense. Scores are in bits, as in attention's kernels."""
+"""The Triton kernels. All tensors are contiguous. Scores are scaled for `exp2`, as in the attention kernels."""
 
 import triton
 import triton.language as tl
@@ -30,7 +30,7 @@ def _splits(
     HEADS: tl.constexpr, GROUP: tl.constexpr, CHANNELS: tl.constexpr, V_CHANNELS: tl.constexpr, PADDED: tl.constexpr,
     V_PADDED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A task is one split of a team's prompt, or of one row's own keys. It leaves a mean and its logsumexp."""
+    """Attend to one split of a team's prompt, or of one row's own keys, and write the partial output and logsumexp."""
     KEY_HEADS: tl.constexpr = HEADS // GROUP
     TEAM_TILES: tl.constexpr = (TEAM * GROUP + ROWS - 1) // ROWS
     OWN_TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
@@ -81,7 +81,10 @@ def _join(
     HEADS: tl.constexpr, GROUP: tl.constexpr, CHANNELS: tl.constexpr, V_CHANNELS: tl.constexpr, PADDED: tl.constexpr,
     V_PADDED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A program has one head of one row. The first head of each group writes the new key and value into the cache."""
+    """Combine the splits with the new token, for one head of one row at a time.
+
+    The first head of each group also writes the new key and value into the cache.
+    """
     cols, v_cols, numbers = tl.arange(0, PADDED), tl.arange(0, V_PADDED), tl.arange(0, BLOCK)
     for task in range(tl.program_id(0), rows * HEADS, tl.num_programs(0)):
         line = tl.cast(task, tl.int64)

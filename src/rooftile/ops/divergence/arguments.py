@@ -1,4 +1,4 @@
-"""The arguments that both divergences share."""
+"""Checks the arguments that `divergence` and `linear_divergence` share."""
 
 from typing import Any, NamedTuple
 
@@ -11,12 +11,12 @@ from rooftile.ops.divergence.rows import DivergenceTargets, Transform
 from rooftile.ops.logprobs.op import transforms
 from rooftile.runtime import checks
 
-#: Where `beta` is this, the loss is the total variation distance.
+#: Passing this as `beta` makes the loss the total variation distance.
 DISTANCE: Any = "distance"
 
 
 class Mixture(NamedTuple):
-    """What the loss is made of, as the user gave it."""
+    """The options that define the loss, before they are checked."""
 
     beta: float
     temperature: float
@@ -31,7 +31,10 @@ class Mixture(NamedTuple):
 def checked_targets(
     student: Tensor, classes: tuple[int, int], mask: Tensor | None, mixture: Mixture, shard: Shard
 ) -> DivergenceTargets:
-    """`student` is its logits or its hidden states, and `classes` has both sides' counts."""
+    """Check the loss's options, and return them as the kernels take them.
+
+    `student` is the student's logits or hidden states. `classes` has the student's and the teacher's vocabulary sizes.
+    """
     (beta, temperature, labels, alpha, ignore_index), shape, device = mixture[:5], student.shape[:-1], student.device
     if classes[0] != classes[1]:
         raise ValueError(f"the student has {classes[0]} classes and the teacher {classes[1]}: they need one vocabulary")

@@ -1,4 +1,4 @@
-"""Forward takes a row at a time, and backward a block of a row."""
+"""Launches the divergence's kernels. A program takes a whole row in forward, and one block of a row in backward."""
 
 from typing import Any
 
@@ -17,7 +17,10 @@ def forward(
     teacher: Tensor,
     targets: DivergenceTargets,
 ) -> None:
-    """Over a shard, `out.stats` comes with the normalisers of all ranks, and the sums are of this rank's classes."""
+    """Fill `out`. With a sharded vocabulary, the sums cover only this rank's classes.
+
+    In that case `out.stats` must already hold the softmax normalisers over all ranks.
+    """
     at_once = targets.kind in ("forward", "reverse") and not targets.group
     tile = launcher.tiles.one_pass if at_once else launcher.tiles.two_passes
     plan = tiling.per_row(launcher.profile, tile, len(targets.kept), student.shape[-1])
@@ -45,7 +48,7 @@ def backward(
 
 
 def _arguments(student: Tensor, teacher: Tensor, targets: DivergenceTargets) -> list[Any]:
-    """Those that both kernels begin with."""
+    """Return the leading arguments that all the kernels share."""
     kept, labels, of_student, of_teacher, _, temperature, alpha, _, _ = targets
     sides = student, *layout.rows_of(student), *of_student, teacher, *layout.rows_of(teacher), *of_teacher
     weights = [(1 - alpha) * share for share in targets.shares]

@@ -51,9 +51,10 @@ def linear_divergence(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> Tensor | DivergenceResult:
-    """`divergence` of two heads' logits, without holding either whole. Each head has its own hidden size and dtype.
+    """Compute `divergence` of two heads' logits, without holding either whole.
 
-    `lora` is the student's. It and the workspace's arguments are `linear_cross_entropy`'s.
+    Each head has its own hidden size and dtype. `lora` applies to the student's head. `lora` and the workspace's
+    arguments are as in `linear_cross_entropy`.
 
     Args:
         teacher_top_k: In place of the teacher's head, its (logprobs, ids) for each token's likeliest classes, both
@@ -99,7 +100,7 @@ def linear_tvd(
     mask: Tensor | None = None,
     **options: Any,
 ) -> Tensor | DivergenceResult:
-    """`linear_divergence` with the total variation distance, `sum(|p - q|) / 2`, as each token's loss.
+    """Compute `linear_divergence` with the total variation distance, `sum(|p - q|) / 2`, as each token's loss.
 
     It takes all that function's keywords but `beta`.
     """
@@ -108,14 +109,14 @@ def linear_tvd(
 
 
 def _head(side: str, hidden: Any, weight: Any, bias: Any, *sharding: Any) -> tuple[Tensor, Layer, vocabulary.Shard]:
-    """This rank's part of one side, and its hidden states in their own shape."""
+    """Return the student's or teacher's hidden states in their original shape, its local head, and its `Shard`."""
     hidden, weight, bias, shard = vocabulary.split_head(hidden, weight, bias, *sharding)
     return hidden, checked_layer(hidden, weight, bias, (f"{side}_hidden", f"{side}_weight", f"{side}_bias")), shard
 
 
 @head.chunk_loss("linear_divergence")
 class ChunkDivergence(NamedTuple):
-    """Its outputs are the loss and the entropies."""
+    """The divergence as a loss for the fused head. Its outputs are the loss and the student's entropies."""
 
     backend: Backend
     teacher: Layer

@@ -36,17 +36,17 @@ def divergence(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> Tensor | DivergenceResult:
-    """How far the student's softmax q is from the teacher's p, in fp32. The teacher gets no gradient.
+    """Measure how far the student's softmax q is from the teacher's p, in fp32. The teacher gets no gradient.
 
     Args:
         student_logits, teacher_logits: (..., classes).
-        mask: (...), nonzero at the tokens that are kept. The others have zero loss and gradient, whatever they hold.
+        mask: (...), nonzero at the tokens that count. The others have zero loss and gradient, whatever they hold.
         beta: 0 is KL(p || q), and 1 is KL(q || p). Between them it is `beta * KL(p || m) + (1 - beta) * KL(q || m)`,
             with `m = beta * p + (1 - beta) * q`.
         temperature: Divides both sides' logits, after their scales and softcaps.
-        normalizer: What "mean" divides by, in place of the count of kept tokens.
+        normalizer: What "mean" divides by, in place of the count of non-ignored tokens.
         labels: The loss becomes `alpha` times their cross entropy at temperature 1, plus `1 - alpha` times the
-            divergence. `alpha` defaults to 0.5. A token labelled `ignore_index` is not kept.
+            divergence. `alpha` defaults to 0.5. A token labelled `ignore_index` does not count.
         process_group, vocab_start: As in `cross_entropy`. Both sides are sharded alike.
     """
     student_logits, shard = vocabulary.split("student_logits", student_logits, -1, process_group, vocab_start)

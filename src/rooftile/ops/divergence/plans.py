@@ -6,7 +6,7 @@ from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
 
 
 class DivergenceTiles(NamedTuple):
-    #: For the kernels that read a row once, and for the one that compares its sides in a second pass.
+    #: `one_pass` is for kernels that read a row once. `two_passes` is for the one that normalises and then compares.
     one_pass: Tile = Tile()
     two_passes: Tile = Tile()
 

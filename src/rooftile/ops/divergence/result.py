@@ -10,8 +10,8 @@ from rooftile.runtime.library import record
 @record
 @dataclass(frozen=True)
 class DivergenceResult:
-    """Only `loss` is differentiable."""
+    """The loss and the student's entropy. Only `loss` is differentiable."""
 
     loss: Tensor
-    #: The student's at each token, at the temperature, in nats. It is 0 where a token is not kept.
+    #: The student's entropy at each token, at the temperature, in nats. It is 0 for a masked or ignored token.
     entropy: Tensor

@@ -1,4 +1,4 @@
-"""What the divergence's forward and backward passes take and give, for each row of logits."""
+"""The per-row inputs and outputs of the divergence's forward and backward passes."""
 
 from typing import Literal, NamedTuple
 
@@ -7,22 +7,23 @@ from torch import Tensor
 from rooftile.runtime import checks
 from rooftile.runtime.library import compute_dtype
 
-#: What forward leaves for backward. For the student and then the teacher, the largest logit and the log of the sum of
-#: exponentials below it; the mean under the student of its own log-ratio; and that log of a sum at temperature 1.
+#: The count of statistics that forward saves for each row. They are, in order: the student's largest logit and
+#: log(sum(exp(logit - largest))); the same two for the teacher; the mean of the student's log-ratio under its own
+#: distribution; and the student's log-sum at temperature 1.
 STATS = 6
-#: Past this log-ratio, the smaller probability no longer shows in a mixture in fp32.
+#: Beyond this log-ratio, the smaller probability no longer affects a mixture in fp32.
 LARGEST_GAP = 80.0
 
 
 class Transform(NamedTuple):
-    """Logits are multiplied by `scale`, and then softly capped. Both already hold the temperature."""
+    """Logits are multiplied by `scale` and then softcapped at `cap`. Both are already divided by the temperature."""
 
     scale: float
     cap: float | None
 
 
 class DivergenceTargets(NamedTuple):
-    #: (rows,), as are the labels.
+    #: (rows,): False for a masked or ignored token. `labels` has the same shape.
     kept: Tensor
     labels: Tensor | None
     student: Transform
@@ -32,25 +33,25 @@ class DivergenceTargets(NamedTuple):
     temperature: float
     #: Cross entropy's share of the loss.
     alpha: float
-    #: Those of a `vocabulary.Shard`.
+    #: The process group's name and this rank's first class, from a `vocabulary.Shard`.
     group: str = ""
     vocab_start: int = 0
 
     def check_labels(self, classes: int) -> None:
-        """It looks at values, so it belongs inside an operator, where no compiler traces it."""
+        """Check the labels' range. This reads values, so call it inside an operator, where no compiler traces it."""
         if self.labels is not None and not self.group:
             checks.require((self.labels >= 0) & (self.labels < classes), IndexError, "a label is not among the classes")
 
     @property
     def shares(self) -> tuple[float, float]:
-        """The weights of the two means that make up the loss: that under the student, and that under the teacher."""
+        """Return the weights of the loss's two terms: the expectations under the student and under the teacher."""
         if self.beta is None:
             return 1.0, 1.0
         return (self.beta, 1 - self.beta) if self.beta in (0, 1) else (1 - self.beta, self.beta)
 
     @property
     def kind(self) -> Literal["distance", "forward", "reverse", "near student", "near teacher"]:
-        """The distance, one of the two KLs, or else the side that has the larger share of the mixture."""
+        """Return which formula to use: the distance, one of the two KLs, or a mixture named for its larger part."""
         if self.beta is None:
             return "distance"
         if self.beta in (0, 1):
@@ -59,7 +60,7 @@ class DivergenceTargets(NamedTuple):
 
 
 class DivergenceRows(NamedTuple):
-    """All are zero for a row that is not kept."""
+    """Forward's results for each row. All are zero for a masked or ignored token."""
 
     losses: Tensor
     entropies: Tensor

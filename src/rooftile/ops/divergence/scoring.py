@@ -1,4 +1,4 @@
-"""The divergence's two passes over some logits, on any back end, and over all classes or one rank's share."""
+"""The divergence's forward and backward over logits, on any back end, for a whole or sharded vocabulary."""
 
 import torch
 from torch import Tensor
@@ -35,13 +35,13 @@ def write_gradient(
     stats: Tensor,
     upstream: Tensor,
 ) -> None:
-    """`out` may be the student's logits themselves. It needs nothing from other ranks."""
+    """Write the gradient of the student's logits into `out`, which may be those logits. No collective is needed."""
     if student.shape[-1]:
         _fill_gradient(backend, out, student, teacher, _localized(targets), stats, upstream)
 
 
 def normalizers(backend: Backend, logits: Tensor, kept: Tensor, transform: Transform) -> Tensor:
-    """(rows, 2): a peak, and the log of the sum of exponentials below it. They are 0 where a row is not kept."""
+    """Return (rows, 2): each row's largest logit and log(sum(exp(logit - largest))), or zeros where `kept` is False."""
     if not logits.shape[-1]:
         return allocate_rows(logits, len(kept)).stats[:, :2].fill_(-torch.inf)
     targets = cross_entropy.LossTargets(kept.long() - 1, None, cross_entropy.LossOptions(-1, 0.0, *transform))
@@ -51,7 +51,7 @@ def normalizers(backend: Backend, logits: Tensor, kept: Tensor, transform: Trans
 def _score_shard(
     backend: Backend, rows: DivergenceRows, student: Tensor, teacher: Tensor, targets: DivergenceTargets
 ) -> DivergenceRows:
-    """The ranks meet twice: to normalise both sides, and to add up what each has found."""
+    """Score a sharded vocabulary with two all-gathers: one for both softmaxes' normalisers, and one for the sums."""
     kept, local, classes = targets.kept, _localized(targets), student.shape[-1]
     sides = [normalizers(backend, x, kept, how) for x, how in ((student, targets.student), (teacher, targets.teacher))]
     peaks, logs = gather(torch.stack([x.to(rows.stats.dtype) for x in sides], 1), targets.group).unbind(3)
@@ -66,7 +66,7 @@ def _score_shard(
     found = gather(own, targets.group)
     (losses, entropies, centre, owners), hard_log = found[..., :4].sum(0).unbind(1), found[..., 4].logsumexp(0)
     if targets.labels is not None:
-        require((owners == 1) | ~kept, IndexError, "a label is not in just one rank's classes: see vocab_start")
+        require((owners == 1) | ~kept, IndexError, "each label must belong to exactly one rank: check vocab_start")
         losses = losses + targets.alpha * hard_log
     stats = torch.cat([rows.stats[:, :4], centre[:, None], hard_log[:, None]], 1)
     return DivergenceRows(losses.where(kept, 0), entropies.where(kept, 0), stats.where(kept[:, None], 0))

@@ -1,7 +1,7 @@
-"""A teacher that is known only by its likeliest classes.
+"""The divergence from a teacher that is known only by its top-k log-probabilities.
 
-All other classes count as one, for both sides. The divergence's own kernels then compare these few log-probabilities,
-and those of cross entropy spread the gradient of that one class over the many that it stands for.
+For both student and teacher, all other classes are merged into one, called the rest. The divergence's kernels then
+compare these k + 1 log-probabilities, and cross entropy's kernels spread the rest's gradient over its classes.
 """
 
 from typing import Any, NamedTuple, cast
@@ -23,12 +23,12 @@ from rooftile.runtime import checks, library, records
 from rooftile.runtime.backends import Backend
 
 _AS_GIVEN = Transform(1.0, None)
-# Rounding in the teacher's log-probabilities hides a smaller rest than this.
+# The rest gets at least this probability, since a smaller one is lost in the rounding of the teacher's top k.
 _LEAST_REST = 2.0**-23
 
 
 def checked(top_k: Any, student: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and the ids, as matrices."""
+    """Check `teacher_top_k`, and return its log-probabilities and ids as (tokens, k) matrices."""
     if not isinstance(top_k, tuple | list) or len(top_k) != 2:
         raise TypeError("teacher_top_k must be (logprobs, ids)")
     logprobs, ids = top_k
@@ -44,7 +44,8 @@ def checked(top_k: Any, student: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 class _Rows(NamedTuple):
     losses: Tensor
     entropies: Tensor
-    #: Those of the divergence between the few classes; the normalisers of the rest; and those at temperature 1.
+    #: `stats` belongs to the divergence over the k + 1 classes. `rest` has the softmax normalisers of the classes
+    #: outside the top k, and `hard` those of all classes at temperature 1.
     stats: Tensor
     rest: Tensor
     hard: Tensor
@@ -52,7 +53,7 @@ class _Rows(NamedTuple):
 
 @chunk_loss("linear_top_k_divergence")
 class TopK(NamedTuple):
-    """Its outputs are the loss and the entropies."""
+    """The top-k divergence as a loss for the fused head. Its outputs are the loss and the student's entropies."""
 
     backend: Backend
     logprobs: Tensor
@@ -63,7 +64,7 @@ class TopK(NamedTuple):
     with_entropy: bool
 
     def form(self) -> Form:
-        # The labels' gradient needs room of its own.
+        # The gradient of the labels' cross entropy needs a buffer of its own.
         beside = 0 if self.targets.labels is None else 4
         return Form(self.targets.kept[None], "token", self.per_token, 1, self.divisor, beside)
 
@@ -120,7 +121,7 @@ class TopK(NamedTuple):
     def _few(
         self, chunk: Chunk, picked: Picks, rest: Tensor, targets: DivergenceTargets
     ) -> tuple[Tensor, Tensor, DivergenceTargets]:
-        """Both sides' logits for the picked classes and then the rest, and how to compare them."""
+        """Return the student's and teacher's logits over the k + 1 classes, and the targets for comparing them."""
         z = picked.read(chunk.logits, *targets.student)[0] - rest[:, :1]
         student = torch.cat([z.where(picked.real, -torch.inf), rest[:, 1:]], 1)
         given = chunk.take(self.logprobs).where(picked.real, -torch.inf)
@@ -132,19 +133,22 @@ def _check(picked: Picks, logprobs: Tensor, kept: Tensor, classes: int) -> None:
     ordered = picked.ids.where(picked.real, -1).sort(1).values
     distinct = ((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0)).all(1)
     valid = distinct & (ordered[:, -1] >= 0) & (ordered[:, -1] < classes)
-    checks.require(valid | ~kept, IndexError, "teacher_top_k's ids must be classes, at least one and none twice")
-    # This leaves room for log-probabilities in 16 bits, and none for logits.
+    checks.require(valid | ~kept, IndexError, "teacher_top_k's ids must be distinct classes, and not all padding")
+    # The tolerance allows for log-probabilities rounded to 16 bits, but still catches raw logits.
     too_much = logprobs.where(picked.real, -torch.inf).logsumexp(1) > 0.05
     checks.require(~too_much, ValueError, "teacher_top_k must hold log-probabilities, and these add up to more than 1")
 
 
 def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, targets: DivergenceTargets) -> Tensor:
-    """Of the classes that are not picked. Taking the others from the whole would cancel where the student is sure."""
+    """Return the softmax normalisers of the classes outside the top k.
+
+    Subtracting the top k from the total instead would lose precision where the student is confident.
+    """
     held, limits = logits.gather(1, picked.ids), torch.finfo(logits.dtype)
     lowest = limits.max if targets.student.scale < 0 else limits.min
     rest = scoring.normalizers(backend, logits.scatter_(1, picked.ids, lowest), targets.kept, targets.student)
     logits.scatter_(1, picked.ids, held)
-    # Under a softcap, even the lowest logit has some probability.
+    # With a softcap, the masked classes still have some probability, which must be subtracted.
     floor = transformed(rest.new_full((), lowest), *targets.student)[0]
     share = picked.real.sum(1) * (floor - rest[:, 0] - rest[:, 1]).exp()
     rest[:, 1] += torch.log1p(-share)
@@ -152,7 +156,7 @@ def _normalizers_without(backend: Backend, logits: Tensor, picked: Picks, target
 
 
 def _hard(targets: DivergenceTargets) -> cross_entropy.LossTargets:
-    """The labels, at temperature 1."""
+    """Return the targets for the labels' cross entropy, which is taken at temperature 1."""
     assert targets.labels is not None
     (scale, cap), temperature = targets.student, targets.temperature
     options = cross_entropy.LossOptions(cross_entropy.MASKED, 0.0, scale * temperature, cap and cap * temperature)

@@ -32,7 +32,7 @@ def forward(out: DivergenceRows, student: Tensor, teacher: Tensor, targets: Dive
 def backward(
     out: Tensor, student: Tensor, teacher: Tensor, targets: DivergenceTargets, stats: Tensor, upstream: Tensor
 ) -> None:
-    """`out` may be the student's logits themselves."""
+    """Write the gradient of the student's logits into `out`, which may be those logits."""
     gradient = out.view(len(targets.kept), out.shape[-1])
     for rows, z, slope, t in _blocks(student, teacher, targets, stats.dtype):
         (z, log_q, log_p), (centre, hard_log) = _normalized(z, t, stats[rows]), stats[rows, 4:].split(1, 1)
@@ -51,7 +51,7 @@ def _normalizers(z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _normalized(z: Tensor, t: Tensor, stats: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The student's logits below their peak, and both sides' log-probabilities."""
+    """Return the student's logits minus their maximum, and the student's and teacher's log-probabilities."""
     s_peak, s_log, t_peak, t_log = stats[:, :4].split(1, 1)
     z = z - s_peak
     return z, z - s_log, t - t_peak - t_log
@@ -62,7 +62,7 @@ def _is_label(z: Tensor, labels: Tensor) -> Tensor:
 
 
 def _log_ratios(log_q: Tensor, log_p: Tensor, targets: DivergenceTargets) -> tuple[Tensor, Tensor]:
-    """Of the student and of the teacher, to what each is compared with. The Triton kernel says why they are so."""
+    """Return the student's and the teacher's log-ratios, as `_log_ratios` in `triton.py` explains."""
     gap, zero = log_p - log_q, log_q.new_zeros(())
     if targets.kind in ("forward", "reverse"):
         return (zero, gap) if targets.kind == "forward" else (-gap, zero)
@@ -84,7 +84,7 @@ def _mean(log_weights: Tensor, values: Tensor) -> Tensor:
 def _blocks(
     student: Tensor, teacher: Tensor, targets: DivergenceTargets, dtype: torch.dtype
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Some rows, the student's transformed logits and their slopes, and the teacher's transformed logits."""
+    """Yield a slice of rows, the student's transformed logits and their derivatives, and the teacher's logits."""
     count, classes = len(targets.kept), student.shape[-1]
     student, teacher = student.reshape(count, classes), teacher.reshape(count, classes)
     height = max(1, temporary_size(student.device) // classes)

@@ -22,7 +22,7 @@ def _row(x: tl.tensor, starts: tl.tensor, stride: tl.tensor, row: tl.tensor, VEC
 def _logits(
     row: tl.tensor, step: tl.tensor, cols: tl.tensor, inside: tl.tensor, scale: tl.tensor, cap: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Transformed, and -inf past the row's end; and the transform's slope."""
+    """Load scaled and softcapped logits, with -inf past the row's end. Return them and the transform's derivative."""
     z, slope = tiles.load_columns(row, cols, step, inside) * scale, scale
     if cap is not None:
         tanh, steepness = tiles.tanh_and_slope(z * (1 / cap))
@@ -32,7 +32,7 @@ def _logits(
 
 @triton.jit
 def _log1p(x: tl.tensor) -> tl.tensor:
-    """For a finite x of at least -1/2, in half the instructions of `tl.log`. A NaN stays.
+    """Return log(1 + x) for a finite x of at least -1/2, in half the instructions of `tl.log`. NaN propagates.
 
     1 + x is 2^k (1 + f), with f near 0. The series of 2 atanh(f / (2 + f)) then converges quickly.
     """
@@ -50,9 +50,10 @@ def _log1p(x: tl.tensor) -> tl.tensor:
 def _log_ratios(
     log_q: tl.tensor, log_p: tl.tensor, share: tl.tensor, KIND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of q and of p, to what each is compared with. `share` is the smaller of their shares of m.
+    """Return the log-ratios of q and of p to what each is compared with: the other one in a KL, and otherwise m.
 
-    m is close to the side with the larger share, so their ratio comes from log1p, and not from a difference of logs.
+    `share` is the smaller of their weights in m. Since m is close to the distribution with the larger weight, their
+    log-ratio is computed with log1p, and not as a difference of logs.
     """
     gap = tl.where(log_p == log_q, 0.0, log_p - log_q)
     if KIND == "forward" or KIND == "reverse":
@@ -74,19 +75,19 @@ def _log_ratios(
 
 @triton.jit
 def _weighted(probability: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """An impossible class adds nothing, even where its value is infinite. A NaN stays."""
+    """Return `probability * value`, or 0 where the probability is 0, even if the value there is infinite."""
     return tl.where(probability == 0, 0.0, probability * value)
 
 
 @triton.jit
 def _groups(left: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """A block's columns, with a row for each thread's 16-byte load."""
+    """Return a block's column indices, with one row for each thread's 16-byte load."""
     return left + 8 * tl.arange(0, BLOCK // 8)[:, None] + tl.arange(0, 8)[None, :]
 
 
 @triton.jit
 def _advance(peaks: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A step of an online softmax: the new peaks, the factor for sums below the old ones, and z below the new."""
+    """Advance an online softmax. Return the new maxima, the factor that rescales old sums, and z minus the maxima."""
     higher = tl.maximum(peaks, tl.max(z, 1))
     return higher, tiles.exp(peaks - higher), z - higher[:, None]
 
@@ -117,9 +118,9 @@ def _kls(
     losses: tl.tensor, entropies: tl.tensor, stats: tl.tensor, KIND: tl.constexpr, VEC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A KL is the mean gap between the logits, less that between their logsumexps. So one pass over a row finds it.
+    """Compute a KL in one pass over each row, as the mean gap between the logits minus the gap between logsumexps.
 
-    Each gap is taken between logits below their running peaks, which keeps it exact however large they are.
+    Each side's running maximum is subtracted before the gap is taken, which keeps it accurate for large logits.
     """
     for number in range(tiles.program(), rows, tl.num_programs(0)):
         row = tl.cast(number, tl.int64)
@@ -161,7 +162,10 @@ def _kls(
 
 @triton.jit
 def _moved(sums: tl.tensor, totals: tl.tensor, shrink: tl.tensor, rise: tl.tensor) -> tl.tensor:
-    """Weighted sums, once their weights, which add up to `totals`, have shrunk and their values fallen by `rise`."""
+    """Update weighted sums after each weight was multiplied by `shrink` and each value was lowered by `rise`.
+
+    `totals` are the sums of the old weights.
+    """
     return _weighted(shrink, sums - _weighted(totals, rise))
 
 
@@ -170,7 +174,7 @@ def _chosen(
     row: tl.tensor, step: tl.tensor, label: tl.tensor, width: tl.tensor, scale: tl.tensor, cap: tl.tensor,
     peak: tl.tensor,
 ) -> tl.tensor:
-    """The label's logit below the peak, or 0 if the label is another rank's."""
+    """Return the label's logit minus `peak`, or 0 if the label belongs to another rank."""
     col = tl.load(label)
     here = (col >= 0) & (col < width)
     return tl.where(here, _logits(row, step, col, here, scale, cap)[0] - peak, 0.0)
@@ -185,9 +189,9 @@ def _divergences(
     losses: tl.tensor, entropies: tl.tensor, stats: tl.tensor, KIND: tl.constexpr, VEC: tl.constexpr,
     SHARD: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A first pass over a row normalises both sides, and a second one compares them.
+    """Compute the divergence in two passes over each row: one to normalise both softmaxes, and one to compare them.
 
-    A shard finds its normalisers in `stats`, and leaves the labels' own out of its loss.
+    With `SHARD`, the normalisers come from `stats`, and the caller must add cross entropy's normaliser to the loss.
     """
     for number in range(tiles.program(), rows, tl.num_programs(0)):
         row = tl.cast(number, tl.int64)
@@ -216,7 +220,7 @@ def _divergences(
         q_sums, p_sums, surprises, hard_totals = zeros, zeros, zeros, zeros
         blocks = tl.cdiv(width, BLOCK)
         for turn in range(blocks):
-            # It goes backwards, so as to begin with what the first pass left in the cache.
+            # Go backwards, so as to begin with the blocks that the first pass left in the cache.
             cols = (blocks - 1 - turn) * BLOCK + tl.arange(0, BLOCK)
             z = _logits(s_row, s_step, cols, cols < width, s_scale, s_cap)[0] - s_peak
             log_q, log_p = z - s_log, _logits(t_row, t_step, cols, cols < width, t_scale, t_cap)[0] - t_peak - t_log
@@ -250,7 +254,7 @@ def _divergence_gradients(
     stats: tl.tensor, upstream: tl.tensor, upstream_step: tl.tensor, out: tl.tensor, out_stride: tl.tensor,
     KIND: tl.constexpr, VEC: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """`out` may be the student's logits themselves."""
+    """Write the gradient of the student's logits into `out`, which may be those logits."""
     width, blocks = classes // VEC * VEC, tl.cdiv(classes, BLOCK)
     for task in range(tiles.program(), tl.cast(rows, tl.int64) * blocks, tl.num_programs(0)):
         row, cols = tl.cast(task // blocks, tl.int64), tl.cast(task % blocks, tl.int32) * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""One kernel serves both activations, in both directions."""
+"""Launches the one kernel that computes both activations, forward and backward."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from rooftile.runtime.tiling import Tile
 
 
 class Activation(NamedTuple):
-    """`outer * function(inner * gate) * up`."""
+    """Describes the gated activation `outer * function(inner * gate) * up`."""
 
     function: Literal["silu", "gelu"]
     inner: float = 1.0
@@ -25,11 +25,11 @@ def forward(launcher: Launcher[Tile], out: Tensor, gate: Tensor, up: Tensor, act
 def backward(
     launcher: Launcher[Tile], out: Gradients, gate: Tensor, up: Tensor, grad: Tensor | None, activation: Activation
 ) -> None:
-    """`out` is forward's result and the two gradients, each if wanted."""
+    """Fill `out`, which holds forward's result and the gradients of `gate` and `up`. Any of them may be None."""
     tensors = gate, up, grad, *out
     if not (gate.is_contiguous() and up.is_contiguous()):
         return _launch(launcher, activation, *tensors)
-    # As one row, any width gets wide loads and full tiles.
+    # Treating the tensors as one long row gives wide loads and full tiles, whatever their width.
     size = gate.numel()
     if size % 8 == 0 and (grad is None or grad.is_contiguous()):
         operands = gate, size, up, size, grad, 0 if grad is None else size

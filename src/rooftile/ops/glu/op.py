@@ -20,7 +20,10 @@ ACTIVATIONS: dict[Name, Activation] = {"swiglu": SWIGLU, "geglu": GEGLU}
 
 
 def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0) -> Tensor:
-    """`down_multiplier * silu(gate_multiplier * gate) * up`. The halves of a packed projection are read in place."""
+    """Return `down_multiplier * silu(gate_multiplier * gate) * up`.
+
+    `gate` and `up` may be the halves of one projection's output, which are read without a copy.
+    """
     if dtensor.among(gate, up):
         function = partial(swiglu, gate_multiplier=gate_multiplier, down_multiplier=down_multiplier)
         return dtensor.map_rows(function, {"gate": gate, "up": up}, {}, whole=None)
@@ -33,7 +36,10 @@ def swiglu(gate: Tensor, up: Tensor, *, gate_multiplier: float = 1.0, down_multi
 
 
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """`gelu(gate, approximate="tanh") * up`. The halves of a packed projection are read in place."""
+    """Return `gelu(gate, approximate="tanh") * up`.
+
+    `gate` and `up` may be the halves of one projection's output, which are read without a copy.
+    """
     if dtensor.among(gate, up):
         return dtensor.map_rows(geglu, {"gate": gate, "up": up}, {}, whole=None)
     backend = checked_backend(gate, up, GEGLU)
@@ -79,6 +85,6 @@ def glu_forward(backend: Backend, gate: Tensor, up: Tensor, activation: Activati
 def glu_backward(
     backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, activation: Activation, needs: list[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Forward's result once more, and the two gradients."""
+    """Allocate the recomputed forward result and the gradients of `gate` and `up`, each only if `needs` asks for it."""
     product, d_gate, d_up = [library.allocate_if(need, gate) for need in needs]
     return product, d_gate, d_up

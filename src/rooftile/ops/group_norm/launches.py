@@ -1,4 +1,4 @@
-"""A program takes one group of one sample at a time."""
+"""Launches the group norm's kernels. A program takes one group of one sample at a time."""
 
 from typing import Any
 

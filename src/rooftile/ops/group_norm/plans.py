@@ -9,7 +9,7 @@ from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ascend_tile, ne
 class GroupTile(NamedTuple):
     block: int = 2048
     warps: int = 4
-    #: If set, so few groups are at work on a core that the second read finds them in L2.
+    #: If nonzero, a core works on only this many groups at once, so that the second read finds them in L2.
     per_core: int = 0
     stages: int = 1
 
@@ -31,7 +31,7 @@ _COLUMNS = 256
 
 
 def plan(profile: Profile, tile: GroupTile, groups: int, channels: int, width: int) -> Plan:
-    """A tile spans as many channels as it can, since its threads must meet after each run of them."""
+    """Plan a tile that spans as many channels as possible, since threads synchronise after each set of channels."""
     cols = max(MIN_ROW, min(next_power_of_2(width), max(_COLUMNS, tile.block // next_power_of_2(channels))))
     programs = min(groups, tile.per_core * profile.cores or groups, profile.max_programs)
     registers = profile.lane_registers // (tile.per_core * tile.warps) // 8 * 8 if tile.per_core else 0

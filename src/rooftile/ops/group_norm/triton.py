@@ -1,4 +1,4 @@
-"""The Triton kernels. A group is a matrix with a row for each channel. A program reads it twice, then from L2."""
+"""The Triton kernels. A group is a matrix with a row per channel. A program reads it twice, the second time from L2."""
 
 import triton
 import triton.language as tl
@@ -20,13 +20,13 @@ def _by_channel(vector: tl.tensor, first: tl.tensor, row: tl.tensor, rows: tl.te
 
 @triton.jit
 def _load(x: tl.tensor, at: tl.tensor, mask: tl.tensor, AGAIN: tl.constexpr) -> tl.tensor:
-    """The cache is told whether it will be read `AGAIN`. Masked lanes hold anything."""
+    """Load in fp32, and tell the cache whether the data will be read `AGAIN`. Masked lanes are undefined."""
     return tl.load(x + at, mask=mask, eviction_policy="evict_last" if AGAIN else "evict_first").to(tl.float32)
 
 
 @triton.jit
 def _eighths(tile: tl.tensor) -> tl.tensor:
-    """The sums of each thread's adjacent elements, which take an eighth of the registers."""
+    """Sum each thread's eight adjacent elements, so that an accumulator needs an eighth of the registers."""
     return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 8, 8]), 2)
 
 
@@ -40,7 +40,7 @@ def _group_forward(
     size = tl.cast(rows, tl.int64) * stride
     for group in range(tiles.program(), count, tl.num_programs(0)):
         start, first = group * size, group % groups * rows
-        # Sums are taken about the first tile's mean. About zero, the variance would cancel.
+        # Subtract the first tile's mean before summing. Otherwise the variance would suffer from cancellation.
         row0, cols0, mask0 = tiles.place(0, 0, rows, width, ROWS, BLOCK, VEC)
         near = tl.sum(tl.where(mask0, _load(x + start, row0 * stride + cols0, mask0, True), 0.0))
         near /= tl.minimum(rows, ROWS) * tl.minimum(width, BLOCK)
@@ -52,7 +52,7 @@ def _group_forward(
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - near, 0.0)
                 total += _eighths(v)
                 squares += _eighths(v * v)
-        # One axis at a time: else threads that hold the same sum, each rounded its own way, would race to store it.
+        # Reduce one axis at a time. Otherwise threads would hold differently rounded sums, and race to store them.
         drift = tl.sum(tl.sum(total, 1), 0) / size
         mean, r = near + drift, tl.rsqrt(tl.abs(tl.sum(tl.sum(squares, 1), 0) / size - drift * drift) + eps)
         tl.store(statistics + 2 * group, mean)
@@ -71,7 +71,7 @@ def _group_backward(
     weight_shares: tl.tensor, bias_shares: tl.tensor, count: tl.tensor, groups: tl.tensor, rows: tl.tensor,
     width: tl.tensor, STAGES: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The shares are each sample's part of each channel's two gradients."""
+    """Write the input's gradient, and each sample's contributions (`*_shares`) to the weight and bias gradients."""
     steps, blocks, stride = tl.cdiv(rows, ROWS), tl.cdiv(width, BLOCK), width // VEC * VEC
     size = tl.cast(rows, tl.int64) * stride
     for group in range(tiles.program(), count, tl.num_programs(0)):

@@ -18,7 +18,7 @@ _BY_TOKEN_COUNT = ("bnpo", "dapo", "cispo", "vespo")
 
 
 class Arguments(NamedTuple):
-    """Those of the objective, as the user gave them."""
+    """The objective's arguments, before they are checked."""
 
     rollouts: Rollouts
     objective: Objective
@@ -26,7 +26,7 @@ class Arguments(NamedTuple):
     normalizer: float | Tensor | None
 
     def checked(self, backend: Backend, like: Tensor, tokens: Tensor, shard: Shard) -> tuple[PolicyLoss, Tensor]:
-        """The loss, and the tokens with `MASKED` in place of those that do not count."""
+        """Check the arguments. Return the loss, and the tokens with `MASKED` in place of those that are masked."""
         if tokens.dim() != 2:
             raise ValueError(f"tokens must have shape (sequences, length), got {tuple(tokens.shape)}")
         objective, (sequences, length) = _checked_objective(self.objective), tokens.shape
@@ -47,7 +47,7 @@ class Arguments(NamedTuple):
 
 
 def _checked_objective(o: Objective) -> Objective:
-    """A bound on the ratio may be past fp32's range, where it binds nothing."""
+    """Check the objective's options. A bound on the ratio may exceed fp32's range, and then has no effect."""
     checks.one_of("loss_type", o.loss_type, LOSS_TYPES)
     checks.one_of("importance_sampling_level", o.importance_sampling_level, ("token", "sequence"))
     return Objective(

@@ -1,4 +1,4 @@
-"""The cuTile kernel. A program walks a sequence once for what its tokens share, and again for each token."""
+"""The cuTile kernel. A program passes over a sequence to compute its shared statistics, and then each token's loss."""
 
 import math
 from collections.abc import Callable
@@ -13,12 +13,12 @@ _LEAST, _INF = math.log(1e-8), math.inf
 
 
 def _clamp(x: Tile, low: float, high: float) -> Tile:
-    """It keeps a NaN."""
+    """Clamp `x`, and let NaN through."""
     return ct.where(x < low, low, ct.where(x > high, high, x))
 
 
 def _excess(u: Tile) -> Tile:
-    """exp(u) - 1 - u. Early in training u is near 0, where that cancels."""
+    """Return exp(u) - 1 - u. Near 0, where u is early in training, a series avoids the cancellation."""
     series = 1 / 2 + u * (1 / 6 + u * (1 / 24 + u * (1 / 120 + u * (1 / 720 + u * (1 / 5040 + u * (1 / 40320))))))
     return ct.where(ct.abs(u) < 0.5, u * u * series, tiles.exp(u) - 1 - u)
 
@@ -35,7 +35,7 @@ def _objective(
     zeros = ct.zeros((BLOCK,), ct.float32)
 
     def policy(p: Tile, r: Tile, a: Tile, rho: Tile, s: Tile) -> tuple[Tile, ...]:
-        """The policy term, its slopes by the log-probability and by the log of the ratio, and whether it is clipped."""
+        """Return the policy term, its derivatives by the log-probability and the log-ratio, and the clipping mask."""
         by_p, by_r, clipped = zeros, zeros, zeros != 0
         if FORM == "cispo":
             by_p, clipped = -rho * _clamp(r, 0.0, high) * a, (r > high) & (a > 0)
@@ -60,7 +60,7 @@ def _objective(
 
     def work(row: Tile) -> None:
         def walk(visit: Callable[..., tuple[Tile, Tile, Tile]]) -> tuple[Tile, Tile, Tile]:
-            """The sequence's three sums of what `visit` returns."""
+            """Call `visit` on each block of the sequence, and return the sums of its three results."""
             first_sum, second_sum, third_sum = zeros, zeros, zeros
             for block in range(tiles.short(ct.cdiv(length, BLOCK))):
                 cols = ct.astype(block, ct.int64) * BLOCK + tiles.lanes(BLOCK)
@@ -85,7 +85,7 @@ def _objective(
         def slope_of_ratio(cols: Tile, m: Tile, p: Tile, a: Tile, d: Tile, rho: Tile) -> tuple[Tile, Tile, Tile]:
             return ct.where(m, policy(p, tiles.exp(zeros + s), a, rho, s)[2], 0.0), zeros, zeros
 
-        # A ratio that the tokens share gives each the same slope.
+        # With a sequence-level ratio, every token gets the same derivative through it.
         shared = walk(slope_of_ratio)[0] / n if SEQUENCE else 0.0
 
         def write(cols: Tile, m: Tile, p: Tile, a: Tile, d: Tile, rho: Tile) -> tuple[Tile, Tile, Tile]:

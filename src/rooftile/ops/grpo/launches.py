@@ -1,4 +1,4 @@
-"""The objective and its slopes in one launch, in place of dozens."""
+"""Launches the kernel that computes the objective and its derivatives, which would take PyTorch dozens of launches."""
 
 import math
 
@@ -18,7 +18,7 @@ def terms(launcher: Launcher[Tile], out: Terms, logprobs: Tensor, rollouts: Roll
     rates = max(1e-4, o.vespo_lambda_pos), max(1e-4, o.vespo_lambda_neg)
     numbers = o.beta, *o.ratio_bounds(), math.inf if o.delta is None else o.delta, *gates, *rates
     form = o.loss_type if o.loss_type in ("cispo", "sapo", "vespo") else "clip"
-    # A program per sequence. Every length gets the same tile.
+    # Each sequence gets one program, and the tile is the same for every length.
     plan = Plan(min(len(logprobs), launcher.profile.max_programs), *launcher.tiles)
     sequence = o.importance_sampling_level == "sequence"
     launcher.launch(launcher.kernels._objective, plan, *args, *numbers, FORM=form, SEQUENCE=sequence)

@@ -59,7 +59,7 @@ def linear_grpo_loss(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> GRPOResult:
-    """`grpo_loss(input @ linear_weight.T + linear_bias, ...)`, without holding all the logits.
+    """Compute `grpo_loss(input @ linear_weight.T + linear_bias, ...)` without holding all the logits.
 
     The head's arguments are `linear_cross_entropy`'s.
     """
@@ -79,8 +79,9 @@ def linear_grpo_loss(
         backend, transforms(MASKED, logit_scale, softcap, temperature), shard, bool(return_entropy), False
     )
     policy, labels = arguments.checked(backend, layer.input, tokens, shard)
-    # A frozen head is as cheap with per-token outputs, and in fp16 a weight's gradient must wait for the loss scale.
-    # Sharded, no token's log-probability is known before the last chunk.
+    # Three cases compute the log-probabilities first and the objective afterwards. For a frozen head that costs no
+    # more. In fp16, the weight's gradient must wait for the loss scale. With a sharded vocabulary, no log-probability
+    # is known before the last chunk.
     if not any(library.needs_gradients(*layer[1:])) or settings.dtype == torch.float16 or shard.group:
         return shard.results(policy.result(request.from_head(input, layer, settings, labels)))
     outputs = head.apply(_HeadLoss(request.loss(input, len(weight), labels), policy), layer, settings)
@@ -89,7 +90,10 @@ def linear_grpo_loss(
 
 @head.chunk_loss("linear_grpo_loss")
 class _HeadLoss(NamedTuple):
-    """Its rows are those of the per-token cross entropy, and the objective's slopes by the log-probabilities."""
+    """GRPO as a loss for the fused head.
+
+    For each token it keeps cross entropy's results, and the objective's derivative by the log-probability.
+    """
 
     surprise: CrossEntropy
     policy: PolicyLoss
@@ -108,7 +112,7 @@ class _HeadLoss(NamedTuple):
         return self.surprise.forward(chunk)
 
     def finish(self, span: Span, found: LossRows) -> tuple[LossRows, Tensor]:
-        # The other tokens' log-probabilities are left at 0, which spoils only their own slopes.
+        # Log-probabilities outside this span stay 0, which makes only their own, unused derivatives wrong.
         logprobs = found.losses.new_zeros(self.policy.rollouts.advantages.shape)
         logprobs.view(-1)[span.place] = 0 - found.losses
         return found, span.take(self.policy.terms(logprobs).slopes.view(-1))

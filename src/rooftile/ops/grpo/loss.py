@@ -21,19 +21,19 @@ class PolicyLoss(NamedTuple):
     rollouts: Rollouts
     objective: Objective
     kept_count: Tensor
-    #: Of the sum of the sequences' losses.
+    #: The sum of the sequences' losses is divided by this.
     divisor: Tensor
 
     def terms(self, logprobs: Tensor) -> Terms:
         return _grpo_objective(self.backend, logprobs, self.rollouts, self.objective)
 
     def reduce(self, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss; each token's loss; and the means of KL and clipping."""
+        """Return the total loss, each token's loss, and a tensor of the mean KL and the clipped fraction."""
         totals = terms.sums.sum(0)
         return totals[0] / self.divisor, terms.losses, totals[1:] / self.kept_count
 
     def result(self, found: LogprobsResult, reduced: tuple[Tensor, ...] | None = None) -> GRPOResult:
-        """Unless it is already `reduced`, the loss is differentiable through the log-probabilities' own graph."""
+        """Build the result. Unless `reduced` is given, compute the loss here, differentiably in `found.logprobs`."""
         loss, per_token, means = reduced or _GrpoLoss.apply(found.logprobs, self)
         kl, clip_ratio = means.detach().unbind()
         logged = per_token.detach(), found.logprobs.detach(), None if found.entropy is None else found.entropy.detach()

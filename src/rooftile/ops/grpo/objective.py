@@ -14,21 +14,21 @@ LOSS_TYPES = get_args(LossType)
 @library.record
 @dataclass(frozen=True)
 class GRPOResult:
-    """Only `loss` is differentiable. The per-token fields are 0 where masked."""
+    """The loss and its statistics. Only `loss` is differentiable. The per-token fields are 0 where masked."""
 
     loss: Tensor
     per_token_loss: Tensor
     logprobs: Tensor
-    #: None unless asked for.
+    #: Each token's entropy, or None unless `return_entropy` is set.
     entropy: Tensor | None
-    #: The mean over kept tokens, without beta. None when beta is 0.
+    #: The mean KL over unmasked tokens, not multiplied by beta. None when beta is 0.
     kl: Tensor | None
-    #: The share of kept tokens that were clipped.
+    #: The fraction of unmasked tokens that were clipped.
     clip_ratio: Tensor
 
 
 class Rollouts(NamedTuple):
-    """What is known of the sampled tokens. Once checked, each is (sequences, tokens), with any strides."""
+    """Data about the sampled tokens. Once checked, each tensor is (sequences, tokens), with any strides."""
 
     mask: Tensor | None
     advantages: Tensor
@@ -55,7 +55,7 @@ class Objective(NamedTuple):
     vespo_lambda_neg: float = 2.0
 
     def ratio_bounds(self) -> tuple[float, float]:
-        """For cispo only the upper one counts."""
+        """Return the lower and upper clipping bounds of the importance ratio. cispo uses only the upper one."""
         if self.loss_type == "cispo":
             return 1 - self.epsilon, 5.0 if self.epsilon_high is None else self.epsilon_high
         return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
@@ -66,7 +66,7 @@ class Objective(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What a back end gives."""
+    """The objective's results, as each back end fills them."""
 
     losses: Tensor
     #: The gradient of each sequence's loss, by its tokens' log-probabilities.

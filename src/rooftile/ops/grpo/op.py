@@ -44,15 +44,15 @@ def grpo_loss(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> GRPOResult:
-    """A policy-gradient loss of the GRPO family, as TRL defines it. docs/rl.md has the formulas.
+    """Compute a policy-gradient loss of the GRPO family, as TRL defines it. docs/rl.md has the formulas.
 
     Args:
         logits: (sequences, length, classes), or length + 1 with the last position unused.
         tokens: (sequences, length), of any integer dtype.
         advantages: One for each sequence, or for each token.
         mask: Tokens count where it is not 0. Elsewhere every input may hold anything.
-        old_logprobs: Of the policy that sampled the tokens. By default, this one.
-        ref_logprobs: Of the reference policy, for the KL term.
+        old_logprobs: Log-probabilities under the policy that sampled the tokens. The default is the current policy.
+        ref_logprobs: Log-probabilities under the reference policy, for the KL term.
         loss_type: "grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo" or "vespo".
         importance_sampling_level: "token", or "sequence" for one ratio from the mean of a sequence's log-ratios.
         beta: The KL term's weight.
@@ -60,10 +60,10 @@ def grpo_loss(
         delta: Caps the unclipped ratio.
         use_bias_correction_kl: Multiplies each token's KL by its ratio.
         vllm_is_ratio: Weighs the policy term of each sequence or token.
-        max_completion_length: In dr_grpo's divisor. By default, the length.
-        normalizer: Replaces the count of kept tokens as the divisor.
+        max_completion_length: The length in dr_grpo's divisor. The default is the length of `tokens`.
+        normalizer: Replaces the count of unmasked tokens as the divisor.
 
-    The other arguments are the parameters of sapo and vespo, and `token_logprobs`'s.
+    The other arguments are the parameters of sapo and vespo, and those of `token_logprobs`.
     """
     clip, sapo = (epsilon, epsilon_high, delta), (sapo_temperature_pos, sapo_temperature_neg)
     vespo = vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg

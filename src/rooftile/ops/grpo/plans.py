@@ -1,4 +1,4 @@
-"""The tile of the objective's kernel, for each profile. It holds many values for each token."""
+"""The objective kernel's tile, for each profile. It is small, because the kernel holds many values per token."""
 
 from rooftile.runtime.tiling import Tile, Tuning, ascend_tile
 

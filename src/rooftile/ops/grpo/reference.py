@@ -32,7 +32,7 @@ def linear_grpo_loss(
 
 
 def objective(found: LogprobsResult, advantages: Tensor, mask: Tensor | None = None, **options: Any) -> GRPOResult:
-    """The other keywords are `grpo_loss`'s."""
+    """Compute the loss from log-probabilities. `options` are the keywords of `grpo_loss`."""
     p, normalizer, longest = found.logprobs, options.pop("normalizer", None), options.pop("max_completion_length", None)
     tensors = {name: options.pop(name, None) for name in Rollouts._fields[2:]}
     o = Objective(**options)
@@ -51,7 +51,7 @@ def objective(found: LogprobsResult, advantages: Tensor, mask: Tensor | None = N
 
 
 def terms(p: Tensor, rollouts: Rollouts, o: Objective) -> tuple[Tensor, Tensor]:
-    """From log-probabilities p: each token's loss, and each sequence's loss, sum of KL and count of clipped tokens."""
+    """Return each token's loss, and each sequence's loss, KL sum and clipped count, from log-probabilities `p`."""
     m = torch.ones_like(p, dtype=torch.bool) if rollouts.mask is None else rollouts.mask.bool()
 
     def given(x: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ def terms(p: Tensor, rollouts: Rollouts, o: Objective) -> tuple[Tensor, Tensor]:
 
 
 class _Exp(torch.autograd.Function):
-    """A ratio that overflows and is then clipped gets a gradient of 0, where `exp`'s would be 0 times inf."""
+    """`exp`, except that a ratio that overflows and is then clipped gets a gradient of 0, and not 0 * inf = NaN."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The PyTorch back end: the reference, differentiated on the spot."""
+"""The PyTorch back end, which runs the reference and differentiates it at once with autograd."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from rooftile.runtime import records
 
 
 def terms(out: Terms, logprobs: Tensor, rollouts: Rollouts, objective: Objective) -> None:
-    # This runs below autograd. Leaving inference mode turns that on again, and the hooks keep a checkpoint's out of it.
+    # Autograd is off inside an operator, and leaving inference mode turns it on again. The hooks override those of any
+    # enclosing activation checkpoint.
     with torch.inference_mode(False), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
         p, rollouts = records.map_tensors(lambda x: x.detach().clone(), (logprobs, rollouts))
         losses, sums = reference.terms(p.requires_grad_(), rollouts, objective)

@@ -1,4 +1,4 @@
-"""The Triton kernel. A program walks a sequence once for what its tokens share, and again for each token."""
+"""The Triton kernel. A program passes over a sequence to compute its shared statistics, and then each token's loss."""
 
 import math
 
@@ -20,13 +20,13 @@ def _load(
 
 @triton.jit
 def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """It keeps a NaN."""
+    """Clamp `x`, and let NaN through."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
 
 
 @triton.jit
 def _excess(u: tl.tensor) -> tl.tensor:
-    """exp(u) - 1 - u. Early in training u is near 0, where that cancels."""
+    """Return exp(u) - 1 - u. Near 0, where u is early in training, a series avoids the cancellation."""
     series = 1 / 2 + u * (1 / 6 + u * (1 / 24 + u * (1 / 120 + u * (1 / 720 + u * (1 / 5040 + u * (1 / 40320))))))
     return tl.where(tl.abs(u) < 0.5, u * u * series, tiles.exp(u) - 1 - u)
 
@@ -36,7 +36,7 @@ def _policy(
     p: tl.tensor, r: tl.tensor, a: tl.tensor, rho: tl.tensor, s: tl.tensor, low: tl.tensor, high: tl.tensor,
     delta: tl.tensor, pos: tl.tensor, neg: tl.tensor, lambda_pos: tl.tensor, lambda_neg: tl.tensor, FORM: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The policy term, its slopes by the log-probability and by the log of the ratio, and whether it is clipped."""
+    """Return the policy term, its derivatives by the log-probability and the log-ratio, and the clipping mask."""
     by_p, by_r, clipped = tl.zeros_like(a), tl.zeros_like(a), tl.zeros_like(a) != 0
     if FORM == "cispo":
         by_p, clipped = -rho * _clamp(r, 0.0, high) * a, (r > high) & (a > 0)
@@ -62,7 +62,7 @@ def _policy(
 _TENSORS = "logprobs", "kept", "advantages", "old", "ref", "ratio"
 
 
-# Nothing here is worth a variant: the tensors are small, and their shapes and offsets change from call to call.
+# Specialising would only cause recompiles: the tensors are small, and their shapes and offsets vary between calls.
 @triton.jit(
     do_not_specialize=[name + part for name in _TENSORS for part in ("", "_down", "_across")]
     + ["sequences", "length", "terms", "slopes", "sums", "correct_kl", "average"]
@@ -81,8 +81,8 @@ def _objective(
 ) -> None:
     zeros = tl.zeros([BLOCK], tl.float32)
     for row in range(tiles.program(), sequences, tl.num_programs(0)):
-        # Walk 0 finds the count and the sequence's log-ratio. Walk 1 finds the slope that a shared ratio gives every
-        # token. Walk 2 writes.
+        # Walk 0 counts the tokens and finds the sequence's log-ratio. Walk 1 finds the derivative that a sequence-level
+        # ratio gives every token. Walk 2 writes the results.
         n, s, shared = 1.0, 0.0, 0.0
         for WALK in tl.static_range(3):
             if WALK != 1 or SEQUENCE:

@@ -1,1 +1,1 @@
-"""Layer norms and the gated RMS norm. They go over their rows as the other norms do."""
+"""Layer norms and the gated RMS norm. They share their tiling with the RMS norms of `ops/norm`."""

@@ -1,4 +1,4 @@
-"""One kernel for each direction. A row that is wider than a tile gets its mean from PyTorch beforehand."""
+"""Launches one kernel for forward and one for backward. PyTorch first computes the mean of rows wider than a tile."""
 
 from typing import NamedTuple
 
@@ -20,12 +20,12 @@ class LayerNormOperands(NamedTuple):
 
 
 class LayerNormOptions(NamedTuple):
-    #: The result's.
+    #: The output's dtype.
     dtype: torch.dtype
     eps: float
     centred: bool = True
     offset: float = 0.0
-    #: What the normalised value is rounded to before it is scaled.
+    #: The dtype that the normalised value is rounded to before the weight multiplies it.
     rounding: torch.dtype = torch.float32
 
 

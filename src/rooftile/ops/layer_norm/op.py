@@ -30,7 +30,7 @@ def layer_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | None 
 def add_layer_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
-    """The `layer_norm` of `input + residual`, and that sum. The sum has the promoted dtype, and the norm `input`'s."""
+    """Return `layer_norm(input + residual)` in `input`'s dtype, and the sum itself in the promoted dtype."""
     if dtensor.among(input, residual, weight, bias):
         companions: dict[str, Any] = {"weight": (weight, ()), "bias": (bias, ())}
         return dtensor.map_rows(partial(add_layer_norm, eps=eps), {"input": input, "residual": residual}, companions)

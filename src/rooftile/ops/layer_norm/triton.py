@@ -1,4 +1,4 @@
-"""The Triton kernels: the RMS norm's, with a row's mean taken off, a bias or a gate."""
+"""The Triton kernels. They extend the RMS norm's with mean subtraction, a bias or a gate."""
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ _sum_partials = norm._sum_partials
 def _centred(
     v: tl.tensor, mask: tl.tensor, means: tl.tensor, row: tl.tensor, rows: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
-    """The mean comes off first, since a variance from the sums of v and its square would cancel."""
+    """Subtract each row's mean. A variance computed from the sums of v and v ** 2 instead would lose precision."""
     if means is None:
         mean = tl.sum(v, 1)[:, None] / width
     else:
@@ -35,7 +35,7 @@ def _layer_forward(
         row, cols, mask = tiles.place(tile // blocks, block, rows, width, ROWS, BLOCK, VEC)
         v = tiles.load_tile(x, x_stride, row, cols, mask, VEC)
         if gate is not None:
-            # Asked for now, it arrives while the row is summed.
+            # Load the gate early, so that it arrives while the row is being summed.
             z = tiles.load_tile(gate, gate_stride, row, cols, mask, VEC, None)
         if residual is not None:
             v += tiles.load_tile(residual, residual_stride, row, cols, mask, VEC)
@@ -65,7 +65,7 @@ def _layer_backward(
     ROUNDING: tl.constexpr, STAGES: tl.constexpr, WARPS: tl.constexpr, PHASE: tl.constexpr, VEC: tl.constexpr,
     LIVE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """No norm has both a bias and a gate."""
+    """Write the norm's gradients. A norm may have a bias or a gate, but not both."""
     width = tiles.bounded(width, LIVE)
     for task in range(tiles.program(), groups * blocks, tl.num_programs(0)):
         group, block = task // blocks, task % blocks

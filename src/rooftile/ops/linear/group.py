@@ -1,6 +1,6 @@
-"""Projections on one input, as part of an autograd Function: what they take, save and give back.
+"""Forward and backward for linear layers that share an input, as building blocks for autograd Functions.
 
-Small models wait for this code and not for the GPU, so it is written flat.
+In small models this Python code, and not the GPU, is the bottleneck, so it avoids nested calls.
 """
 
 from collections.abc import Sequence
@@ -26,9 +26,10 @@ Cast = tuple[Operand, Operand]
 
 
 class Group(NamedTuple):
-    """Up to `plans.TOGETHER` projections of one recipe, without their tensors. Those with adapters come first.
+    """The settings of up to `plans.TOGETHER` projections that share an input and a `recipe` (FP8 scaling, or None).
 
-    Their tensors are every weight, then every bias, then each adapter's A and B.
+    Projections with adapters come first. The tensors are passed separately: every weight, then every bias, then each
+    adapter's A and B.
     """
 
     backend: Backend
@@ -38,7 +39,7 @@ class Group(NamedTuple):
     input_dtype: torch.dtype
     dtype: torch.dtype
     adapter_dtype: torch.dtype
-    #: Each projection's place among them as they were given.
+    #: Each projection's index in the caller's original order.
     order: list[int]
     quantizations: list[Quantization | None]
     leases: list[Lease | None]
@@ -47,7 +48,7 @@ class Group(NamedTuple):
     dropouts: list[float]
     masks: list[Tensor | None]
     scales: list[float]
-    #: Whether the input needs a gradient; and whether that of any weight, and of any adapter's A, is made from it.
+    #: Whether the input, any weight, and any adapter's A need a gradient. The last two are computed from the input.
     input_trains: bool
     weights_train: bool
     adapters_train: bool
@@ -96,8 +97,8 @@ def forward(
 ) -> tuple[list[Tensor], list[Any]]:
     """Return the outputs, and the tensors that `Backward` needs.
 
-    Without `keeps_input`, the caller will hand backward the input again. Without `needs_outputs`, there are none. If
-    the input is given as a `cast`, only the leading shape of `input` is read.
+    If `keeps_input` is False, the input is not saved, and the caller must pass it to backward again. If `needs_outputs`
+    is False, no outputs are computed. If `cast` gives the input in FP8, only the leading shape of `input` is read.
     """
     count, recipe, adapters = len(group.order), group.recipe, _adapters(group, input, tensors)
     weights, biases = list(tensors[:count]), list(tensors[count : 2 * count])
@@ -141,7 +142,7 @@ def _forward_in_fp8(
         saved += [*transposed]
         if needs_outputs:
             output = recipe.multiply(cast[0], operand, ProductShape(len(rows), len(weight), group.dtype, True), bias)
-            # A Function's caller could not change a view in place.
+            # Detach the view, since autograd forbids changing in place a view that a Function returns.
             outputs.append(output.view(*input.shape[:-1], len(weight)).detach())
     return outputs, saved
 
@@ -166,12 +167,15 @@ def _matrices(group: Group, weights: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Backward:
-    """Backward in two steps, since an MLP recomputes its last projection's input from that input's gradient."""
+    """Backward in two steps: the constructor computes `d_input`, and `parameter_gradients` computes the rest.
+
+    Between the two, an MLP recomputes its last projection's input, in the kernel that consumes `d_input`.
+    """
 
     def __init__(
         self, group: Group, saved: Sequence[Any], grads: Sequence[Tensor], input_needs: bool, casts: Sequence[Cast] = ()
     ) -> None:
-        """If the outputs' gradients are given as `casts`, only the shapes of `grads` are read."""
+        """Compute `d_input`. If `casts` gives the outputs' gradients in FP8, only the shapes of `grads` are read."""
         count, adapted = len(group.order), len(group.scales)
         start, end = 2 + 2 * count, 2 + 2 * count + 2 * adapted
         masks = list(saved[end : end + adapted])
@@ -209,7 +213,7 @@ class Backward:
     def parameter_gradients(
         self, needs: Sequence[bool], input: Tensor | None = None, transposed: Operand | None = None
     ) -> list[Tensor | None]:
-        """Return a gradient for each of the group's tensors. An input that forward did not keep is given here."""
+        """Return a gradient for each of the group's tensors. Pass the input here if forward did not save it."""
         group, grads, count = self._group, self._grads, len(self._grads)
         found: list[Tensor | None] = [None] * (2 * count)
         if group.recipe is not None and transposed is None and True in needs[:count]:
@@ -239,6 +243,6 @@ class Backward:
 
 
 def refuse_second_order(*groups: Group) -> None:
-    """In FP8, forward saves only casts, from which no graph leads to the inputs."""
+    """Raise on double backward in FP8, where forward saves only casts that have no graph back to the inputs."""
     if torch.is_grad_enabled() and not torch.compiler.is_compiling() and any(x.recipe is not None for x in groups):
         raise RuntimeError("double backward through fp8_linear is unsupported, and so is create_graph=True")

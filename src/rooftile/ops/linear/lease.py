@@ -1,4 +1,4 @@
-"""An fp32 weight under autocast, for one optimiser step. Whoever lends it knows that it will not change."""
+"""Caches an fp32 weight's autocast copy for one optimiser step, during which the weight must not change."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ class Lease:
         self._weight = weight
         self._cast: Tensor | None = None
         self._cast_of: tuple[Any, ...] = ()
-        #: Whether a new cast is kept, and whether the coming gradient is the step's last.
+        #: Whether to cache the next cast, and whether the next gradient is the step's last.
         self.keeps = self.ends_with_gradient = False
         self._has_ended = False
 

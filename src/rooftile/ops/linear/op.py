@@ -10,26 +10,26 @@ from rooftile.ops.linear import group
 from rooftile.ops.linear.projection import Projection
 from rooftile.runtime import library
 
-#: A linear layer that we can read, or else something to call.
+#: A linear layer whose tensors we can use directly, or any other layer as a callable.
 Linear = Projection | Callable[[Tensor], Tensor]
 
 
 def project(input: Tensor, layers: Sequence[Linear]) -> Sequence[Tensor]:
-    """Return each layer's output, on checked arguments."""
+    """Return each layer's output. The arguments must already be checked."""
     if (projections := as_one_group(layers)) is not None:
         return _run(input, projections)
     return [_run(input, [x])[0] if isinstance(x, Projection) else x(input) for x in layers]
 
 
 def as_one_group(layers: Sequence[Linear]) -> list[Projection] | None:
-    """Return the layers, if we can read them all and they have one recipe."""
+    """Return the layers if they are all `Projection`s with the same `recipe`, and otherwise None."""
     projections = [x for x in layers if isinstance(x, Projection)]
     same = len(projections) == len(layers) and all(x.recipe == projections[0].recipe for x in projections)
     return projections if same else None
 
 
 def prepared(input: Tensor, projections: Sequence[Projection]) -> Tensor:
-    """Return the input as the group takes it. Only FP8 with no adapters is cast straight from any dtype and layout."""
+    """Return the input autocast and contiguous. FP8 with no adapters takes any dtype and layout, so it skips that."""
     straight = projections[0].recipe is not None and all(x.adapter is None for x in projections)
     return input if straight else library.autocast(input).contiguous()
 

@@ -10,7 +10,7 @@ from rooftile.ops.lora.adapter import Adapter
 
 
 class Quantization(Protocol):
-    """How a packed weight becomes a matrix. That is done in each direction, so that the matrix is never kept."""
+    """Turns a quantised weight into a matrix. Forward and backward each do that, so the matrix is never saved."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -22,17 +22,17 @@ class Quantization(Protocol):
 
 
 class Projection(NamedTuple):
-    """`input @ weight.T + bias`, plus the adapter's share."""
+    """A linear layer: `input @ weight.T + bias`, plus the adapter's output."""
 
     weight: Tensor
     bias: Tensor | None = None
     adapter: Adapter | None = None
     quantization: Quantization | None = None
-    #: How the weight's three matmuls are done in FP8. With None they are done in the input's dtype, or autocast's.
+    #: The FP8 scaling of the weight's three matmuls. With None, they run in the input's dtype, or autocast's.
     recipe: Scaling | None = None
     #: The adapter's dropout mask, if it has been drawn beforehand.
     kept: Tensor | None = None
-    #: If a trainer's step has lent the weight, this casts it and makes its gradient.
+    #: Set during a trainer's step, to cache the weight's cast and accumulate its gradient.
     lease: Lease | None = None
 
     @property

@@ -32,7 +32,7 @@ def linear_token_logprobs(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> LogprobsResult:
-    """`token_logprobs(input @ linear_weight.T + linear_bias, tokens)`, without holding all the logits.
+    """Compute `token_logprobs(input @ linear_weight.T + linear_bias, tokens)` without holding all the logits.
 
     The head's arguments are `linear_cross_entropy`'s.
     """

@@ -34,14 +34,15 @@ def token_logprobs(
     process_group: Any = None,
     vocab_start: int | None = None,
 ) -> LogprobsResult:
-    """Each token's log-probability under its logits, in fp32.
+    """Return each token's log-probability under its logits, in fp32.
 
     Args:
         logits: (..., length, classes), or (..., length + 1, classes) with the last position unused.
         tokens: (..., length), of any integer dtype.
         temperature: Divides the logits, after `logit_scale` and `softcap`.
-        return_entropy: Also gives each position's entropy.
-        return_mean_logits, return_log_sum_sq_probs: Likewise, with no gradient. Each reads the logits once more.
+        return_entropy: Also return each position's entropy.
+        return_mean_logits, return_log_sum_sq_probs: Also return these statistics, which have no gradient. Each reads
+            the logits once more.
 
     The other arguments are `cross_entropy`'s.
     """
@@ -55,7 +56,7 @@ def token_logprobs(
 
 
 class LogprobsRequest(NamedTuple):
-    """How log-probabilities are to be found, from logits or from a head."""
+    """The options for computing log-probabilities, from logits or through a fused head."""
 
     backend: Backend
     options: LossOptions
@@ -66,12 +67,18 @@ class LogprobsRequest(NamedTuple):
     log_sum_sq_probs: bool = False
 
     def loss(self, x: Tensor, classes: int, tokens: Tensor) -> CrossEntropy:
-        """It always rounds a head's logits, so that the log-probabilities do not depend on what else is asked for."""
+        """Return the per-token cross entropy whose negation is the log-probabilities.
+
+        It always rounds a head's logits, so that the log-probabilities do not depend on what else is requested.
+        """
         targets = checked_targets(x, classes, tokens, None, self.options, self.shard)
         return CrossEntropy(self.backend, targets, Extras(self.entropy), Reduction(), self.differentiable_entropy)
 
     def from_logits(self, logits: Tensor, tokens: Tensor, overwrite_input: bool) -> LogprobsResult:
-        """An unused last position is ignored and not sliced off, so that the gradient needs no copy."""
+        """Compute log-probabilities from logits.
+
+        An unused last position is ignored and not sliced off, so that the gradient needs no copy.
+        """
         labels = tokens
         if logits.shape[:-1] != tokens.shape:
             ignored = tokens.new_full((*tokens.shape[:-1], 1), self.options.ignore_index, dtype=torch.int64)
@@ -90,7 +97,7 @@ class LogprobsRequest(NamedTuple):
 
 
 def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
-    """Returns whether x has an unused last position."""
+    """Check `tokens` against `x`, and return whether `x` has an unused last position."""
     checks.tensor(name, x, min_dims=1)
     checks.tensor("tokens", tokens, checks.INTEGERS, device=x.device)
     if x.shape[:-1] == tokens.shape:
@@ -103,7 +110,10 @@ def check_tokens(name: str, x: Tensor, tokens: Tensor) -> bool:
 def transforms(
     ignore_index: int, logit_scale: float, softcap: float | None, temperature: float, side: str = ""
 ) -> LossOptions:
-    """Dividing capped logits is the same as dividing both their scale and their cap. `side` begins their names."""
+    """Check the logits' transforms, and fold the temperature into them by dividing both the scale and the softcap.
+
+    `side` is a prefix for the arguments' names in error messages.
+    """
     temperature, cap = checks.divisor("temperature", temperature), None
     if softcap is not None:
         cap = checks.divisor(f"{side}softcap / temperature", checks.divisor(f"{side}softcap", softcap) / temperature)

@@ -16,15 +16,15 @@ from rooftile.runtime import records
 
 
 def logprobs_of(ids: Tensor, statistics: Statistics, layer: Layer, settings: Settings) -> tuple[Any, ...]:
-    """The outputs of `statistics`, with the log-probabilities of `ids` in place of its losses.
+    """Return the outputs of `statistics`, with the log-probabilities of `ids` in place of its losses.
 
-    `ids` is (tokens, count), and must hold each token's label. They may repeat. A negative one's result means nothing.
+    `ids` is (tokens, count), and must include each token's label. Ids may repeat. A negative id's result is undefined.
     """
     ordered = ids.sort(1).values
     repeats = torch.zeros_like(ordered, dtype=torch.bool)
     repeats[:, 1:] = ordered[:, 1:] == ordered[:, :-1]
     logprobs, *others = head.apply(_Picked(statistics, picks(ordered.masked_fill(repeats, -1))), layer, settings)
-    # So a repeated id's gradients are summed in fp32, before any is rounded to the logits' dtype.
+    # Gathering repeated ids from one entry sums their gradients in fp32, before rounding to the logits' dtype.
     return logprobs.gather(1, torch.searchsorted(ordered, ids)), *others
 
 
@@ -52,7 +52,7 @@ class _Picked(NamedTuple):
         return found
 
     def backward(self, chunk: Chunk, rows: _Rows, upstream: Upstream) -> Tensor:
-        """Away from the picked classes, the gradient is that of a cross entropy. At them it is written again."""
+        """Write a cross entropy's gradient for all classes, and then overwrite it at the picked classes."""
         (log_p, figures), (picked, _, slope) = rows, self._read(chunk)
         own = upstream.first.where(picked.real, 0)
         through_total = -own.sum(1)

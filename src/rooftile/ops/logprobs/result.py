@@ -10,11 +10,12 @@ from rooftile.runtime.library import record
 @record
 @dataclass(frozen=True)
 class LogprobsResult:
-    """All are shaped like the tokens, and 0 where a token is ignored. The first two are differentiable."""
+    """Per-token results, which are 0 where a token is ignored. Only `logprobs` and `entropy` are differentiable."""
 
     logprobs: Tensor
-    #: In nats, or None unless asked for.
+    #: The entropy in nats, or None unless requested.
     entropy: Tensor | None
-    #: The mean of each position's transformed logits, and the log of the sum of its squared probabilities. Likewise.
+    #: The mean of each position's transformed logits, and the log of the sum of its squared probabilities. Each is None
+    #: unless requested.
     mean_logits: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None

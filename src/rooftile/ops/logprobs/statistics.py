@@ -1,4 +1,4 @@
-"""Two figures that trainers log beside log-probabilities. Each is one more cross entropy over the same logits."""
+"""Two statistics that trainers log beside log-probabilities. Each is one more cross entropy over the same logits."""
 
 from typing import Any, NamedTuple
 
@@ -11,20 +11,20 @@ from rooftile.ops.head.form import Form
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Upstream
 
-#: The cross entropy's own rows, then each figure if it is wanted.
+#: Cross entropy's per-token results, then `mean_logits` and `log_sum_sq_probs`, each None unless requested.
 Figures = tuple[LossRows, Tensor | None, Tensor | None]
 
 
 @chunk_loss("linear_token_statistics")
 class Statistics(NamedTuple):
-    """Its outputs are the losses, the entropies, the two figures and the predictions."""
+    """A loss for the fused head that outputs the losses, the entropies, the two statistics and the predictions."""
 
     surprise: CrossEntropy
     mean_logits: bool = False
     log_sum_sq_probs: bool = False
 
     def passes(self) -> list[CrossEntropy]:
-        """The loss itself, and one for each figure that is wanted."""
+        """Return the main cross entropy, followed by one more for each requested statistic."""
         labels, _, options = self.surprise.targets
         smoothed = options._replace(label_smoothing=1.0)
         doubled = options._replace(logit_scale=2 * options.logit_scale, softcap=options.softcap and 2 * options.softcap)
@@ -32,7 +32,7 @@ class Statistics(NamedTuple):
         return [self.surprise, *[CrossEntropy(self.surprise.backend, LossTargets(labels, None, x)) for x in changed]]
 
     def figures(self, found: list[LossRows]) -> Figures:
-        """From the rows of the `passes`. All have zeros for an ignored token."""
+        """Compute the statistics from the results of `passes`. An ignored token gets zeros."""
         rows, mean, log_sum_sq = found[0], None, None
         if self.mean_logits:
             # With full smoothing, the loss is the logsumexp less the mean logit.

@@ -9,7 +9,7 @@ from rooftile.runtime import checks
 
 
 class Adapter(NamedTuple):
-    """It adds `scale * dropout(input) @ a.T @ b.T` to a linear layer's output."""
+    """A LoRA adapter, which adds `scale * dropout(input) @ a.T @ b.T` to a linear layer's output."""
 
     a: Tensor
     b: Tensor
@@ -27,10 +27,10 @@ def checked(adapter: Adapter, weight: Tensor) -> Adapter:
 
 
 def working_dtype(a: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """What an adapter is multiplied in, beside a layer that works in `dtype`.
+    """Return the dtype of an adapter's matmuls, for a layer that computes in `dtype`.
 
-    That is the same, but for fp16 without autocast: no loss scale can be expected there, and the gradient that passes
-    through a small B would underflow.
+    That is `dtype`, except for fp16 without autocast, which is promoted with A's dtype. No loss scaling can be expected
+    there, so the gradient that passes through a small B would underflow.
     """
     unscaled = dtype == torch.float16 and not (a.is_meta or torch.is_autocast_enabled(a.device.type))
     return torch.promote_types(a.dtype, dtype) if unscaled else dtype

@@ -1,4 +1,4 @@
-"""A 4-bit weight as a matrix, in one launch."""
+"""Dequantises a 4-bit weight in one launch."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ from rooftile.runtime.backends import Backend
 from rooftile.runtime.launch import Launcher
 from rooftile.runtime.tiling import Plan, ceil_div
 
-# PyTorch decodes this many elements at a time, since each takes over ten bytes on the way.
+# PyTorch decodes this many elements at a time, since each needs over ten bytes of temporaries.
 _PIECE = 2**22
 
 
 class Codebook(NamedTuple):
-    """A code stands for its entry in the table, times the scale of its group of adjacent codes. Tensors are dense."""
+    """Decodes a code as its entry in `table`, times the scale of its group. The tensors must be contiguous."""
 
-    #: A power of 2.
+    #: The count of adjacent codes that share a scale. It must be a power of 2.
     group: int = 1
     table: Tensor | None = None
     scales: Tensor | None = None
@@ -29,8 +29,8 @@ class Format(NamedTuple):
     cols: int
     dtype: torch.dtype
     elements: Codebook
-    #: Where the elements' scales are one-byte codes themselves: their codebook, and what is added to each. A codebook
-    #: with no scales of its own has no offset either.
+    #: If the elements' scales are themselves one-byte codes: their codebook, and an offset that is added to each
+    #: decoded scale. A codebook with no scales of its own has no offset either.
     scales: Codebook = Codebook()
     offset: Tensor | None = None
     #: Whether a byte's first element is in its low bits.
@@ -38,14 +38,14 @@ class Format(NamedTuple):
 
 
 def rows_of(packed: Tensor, form: Format, first: int, count: int) -> tuple[Tensor, Format]:
-    """Return the codes and the format of some adjacent rows, which fill whole groups."""
+    """Return the codes and the format of a range of rows, which must consist of whole groups."""
     start, stop, size = first * form.cols, (first + count) * form.cols, form.elements.group
     elements = form.elements._replace(scales=_scales(form, start // size, stop // size))
     return packed[start // 2 : stop // 2], Format(count, form.cols, form.dtype, elements, low_first=form.low_first)
 
 
 def _scales(form: Format, start: int, stop: int) -> Tensor:
-    """Return those of the groups in this range, in fp32."""
+    """Return the fp32 scales of the groups from `start` up to `stop`."""
     assert form.elements.scales is not None
     scales, outer = form.elements.scales[start:stop], form.scales
     if outer.table is not None:
@@ -76,5 +76,5 @@ def _launch(launcher: Launcher[plans.LoraTiles], out: Tensor, packed: Tensor, fo
 
 @dispatch.LORA.operator(_launch, _in_pytorch, taped=True)
 def dequantize_four_bits(backend: Backend, packed: Tensor, form: Format) -> Tensor:
-    """Each byte of `packed` holds two elements. They fill whole groups."""
+    """Dequantise `packed`, which holds two elements per byte and a whole number of groups."""
     return packed.new_empty((form.rows, form.cols), dtype=form.dtype)

@@ -1,7 +1,7 @@
-"""A group's adapters take one launch in forward and two in backward. Their layers' own matmuls are cuBLAS's.
+"""Launches the LoRA kernels: once in forward and twice in backward for a group's adapters. cuBLAS does the layers.
 
-Every tile of tokens reads the whole adapters, so tall tiles read least. Those fill the device only if their columns are
-shared out, which takes one more launch in each direction. Large layers get that, and so does decoding.
+Every tile of tokens reads all of each adapter, so tall tiles read the least. Tall tiles fill the device only if their
+columns are split among programs, which takes one more launch in each direction. Large layers and decoding do that.
 """
 
 from typing import Any, NamedTuple
@@ -15,18 +15,18 @@ _Launcher = Launcher[plans.LoraTiles]
 
 
 class Adapters(NamedTuple):
-    """Each list has an entry for each adapter. They belong to a group's first layers."""
+    """A group's adapters, with one entry per adapter in each list. They belong to the group's first layers."""
 
     a: list[Tensor]
     b: list[Tensor]
-    #: Like the input, and False where dropout hides it from the adapter.
+    #: Dropout masks of the input's shape, which are False where an element is dropped.
     kept: list[Tensor | None]
-    #: They include dropout's rescaling.
+    #: The scales, including dropout's rescaling.
     scales: list[float]
 
 
 class Sums(NamedTuple):
-    """What the adapters' gradients are made of, beside the outputs' gradients."""
+    """The tensors from which the adapters' gradients are computed, together with the outputs' gradients."""
 
     input: Tensor | None
     reduced: Tensor
@@ -36,7 +36,11 @@ class Sums(NamedTuple):
 def update(
     launcher: _Launcher, reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapters, backward: bool
 ) -> None:
-    """Fills `reduced`, and adds to the outputs `ys`. In backward those are gradients, and it adds to the input's."""
+    """Fill `reduced` with the low-rank activations, and add the adapters' outputs to `ys`.
+
+    In backward, `ys` are the outputs' gradients: fill `reduced` with the low-rank gradients, and add to the input's
+    gradient `x`.
+    """
     (count, tokens, widest), inputs, tiles = reduced.shape, adapters.a[0].shape[1], launcher.tiles
     args: list[Any] = [x, reduced, tokens, inputs]
     weights = 0
@@ -60,12 +64,12 @@ def update(
 
 
 def _is_decoding(y: Tensor, tokens: int) -> bool:
-    """Decoding has one token in each row. A graph replays it, so a further launch costs the host nothing."""
+    """Whether the call looks like decoding, with one token per row. A graph replays that, so launches are cheap."""
     return y.shape[1:-1] == (1,) and tokens <= plans.FEW_TOKENS
 
 
 def gradients(launcher: _Launcher, out: list[Any], grads: list[Tensor], sums: Sums, adapters: Adapters) -> None:
-    """`out` has each adapter's two gradients in turn, or None for one that is not needed."""
+    """Fill `out` with the gradients of each adapter's A and B in turn. Entries that are None are skipped."""
     (count, tokens, widest), inputs = sums.reduced.shape, adapters.a[0].shape[1]
     args: list[Any] = [*sums, tokens, inputs]
     widths: list[int] = []

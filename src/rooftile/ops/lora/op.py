@@ -18,7 +18,7 @@ def lora_linear(
     bias: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`input @ weight.T + scale * (input @ lora_a.T) @ lora_b.T + bias`. Autocast acts as on `F.linear`.
+    """Return `input @ weight.T + scale * (input @ lora_a.T) @ lora_b.T + bias`. Autocast acts as on `F.linear`.
 
     Args:
         input: (..., inputs).

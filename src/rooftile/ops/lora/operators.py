@@ -1,4 +1,4 @@
-"""The operators of linear layers with adapters. Their tensors are dense, and the weights have the input's dtype."""
+"""The operators of linear layers with adapters. Their tensors are contiguous, and weights have the input's dtype."""
 
 import math
 from typing import Any
@@ -33,9 +33,9 @@ def forward(
     adapters: Adapters,
     dtype: torch.dtype,
 ) -> tuple[list[Tensor], Tensor]:
-    """The outputs, and what the adapters have reduced the input to, in `dtype`.
+    """Return the layers' outputs, and the adapters' low-rank activations (`reduced`) in `dtype`.
 
-    Each layer's own product is formed apart, so that a B of zeros leaves it the same to the bit.
+    Each base layer's matmul is computed separately, so that a B of zeros leaves its output bitwise unchanged.
     """
     outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     reduced = _unfilled_reduced(input, adapters, dtype)
@@ -46,7 +46,7 @@ def forward(
 def added_to(
     backend: Backend, input: Tensor, outputs: list[Tensor], adapters: Adapters, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
-    """`forward`, for layers whose own products exist already. It adds to them in place."""
+    """Like `forward`, but add the adapters in place to base layers' outputs that are already computed."""
     reduced = _unfilled_reduced(input, adapters, dtype)
     _update(_in_place_backend(backend, input), reduced, input, outputs, adapters, False)
     # PyTorch 2.11's compiler gives no gradient to an output that was last written in place.
@@ -54,7 +54,7 @@ def added_to(
 
 
 def reduce(input: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
-    """Return what the adapters reduce the input to, for a backward whose forward needs no outputs."""
+    """Return only the adapters' low-rank activations, for when backward needs them but nothing needs the outputs."""
     in_pytorch.reduce(reduced := _unfilled_reduced(input, adapters, dtype), input, adapters)
     return reduced
 
@@ -70,7 +70,7 @@ def _allocate_gradients(
 def backward(
     backend: Backend, reduced: Tensor | None, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of the input, unless there are no `weights`, and of what it was reduced to."""
+    """Return the gradients of the input (None if `weights` is empty) and of the low-rank activations."""
     d_input = dense.input_gradient(grads, weights) if weights else None
     if reduced is None:
         return d_input, None
@@ -81,13 +81,13 @@ def backward(
 def backward_added_to(
     backend: Backend, reduced: Tensor, grads: list[Tensor], d_input: Tensor | None, adapters: Adapters
 ) -> Tensor:
-    """`backward`, where the layers' own share of the input's gradient exists already. It adds to that in place."""
+    """Like `backward`, but add the adapters' part in place to a `d_input` that the base layers have computed."""
     _update(_in_place_backend(backend, reduced), d_reduced := torch.empty_like(reduced), d_input, grads, adapters, True)
     return d_reduced
 
 
 def _in_place_backend(backend: Backend, like: Tensor) -> Backend:
-    """An operator may not write its arguments, so a compiler or a dispatch mode gets PyTorch's own matmuls."""
+    """Choose PyTorch under a compiler or a dispatch mode, which need operators, and ours may not work in place."""
     return backend if operators.may_skip_dispatcher([like]) else "torch"
 
 
@@ -100,7 +100,7 @@ def _allocate_adapters(
 
 @operators.define("lora_gradients", _allocate_adapters)
 def gradients(backend: Backend, sums: Sums, grads: list[Tensor], adapters: Adapters, needs: list[bool]) -> list[Tensor]:
-    """`needs` is of each adapter's A and B in turn. It returns just the gradients that are needed."""
+    """Return the adapters' gradients that `needs` asks for. `needs` has entries for each adapter's A and B in turn."""
     found = _allocate_adapters(backend, sums, grads, adapters, needs)
     remaining = iter(found)
     out = [next(remaining) if need else None for need in needs]

@@ -7,25 +7,25 @@ from rooftile.ops.attention import plans as attention
 from rooftile.runtime.profiles import Profile
 from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ceil_div, next_power_of_2
 
-#: The adapters that one launch takes.
+#: The largest count of adapters in one launch.
 TOGETHER = 3
-#: Every tile of tokens reads a whole adapter. Above this rank that outweighs the launches saved, and cuBLAS does it.
+#: Every tile of tokens reads a whole adapter. Above this rank that costs more than fusing saves, so cuBLAS is used.
 MAX_RANK = 32
 #: Offsets within a tile are counted in 32 bits.
 MAX_WIDTH = 2**22
-# Each part leaves a sum that every other one reads.
+# The columns are split into at most this many parts, because each part writes a partial sum that all others read.
 _MAX_PARTS = 16
 FEW_TOKENS = 2048
 
 
 class StreamTile(NamedTuple):
-    """Tokens by columns, for 16-bit operands and a rank of at most 16."""
+    """A tile of tokens by columns, sized for 16-bit operands and a rank of at most 16."""
 
     rows: int
     cols: int
     warps: int
     stages: int
-    #: If set, the columns are cut into as many parts as give each core about this many programs.
+    #: If nonzero, the columns are split into enough parts to give each core about this many programs.
     per_core: int = 0
 
 
@@ -33,12 +33,12 @@ class LoraTiles(NamedTuple):
     update: StreamTile
     gradients: StreamTile
     dequantize: Tile = Tile(4096, 4)
-    #: Where these are set, they take the place of `update` from `large_work` on.
+    #: If set, these two tiles replace `update` for calls with at least `large_work` multiplications.
     reduce: StreamTile | None = None
     expand: StreamTile | None = None
-    #: Multiplications in the layers' own matmuls. They then take a GPU longer than a launch takes the host.
+    #: From this many multiplications on, the base layers' matmuls take the GPU longer than a launch takes the CPU.
     large_work: int = 2**35
-    #: If set, this does both phases for decoding up to `FEW_TOKENS` rows, which would keep few cores busy.
+    #: If set, the tile of both phases when decoding up to `FEW_TOKENS` rows, where `update` would use few cores.
     few: StreamTile | None = None
 
 
@@ -67,8 +67,8 @@ def obstacle(profile: Profile) -> str:
 
 @lru_cache(1024)
 def update(profile: Profile, tile: StreamTile, lanes: int, tokens: int, rank: int, itemsize: int) -> tuple[Plan, int]:
-    """A program for each part of each tile of tokens in each lane, and the count of parts."""
-    # Without the matrix units, fp32 takes a narrow tile.
+    """Plan one program per lane, tile of tokens and part of the columns. Return the plan and the count of parts."""
+    # fp32 does not use the matrix units, so it gets a narrow tile.
     cols = 32 if itemsize == 4 else tile.cols * MIN_ROW // padded(rank)
     tiles = ceil_div(tokens, tile.rows) * lanes
     parts = max(1, min(_MAX_PARTS, tile.per_core * profile.cores // tiles))
@@ -77,7 +77,7 @@ def update(profile: Profile, tile: StreamTile, lanes: int, tokens: int, rank: in
 
 @lru_cache(1024)
 def gradients(profile: Profile, tile: StreamTile, itemsize: int, *widths: int) -> Plan:
-    """A program for each tile of each gradient's columns."""
+    """Plan one program for each tile of each gradient's columns."""
     programs = min(sum(ceil_div(width, tile.cols) for width in widths), profile.max_programs)
     return Plan(programs, tile.cols, tile.warps, tile.stages, 32 if itemsize == 4 else tile.rows)
 

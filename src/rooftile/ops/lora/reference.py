@@ -7,6 +7,6 @@ from torch import Tensor
 def lora_linear(
     input: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float = 1.0, *, bias: Tensor | None = None
 ) -> Tensor:
-    """As PEFT computes it under autocast."""
+    """Compute the layer as PEFT does under autocast."""
     update = F.linear(F.linear(input, lora_a.to(input.dtype)), lora_b.to(input.dtype))
     return F.linear(input, weight, bias) + update * scale

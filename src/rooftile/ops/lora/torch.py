@@ -1,4 +1,4 @@
-"""The same steps as `launches`, by the vendor's matmuls."""
+"""The PyTorch back end: the same steps as `launches.py`, done with PyTorch's matmuls."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def update(reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapte
 
 
 def reduce(reduced: Tensor, x: Tensor, adapters: Adapters) -> None:
-    """Forward's first half."""
+    """Fill `reduced` with each adapter's low-rank activations, `scale * dropout(x) @ a.T`."""
     for part, a, _, kept, scale in zip(reduced.zero_(), *adapters, strict=True):
         dense.add(part[:, : len(a)], _dropped(x, kept).to(part.dtype), a.to(part.dtype).T, scale)
 

@@ -1,7 +1,7 @@
-"""The Triton kernels. The first two serve up to three adapters on one input, and round their matrices as they load.
+"""The Triton kernels. The LoRA kernels take up to three adapters on one input, and round A and B as they load them.
 
-All tensors are dense. A is (rank, inputs) and B is (outputs, rank). Between them, a token is `reduced` to a few
-columns. That tensor is (adapters, tokens, `WIDEST` rank), in the dtype that the adapters are multiplied in.
+All tensors are contiguous. A is (rank, inputs) and B is (outputs, rank). The low-rank activations between them are
+called `reduced`. That tensor is (adapters, tokens, `WIDEST` rank), in the dtype of the adapters' matmuls.
 """
 
 import triton
@@ -15,7 +15,7 @@ def _tile(
     x: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr,
     COLS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The pointers to a tile of a matrix, and which of them lie inside it. Only a scalar changes from tile to tile."""
+    """Return the pointers to a tile of a matrix, and their mask. Only a scalar changes from tile to tile."""
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     corner = x + (tl.cast(top, tl.int64) * width + left)
     return corner + (rows * width + cols), (rows < height - top) & (cols < width - left)
@@ -48,7 +48,7 @@ def _dropped(
 
 @triton.jit
 def _span(width: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where a part's columns begin and end."""
+    """Return the range of columns that belongs to a part."""
     blocks = tl.cdiv(width, BLOCK)
     return blocks * part // parts * BLOCK, blocks * (part + 1) // parts * BLOCK
 
@@ -60,7 +60,7 @@ def _narrowed(
     part: tl.tensor, WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, PHASE: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Some tokens, reduced by the A of adapter number `WHICH`, or in backward by its B. They are stored too."""
+    """Multiply a tile of tokens by adapter `WHICH`'s A, or in backward by its B. Store and return the result."""
     dtype: tl.constexpr = reduced.dtype.element_ty
     plane, total = tokens.to(tl.int64) * WIDEST, tl.zeros([ROWS, PADDED], tl.float32)
     if PHASE == "expand":
@@ -89,7 +89,7 @@ def _adapt(
     tokens: tl.tensor, inputs: tl.tensor, part: tl.tensor, parts: tl.tensor, WIDEST: tl.constexpr, PADDED: tl.constexpr,
     BACKWARD: tl.constexpr, PHASE: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Forward reduces x by A, expands that by B and adds it to y. Backward only reduces y by B."""
+    """In forward, add one adapter's output to `y`. In backward, only multiply the gradient `y` by B."""
     if BACKWARD:
         narrow = _narrowed(
             y, b, None, scale, outputs, RANK, WHICH, reduced, partials, terms, top, tokens, part,
@@ -130,9 +130,10 @@ def _lora_update(
     parts: tl.tensor, PHASE: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each adapter has a lane of programs, unless they all add to x, as they do in backward.
+    """Apply up to three adapters, each in its own lane of programs unless they all add to `x`, as in backward.
 
-    Columns are cut into `parts`. The "reduce" phase then leaves that many `terms` for "expand" to sum.
+    Unless `PHASE` is "whole", the columns are split into `parts`: the "reduce" phase writes `terms` partial sums, and
+    the "expand" phase adds them up.
     """
     for task in range(tl.program_id(0), tl.cdiv(tokens, ROWS) * parts * LANES, tl.num_programs(0)):
         top, part, lane = task // LANES // parts * ROWS, task // LANES % parts, task % LANES
@@ -172,9 +173,10 @@ def _sum_over_tokens(
     width: tl.tensor, RANK: tl.constexpr, WIDEST: tl.constexpr, PADDED: tl.constexpr, OF_A: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Fills `out` with wide.T @ narrow, or A's with its transpose. It returns `first` for the next gradient.
+    """Fill `out` with `wide.T @ narrow`, transposed for A's gradient. Return `first` for the next gradient.
 
-    The programs are dealt the tiles of all gradients in turn. `first` is this program's first of this gradient's.
+    The tiles of all the gradients are dealt to the programs in turn. `first` is this program's first tile of this
+    gradient.
     """
     if out is not None:
         count = tl.cdiv(width, BLOCK)
@@ -225,9 +227,9 @@ def _dequantize(
     offset: tl.tensor, out: tl.tensor, groups: tl.tensor, OUTER: tl.constexpr, LOW_FIRST: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A tile's rows are groups of 4-bit codes. `OUTER` groups share an outer scale, if there are any."""
+    """Dequantise 4-bit codes, one group per row of a tile. If there are outer scales, `OUTER` groups share each."""
     for step in range(tl.program_id(0), tl.cdiv(groups, ROWS), tl.num_programs(0)):
-        # Rows past the end repeat the last, so that every code is a real one.
+        # Rows past the end repeat the last group, so that every table lookup uses a valid code.
         group = tl.minimum(tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS), groups - 1)[:, None]
         scale = tl.load(scales + group)
         if outer_table is not None:

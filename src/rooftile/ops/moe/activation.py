@@ -13,28 +13,28 @@ FUNCTIONS: tuple[Function, ...] = "silu", "gelu_tanh", "relu_squared"
 
 
 class ExpertActivation(NamedTuple):
-    """`function(alpha * gate) / alpha * (up + up_offset)`.
+    """An expert's activation: `function(alpha * gate) / alpha * (up + up_offset)`.
 
-    GPT-OSS's is `ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0)`.
+    GPT-OSS uses `ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0)`.
     """
 
     function: Function = "silu"
-    #: If False, the first projection gives only the gate, and there is no last factor.
+    #: If False, the first projection gives only the gate, and the factor `up + up_offset` is left out.
     gated: bool = True
     alpha: float = 1.0
-    #: Beforehand the gate is clamped to at most this, and `up` to within it on both sides.
+    #: If set, the gate is first clamped to at most `limit`, and `up` to [-limit, limit].
     limit: float | None = None
     up_offset: float = 0.0
 
 
 class Gating(NamedTuple):
     activation: ExpertActivation
-    #: Whether gate and up take turns among the columns. Otherwise the gate has the first half.
+    #: Whether the columns of gate and up alternate. Otherwise the gate has the first half.
     interleaved: bool
 
     @property
     def parts(self) -> int:
-        """The columns that go into one."""
+        """The count of input columns for each output column."""
         return 2 if self.activation.gated else 1
 
 
@@ -53,7 +53,7 @@ def checked(activation: str | ExpertActivation, interleaved: bool) -> Gating:
 
 
 def apply(x: Tensor, gating: Gating) -> Tensor:
-    """In plain differentiable PyTorch, and in x's dtype."""
+    """Apply the activation in plain differentiable PyTorch, in x's dtype."""
     gate, up = split(x, gating)
     result = of_gate(gate, gating.activation)
     return result if up is None else result * of_up(up, gating.activation)

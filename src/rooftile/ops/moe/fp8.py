@@ -1,6 +1,6 @@
-"""A product's operands in FP8.
+"""Quantises the operands of the experts' matmuls to FP8.
 
-Each row gets its own scale, since the rows of no expert hold anything and would spoil a shared one.
+Each row gets its own scale, since rows that belong to no expert may hold anything and would spoil a shared one.
 """
 
 from typing import NamedTuple
@@ -13,17 +13,17 @@ from rooftile.ops.fp8.op import checked_format, quantize_rows
 from rooftile.ops.moe.operands import Product
 from rooftile.runtime.backends import Backend
 
-#: An expert's matmuls grow with its rows, and the casts of its weights do not. FP8 gains from this many rows on.
+#: An expert's matmuls grow with its rows, but the casts of its weights do not. FP8 pays off from this many rows on.
 FEWEST_ROWS = 1024
-#: A row's matmuls grow with inputs x outputs, and its casts with inputs + outputs. FP8 gained at Mixtral's ratio,
-#: which is just above this, and not at GPT-OSS's 1440.
+#: A row's matmuls grow with inputs * outputs, and its casts with inputs + outputs. FP8 pays off when the ratio of the
+#: two exceeds this: it does at Mixtral's ratio, which is just above, and not at GPT-OSS's 1440.
 BREAK_EVEN = 3000
 
 
 class Scales(NamedTuple):
-    """What the FP8 values are to be multiplied by."""
+    """The factors that turn the FP8 values back into real ones."""
 
-    #: One for each row of `x.data`.
+    #: One scale for each row of `x.data`.
     x: Tensor
     #: (experts, outputs).
     weight: Tensor
@@ -34,7 +34,10 @@ def is_large_enough(hidden: int, inner: int) -> bool:
 
 
 def quantized(backend: Backend, product: Product) -> tuple[Product, Scales]:
-    """The matrix units need each sum's terms adjacent, so a weight that lies the other way is transposed."""
+    """Return the product with its operands in FP8, and their scales.
+
+    FP8 matmuls need the summed dimension to be contiguous, so a weight that is stored the other way is transposed.
+    """
     weight, (experts, outputs, inputs) = product.weight, product.weight.shape
     cast = Cast(checked_format(weight.device, None), atomic=False, keeps_inf=True)
     x, x_scales, _, _ = quantize_rows(backend, product.x.data, cast, [True, False])

@@ -1,4 +1,4 @@
-"""A layer of experts takes three launches in forward and six in backward, beside the sort."""
+"""Launches the MoE kernels. Apart from the sort, a layer takes three launches in forward and six in backward."""
 
 from typing import Any
 
@@ -50,9 +50,9 @@ def _gating(gating: Gating) -> dict[str, Any]:
 def _launch(
     launcher: _Launcher, tile: plans.ProductTile, starts: Tensor, product: Product, parts: int = 1, **ending: Any
 ) -> None:
-    """`parts` of the product's columns go into one of the result's."""
+    """Launch the grouped matmul. `parts` is 2 if a gated activation follows and halves the width, and otherwise 1."""
     if product.fp8:
-        # A step takes as many bytes as before.
+        # FP8 elements are half the size, so a step of twice the depth loads as many bytes.
         (product, scales), tile = fp8.quantized("triton", product), tile._replace(depth=2 * tile.depth)
         ending |= {"x_scales": scales.x, "weight_scales": scales.weight, "scales_stride": scales.weight.stride(0)}
     x, weight, bias, reduced, expansion, _ = product

@@ -15,7 +15,7 @@ from rooftile.runtime.backends import Backend
 
 
 def grouped_linear(input: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, with another weight and bias for each run of rows. Autocast acts as on `F.linear`.
+    """Apply `F.linear` with a different weight and bias for each run of rows. Autocast acts as on `F.linear`.
 
     Args:
         input: (..., inputs). Its rows are counted over all leading dimensions.

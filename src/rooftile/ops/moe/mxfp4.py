@@ -15,7 +15,7 @@ _SCALES = [*(2.0 ** (code - 127) for code in range(255)), math.nan]
 
 
 def stack_of(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> PackedStack:
-    """Both are bytes, and `scales` is (experts, outputs, groups). The result is (experts, inputs, outputs)."""
+    """Wrap MXFP4 bytes as (experts, inputs, outputs) weights. `scales` is (experts, outputs, groups)."""
     experts, outputs, groups = scales.shape
     values, powers = (scales.new_tensor(table, dtype=torch.float32) for table in (_VALUES, _SCALES))
     books = Codebook(GROUP, values, scales.flatten()), Codebook(table=powers)

@@ -34,7 +34,7 @@ def moe(
     down_lora: Lora | None = None,
     fp8: bool = False,
 ) -> Tensor:
-    """Each token's weighted sum of its experts' MLPs. Autocast acts as on `F.linear`.
+    """Return each token's weighted sum of its experts' MLPs. Autocast acts as on `F.linear`.
 
     Args:
         input: (..., hidden).
@@ -44,7 +44,7 @@ def moe(
         activation: "swiglu", "geglu" or an `ExpertActivation`.
         interleaved: The gate has the even outputs of `gate_up_weight`, and not the first half.
         gate_up_lora, down_lora: `(a, b, scale)`, where a is (experts, rank, inputs) and b is (experts, outputs, rank).
-        fp8: The weights are multiplied in FP8, with a scale for each row. Their gradients are not.
+        fp8: Run the matmuls with the weights in FP8, with a scale for each row. The weights' gradients do not use FP8.
     """
     checks.tensor("input", input, min_dims=1)
     checks.tensor("expert_ids", expert_ids, checks.INTEGERS, min_dims=1, device=input.device)
@@ -73,7 +73,7 @@ def moe(
 
 
 def rows_at_once(expert_ids: Tensor, gate_up_weight: Tensor) -> int:
-    """The rows that share one pass over the weights. In a checkpointed layer they are those of a chunk of tokens."""
+    """Count the token-expert pairs in one pass over the weights. A checkpointed layer makes a pass per token chunk."""
     tokens = expert_ids.shape[:-1].numel()
     if (current := replay.current()) is not None:
         tokens = min(tokens, chunks.tokens_in_a_chunk(current, tokens, _widest(expert_ids, gate_up_weight)))
@@ -111,7 +111,7 @@ class _Moe(torch.autograd.Function):
         first = stack.dequantized(groups.product(SortedRows(x, tokens), up))
         inner, before = operators.experts_activate(call.backend, starts, first, call.gating, call.trains)
         del first
-        # A hook that offloads saved tensors would dequantise a packed weight, so autograd is not given one.
+        # A hook that offloads saved tensors would dequantise a 4-bit weight, so those are kept on `ctx` instead.
         ctx.call, ctx.packed = call, {i: x for i, x in enumerate(stacks) if isinstance(x, PackedStack)}
         plain = [None if i in ctx.packed else x for i, x in enumerate(stacks)]
         ctx.save_for_backward(ids, scales, x, before, starts, slots, tokens, *plain)

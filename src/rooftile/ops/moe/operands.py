@@ -1,26 +1,27 @@
-"""The records that the operators take.
+"""The named tuples that the MoE operators take.
 
-A slot is one token's choice of one expert. The slots are sorted by expert, and expert e has the sorted rows from
-`starts[e]` to `starts[e + 1]`. Rows outside all of these belong to no expert, and are never read.
+A `slot` is a token-expert pair, numbered by its index in the flattened `expert_ids`. The pairs are sorted by expert,
+and expert e has the sorted rows from `starts[e]` to `starts[e + 1]`. Rows outside all of these ranges belong to no
+expert, and are never read.
 """
 
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-#: Whether a product's weight is multiplied in FP8. As is usual, only forward lets the matrix units keep narrow sums.
+#: Whether a matmul runs in FP8, and in which pass. As is usual, only forward uses fast, low-precision accumulation.
 Fp8 = Literal["", "forward", "backward"]
 
 
 class Routing(NamedTuple):
     starts: Tensor
-    #: Each sorted row's slot, and that slot's token.
+    #: For each sorted row, the index of its token-expert pair and of its token.
     slots: Tensor
     tokens: Tensor
 
 
 class SortedRows(NamedTuple):
-    """Sorted row i is `data[order[i]]`, or `data[i]` if there is no order. Its elements are adjacent."""
+    """Rows sorted by expert: row i is `data[order[i]]`, or `data[i]` if `order` is None. Each row is contiguous."""
 
     data: Tensor
     order: Tensor | None = None
@@ -31,7 +32,10 @@ class SortedRows(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`x @ weight.T + bias + reduced @ expansion.T`, each row with its expert's matrices. The last term is LoRA's."""
+    """A grouped matmul, `x @ weight.T + bias + reduced @ expansion.T`. The last term is LoRA's.
+
+    Each row uses its own expert's matrices.
+    """
 
     x: SortedRows
     weight: Tensor
@@ -44,17 +48,17 @@ class Product(NamedTuple):
 class Activated(NamedTuple):
     """What the activation's backward pass reads."""
 
-    #: The activation's input. The gate is its first half, even where the weight is interleaved. What a clamp
-    #: cuts is infinite.
+    #: The activation's input. The gate is its first half, even if the weight is interleaved. Values beyond the
+    #: activation's `limit` are stored as infinite.
     before: Tensor
-    #: The routing weights by slot, and each sorted row's slot.
+    #: The routing weight of each token-expert pair, and the index of each sorted row's pair.
     scales: Tensor
     slots: Tensor
 
 
 class ActivationGradients(NamedTuple):
-    #: In the order of the weight's outputs.
+    #: The gradient of the activation's input, with its columns in the order of the weight's outputs.
     d_before: Tensor | None
-    #: The activation's result again, times the routing weights.
+    #: The recomputed activation, times the routing weights.
     scaled: Tensor | None
     d_scales: Tensor | None

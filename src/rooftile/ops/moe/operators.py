@@ -20,8 +20,8 @@ def _allocate_routing(ids: Tensor, experts: int) -> Routing:
 
 @operators.define("experts_sort", _allocate_routing)
 def sort(ids: Tensor, experts: int) -> Routing:
-    """Negative ids come before the first expert's rows, and those too large after the last one's."""
-    # A radix sort takes a pass for each byte.
+    """Sort the token-expert pairs by expert. Negative ids come before the first expert, and too large ones last."""
+    # Use narrow keys, since a radix sort takes a pass for each byte.
     keys = ids.flatten().clamp(-1, experts).to(torch.int16 if experts < 2**15 - 1 else torch.int32)
     keys, slots = keys.sort(stable=True)
     starts = torch.searchsorted(keys, torch.arange(experts + 1, dtype=keys.dtype, device=ids.device), out_int32=True)
@@ -31,7 +31,10 @@ def sort(ids: Tensor, experts: int) -> Routing:
 
 @operators.define("grouped_starts", lambda bounds, rows: torch.empty_like(bounds, dtype=torch.int32))
 def checked_starts(bounds: Tensor, rows: int) -> Tensor:
-    """On a GPU the error comes later, so until then wrong bounds are mended."""
+    """Check the groups' bounds, and return them in int32.
+
+    On a GPU the assert fires later, so invalid bounds are also replaced with safe ones.
+    """
     mended = bounds.clamp(0, rows).cummax(0).values
     checks.require(mended == bounds, ValueError, "offsets must not decrease, and must lie within the input's rows")
     return mended.int()
@@ -41,7 +44,7 @@ def checked_starts(bounds: Tensor, rows: int) -> Tensor:
 def grouped_multiply(
     backend: Backend, starts: Tensor, product: Product, places: Tensor | None, dtype: torch.dtype, zeroed: bool
 ) -> Tensor:
-    """Sorted row i goes to row `places[i]`. The rows of no expert are left unfilled, unless `zeroed`."""
+    """Compute the product, writing sorted row i to row `places[i]`. Rows of no expert are unfilled unless `zeroed`."""
     allocate = starts.new_zeros if zeroed else starts.new_empty
     return allocate((product.x.height, product.weight.shape[1]), dtype=dtype)
 
@@ -50,7 +53,7 @@ def grouped_multiply(
 def experts_activate(
     backend: Backend, starts: Tensor, product: Product, gating: Gating, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The activation of the product and, with `keep`, the product itself."""
+    """Return the activation of the product and, with `keep`, the product itself."""
     rows, width, allocate = product.x.height, product.weight.shape[1], product.weight.new_empty
     return allocate(rows, width // gating.parts), allocate(rows, width) if keep else None
 
@@ -59,7 +62,7 @@ def experts_activate(
 def experts_differentiate(
     backend: Backend, starts: Tensor, grad: Tensor, gating: Gating, activated: Activated, needs: list[bool]
 ) -> ActivationGradients:
-    """`grad` is that of the activation's result, but for the routing weights."""
+    """Differentiate the activation. `grad` is its output's gradient, not yet multiplied by the routing weights."""
     before, scales, _ = activated
     d_scales = library.allocate_if(needs[2], scales, library.compute_dtype(before.dtype))
     return ActivationGradients(library.allocate_if(needs[0], before), library.allocate_if(needs[1], grad), d_scales)
@@ -78,7 +81,7 @@ _fill_outer_products = MOE.filler(launches.sum_outer_products, in_pytorch.sum_ou
 def grouped_outer_products(
     backend: Backend, starts: Tensor, left: SortedRows, right: SortedRows, from_top: bool
 ) -> Tensor:
-    """Each expert's `left.T @ right`. `from_top` says that the first expert's rows come first."""
+    """Return each expert's `left.T @ right`. `from_top` promises that the first expert's rows start at row 0."""
     if backend != "torch" and from_top and vendor.serves(starts, left, right):
         return vendor.sum_outer_products(starts, left, right)
     out = _allocate_outer_products(backend, starts, left, right, from_top)
@@ -88,5 +91,5 @@ def grouped_outer_products(
 
 @MOE.operator(launches.combine, in_pytorch.combine)
 def experts_combine(backend: Backend, by_slot: Tensor, ids: Tensor, scales: Tensor | None, experts: int) -> Tensor:
-    """Each token's sum over those of its slots that have an expert."""
+    """Sum each token's rows over its experts, weighted by `scales` if given. Ids that name no expert are skipped."""
     return by_slot.new_empty(ids.shape[0], by_slot.shape[1])

@@ -1,8 +1,8 @@
-"""A stack of frozen weights that is stored in 4 bits, and looks like the tensor that it stands for.
+"""`PackedStack`: frozen, stacked expert weights that are stored in 4 bits but look like a plain tensor.
 
-So a model's own code, PEFT and `state_dict` find a parameter of the usual name, shape and dtype. A cast, a move, a
-transpose and one expert's matrix stay packed, and so does what autograd saves of them. Any other operation gets a
-dequantised copy.
+A model's own code, PEFT and `state_dict` therefore find a parameter of the usual name, shape and dtype. Casting,
+moving, transposing and selecting one expert all keep the 4-bit storage, and so does saving the result for backward. Any
+other operation gets a dequantised copy.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,11 @@ REMEDY = "Save the adapters alone, and merge them into the plain checkpoint; or 
 
 class Packing(NamedTuple):
     codes: Tensor
-    #: The experts' matrices lie one below the other in this one.
+    #: The format of one matrix, in which the experts' matrices lie one below the other.
     form: four_bits.Format
-    #: It is (experts, rows, columns), or (rows, columns) for one expert. Each expert fills whole groups.
+    #: The shape is (experts, rows, columns), or (rows, columns) for one expert. Each expert fills whole groups.
     shape: tuple[int, ...]
-    #: Whether the tensor has those last two dimensions swapped.
+    #: Whether the tensor's last two dimensions are swapped relative to `shape`.
     transposed: bool = False
 
 
@@ -59,7 +59,7 @@ class PackedStack(Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op in _KEEPING_PACKED and (packing := _KEEPING_PACKED[op](*args, **kwargs)) is not None:
-            # A view must be an inference tensor just if its base is.
+            # A view must be an inference tensor if and only if its base is one.
             with torch.inference_mode(args[0].is_inference() if op.is_view else torch.is_inference_mode_enabled()):
                 return cls(packing)
         if _writes_packed(op, args, kwargs):
@@ -67,7 +67,7 @@ class PackedStack(Tensor):
             if op not in (aten.copy_.default, aten.set_.source_Tensor) or not _equal(*args[:2]):
                 _refuse_change()
             return args[0]
-        # In inference mode, operations such as `to` and `mT` arrive before they have been split into the usual ones.
+        # In inference mode, operations such as `to` and `mT` arrive undecomposed, so decompose them here.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs))
@@ -79,7 +79,7 @@ class PackedStack(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """`Module.to` moves and casts a parameter in this way."""
+        """Replace the data, as `Module.to` does to move or cast a parameter."""
         if not isinstance(value, PackedStack):
             _refuse_change()
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
@@ -94,7 +94,7 @@ class PackedStack(Tensor):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _restored, (self.packing, isinstance(self, torch.nn.Parameter), self.requires_grad)
 
-    # Python's own way of copying goes through `__reduce_ex__`, where a tensor's would look for the storage.
+    # Make `deepcopy` fall back to `__reduce_ex__`. A tensor's own `__deepcopy__` would look for the storage.
     __deepcopy__ = None  # type: ignore[assignment]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -110,7 +110,7 @@ def stored_bytes(x: Tensor) -> int:
 
 
 def dequantized_bytes(parameters: list[Tensor]) -> int:
-    """Return the most that `moe` holds of these at a time, which is one stack."""
+    """Return the peak bytes of dequantised weights in `moe`, which dequantises one of these parameters at a time."""
     stacks = (x for x in parameters if isinstance(x, PackedStack))
     return max((x.numel() * library.autocast_dtype(x).itemsize for x in stacks), default=0)
 
@@ -161,7 +161,8 @@ def _selected(stack: PackedStack, dim: int, index: int) -> Packing | None:
     return Packing(*four_bits.rows_of(codes, form, index % shape[0] * shape[1], shape[1]), shape[1:], transposed)
 
 
-#: Each gives its result's packing, or None if these arguments call for a plain tensor.
+#: The operations that keep the 4-bit storage. Each function returns its result's packing, or None if its arguments
+#: require a plain tensor.
 _KEEPING_PACKED: dict[Any, Callable[..., Packing | None]] = {
     aten.alias.default: _converted,
     aten.clone.default: _converted,

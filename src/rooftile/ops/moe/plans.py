@@ -8,16 +8,16 @@ from rooftile.runtime.tiling import MIN_ROW, Plan, Tile, Tuning, ceil_div, next_
 
 
 class ProductTile(NamedTuple):
-    """A tile of a product of 16-bit operands, and the terms that one step adds to each element."""
+    """The tile of a matmul of 16-bit operands. Each step covers `depth` elements of the summed dimension."""
 
     rows: int
     cols: int
     depth: int
     warps: int
     stages: int
-    #: If set, only this many programs are at work on a core, and they loop over the tiles.
+    #: If nonzero, the grid has only this many programs per core, and they loop over the tiles.
     per_core: int = 0
-    #: If set, a cap on each thread's registers, so that two programs fit a core.
+    #: If nonzero, a cap on each thread's registers, so that two programs fit on a core.
     registers: int = 0
 
 
@@ -27,7 +27,7 @@ class MoeTiles(NamedTuple):
     outer_products: ProductTile
     differentiate: Tile = Tile(1024, 4)
     combine: Tile = Tile(2048, 4)
-    #: It takes the place of `multiply` where that leaves no registers for a second, wider set of sums.
+    #: If set, this replaces `multiply` in FP8 backward, which needs registers for a second, full-precision accumulator.
     fp8_backward: ProductTile | None = None
 
 
@@ -50,10 +50,10 @@ TUNING = Tuning(
 
 @lru_cache(1024)
 def fitted(tile: ProductTile, itemsize: int, width: int, height: int = 2**20) -> ProductTile:
-    """No larger than the result. Without the matrix units, fp32 takes a small tile."""
+    """Shrink the tile to fit the result. fp32 does not use the matrix units, so it gets a small tile."""
     if itemsize == 4:
         tile = _SMALL._replace(rows=min(tile.rows, _SMALL.rows), depth=MIN_ROW)
-    # A gate and its `up` each get half of the columns.
+    # The gate and `up` each get half of the columns, so the minimum width is doubled.
     rows, cols = max(MIN_ROW, next_power_of_2(height)), max(2 * MIN_ROW, next_power_of_2(width))
     if rows >= tile.rows and cols >= tile.cols:
         return tile
@@ -66,5 +66,5 @@ def plan(profile: Profile, tile: ProductTile, tiles: int) -> Plan:
 
 
 def row_tiles(tile: ProductTile, rows: int, experts: int) -> int:
-    """At most. No tile spans two experts."""
+    """Return an upper bound on the count of row tiles, given that no tile spans two experts."""
     return min(rows, ceil_div(rows, tile.rows) + experts - 1)

@@ -42,7 +42,7 @@ def moe(
 
 
 def _merged(weight: Tensor, lora: Lora | None) -> Tensor:
-    """As PEFT adapts experts."""
+    """Return the weight with the adapter merged into it, which is how PEFT adapts experts."""
     if lora is None:
         return weight
     a, b, scale = lora

@@ -13,12 +13,12 @@ from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
 
 Lora = tuple[Tensor, Tensor, float]
-#: Sorted rows are counted in 32 bits, with room for each expert's last tile.
+#: Sorted rows are indexed in 32 bits. This limit leaves room for each expert's partly filled last tile.
 MAX_ROWS = 2**30
 
 
 class Stack(NamedTuple):
-    """The weight is (experts, outputs, inputs). It gains `b @ a`, which is never formed."""
+    """Stacked expert weights, (experts, outputs, inputs). LoRA adds `b @ a` to them, without ever forming it."""
 
     weight: Tensor
     bias: Tensor | None = None
@@ -26,14 +26,14 @@ class Stack(NamedTuple):
     b: Tensor | None = None
 
     def transposed(self) -> "Stack":
-        """The layer that takes the output's gradient to the input's."""
+        """Return the transposed layer, which maps the output's gradient to the input's."""
         if self.a is None or self.b is None:
             return Stack(self.weight.mT)
         return Stack(self.weight.mT, None, self.b.mT, self.a.mT)
 
 
 def checked(prefix: str, input: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None = None) -> Stack:
-    """In the dtype that autocast gives the input. `prefix` begins the arguments' names."""
+    """Check one projection's arguments, and cast them to the input's autocast dtype. `prefix` begins their names."""
     dtype, device = library.autocast_dtype(input), input.device
     checks.tensor(f"{prefix}weight", weight, device=device)
     if weight.dim() != 3 or weight.shape[0] == 0:
@@ -59,16 +59,16 @@ def checked(prefix: str, input: Tensor, weight: Tensor, bias: Tensor | None, lor
 
 
 def dequantized(product: Product) -> Product:
-    """A packed weight is dequantised for one launch, so that no two are alive together."""
+    """Dequantise a 4-bit weight for just one launch, so that no two dequantised weights are alive together."""
     return product._replace(weight=unpacked(product.weight))
 
 
 class Groups(NamedTuple):
-    """Which sorted rows are whose, and the back end that multiplies them."""
+    """Each expert's range of sorted rows, and the back end that multiplies them."""
 
     backend: Backend
     starts: Tensor
-    #: Whether the host knows that the first expert's rows come first.
+    #: Whether the host knows that the first expert's rows start at row 0.
     from_top: bool = True
     fp8: Fp8 = ""
 
@@ -91,13 +91,14 @@ class Groups(NamedTuple):
         needs: Sequence[bool],
         scales: SortedRows | None = None,
     ) -> list[Tensor | None]:
-        """One for each of the stack's tensors. `backward` is the transposed stack's product with the output's gradient.
+        """Return the gradients of the weight, the bias, A and B.
 
-        `scales` is a column that multiplies each row's bias. Without `x`, only the bias can get a gradient.
+        `backward` is the product of the transposed weights with the output's gradient. `scales` is a column that
+        multiplies each row's bias. Without `x`, only the bias can get a gradient.
         """
         grad, d_weight, d_bias, d_a, d_b = backward.x, None, None, None, None
         if x is not None and needs[0]:
-            # In the weight's own layout, or autograd would copy it.
+            # Compute the gradient in the weight's own layout, or autograd would copy it.
             transposed = stack.weight.stride(1) < stack.weight.stride(2)
             d_weight = self._sum(x, grad).mT if transposed else self._sum(grad, x)
         if needs[1]:

@@ -1,4 +1,4 @@
-"""The operators in plain PyTorch. The host cannot know how many rows an expert has, so it works on equal pieces."""
+"""The operators in plain PyTorch. The host does not know each expert's count of rows, so they work on equal pieces."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from rooftile.runtime.tiling import ceil_div
 
 
 def _pieces(starts: Tensor, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each piece's expert, of shape (1,), and its sorted rows. It is filled up with the row after the last."""
+    """Yield each piece's expert, of shape (1,), and its sorted rows' indices, padded with the index `rows`."""
     starts, experts = starts.long(), len(starts) - 1
     height = max(1, ceil_div(rows, experts))
     counts = (starts.diff() + height - 1) // height
@@ -26,20 +26,20 @@ def _pieces(starts: Tensor, rows: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _take(x: SortedRows, at: Tensor) -> Tensor:
-    """The filling is zero."""
+    """Gather the sorted rows at these indices, with zeros for the padding."""
     inside = at.clamp(max=x.height - 1)
     return x.data[inside if x.order is None else x.order[inside]].where((at == inside)[:, None], 0)
 
 
 def _rounded(product: Product) -> Product:
-    """With its operands as FP8 holds them."""
+    """Return the product with its operands quantised to FP8 and dequantised again."""
     wide, (product, scales) = compute_dtype(product.weight.dtype), fp8.quantized("torch", product)
     x, weight = product.x.data.to(wide) * scales.x[:, None], product.weight.to(wide) * scales.weight[..., None]
     return product._replace(x=product.x._replace(data=x), weight=weight)
 
 
 def _product(starts: Tensor, product: Product) -> Tensor:
-    """Unrounded, and zero in the rows of no expert."""
+    """Compute the product in at least fp32, with zeros in the rows that belong to no expert."""
     x, weight, bias, reduced, expansion, _ = _rounded(product) if product.fp8 else product
     result = weight.new_zeros((x.height + 1, weight.shape[1]), dtype=compute_dtype(weight.dtype))
     for expert, at in _pieces(starts, x.height):
@@ -80,7 +80,7 @@ def differentiate(out: ActivationGradients, starts: Tensor, grad: Tensor, gating
 
 
 def _through_activation(grad: Tensor, before: Tensor, gating: Gating) -> Tensor:
-    """Written out, since autograd is not to be had inside an operator."""
+    """Return the gradient of the activation's input, by hand, since autograd is unavailable inside an operator."""
     function, _, alpha, limit, _ = gating.activation
     gate, up = activation.split(before, gating._replace(interleaved=False))
     d_gate = grad if up is None else grad * activation.of_up(up, gating.activation)

@@ -19,7 +19,11 @@ def _add_product(
     total: tl.tensor, rows: tl.tensor, cols: tl.tensor, in_cols: tl.tensor, step: tl.tensor, depth: tl.tensor,
     DEPTH: tl.constexpr, WIDE_SUMS: tl.constexpr = False,
 ) -> tl.tensor:
-    """`rows` and `cols` point to the first terms. A row's terms are adjacent, and a column's are `step` apart."""
+    """Add a matmul's tile to `total`.
+
+    `rows` and `cols` point to the first element of each row and column. A row's elements are adjacent, and a column's
+    are `step` apart.
+    """
     terms = tl.arange(0, DEPTH)
     left, right = rows[:, None] + terms[None, :], cols[None, :] + terms.to(tl.int64)[:, None] * step
     for done in range(0, depth, DEPTH):
@@ -34,7 +38,7 @@ def _add_product(
 def _of_gate(
     gate: tl.tensor, alpha: tl.tensor, limit: tl.tensor, FUNCTION: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the slope. Unlike a minimum, `where` keeps a NaN."""
+    """Return the gate's activation and its derivative. The clamp uses `where`, which unlike `minimum` keeps a NaN."""
     x = gate
     if limit is not None:
         x = tl.where(gate > limit, limit, gate)
@@ -58,7 +62,7 @@ def _of_up(up: tl.tensor, limit: tl.tensor, up_offset: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _kept(x: tl.tensor, limit: tl.tensor, BOTH_SIDES: tl.constexpr) -> tl.tensor:
-    """What is past the limit is kept as infinite. Rounded, it might lie on the limit and get a gradient."""
+    """Replace values beyond the limit with infinities, since rounding could put them on it and give them a gradient."""
     if limit is not None:
         x = tl.where((tl.abs(x) if BOTH_SIDES else x) > limit, x * -tiles.NEG_INF, x)
     return x
@@ -68,7 +72,7 @@ def _kept(x: tl.tensor, limit: tl.tensor, BOTH_SIDES: tl.constexpr) -> tl.tensor
 def _store(
     x: tl.tensor, rows: tl.tensor, in_rows: tl.tensor, left: tl.tensor, width: tl.tensor, tile: tl.tensor
 ) -> None:
-    """To some rows and adjacent columns of a dense matrix, unless that is None."""
+    """Store a tile in the given rows of a contiguous matrix, from column `left` on. Do nothing if `x` is None."""
     if x is not None:
         cols = left + tl.arange(0, tile.shape[1])[None, :]
         tl.store(x + rows[:, None] * width + cols, tile, mask=in_rows[:, None] & (cols < width))
@@ -89,7 +93,7 @@ def _activate(
             gate, up = tl.split(tl.reshape(total, [ROWS, HALF, 2]))
         else:
             gate, up = tl.split(tl.permute(tl.reshape(total, [ROWS, 2, HALF]), [0, 2, 1]))
-        # Whatever the layout, each row is kept as two: the gate, and then `up`.
+        # Whatever the layout, each row of `before` is stored as two half-rows: the gate, and then `up`.
         _store(before, 2 * rows, in_rows, block * HALF, width, _kept(gate, limit, False))
         _store(before, 2 * rows + 1, in_rows, block * HALF, width, _kept(up, limit, True))
         result = _of_gate(gate, alpha, limit, FUNCTION)[0] * _of_up(up, limit, up_offset)
@@ -106,9 +110,9 @@ def _grouped_product(
     FUNCTION: tl.constexpr, LAYOUT: tl.constexpr, EXPERTS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A `Product`, activated if there is a `FUNCTION`. `width` is that of `out`."""
+    """Compute a `Product`, and apply the activation if there is a `FUNCTION`. `width` is the width of `out`."""
     PARTS: tl.constexpr = 1 if LAYOUT == "single" else 2
-    # Each expert's rows are cut into tiles, which are numbered through.
+    # Each expert's rows are cut into tiles, which are numbered consecutively across the experts.
     lanes = tl.arange(0, EXPERTS)
     begins, ends = tl.load(starts + tl.minimum(lanes, experts)), tl.load(starts + tl.minimum(lanes + 1, experts))
     counts = tl.cdiv(ends - begins, ROWS)
@@ -119,7 +123,7 @@ def _grouped_product(
         expert = tl.sum((lasts <= tile).to(tl.int32), 0)
         end = tl.sum(tl.where(lanes == expert, ends, 0), 0)
         rows = tl.sum(tl.where(lanes == expert, origins, 0), 0) + tile * ROWS + tl.arange(0, ROWS)
-        # Rows past the expert's last repeat it, so that loads need no mask for them.
+        # Rows past the expert's end repeat its last row, so that their loads need no mask.
         in_rows, rows, expert = rows < end, tl.minimum(rows, end - 1).to(tl.int64), expert.to(tl.int64)
 
         cols = block * BLOCK + tl.arange(0, BLOCK)
@@ -155,7 +159,7 @@ def _differentiate(
     d_before: tl.tensor, scaled: tl.tensor, d_scales: tl.tensor, rows: tl.tensor, width: tl.tensor, alpha: tl.tensor,
     limit: tl.tensor, up_offset: tl.tensor, FUNCTION: tl.constexpr, LAYOUT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """At the end of a matmul this would need more registers than there are, so it is a kernel of its own."""
+    """Differentiate the activation. This is a separate kernel, because a matmul's epilogue has too few registers."""
     PARTS: tl.constexpr = 1 if LAYOUT == "single" else 2
     first, end = tl.load(starts), tl.load(starts + experts)
     for number in range(tiles.program(), rows, tl.num_programs(0)):
@@ -204,14 +208,14 @@ def _grouped_outer_products(
     right: tl.tensor, right_order: tl.tensor, right_stride: tl.tensor, out: tl.tensor, height: tl.tensor,
     width: tl.tensor, DEPTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """One program sums over all of an expert's rows, so the order of the terms is fixed."""
+    """Compute each expert's `left.T @ right`. One program sums all of an expert's rows, so the order is fixed."""
     blocks = tl.cdiv(width, BLOCK)
     per_expert = tl.cdiv(height, ROWS) * blocks
     for task in range(tl.program_id(0), experts * per_expert, tl.num_programs(0)):
         expert, tile = task // per_expert, task % per_expert
         down, across = tile // blocks * ROWS + tl.arange(0, ROWS), tile % blocks * BLOCK + tl.arange(0, BLOCK)
         begin, end = tl.load(starts + expert), tl.load(starts + expert + 1)
-        # Looking the rows up a step ahead leaves all stages of the pipeline to the data.
+        # Loading the row indices one step ahead leaves all the pipeline's stages for the data.
         left_rows, right_rows = _next_rows(left_order, begin, end, DEPTH), _next_rows(right_order, begin, end, DEPTH)
         total = tl.zeros([ROWS, BLOCK], tl.float32)
         for top in range(begin, end, DEPTH):

@@ -1,4 +1,4 @@
-"""The experts' weight gradients by PyTorch's grouped matmul, which wins even though it needs the rows copied."""
+"""Computes the experts' weight gradients with PyTorch's grouped matmul, which is faster even after copying the rows."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from rooftile.ops.moe.operands import SortedRows
 from rooftile.runtime.devices import profile_for
 
-# Its tiles are this wide, so a bias or an adapter would leave them nearly empty.
+# PyTorch's tiles are this wide, so a bias or an adapter would leave them nearly empty.
 _NARROWEST = 128
 _MOST_EXPERTS = 1023
 
@@ -18,7 +18,7 @@ def serves(starts: Tensor, left: SortedRows, right: SortedRows) -> bool:
 
 
 def sum_outer_products(starts: Tensor, left: SortedRows, right: SortedRows) -> Tensor:
-    """The first expert's rows must come first."""
+    """Return each expert's `left.T @ right`. The first expert's rows must start at row 0."""
     return torch._grouped_mm(_sorted(left).T, _sorted(right), offs=starts[1:])
 
 

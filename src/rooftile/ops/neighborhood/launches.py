@@ -1,8 +1,8 @@
-"""Flash attention over a band.
+"""Launches flash attention over a band of keys.
 
-Under dilation, the positions congruent to g are a sequence of their own: a group. A program owns `ROWS` positions of
-one group, and steps through those within their reach, `BLOCK` at a time. Backward has one kernel that owns queries and
-one that owns keys, so nothing is added by atomics.
+With dilation, the positions congruent to g form a sequence of their own, called a group. A program owns `ROWS`
+positions of one group, and steps through the positions in their windows, `BLOCK` at a time. Backward has one kernel
+that owns queries and one that owns keys, so it needs no atomics.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _Launcher = Launcher[plans.BandTile]
 
 
 class Band(NamedTuple):
-    """The keys of its group that a query sees, on either side of it."""
+    """A query's window: it sees `before` earlier keys and `after` later keys of its own dilation group."""
 
     before: int
     after: int

@@ -7,7 +7,7 @@ from rooftile.runtime.tiling import MIN_ROW, Plan, Tuning, ceil_div
 
 
 class BandTile(NamedTuple):
-    """The positions that a program owns, and those that it meets at once. It suits 16-bit heads of 128 channels."""
+    """A program owns `rows` positions, and steps through others `cols` at a time. Sized for 128 channels of 16 bits."""
 
     rows: int
     cols: int
@@ -19,9 +19,9 @@ TUNING = Tuning({"generic": BandTile(32, 32, 2, 1), "sm80": BandTile(64, 32, 4, 
 
 
 def band(profile: Profile, tile: BandTile, lines: int, length: int, channels: int, itemsize: int) -> Plan:
-    """For attention over `lines` sequences."""
+    """Plan attention over `lines` sequences, shrinking the tile for wide or fp32 heads."""
     rows, cols, warps, stages = tile
-    # Without the matrix units, fp32 takes four times the registers.
+    # fp32 does not use the matrix units, so it needs four times the registers.
     excess = channels * (itemsize // 2) ** 2 // 128
     if excess > 1:
         rows, cols, stages = max(MIN_ROW, rows // excess), MIN_ROW, 1

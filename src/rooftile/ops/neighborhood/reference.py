@@ -1,4 +1,4 @@
-"""The formula, in plain differentiable PyTorch. Each block of queries meets only the keys within its reach."""
+"""The formula, in plain differentiable PyTorch. Each block of queries is scored against only its windows' keys."""
 
 import torch
 from torch import Tensor
@@ -44,5 +44,5 @@ def neighborhood_attention(
 
 
 def _take(x: Tensor, positions: Tensor) -> Tensor:
-    """On each device, the form whose backward adds in a fixed order."""
+    """Select positions, with the kind of indexing whose backward is deterministic on this device."""
     return x.index_select(2, positions.flatten()).unflatten(2, positions.shape) if x.is_cpu else x[:, :, positions]

@@ -20,10 +20,11 @@ def _task(
     turn: tl.tensor, turns: tl.tensor, tasks: tl.tensor, heads: tl.tensor, length: tl.tensor, dilation: tl.tensor,
     steps: tl.tensor, ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The batch, head and group; the group's last number; and the first number that the program owns.
+    """Return a task's batch, head and group, the group's last index, and the first index that the program owns.
 
-    Unless the grid is capped `turns` is 1, which compiles the loop away. A task is short, so that matters, and so do
-    these divisions: they have as few bits as `tasks`. A turn too many repeats the program's first task.
+    Unless the grid is capped, `turns` is 1 and the caller's loop compiles away. Tasks are short, so that matters. So
+    does the cost of these divisions, which use the integer width of `tasks`. A surplus turn repeats the program's first
+    task.
     """
     task = tl.program_id(0).to(tasks.dtype)
     stride = tl.cast(turn, tl.int64) * tl.num_programs(0)
@@ -38,7 +39,10 @@ def _task(
 def _keys_of(
     query: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last key that a query sees. At the ends they stay `kept` apart: 0, unless the window shifts."""
+    """Return the first and last key that a query sees.
+
+    At the sequence's ends they stay at least `kept` apart, which is 0 unless the window shifts.
+    """
     return tl.maximum(tl.minimum(query - before, last - kept), 0), tl.minimum(tl.maximum(query + after, kept), last)
 
 
@@ -46,7 +50,7 @@ def _keys_of(
 def _queries_of(
     key: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first and last query that see a key."""
+    """Return the first and last query that see a key."""
     first = tl.where(key <= kept, 0, tl.maximum(key - after, 0))
     return first, tl.where(key >= last - kept, last, tl.minimum(key + before, last))
 
@@ -55,7 +59,7 @@ def _queries_of(
 def _load(
     origin: tl.tensor, step: tl.tensor, at: tl.tensor, CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr
 ) -> tl.tensor:
-    """Positions past the end are given as the last one, so only padded channels need a mask."""
+    """Load the positions `at`. Callers clamp them to the sequence, so only padded channels need a mask."""
     cols = tl.arange(0, PADDED)[None, :]
     pointers = origin + at.to(tl.int64)[:, None] * (step // VEC * VEC) + cols
     if CHANNELS == PADDED:
@@ -70,7 +74,7 @@ def _load(
 def _scores(
     own: tl.tensor, other: tl.tensor, numbers: tl.tensor, low: tl.tensor, high: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
-    """In bits, and -inf where a number is outside its row's reach."""
+    """Return the scores, scaled for `exp2`, with -inf outside each row's window from `low` to `high`."""
     seen = (numbers[None, :] >= low[:, None]) & (numbers[None, :] <= high[:, None])
     return tl.where(seen, dot(own, tl.trans(other)) * (scale * tiles.LOG2E), tiles.NEG_INF)
 
@@ -121,9 +125,10 @@ def _query_gradient(
     dilation: tl.tensor, steps: tl.tensor, before: tl.tensor, after: tl.tensor, kept: tl.tensor, scale: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Also leaves `means`: each row's expected gradient of a probability, which is the output times its upstream.
+    """Write the gradient of q, and fill `means` with each query's mean gradient of its probabilities.
 
-    The output was rounded, so that is a little off. A row's `d_scores` should sum to 0, and their excess mends it.
+    That mean is the dot product of the output and its gradient, which is slightly off because the output was rounded. A
+    row's `d_scores` should sum to 0, so their actual sum is used to correct it.
     """
     for turn in range(0, turns):
         batch, head, group, last, first = _task(turn, turns, tasks, heads, length, dilation, steps, ROWS)

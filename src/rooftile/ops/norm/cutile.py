@@ -11,12 +11,15 @@ from rooftile.tiles import cutile as tiles
 
 
 def _split(task: Tile, blocks: int, PHASE: str) -> tuple[Tile, Tile]:
-    """A task's step or group, and its block of columns."""
+    """Return a task's step (in backward, its group) and its block of columns."""
     return (task, 0) if PHASE == "whole" else tiles.divide(task, blocks)
 
 
 def _row_sum(values: Tile, sums: Array, which: int, row: Tile, rows: int, block: Tile, blocks: int, PHASE: str) -> Tile:
-    """Each whole row's sum of `values`, the kernel's sum number `which`. In the "reduce" phase, only this block's."""
+    """Return each row's sum of `values`, which is the kernel's sum number `which`.
+
+    The "reduce" phase stores and returns only this block's part, and the "apply" phase loads the total.
+    """
     slot = which * rows + row
     if PHASE == "apply":
         return tiles.load(sums, slot, row < rows)
@@ -27,7 +30,7 @@ def _row_sum(values: Tile, sums: Array, which: int, row: Tile, rows: int, block:
 
 
 def _vector(vector: Array, block: Tile, width: int, ROWS: int, BLOCK: int, VEC: int) -> Tile:
-    """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
+    """Load a parameter, repeated in `ROWS` rows. Before a loop, a single row would force its layout on the tiles."""
     return tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC).load(vector, ct.astype(0, ct.int64))
 
 
@@ -40,7 +43,7 @@ def _descend(
     x: Array, x_stride: int, grad: Array, grad_stride: int, group: Tile, groups: int, block: Tile, rows: int,
     width: int, state: Any, visit: Callable[..., Any], STAGES: int, VEC: int, ROWS: int, BLOCK: int,
 ) -> Any:
-    """`state = visit(state, place, x, grad)` for each of a group's tiles. With stages, the next is on its way."""
+    """Run `state = visit(state, place, x, grad)` on each of a group's tiles. If `STAGES` > 1, prefetch the next."""
 
     def fetch(step: Tile) -> tuple[Tile, Tile]:
         at = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
@@ -179,7 +182,7 @@ def _dyt_backward(
 def _inverse_rms_of_powers(
     v: Tile, width: int, eps: float, sums: Array, row: Tile, rows: int, block: Tile, blocks: int, PHASE: str
 ) -> tuple[Tile, Tile, Tile]:
-    """Of v cubed, v squared and v."""
+    """Return the inverse RMS of v ** 3, of v ** 2 and of v."""
 
     def of(power: Tile, which: int) -> Tile:
         squares = _row_sum(power * power, sums, which, row, rows, block, blocks, PHASE)
@@ -250,10 +253,10 @@ def _sum_partials(
     a: Array, a_out: Array, a_count: int, a_width: int, b: Array, b_out: Array, b_count: int, b_width: int,
     c: Array, c_out: Array, c_count: int, c_width: int, ROWS: int, BLOCK: int,
 ) -> None:
-    """Up to three parameters' gradients, side by side."""
+    """Add up the partial sums of up to three parameters' gradients, in one launch."""
 
     def strip(partials: Array, out: Array, count: int, width: int, block: Tile) -> Tile:
-        """Sums the block if this gradient has it, and returns its number in the next gradient."""
+        """Sum this block of columns if it belongs to this gradient, and return its index within the next gradient."""
         if partials is not None:
             if (block >= 0) & (block * BLOCK < width):
                 total = ct.zeros((ROWS, BLOCK), ct.float32)

@@ -1,8 +1,8 @@
-"""How the norms' kernels go over their rows.
+"""Launches the norms' kernels.
 
-Every kernel works on tiles of rows. Where a row is wider than a tile, the kernel runs twice: a "reduce" phase leaves
-each block's row sums, and an "apply" phase reads their totals. In backward a few programs loop over the rows, keep the
-parameters' gradients in registers and leave one fp32 partial each, which are summed in a fixed order.
+Every kernel works on tiles of rows. If a row is wider than a tile, the kernel runs twice: a "reduce" phase writes each
+block's row sums, and an "apply" phase reads their totals. In backward a few programs loop over the rows, keep the
+parameters' gradients in registers and write one fp32 partial sum each. Those are then added in a fixed order.
 """
 
 from typing import Any, NamedTuple
@@ -21,9 +21,9 @@ _Launcher = Launcher[plans.NormTiles]
 class RMSOptions(NamedTuple):
     eps: float
     offset: float
-    #: What the normalised value is rounded to before it is scaled, if anything.
+    #: The dtype that the normalised value is rounded to before the weight multiplies it, or None.
     rounding: torch.dtype | None
-    #: What the result is written in.
+    #: The output's dtype.
     dtype: torch.dtype
 
 
@@ -32,7 +32,7 @@ def written_dtype(
 ) -> torch.dtype:
     """Choose the dtype in which a kernel writes the RMS norm of a `dtype` tensor.
 
-    The `wanted` one can stand in only for fp32. A narrower result must be rounded to its own dtype first.
+    `wanted` replaces the result's dtype only if that is fp32. A narrower result must be rounded to its own dtype first.
     """
     if weight is not None and casting == "llama" and weight.dtype != dtype:
         dtype = torch.promote_types(dtype, weight.dtype)
@@ -87,9 +87,9 @@ def dense(vector: Tensor | None) -> Tensor | None:
 
 
 class NormPass:
-    """One kernel's pass over tensors of one shape. Without `whole`, it has no sums along rows.
+    """Plans and launches one kernel's pass over tensors of one shape.
 
-    A `heavy` kernel keeps more values for each element than a plain norm does.
+    `whole` says that the kernel sums along rows. A `heavy` kernel keeps more values per element than a plain norm.
     """
 
     def __init__(
@@ -109,23 +109,23 @@ class NormPass:
         tensors = [t for t in (x, *others) if t is not None]
         lean = not heavy and len(tensors) <= 1 + backward
         tile = launcher.tiles.for_pass(backward, whole, self._width, self._vec, gated, lean)
-        # Only wide loads can be fetched ahead.
+        # Only wide loads can be prefetched.
         element_bytes = sum([t.itemsize for t in tensors]) if backward and self._vec > 1 else 0
         self._plan = tiling.whole_rows(launcher.profile, tile, self._rows, self._width, element_bytes)
         self._blocks = tiling.ceil_div(self._width, self._plan.block)
         #: Whether a row is wider than a tile.
         self.is_split = self._blocks > 1
-        # The programs that share a block of columns in backward.
+        # In backward, the count of programs that share a block of columns.
         self._groups = tiling.ceil_div(self._plan.programs, max(1, self._blocks)) if backward else None
-        # For each gradient: its partial sums, itself, and the partial sums' shape.
+        # Each entry has a gradient's partial sums, the gradient itself, and the partial sums' shape.
         self._partials: list[tuple[Tensor, Tensor, int, int]] = []
 
     def per_column(self, gradient: Tensor | None) -> Tensor | None:
-        """Room for the partial sums of a gradient as wide as a row. `run` adds them up."""
+        """Return a buffer for the partial sums of a gradient that is as wide as a row. `run` adds them up."""
         return self._partial(gradient, 1)
 
     def per_program(self, gradient: Tensor | None) -> Tensor | None:
-        """The same for a few scalars, to which every block of columns adds."""
+        """Like `per_column`, but for the gradient of a few scalars, to which every block of columns contributes."""
         return self._partial(gradient, self._blocks)
 
     def run(self, kernel: Any, row_sums: int, *args: Any, **constants: Any) -> None:
@@ -134,7 +134,8 @@ class NormPass:
         constants["LIVE"] = tiling.live_lanes(launcher.profile, plan, self._width, self._vec)
         if self._groups is not None:
             args, constants["STAGES"] = (*args, self._groups), plan.stages
-            # Two steps serve only to suit warps, and Ascend's compiler refuses one and has no room for the other.
+            # `WARPS` enables two optimisations that help only on devices with warps. Ascend's compiler rejects one of
+            # them and has no room for the other.
             constants["WARPS"] = launcher.profile.warp_size > 0
         if not row_sums:
             launcher.launch(kernel, plan, *args, **constants)

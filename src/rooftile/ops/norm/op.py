@@ -27,13 +27,13 @@ def rms_norm(
     casting: str = "llama",
     gate: Tensor | None = None,
 ) -> Tensor:
-    """`input * rsqrt(mean(input ** 2) + eps) * (weight + offset)` over the last dimension.
+    """Return `input * rsqrt(mean(input ** 2) + eps) * (weight + offset)`, over the last dimension.
 
     Args:
         offset: Added to the weight, as Gemma does with 1. Without a weight it is ignored.
         casting: "llama" rounds the normalised value to the input's dtype before scaling it, and returns the promoted
             dtype. "gemma" (or "none") rounds once, to the input's dtype.
-        gate: Of the input's shape. The result is multiplied by `silu(gate)`, and has the input's dtype.
+        gate: A tensor of the input's shape. The result is multiplied by `silu(gate)`, and has the input's dtype.
     """
     if dtensor.among(input, weight, gate):
         function = partial(rms_norm, eps=eps, offset=offset, casting=casting)
@@ -61,7 +61,7 @@ def add_rms_norm(
     offset: float = 0.0,
     casting: str = "llama",
 ) -> tuple[Tensor, Tensor]:
-    """The `rms_norm` of `input + residual`, and that sum.
+    """Return the `rms_norm` of `input + residual`, and the sum itself.
 
     The sum has the promoted dtype, so an fp32 residual stays fp32. The norm's dtype follows `input`.
     """
@@ -86,13 +86,13 @@ def norm_of_stream(
     casting: str,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The `rms_norm` of `stream + branch`, and that sum, on checked arguments.
+    """Return the `rms_norm` of `stream + branch`, and the sum itself. The arguments must already be checked.
 
-    Later uses of the stream should take the second result, even with no branch: the backward kernel then adds their
-    gradient to the norm's.
+    Later uses of the residual stream should take the second result, even with no branch: the backward kernel then adds
+    their gradient to the norm's.
 
     Args:
-        dtype: The norm is that of `.to(dtype)`. If it would else be fp32, that takes no pass of its own.
+        dtype: The norm is cast to this dtype. If it would otherwise be fp32, the kernel does the cast.
     """
     name = "rms_norm" if branch is None else "add_rms_norm"
     if dtensor.among(stream, branch, weight):
@@ -136,7 +136,7 @@ def dyt(input: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None
 
 
 def poly_norm(input: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """`weight[0] * N(x ** 3) + weight[1] * N(x ** 2) + weight[2] * N(x) + bias`, in the input's dtype.
+    """Return `weight[0] * N(x ** 3) + weight[1] * N(x ** 2) + weight[2] * N(x) + bias`, in the input's dtype.
 
     N is the RMS norm with no weight, and `bias` has one element.
     """
@@ -208,7 +208,7 @@ class _RMSNormAndInput(_RmsNormFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, *args: Any) -> Any:
         if torch.compiler.is_compiling():
-            # As an output, the argument itself would get a gradient of zero from PyTorch 2.11's compiler.
+            # Return a view, since PyTorch 2.11's compiler gives a zero gradient to an argument returned as it is.
             return _RmsNormFunction.forward(ctx, input, *args), input.view_as(input)
         ctx.set_materialize_grads(False)
         return _RmsNormFunction.forward(ctx, input, *args), input

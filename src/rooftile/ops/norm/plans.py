@@ -8,27 +8,31 @@ from rooftile.runtime.tiling import MIN_ROW, Plan, RowTile, Tile, Tuning, ascend
 
 
 class NormTiles(NamedTuple):
-    #: Kernels that sum along rows.
+    #: The tiles of kernels that sum along rows.
     norm: RowTile = RowTile(2048, 4, widest=4096)
     norm_backward: RowTile = RowTile(2048, 4, widest=2048, per_core=2)
-    #: Kernels that need no whole row.
+    #: The tiles of kernels that never need a whole row.
     columns: RowTile = RowTile(2048, 4, widest=1024)
     columns_backward: RowTile = RowTile(2048, 4, widest=1024, per_core=2)
-    #: Both kinds on rows that are loaded element by element, which spreads a short row over many warps.
+    #: The tiles of both kinds of kernel for unaligned rows. Those are loaded element by element, which spreads a short
+    #: row over many warps.
     unaligned: RowTile = RowTile(1024, 2, widest=2048, per_core=8)
     unaligned_columns: RowTile = RowTile(1024, 2, widest=1024, per_core=8)
-    #: The kernel that adds up the parameters' partial gradients.
+    #: The tile of the kernel that adds up the parameters' partial gradients.
     partials: Tile = Tile()
-    #: Where these are set, a gate's longer arithmetic gets more threads than `norm` and `norm_backward` have.
+    #: If set, these replace `norm` and `norm_backward` for gated norms, whose extra arithmetic needs more threads.
     gated: RowTile | None = None
     gated_backward: RowTile | None = None
-    #: Whether rows that only 2 or 4 divides get loads of that many elements, and the tiles of aligned rows.
+    #: Whether rows that are aligned to only 2 or 4 elements get loads of that width, and the tiles of aligned rows.
     part_vectors: bool = False
     #: If set, the tile of short rows that are loaded 2 elements at a time, which need more threads.
     pairs: RowTile | None = None
 
     def for_pass(self, backward: bool, whole_rows: bool, width: int, vector: int, gated: bool, lean: bool) -> RowTile:
-        """A `lean` kernel keeps few values for each element. Any other would run out of registers in a snug tile."""
+        """Choose a kernel's tile. A `lean` kernel keeps few values per element.
+
+        On unaligned rows, any other kernel would run out of registers in a `snug` tile.
+        """
         if vector == 1:
             tile = self.unaligned if whole_rows else self.unaligned_columns
             tile = tile._replace(snug=tile.snug and lean)
@@ -54,7 +58,7 @@ _NVIDIA = NormTiles(
     part_vectors=True,
     pairs=RowTile(1024, 2, widest=1024, per_core=8),
 )
-# cuTile spends more on a program's addresses, and is freer with registers.
+# cuTile spends more on computing a program's addresses, and uses more registers.
 _CUTILE = _NVIDIA._replace(
     norm=RowTile(4096, 4, widest=32768, registers=80),
     norm_backward=RowTile(4096, 8, widest=16384, per_core=2),
@@ -73,7 +77,7 @@ _ASCEND = NormTiles(
     unaligned_columns=_LOOPING,
     partials=ascend_tile(12),
 )
-# A mean is one more sum along the row, so a row is best kept within few warps.
+# A layer norm's mean is one more sum along the row, so a row is best kept within few warps.
 _NVIDIA_LAYER = _NVIDIA._replace(
     norm=RowTile(1024, 1, widest=32768, snug=True),
     norm_backward=RowTile(1024, 1, widest=16384, per_core=8, snug=True),
@@ -90,7 +94,7 @@ LAYER_TUNING = Tuning(TUNING.triton | {"sm80": _NVIDIA_LAYER})
 
 @lru_cache(256)
 def column_sums(profile: Profile, tile: Tile, *shapes: tuple[int, ...]) -> Plan:
-    """A program per strip of columns of each matrix. A tall one gets narrow strips, which spread it over the cores."""
+    """Plan one program per strip of columns of each matrix. Tall matrices get narrow strips, to use more cores."""
     block = tile.block // MIN_ROW if max(shapes, key=lambda shape: shape[1])[0] <= MIN_ROW else MIN_ROW
     strips = sum(ceil_div(width, block) for _, width in shapes)
     return Plan(min(strips, profile.max_programs), block, tile.warps, rows=tile.block // block)

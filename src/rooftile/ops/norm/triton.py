@@ -11,7 +11,10 @@ def _row_sum(
     values: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr,
 ) -> tl.tensor:
-    """Each whole row's sum of `values`, the kernel's sum number `which`. In the "reduce" phase, only this block's."""
+    """Return each row's sum of `values`, which is the kernel's sum number `which`.
+
+    The "reduce" phase stores and returns only this block's part, and the "apply" phase loads the total.
+    """
     slot = which * rows.to(tl.int64) + row
     if PHASE == "apply":
         total = tl.where(row < rows, tl.load(sums + slot, mask=row < rows), 0.0)
@@ -27,7 +30,7 @@ def _two_row_sums(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, which: tl.constexpr, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr, WARPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Numbers `which` and the next. Joined, they make the warps wait for each other once."""
+    """Return row sums number `which` and `which + 1`. Reducing them together synchronises the warps only once."""
     if PHASE == "whole" and WARPS:
         first, second = tl.split(tl.sum(tl.join(a, b), 1))
         first, second = first[:, None], second[:, None]
@@ -42,7 +45,7 @@ def _load_vector(
     vector: tl.tensor, block: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, VEC: tl.constexpr,
     FILL: tl.constexpr = 0.0,
 ) -> tl.tensor:
-    """A parameter, loaded `ROWS` times over. Before a loop, one short row would force its layout on the tiles."""
+    """Load a parameter, repeated in `ROWS` rows. Before a loop, a single row would force its layout on the tiles."""
     row, cols, mask = tiles.place(0, block, ROWS, width, ROWS, BLOCK, VEC)
     if VEC == 1:
         # This adds zero. It hides the parameter's alignment, so that it is laid out as the unaligned rows are.
@@ -166,7 +169,7 @@ def _inverse_rms_of_powers(
     v: tl.tensor, width: tl.tensor, eps: tl.tensor, sums: tl.tensor, row: tl.tensor, rows: tl.tensor, block: tl.tensor,
     blocks: tl.tensor, PHASE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of v cubed, v squared and v."""
+    """Return the inverse RMS of v ** 3, of v ** 2 and of v."""
     square, cube = v * v, v * v * v
     r3 = _inverse_rms(_row_sum(cube * cube, sums, 0, row, rows, block, blocks, PHASE), width, eps, row < rows)
     r2 = _inverse_rms(_row_sum(square * square, sums, 1, row, rows, block, blocks, PHASE), width, eps, row < rows)
@@ -236,7 +239,7 @@ def _sum_columns(
     partials: tl.tensor, out: tl.tensor, count: tl.tensor, width: tl.tensor, first: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """This program's share of one gradient, from strip `first`. Returns its first strip of the next gradient."""
+    """Sum this program's strips of one gradient, starting at `first`. Return its first strip of the next gradient."""
     if partials is not None:
         strips = tl.cdiv(tl.cast(width, tl.int64), BLOCK)
         for block in range(first, strips, tl.num_programs(0)):
@@ -255,7 +258,7 @@ def _sum_partials(
     b: tl.tensor, b_out: tl.tensor, b_count: tl.tensor, b_width: tl.tensor,
     c: tl.tensor, c_out: tl.tensor, c_count: tl.tensor, c_width: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Up to three parameters' gradients, side by side."""
+    """Add up the partial sums of up to three parameters' gradients, in one launch."""
     first = _sum_columns(a, a_out, a_count, a_width, tiles.program(), ROWS, BLOCK)
     first = _sum_columns(b, b_out, b_count, b_width, first, ROWS, BLOCK)
     _sum_columns(c, c_out, c_count, c_width, first, ROWS, BLOCK)

@@ -1,4 +1,4 @@
-"""Each loss type's value for each pair."""
+"""The per-pair formula of each loss type."""
 
 import math
 from collections.abc import Callable
@@ -12,10 +12,10 @@ from torch.nn.functional import softplus
 class Side(NamedTuple):
     """The chosen completions, or the rejected ones. Each field has a value for each pair."""
 
-    #: Log-probabilities, summed over the kept tokens.
+    #: The policy's and the reference model's log-probabilities, summed over the unmasked tokens.
     policy: Tensor
     reference: Tensor
-    #: At least 1.
+    #: The count of unmasked tokens, but at least 1.
     length: Tensor
 
     @property
@@ -48,7 +48,7 @@ class Pairs(NamedTuple):
         return self.beta * self.chosen.ratio, self.beta * self.rejected.ratio
 
     def logistic(self, margin: Tensor) -> Tensor:
-        """-log(sigmoid(margin)), where a share `smoothing` of the labels is taken to be flipped."""
+        """Return -log(sigmoid(margin)), with a fraction `smoothing` of the labels assumed to be flipped."""
         return softplus(-margin) + self.smoothing * margin
 
 
@@ -76,7 +76,7 @@ def _aot(pairs: Pairs) -> Tensor:
 
 def _discopop(pairs: Pairs) -> Tensor:
     margin, blend = pairs.margin, pairs.margin / pairs.discopop_tau
-    # As one exponential, the second term cannot become 0 times inf.
+    # The second term is written as one exponential, so that it cannot become 0 times inf.
     return softplus(-margin) * torch.sigmoid(-blend) + torch.exp(-margin - softplus(-blend))
 
 
@@ -117,8 +117,8 @@ OBJECTIVES: dict[str, Callable[[Pairs], Tensor]] = {
     "orpo": _orpo,
 }
 WITHOUT_REFERENCE = "simpo", "cpo", "orpo"
-#: Those that add the chosen tokens' cross entropy by default.
+#: The loss types that add the chosen tokens' cross entropy by default.
 WITH_SFT = "sft", "cpo", "orpo"
 SMOOTHED = "robust", "exo_pair", "aot", "aot_unpaired", "udpo", "simpo", "cpo"
-#: Those whose rewards are per token.
+#: The loss types whose rewards are divided by the completion's length.
 BY_LENGTH = "simpo", "orpo"

@@ -1,4 +1,4 @@
-"""`preference_loss`. It has a few numbers for each token, so plain PyTorch serves on every back end."""
+"""`preference_loss`. It handles only a few numbers per token, so it runs in plain PyTorch on every back end."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from rooftile.runtime.library import record, widen
 @record
 @dataclass(frozen=True)
 class PreferenceResult:
-    """Only `loss` is differentiable."""
+    """The loss and the rewards. Only `loss` is differentiable."""
 
     loss: Tensor
-    #: For each pair, beta times the log-probability over the reference's.
+    #: For each pair, beta times the difference between the policy's and the reference's log-probabilities.
     chosen_rewards: Tensor
     rejected_rewards: Tensor
 
@@ -37,13 +37,14 @@ def preference_loss(
     simpo_gamma: float = 0.5,
     discopop_tau: float = 0.05,
 ) -> PreferenceResult:
-    """DPO or a relative, as a mean over pairs, in fp32.
+    """Compute DPO or a related loss, as a mean over pairs, in fp32.
 
     Args:
         chosen_logprobs, rejected_logprobs: (pairs, length), where each has its own length.
         chosen_mask, rejected_mask: Nonzero at the tokens that count.
         ref_chosen, ref_rejected: The reference model's log-probabilities, for each token or summed as (pairs,).
-        sft_weight: Of the chosen tokens' mean cross entropy. The default is 1 for "sft", "cpo" and "orpo", and else 0.
+        sft_weight: The weight of the chosen tokens' mean cross entropy. The default is 1 for "sft", "cpo" and "orpo",
+            and otherwise 0.
     """
     checks.one_of("loss_type", loss_type, list(objectives.OBJECTIVES))
     if (ref_chosen is None) != (ref_rejected is None):

@@ -1,4 +1,4 @@
-"""One launch serves both q and k. A tile is positions by heads by channels."""
+"""Launches the RoPE kernels. One launch rotates both q and k, in tiles of (positions, heads, channels)."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from rooftile.runtime.launch import Launcher
 from rooftile.runtime.library import Gradients
 from rooftile.runtime.tiling import Plan, Tile, ceil_div, next_power_of_2
 
-# Where programs loop and each leaves a partial sum, this many are at work on a core.
+# The count of programs per core, when programs loop and each writes a partial sum of the weights' gradients.
 _PER_CORE = 4
 
 
@@ -90,7 +90,7 @@ def normed_backward(
 def _tiled(
     launcher: Launcher[RopeTiles], tile: Tile, q: Tensor, k: Tensor, rotation: RopeTables
 ) -> tuple[Plan, tuple[Any, ...], dict[str, Any]]:
-    """The plan, and the arguments and constants that both kernels take."""
+    """Return the plan, and the arguments and constants that both kernels take."""
     (batch, _, length, channels), (cos, sin) = q.shape, rotation[:2]
     if cos.stride(2) != 1 or cos.stride() != sin.stride():
         cos, sin = cos.contiguous(), sin.contiguous()

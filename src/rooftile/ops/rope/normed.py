@@ -12,18 +12,18 @@ from rooftile.ops.rope.launches import HeadNorm, NormedHeads, RopeTables
 from rooftile.runtime import library
 from rooftile.runtime.backends import Backend
 
-# A program holds whole heads.
+# The count of channels is limited, because a program holds whole heads.
 MAX_CHANNELS = 512
 
 
 def normed_rope(
     heads: NormedHeads, cos: Tensor, sin: Tensor, norm: HeadNorm, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`rope` of `rms_norm`, on checked arguments.
+    """Apply `rms_norm` and then `rope` to q and k. The arguments must already be checked.
 
     Args:
         cos, sin: Rotate-half tables for whole heads, (1 or batch, length, channels).
-        dtype: The results are those of `.to(dtype)`. If they would else be fp32, that takes no pass of its own.
+        dtype: The results are cast to this dtype. If they would otherwise be fp32, the kernel does the cast.
     """
     backend = dispatch.select("rope", *heads, cos, sin)
     if backend == "torch" or cos.requires_grad or sin.requires_grad:

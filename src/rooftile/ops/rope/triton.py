@@ -95,7 +95,10 @@ def _norm_and_rotate(
     eps: tl.tensor, offset: tl.tensor, HALF: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For one tensor. Given `grad` it goes backward, and leaves this program's part of the weight's gradient."""
+    """Normalise and rotate q or k. If `grad` is given, run backward instead.
+
+    Backward also writes this program's partial sum of the weight's gradient, unless `sums` is None.
+    """
     lanes = tl.arange(0, BLOCK)
     cols = lanes[None, None, :]
     w_first = tl.load(weight + cols, mask=cols < HALF).to(tl.float32) + offset

@@ -11,7 +11,7 @@ from rooftile.tiles import cutile as tiles
 
 
 def _term(y: Tile, g: Tile, LOG: bool) -> Tile:
-    """What backward sums over a line."""
+    """Return the terms that backward sums over a line."""
     return g if LOG else g * y
 
 
@@ -22,7 +22,7 @@ def _result(x: Tile, g: Tile, peak: Tile, total: Tile, LOG: bool) -> Tile:
 
 
 def _operands(x: Array, at: Tile, grad: Array, grad_at: Tile, mask: Tile) -> tuple[Tile, Tile]:
-    """Masked lanes add nothing to a line's statistics."""
+    """Load `x` and the gradient, filling masked lanes so that they add nothing to a line's statistics."""
     if grad is None:
         return tiles.load(x, at, mask, tiles.NEG_INF), None
     return tiles.load(x, at, mask), tiles.load(grad, grad_at, mask)
@@ -33,7 +33,7 @@ def _rows(
     x: Array, x_stride: int, grad: Array, grad_stride: int, out: Array, rows: int, width: int, LOG: bool, VEC: int,
     ROWS: int, BLOCK: int,
 ) -> None:
-    """Rows that fit a tile, read once."""
+    """Handle rows that fit in a tile, reading each once."""
 
     def work(step: Tile) -> None:
         place = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
@@ -48,7 +48,7 @@ def _rows(
 def _reduce(
     x: Array, at: Tile, grad: Array, grad_at: Tile, lanes: Tile, length: Tile, limit: Tile, LOG: bool
 ) -> tuple[Tile, Tile]:
-    """The statistics of the columns below `limit` that `lanes` covers as it steps through `length`."""
+    """Return the maximum and sum over the columns below `limit` that `lanes` covers as it steps through `length`."""
     peak, total = tiles.softmax_start((tiles.groups(x, lanes).shape[0], 1))
     for block in range(ct.cdiv(length, lanes.shape[0])):
         cols = block * lanes.shape[0] + lanes
@@ -65,7 +65,7 @@ def _finish(peak: Tile, total: Tile, grad: Array, axis: int | None) -> tuple[Til
 
 
 def _combine(partials: Array, at: Tile, part: Tile, parts: int, LINES: int) -> tuple[Tile, Tile]:
-    """Each part leaves the peaks of `LINES` lines, and then their totals."""
+    """Combine the parts' statistics. Each part has stored the maxima of `LINES` lines, followed by their sums."""
     peak = tiles.load(partials, at + 2 * part * LINES, part < parts, tiles.LOWEST)
     return tiles.softmax_finish(peak, tiles.load(partials, at + (2 * part + 1) * LINES, part < parts), 0)
 
@@ -74,7 +74,7 @@ def _share(
     reduce: Callable[[Tile], tuple[Tile, Tile]], partials: Array, at: Tile, part: Tile, parts: int, arrivals: Array,
     team: Tile, patience: int, LINES: int,
 ) -> None:
-    """Leave a part's statistics. In a team, then wait a while for the others', and failing that reduce them all."""
+    """Store one part's statistics. In a team, wait for the other parts', and on a timeout compute them all here."""
     done, due = ct.full((), 0, ct.int64), ct.full((), 1, ct.int64)
     while done < due:
         peak, total = reduce(part)
@@ -96,7 +96,7 @@ def _long_rows(
     parts: int, span: int, arrivals: Array, patience: int, LOG: bool, PHASE: str, IN_STEP: bool, RAGGED: bool,
     BLOCK: int,
 ) -> None:
-    """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
+    """Handle long rows by reading them twice. The second read goes backwards, to begin with what is still cached."""
 
     def work(task: Tile) -> None:
         row, part = (task, 0) if PHASE == "whole" else tiles.divide(task, parts)
@@ -113,7 +113,7 @@ def _long_rows(
             at, grad_at, _, count = body(part)
             peak, total = _reduce(x, at, grad, grad_at, tiles.lanes(BLOCK), count, count, LOG)
             if RAGGED:
-                # The first part takes the edges.
+                # The first part also handles the row's unaligned ends.
                 limit = ct.where(part == 0, width, 0)
                 edge_peak, edge_total = _reduce(x, row * x_stride, grad, row * grad_stride, edges, 1, limit, LOG)
                 peak, total = tiles.softmax_join(peak, total, edge_peak, edge_total)
@@ -146,16 +146,16 @@ def _strips(
     grad_inner: int, out: Array, outer: int, width: int, inner: int, partials: Array, parts: int, span: int,
     arrivals: Array, patience: int, LOG: bool, PHASE: str, VEC: int, SLABS: int, ROWS: int, BLOCK: int,
 ) -> None:
-    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
+    """Handle a middle dimension without transposing: a program walks down a strip of adjacent lines, and back up."""
     strips = ct.cdiv(inner, BLOCK)
     tasks = outer * strips * parts
 
     def work(turn: Tile) -> None:
-        # The cache still holds what the first phase read last.
+        # The "apply" phase goes backwards, since the cache still holds what the "reduce" phase read last.
         task = tasks - 1 - turn if PHASE == "apply" else turn
         stack, strip, part = task // strips // parts, task % strips, task // strips % parts
         if PHASE == "team":
-            # Its members must start together.
+            # A team's programs get consecutive numbers, so that they start together.
             strip, part = task // parts % strips, task % parts
         slots = 2 * parts * (stack * strips + strip) * BLOCK + tiles.lanes(BLOCK)
 

@@ -1,10 +1,12 @@
-"""Both directions reduce a line and then map it, so each kernel serves both: `grad` is None in forward, and in backward
-`x` is the saved output.
+"""Launches the softmax kernels. A line is the set of elements that one softmax runs over.
 
-A line that is too long for one program is cut into parts. Its kernel then runs twice: a "reduce" phase leaves each
-part's statistics, and an "apply" phase combines them. Or a "team" does both in one launch, while the line is in L2:
-each program counts itself in and waits for the others. Nothing promises that they are running, so one that has waited
-too long reduces their parts itself, to the same bits.
+Forward and backward both reduce a line and then map it, so each kernel does both: in forward `grad` is None, and in
+backward `x` is the saved output.
+
+A line that is too long for one program is cut into parts. Its kernel then runs twice: a "reduce" phase writes each
+part's statistics, and an "apply" phase combines them. Alternatively, a "team" of programs does both in one launch,
+while the line is in L2: each increments a counter and waits for the others. Nothing guarantees that the others are
+running, so a program that has waited too long reduces their parts itself, with bitwise identical results.
 """
 
 import math
@@ -48,7 +50,7 @@ def backward(
         if vec < 8 and dense and (ragged := plans.ragged_rows(profile, tiles, outer, width)):
             launcher.launch(kernels._ragged_rows, ragged, x, grad, out, outer, width, LOG=log)
             return
-        # Other rows off 16-byte boundaries get wide loads only from the kernel that reads them twice.
+        # Any other rows that are not 16-byte aligned get wide loads only from the kernel that reads them twice.
         tile = tiles.softmax if vec == 8 else tiles.unaligned
         if width <= tile.widest:
             plan = tiling.whole_rows(profile, tile, outer, width)

@@ -69,6 +69,6 @@ def _backward(original: Any, log: bool, keys: Any, grad: Tensor, output: Tensor,
 
 
 def _backend(x: Tensor, dim: int, log: bool) -> Backend:
-    """Scalars and bad arguments stay with PyTorch, and so do its error messages."""
+    """Choose the back end. Scalars and invalid arguments go to PyTorch, so that its error messages are unchanged."""
     ours = x.dtype in checks.FLOATS and -x.dim() <= dim < x.dim()
     return dispatch.select("log_softmax" if log else "softmax", x) if ours else "torch"

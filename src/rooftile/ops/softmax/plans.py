@@ -18,26 +18,26 @@ from rooftile.runtime.tiling import (
 
 #: The most programs that share one line.
 MAX_PARTS = 256
-# The ends of a shorter row are too much of it for its body to gain.
+# In a row shorter than this, the unaligned ends are too large a part for wide loads of the body to pay off.
 _MIN_BODY = 64
-# The columns that a program takes of a softmax over a middle dimension.
+# The count of columns that a program takes in a softmax over a middle dimension.
 _STRIP = 64
 
 
 class TeamTile(NamedTuple):
-    """For programs that each read a part of a line twice, and wait for each other in between."""
+    """The tile of a team: programs that each read one part of a line twice, and wait for each other in between."""
 
     block: int
     warps: int
-    #: What one of them reads, so that the parts in flight fit L2.
+    #: The bytes that each program reads, chosen so that the parts in flight fit in L2.
     part_bytes: int
-    #: A line of fewer parts fits L2 as it is, and a team of more loses too much by waiting.
+    #: The range of a team's size. A line of fewer parts fits in L2 anyway, and a larger team loses too much by waiting.
     fewest: int
     most: int
 
 
 class SoftmaxTiles(NamedTuple):
-    #: Rows that a program holds whole, on and off 16-byte boundaries.
+    #: The tiles for rows that a program holds whole, with and without 16-byte alignment.
     softmax: RowTile = RowTile(2048, 4, widest=4096)
     unaligned: RowTile = RowTile(1024, 2, widest=2048)
     #: The largest tiles for reading a wide row, or a strip of columns, twice.
@@ -45,14 +45,14 @@ class SoftmaxTiles(NamedTuple):
     strips: Tile = Tile()
     #: The tile for parts of lines, where lines are too few to fill the device.
     parts: Tile = Tile(2048, 2)
-    #: A row that is read twice gets a block of one element for this many of its bytes. Fewer keep fewer rows in L2.
+    #: A row that is read twice gets a block of (its bytes / this) elements. A lower value keeps fewer rows in L2.
     twice_bytes: int = 8
-    #: Where these are set, a longer row or strip gets a team.
+    #: If these are set, long rows or strips are handled by teams.
     row_team: TeamTile | None = None
     strip_team: TeamTile | None = None
-    #: How often a member asks after the others before it reduces their parts itself, so that it never hangs.
+    #: How many times a program polls for its team before it reduces their parts itself, so that it never hangs.
     patience: int = 1000
-    #: Where this is set, dense rows off 16-byte boundaries get wide loads too. The tile holds a row's aligned body.
+    #: If set, contiguous rows that are not 16-byte aligned get wide loads too. The tile holds a row's aligned body.
     ragged: RowTile | None = None
 
 
@@ -85,7 +85,7 @@ class Lines(NamedTuple):
     """The plan of a kernel that reads each line twice."""
 
     plan: Plan
-    #: The length that one program takes.
+    #: The length of the part of a line that one program takes.
     span: int
     #: Whether the programs that share a line wait for each other, within one launch.
     team: bool = False
@@ -99,20 +99,23 @@ def ragged_rows(profile: Profile, tiles: SoftmaxTiles, rows: int, width: int) ->
 
 
 def long_rows(profile: Profile, tiles: SoftmaxTiles, rows: int, width: int, element_bytes: int) -> Lines:
-    """The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2."""
+    """Plan for rows that are read twice.
+
+    The tile grows with the row, so that fewer rows are in flight and the second read finds them in L2.
+    """
     if team := _team(profile, tiles.row_team, rows, width, 1, element_bytes):
         return team
     block = min(tiles.twice.block, max(2 * MIN_BLOCK, next_power_of_2(width * element_bytes) // tiles.twice_bytes))
     warps = min(tiles.twice.warps, block // (2 * MIN_BLOCK)) or 1
     plan, span, _ = _split(profile, tiles, Tile(block, warps), rows, width, 1)
-    # Thin threads, at full occupancy. The code for a ragged row's ends would not fit.
+    # With few elements per thread, cap the registers for full occupancy. An unaligned row's ends would need more.
     if plan.block == plan.warps * 2 * MIN_BLOCK and plan.warps >= 16 and width % 16 == 0:
         plan = plan._replace(registers=profile.lane_registers // 64)
     return Lines(plan, span)
 
 
 def strips(profile: Profile, tiles: SoftmaxTiles, stacks: int, length: int, across: int, element_bytes: int) -> Lines:
-    """The same for stacks of `length` rows, of which a program takes a strip of the `across` columns."""
+    """Plan a softmax over the middle of (stacks, length, across). A program takes a strip of the last dimension."""
     # Short lines leave room for a wider strip.
     strip = min(next_power_of_2(across), max(_STRIP, min(MIN_BLOCK, 4096 // next_power_of_2(length))))
     block = min(tiles.strips.block, max(4 * MIN_BLOCK, next_power_of_2(length * strip * element_bytes) // 16))
@@ -126,7 +129,10 @@ def strips(profile: Profile, tiles: SoftmaxTiles, stacks: int, length: int, acro
 def _team(
     profile: Profile, tile: TeamTile | None, lines: int, length: int, strip: int, element_bytes: int
 ) -> Lines | None:
-    """For lines that would outgrow L2 with one on each core. A team must fit the device with room to spare."""
+    """Plan teams if one line per core would outgrow L2, and otherwise return None.
+
+    A team must fit on the device with room to spare.
+    """
     if tile is None or not profile.teams:
         return None
     wanted = ceil_div(length * strip * element_bytes, tile.part_bytes)
@@ -140,7 +146,7 @@ def _team(
 
 
 def _split(profile: Profile, tiles: SoftmaxTiles, tile: Tile, lines: int, length: int, strip: int) -> Lines:
-    """A program per line, or several where lines are too few to fill the device."""
+    """Plan one program per line, or several if the lines are too few to fill the device."""
     parts = 1
     if 2 * lines <= profile.cores and length * strip > 2 * tiles.twice.block:
         tile, parts = tiles.parts, min(MAX_PARTS, 8 * profile.cores // lines)

@@ -1,4 +1,4 @@
-"""These ops are defined as PyTorch's own."""
+"""The references, which are PyTorch's own functions."""
 
 import torch
 from torch import Tensor

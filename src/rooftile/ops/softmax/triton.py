@@ -11,7 +11,7 @@ _MAX_PARTS = tl.constexpr(plans.MAX_PARTS)
 
 @triton.jit
 def _term(y: tl.tensor, g: tl.tensor, LOG: tl.constexpr) -> tl.tensor:
-    """What backward sums over a line."""
+    """Return the terms that backward sums over a line."""
     return g if LOG else g * y
 
 
@@ -30,7 +30,7 @@ def _rows(
     width: tl.tensor, LOG: tl.constexpr, VEC: tl.constexpr, LIVE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Rows that fit a tile, read once."""
+    """Handle rows that fit in a tile, reading each once."""
     width = tiles.bounded(width, LIVE)
     for step in range(tiles.program(), tiles.tile_count(rows, 1, ROWS), tl.num_programs(0)):
         row, cols, mask = tiles.place(step, 0, rows, width, ROWS, BLOCK, VEC)
@@ -50,7 +50,7 @@ def _ragged_rows(
     x: tl.tensor, grad: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, LOG: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The same for dense rows off 16-byte boundaries. A row's aligned body gets wide loads, and its ends go apart.
+    """Like `_rows`, but for contiguous, unaligned rows: the aligned body gets wide loads, and the ends their own.
 
     A program takes one tile, since a loop would nearly double its registers.
     """
@@ -77,7 +77,7 @@ def _reduce(
     x: tl.tensor, at: tl.tensor, grad: tl.tensor, grad_at: tl.tensor, lanes: tl.tensor, length: tl.tensor,
     limit: tl.tensor, LOG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The statistics of the columns below `limit` that `lanes` covers as it steps through `length`."""
+    """Return the maximum and sum over the columns below `limit` that `lanes` covers as it steps through `length`."""
     LANES: tl.constexpr = lanes.shape[0]
     GROUP: tl.constexpr = 128 // x.dtype.element_ty.primitive_bitwidth
     peak, total = tiles.softmax_start(LANES, GROUP)
@@ -91,7 +91,7 @@ def _reduce(
         else:
             g = tl.load(grad + grad_at + cols, mask=mask, eviction_policy="evict_last").to(tl.float32)
             total += tl.sum(tl.reshape(tl.where(mask, _term(v, g, LOG), 0.0), [LANES // GROUP, GROUP]), 1)
-    # In backward every peak stays at its start, and this is a plain sum.
+    # In backward every maximum keeps its initial value, so this is a plain sum.
     return tiles.softmax_finish(peak, total)
 
 
@@ -100,7 +100,7 @@ def _apply(
     x: tl.tensor, at: tl.tensor, grad: tl.tensor, grad_at: tl.tensor, out: tl.tensor, mask: tl.tensor, peak: tl.tensor,
     total: tl.tensor, LOG: tl.constexpr,
 ) -> None:
-    """The second and last read of some elements."""
+    """Read some elements for the second and last time, and write their results."""
     v, g = tl.load(x + at, mask=mask, eviction_policy="evict_first").to(tl.float32), None
     if grad is not None:
         g = tl.load(grad + grad_at, mask=mask, eviction_policy="evict_first").to(tl.float32)
@@ -109,7 +109,7 @@ def _apply(
 
 @triton.jit
 def _combine(partials: tl.tensor, part: tl.tensor, parts: tl.tensor, LINES: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Each part leaves the peaks of `LINES` lines, and then their totals."""
+    """Combine the parts' statistics. Each part has stored the maxima of `LINES` lines, followed by their sums."""
     at, mask = partials + 2 * part * LINES, part < parts
     peak, total = tl.load(at, mask=mask), tl.load(at + LINES, mask=mask)
     return tiles.softmax_finish(tl.where(mask, peak, tiles.LOWEST), tl.where(mask, total, 0.0))
@@ -117,7 +117,10 @@ def _combine(partials: tl.tensor, part: tl.tensor, parts: tl.tensor, LINES: tl.c
 
 @triton.jit
 def _meet(arrivals: tl.tensor, parts: tl.tensor, patience: tl.tensor) -> tl.tensor:
-    """Publish this program's statistics, and wait a while for its team's. Returns the parts that it must reduce."""
+    """Publish this program's statistics, and wait for the rest of its team.
+
+    Return how many parts it must reduce: 1, or all of them if the wait timed out.
+    """
     tl.debug_barrier()
     arrived, polls = tl.atomic_add(arrivals, 1) + 1, 0
     while (arrived < parts) & (polls < patience):
@@ -130,7 +133,7 @@ def _body(
     row: tl.tensor, part: tl.tensor, x_stride: tl.tensor, grad_stride: tl.tensor, width: tl.tensor, span: tl.tensor,
     IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Where a part's aligned columns start in x, the gradient and the result, and their count."""
+    """Return the offsets of a part's aligned columns in `x`, the gradient and the output, and their count."""
     head, length = 0, width
     if RAGGED:
         head, length, _ = tiles.split_row(row * width, width)
@@ -148,7 +151,7 @@ def _reduce_part(
     width: tl.tensor, span: tl.tensor, LOG: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first part takes a ragged row's edges."""
+    """Return the maximum and sum of one part of a row. The first part also covers the row's unaligned ends."""
     at, grad_at, _, count = _body(row, part, x_stride, grad_stride, width, span, IN_STEP, RAGGED)
     peak, total = _reduce(x, at, grad, grad_at, tl.arange(0, BLOCK), count, count, LOG)
     if RAGGED:
@@ -164,7 +167,7 @@ def _long_rows(
     width: tl.tensor, partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor,
     LOG: tl.constexpr, PHASE: tl.constexpr, IN_STEP: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Rows read twice, the second time backwards, so as to begin with what the cache still holds."""
+    """Handle long rows by reading them twice. The second read goes backwards, to begin with what is still cached."""
     for task in range(tiles.program(), rows.to(tl.int64) * parts, tl.num_programs(0)):
         row, part = tl.cast(task, tl.int64) // parts, tl.cast(task, tl.int64) % parts
         if PHASE == "whole":
@@ -206,7 +209,10 @@ def _reduce_strip(
     grad_across: tl.tensor, strip: tl.tensor, part: tl.tensor, span: tl.tensor, width: tl.tensor, inner: tl.tensor,
     LOG: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A thread makes one load in each of a tile's `SLABS`, at the same place, so threads meet only after the loop."""
+    """Return the maximum and sum of each line in one part of a strip.
+
+    A thread loads the same place in each of a tile's `SLABS`, so threads synchronise only after the loop.
+    """
     peaks = tl.full([ROWS // SLABS, BLOCK], tiles.LOWEST, tl.float32)
     totals = tl.zeros([ROWS // SLABS, BLOCK], tl.float32)
     for step in range(part * span // ROWS, tl.cdiv(tl.minimum((part + 1) * span, width), ROWS)):
@@ -231,15 +237,15 @@ def _strips(
     partials: tl.tensor, parts: tl.tensor, span: tl.tensor, arrivals: tl.tensor, patience: tl.tensor, LOG: tl.constexpr,
     PHASE: tl.constexpr, VEC: tl.constexpr, SLABS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """A middle dimension, reduced where it lies: a program walks down a strip of adjacent lines, and back up."""
+    """Handle a middle dimension without transposing: a program walks down a strip of adjacent lines, and back up."""
     strips = tl.cdiv(tl.cast(inner, tl.int64), BLOCK)
     tasks = outer * strips * parts
     for turn in range(tiles.program(), tasks, tl.num_programs(0)):
-        # The cache still holds what the first phase read last.
+        # The "apply" phase goes backwards, since the cache still holds what the "reduce" phase read last.
         task = tasks - 1 - turn if PHASE == "apply" else tl.cast(turn, tl.int64)
         stack, strip, part = task // strips // parts, task % strips, task // strips % parts
         if PHASE == "team":
-            # Its members must start together.
+            # A team's programs get consecutive numbers, so that they start together.
             strip, part = task // parts % strips, task % parts
         start, grad_start = stack * (x_outer // VEC * VEC), stack * (grad_outer // VEC * VEC)
         down, grad_down = x_stride // VEC * VEC, grad_stride // VEC * VEC

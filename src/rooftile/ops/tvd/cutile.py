@@ -9,7 +9,7 @@ from rooftile.tiles import cutile as tiles
 
 
 def _words(tile: Tile, rows: int, width: int, blocks: int, ROWS: int, BLOCK: int) -> tuple[Tile, Tile]:
-    """Where a tile's signs lie, and their mask."""
+    """Return the offsets of the words that hold a tile's packed signs, and their mask."""
     words = ct.cdiv(width, PACK)
     place = tiles.place(*tiles.divide(tile, blocks), rows, words, ROWS, BLOCK // PACK, 1)
     return place.at(words), place.mask

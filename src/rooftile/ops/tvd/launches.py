@@ -1,4 +1,4 @@
-"""Forward leaves a partial sum for each tile, and backward reads only the signs."""
+"""Launches `tvd`'s kernels. Forward writes a partial sum for each tile, and backward reads only the saved signs."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ def forward(
     kept: Tensor | None,
     lines: list[int],
 ) -> None:
-    """`lines` is the matrix that the inputs are read as. The loss has their shape, or is their sum."""
+    """Fill the loss, elementwise or summed, and the signs. The inputs are read as matrices of shape `lines`."""
     (loss, signs), rows, pieces = out, lines[0], _pieces(launcher, *lines)
     p, q = p.reshape(lines), q.reshape(lines)
     sizes = [tiling.ceil_div(rows, plan.rows) * blocks for _, _, plan, blocks in pieces]
@@ -33,7 +33,7 @@ def forward(
 
 
 def backward(launcher: Launcher[Tile], out: Gradients, signs: Tensor, grad: Tensor, lines: list[int]) -> None:
-    # A reduced loss's upstream is a scalar, and so in effect is that of `tvd(..., reduction="none").sum()`.
+    # A reduced loss has a scalar gradient, and so in effect has `tvd(..., reduction="none").sum()`, with all strides 0.
     each, rows = any(grad.stride()), lines[0]
     for cols, words, plan, blocks in _pieces(launcher, *lines):
         width = len(range(lines[1])[cols])
@@ -43,7 +43,7 @@ def backward(launcher: Launcher[Tile], out: Gradients, signs: Tensor, grad: Tens
 
 
 def _pieces(launcher: Launcher[Tile], rows: int, width: int) -> list[tuple[slice, slice, tiling.Plan, int]]:
-    """For each launch: its columns, the words that hold their signs, its plan, and its blocks in a row."""
+    """Return each launch's columns, the words that hold their signs, its plan, and its count of blocks per row."""
     pieces = []
     for cols in layout.flat_parts(width) if rows == 1 else [slice(width)]:
         start, stop, _ = cols.indices(width)

@@ -16,11 +16,12 @@ from rooftile.runtime.backends import Backend
 def tvd(
     p: Tensor, q: Tensor, labels: Tensor | None = None, *, reduction: str = "batchmean", ignore_index: int = -100
 ) -> Tensor:
-    """Total variation distance, `|p - q| / 2`, between probabilities over the last dimension, in fp32.
+    """Return the total variation distance, `|p - q| / 2`, between probabilities over the last dimension, in fp32.
 
     Args:
         labels: One for each row. Rows labelled `ignore_index` have zero loss and gradient, whatever they hold.
-        reduction: "none" is elementwise. "batchmean" divides the "sum" by the kept rows, and "mean" by their elements.
+        reduction: "none" is elementwise. "batchmean" divides the "sum" by the count of non-ignored rows, and "mean" by
+            the count of their elements.
     """
     checks.tensor("p", p, min_dims=1)
     checks.tensor("q", q, shape=p.shape, device=p.device)
@@ -43,7 +44,7 @@ class _TVD(torch.autograd.Function):
     def forward(
         ctx: Any, p: Tensor, q: Tensor, kept: Tensor | None, each: bool, save: bool, backend: Backend
     ) -> Tensor:
-        # Where rows play no part, one long row gives any width wide loads.
+        # If no row is ignored, contiguous inputs are read as one long row, which gets wide loads at any width.
         flat = kept is None and p.is_contiguous() and q.is_contiguous()
         lines = [1, p.numel()] if flat else [p.shape[:-1].numel(), p.shape[-1]]
         loss, signs = _tvd_forward(backend, p, q, kept, lines, each, save)

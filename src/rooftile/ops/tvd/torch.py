@@ -47,7 +47,7 @@ def _shifts(like: Tensor) -> Tensor:
 
 
 def _blocks(device: torch.device, rows: int, width: int) -> Iterator[tuple[slice, slice, slice]]:
-    """Each block's rows, its columns, and the words that hold their signs."""
+    """Yield each block's rows, its columns, and the words that hold their signs."""
     size = temporary_size(device)
     height = max(1, size // max(1, width))
     for row, col in itertools.product(range(0, rows, height), range(0, width, size)):

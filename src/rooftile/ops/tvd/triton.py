@@ -14,7 +14,7 @@ def _words(
     signs: tl.tensor, tile: tl.tensor, rows: tl.tensor, width: tl.tensor, blocks: tl.tensor, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where a tile's signs lie, and their mask."""
+    """Return the pointers to the words that hold a tile's packed signs, and their mask."""
     words = tl.cdiv(tl.cast(width, tl.int64), _PACK)
     row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, words, ROWS, BLOCK // _PACK, 1)
     return signs + row * words + cols, mask
@@ -35,7 +35,7 @@ def _forward(
         if partials is not None:
             tl.store(partials + tile, tl.sum(tl.sum(tl.abs(gap), 1), 0) * 0.5)
         if signs is not None:
-            # Scaled until any gap but 0 is above 2, a float's top two bits are its code. Comparisons are slower.
+            # Once every nonzero gap is scaled above 2, its top two bits are its code. Comparisons would be slower.
             codes = (tl.where(gap == gap, gap, 0.0) * 2.0**127 * 2.0**127).to(tl.int32, bitcast=True) >> 30 & 3
             codes = tl.reshape(codes, [ROWS, BLOCK // _PACK, _PACK]) << 2 * tl.arange(0, _PACK)[None, None, :]
             at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)
@@ -51,7 +51,7 @@ def _backward(
         row, cols, mask = tiles.place(tile // blocks, tile % blocks, rows, width, ROWS, BLOCK, VEC)
         at, inside = _words(signs, tile, rows, width, blocks, ROWS, BLOCK)
         words = tl.load(at, mask=inside).to(tl.int32)[:, :, None]
-        # As a float's top two bits, a code is 0, 2 or -2.
+        # Placed in a float's top two bits, a code reads as 0, 2 or -2.
         bits = tl.reshape(words << (30 - 2 * tl.arange(0, _PACK))[None, None, :], [ROWS, BLOCK]) & -(2**30)
         twice_sign = bits.to(tl.float32, bitcast=True)
         quarter = 0.25 * (tiles.load_tile(grad, grad_stride, row, cols, mask, VEC) if EACH else tl.load(grad))
