@@ -62,7 +62,7 @@ def test_every_variant_agrees_with_its_reference(op, variant, provider, monkeypa
     if "has no FP8" in row.reason or "declines" in row.reason:
         pytest.skip(row.reason)
     assert (row.status, row.reason) == ("ok", "")
-    assert row.error < (WORKLOADS[op].tolerance or 1e-5)
+    assert row.error < WORKLOADS[op].tolerances.get(variant, 1e-5)
 
 
 def test_an_op_with_no_gradient(tmp_path, capsys):

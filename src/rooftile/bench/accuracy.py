@@ -28,7 +28,8 @@ def check(case: Case, provider: str, device: torch.device) -> Measurement:
         # A small head must take the kernels of a large one, or nothing would check those.
         with patch.object(projection, "SMALL_WORK", 0):
             found = _results(ours, {name: x.to(device) for name, x in inputs.items()}, case)
-        bounds = [workload.tolerance or max(_FP32, 2 * e) for e in _errors(_results(reference, inputs, case), exact)]
+        pytorch_errors = _errors(_results(reference, inputs, case), exact)
+        bounds = [workload.tolerances.get(case.variant, max(_FP32, 2 * error)) for error in pytorch_errors]
     except Unavailable as error:
         return Measurement(case, provider, "unavailable", first_line(error))
     except Exception as error:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, require_fp8
 from rooftile.ops.fp8 import reference
 from rooftile.ops.fp8.linear import fp8_linear
 from rooftile.ops.fp8.op import amax, quantize_fp8
@@ -31,8 +31,7 @@ def _quantize_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[fl
 
 
 def _on_fp8_devices(function: Function) -> Function:
-    if not fp8_formats(default_device()):
-        raise Unavailable("this device has no FP8")
+    require_fp8()
     return function
 
 
@@ -124,7 +123,7 @@ WORKLOADS = {
         floors=_layer_floors,
         reference=lambda case, inputs: _linear,
         # Against the unrounded layer, a gradient is 6% off.
-        tolerance=0.1,
+        tolerances={"plain": 0.1},
         ours=lambda case: _on_fp8_devices(fp8_linear),
         eager=lambda case: lambda input, weight: _PlainLinear.apply(input, weight),
         shared=("weight",),

@@ -43,7 +43,7 @@ def measure(case: Case, provider: str, device: torch.device, ceilings: timing.Ce
         for backward, floor in zip((False, True), floors, strict=False):
             trial = _ProviderTrial(function, problem, backward)
             error = trial.error()
-            if not error <= (OP_WORKLOADS[case.op].tolerance or _TOLERANCE[case.dtype]):
+            if not error <= OP_WORKLOADS[case.op].tolerances.get(case.variant, _TOLERANCE[case.dtype]):
                 return Measurement(case, provider, "wrong", f"relative error {error:.2g}")
             worst = max(worst, error)
             ms, host_ms = timing.median_ms(trial.step, device, seconds, trial.refresh)

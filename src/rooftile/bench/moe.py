@@ -8,18 +8,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
-from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger
+from rooftile.bench.workload import Case, Function, Inputs, OpWorkload, Unavailable, liger, require_fp8
 from rooftile.ops.moe import activation, reference
 from rooftile.ops.moe.activation import ExpertActivation, Gating
 from rooftile.ops.moe.linear import grouped_linear
 from rooftile.ops.moe.op import moe
 
 _GPT_OSS = ExpertActivation(alpha=1.702, limit=7.0, up_offset=1.0)
+_FP8_VARIANTS = "fp8", "gpt-oss-fp8"
+
+
+def _is_gpt_oss(case: Case) -> bool:
+    return case.variant.startswith("gpt-oss")
 
 
 def _stack(case: Case, device: torch.device, experts: int, outputs: int, inputs: int) -> Tensor:
     weight: Tensor = (torch.randn(experts, outputs, inputs, device=device) / inputs**0.5).to(case.torch_dtype)
-    return (weight.mT.contiguous().mT if case.variant == "gpt-oss" else weight).requires_grad_()
+    return (weight.mT.contiguous().mT if _is_gpt_oss(case) else weight).requires_grad_()
 
 
 def _routed(case: Case, device: torch.device) -> Inputs:
@@ -33,23 +38,37 @@ def _routed(case: Case, device: torch.device) -> Inputs:
         "gate_up_weight": _stack(case, device, experts, 2 * inner, hidden),
         "down_weight": _stack(case, device, experts, hidden, inner),
     }
-    widths = {"gate_up_bias": 2 * inner, "down_bias": hidden} if case.variant == "gpt-oss" else {}
+    widths = {"gate_up_bias": 2 * inner, "down_bias": hidden} if _is_gpt_oss(case) else {}
     return inputs | {k: torch.randn(experts, n, device=device).to(dtype).requires_grad_() for k, n in widths.items()}
 
 
 def _options(case: Case) -> dict[str, Any]:
-    return {"activation": _GPT_OSS, "interleaved": True} if case.variant == "gpt-oss" else {}
+    return {"activation": _GPT_OSS, "interleaved": True} if _is_gpt_oss(case) else {}
+
+
+def _ours(case: Case) -> Function:
+    if case.variant in _FP8_VARIANTS:
+        require_fp8()
+    return partial(moe, fp8=case.variant in _FP8_VARIANTS, **_options(case))
+
+
+def _takes(case: Case, provider: str) -> bool:
+    """No peer has experts in FP8, so an FP8 case is compared with our own kernels in the case's dtype."""
+    if case.variant in _FP8_VARIANTS:
+        return provider.startswith("rooftile-triton")
+    return not provider.endswith("-unquantized")
 
 
 def _moe_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
+    """In FP8, forward and the input's gradient run at twice the measured rate, and the weights' gradients do not."""
     tokens, hidden, inner, _, chosen = case.shape
     forward = 6 * tokens * chosen * hidden * inner / ceilings.flops_per_s
-    return forward, 3 * forward
+    return (forward / 2, 2 * forward) if case.variant in _FP8_VARIANTS else (forward, 3 * forward)
 
 
 def _with_grouped_mm(case: Case) -> Function:
     """Sorted, gathered and multiplied by PyTorch's grouped matmul."""
-    gated = partial(activation.apply, gating=Gating(_GPT_OSS, True)) if case.variant == "gpt-oss" else _swiglu
+    gated = partial(activation.apply, gating=Gating(_GPT_OSS, True)) if _is_gpt_oss(case) else _swiglu
 
     def layer(input: Tensor, expert_ids: Tensor, expert_weights: Tensor, **stacks: Tensor) -> Tensor:
         ids, slots = expert_ids.flatten().sort()
@@ -73,7 +92,7 @@ def _swiglu(x: Tensor) -> Tensor:
 
 def _liger(case: Case) -> Function:
     function = liger("fused_moe", "LigerFusedMoEFunction", "triton")
-    if case.variant == "gpt-oss":
+    if _is_gpt_oss(case):
         raise Unavailable("it has no biases or clamps")
     return lambda input, expert_ids, expert_weights, gate_up_weight, down_weight: function(
         input, gate_up_weight, down_weight, expert_ids.int(), expert_weights
@@ -94,21 +113,32 @@ def _grouped_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[flo
     return forward, 3 * forward
 
 
-_QWEN = 8192, 2048, 768, 128, 8
+_QWEN_SHAPE, _GPT_OSS_SHAPE = (8192, 2048, 768, 128, 8), (4096, 2880, 2880, 32, 4)
+_MIXTRAL_SHAPE = 2048, 4096, 14336, 8, 2
+# Those shapes give each expert 512 tokens. Cases with up to four times as many show where FP8 starts to gain.
+_FP8_CASES = [
+    ((times * tokens, *sizes), variant)
+    for (tokens, *sizes), variant in [(_QWEN_SHAPE, "fp8"), (_GPT_OSS_SHAPE, "gpt-oss-fp8"), (_MIXTRAL_SHAPE, "fp8")]
+    for times in (1, 2, 4)
+]
 WORKLOADS = {
     "moe": OpWorkload(
         dims="TOKENSxHIDDENxINNERxEXPERTSxCHOSEN",
         ranks=range(5, 6),
-        variants=("plain", "skewed", "gpt-oss"),
-        cases=[(_QWEN, "plain"), (_QWEN, "skewed"), ((4096, 2880, 2880, 32, 4), "gpt-oss")],
+        variants=("plain", "skewed", "gpt-oss", *_FP8_VARIANTS),
+        cases=[(_QWEN_SHAPE, "plain"), (_QWEN_SHAPE, "skewed"), (_GPT_OSS_SHAPE, "gpt-oss"), *_FP8_CASES],
         cpu_shape=(64, 64, 32, 4, 2),
         inputs=_routed,
         floors=_moe_floors,
         reference=lambda case, inputs: partial(reference.moe, **_options(case)),
-        ours=lambda case: partial(moe, **_options(case)),
+        ours=_ours,
+        modes={"unquantized": {"fp8": False}},
         eager=_with_grouped_mm,
         peers={"liger-triton": _liger},
+        takes=_takes,
         whole=True,
+        # The reference is unrounded. After several FP8 matmuls a gradient is 7% off it, or more in a tiny case.
+        tolerances=dict.fromkeys(_FP8_VARIANTS, 0.15),
     ),
     "grouped_linear": OpWorkload(
         dims="ROWSxINPUTSxOUTPUTSxGROUPS",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rooftile.bench.timing import Ceilings
+from rooftile.runtime.devices import default_device, fp8_formats
 
 Inputs = dict[str, Tensor]
 # Takes the inputs by name.
@@ -79,8 +80,8 @@ class OpWorkload(Workload):
     shared: Sequence[str] = ()
     #: Whether the reference needs all the rows at once.
     whole: bool = False
-    #: The relative error above which a result is wrong, where it is not the dtype's.
-    tolerance: float | None = None
+    #: The relative error above which a result is wrong, for the variants that do not take their dtype's.
+    tolerances: Mapping[str, float] = field(default_factory=dict)
 
 
 def require(module: str) -> ModuleType:
@@ -89,6 +90,11 @@ def require(module: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise Unavailable(f"{(error.name or module).split('.')[0]} is not installed") from error
+
+
+def require_fp8() -> None:
+    if not fp8_formats(default_device()):
+        raise Unavailable("this device has no FP8")
 
 
 def first_line(error: Exception) -> str:

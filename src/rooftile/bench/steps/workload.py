@@ -7,8 +7,8 @@ import torch
 
 from rooftile.bench import training
 from rooftile.bench.steps.jobs import DEFAULT_JOBS, JOBS
-from rooftile.bench.workload import Case, Function, Unavailable, Workload, require
-from rooftile.runtime.devices import default_device, fp8_formats
+from rooftile.bench.workload import Case, Function, Unavailable, Workload, require, require_fp8
+from rooftile.runtime.devices import default_device
 
 # FlexAttention can win only where attention needs a mask. Without one, PyTorch has cuDNN's faster kernel.
 _MASKED = "padded", "packed", "window", "gpt-oss", "varying"
@@ -21,7 +21,7 @@ _ALSO_COMPILED = "lora", "lora-small"
 def _ours(case: Case) -> Function:
     job = JOBS[case.variant]
     if job.fp8:
-        _require_fp8()
+        require_fp8()
     return partial(training.patched, fp8=job.fp8, checkpoint=job.checkpoint)
 
 
@@ -55,7 +55,7 @@ def _compiled_with_graphs(case: Case) -> Function:
 
 def _torchao(case: Case) -> Function:
     """Its default recipe, which has one scale a tensor."""
-    _require_fp8()
+    require_fp8()
     float8 = require("torchao.float8")
     config = float8.Float8LinearConfig(emulate=default_device().type == "cpu")
 
@@ -64,11 +64,6 @@ def _torchao(case: Case) -> Function:
         return training.compiled(model)
 
     return speed_up
-
-
-def _require_fp8() -> None:
-    if not fp8_formats(default_device()):
-        raise Unavailable("this device has no FP8")
 
 
 def _takes(case: Case, provider: str) -> bool:
