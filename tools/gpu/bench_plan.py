@@ -22,7 +22,7 @@ from unittest.mock import patch
 import torch
 import warm_caches
 import workers
-from tune import candidate_of
+from tune.candidates import candidate_of
 
 import rooftile
 from rooftile.bench import measure as op_measure
@@ -76,8 +76,8 @@ def alone(groups, function, *args):
 def measure_row(case, provider, device, ceilings, args):
     def listing(step, device, by_name=kernels.by_name):
         found = by_name(step, device)
-        for name in sorted(found, key=lambda name: -found[name].ms)[: args.lines]:
-            print(f"  {found[name].ms:8.3f} {found[name].launches:5} {name[:150]}", flush=True)
+        for line in kernels.slowest(found, args.lines):
+            print(line, flush=True)
         return found
 
     with candidate_of(case.op, provider) as name, patch.object(kernels, "by_name", listing):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 import workers
-from tune import candidate_of
+from tune.candidates import candidate_of
 from workers import GIB
 
 from rooftile.bench import timing

@@ -87,6 +87,11 @@ def lead_ms(host: float, whole: float) -> float:
     return 2 * host if whole - host < host < _MAX_HOST_MS else 0
 
 
+def allocated(device: torch.device) -> int:
+    """Return the bytes that tensors now hold on the device. PyTorch keeps no such count for the CPU."""
+    return 0 if device.type == "cpu" else int(torch.get_device_module(device).memory_allocated(device))
+
+
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
     """The most bytes of tensors that `step` holds at once, beyond those that existed before it."""
     # Garbage that happened to go during the step would hide as much of its memory.

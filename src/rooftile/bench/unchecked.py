@@ -8,16 +8,16 @@ from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.workload import Case, Function, Inputs
 
 
-def cases(text: str) -> list[Case]:
+def cases(text: str, dtype: str = "bfloat16") -> list[Case]:
     """Read `OP`, `OP:VARIANT` or `OP:VARIANT:SHAPE`."""
     op, variant, shape = [*text.split(":"), "", ""][:3]
     if shape:
-        return [Case(op, tuple(map(int, shape.split("x"))), variant)]
-    return [Case(op, sizes, name) for sizes, name in WORKLOADS[op].cases if variant in ("", name)]
+        return [Case(op, tuple(map(int, shape.split("x"))), variant or "plain", dtype)]
+    return [Case(op, sizes, name, dtype) for sizes, name in WORKLOADS[op].cases if variant in ("", name)]
 
 
-def stepper(function: Function, inputs: Inputs) -> Function:
-    """Return a call of forward and backward, which has run once."""
+def stepper(function: Function, inputs: Inputs, warm: bool = True) -> Function:
+    """Return a function that runs forward and backward. With `warm`, it has already run once."""
     upstream: list[Tensor] = []
 
     def step() -> None:
@@ -27,5 +27,6 @@ def stepper(function: Function, inputs: Inputs) -> Function:
             upstream[:] = upstream or [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in outputs]
             torch.autograd.grad(outputs, sources, upstream)
 
-    step()
+    if warm:
+        step()
     return step

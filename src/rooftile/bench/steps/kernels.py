@@ -30,12 +30,23 @@ def kind_of(name: str, patched: bool) -> str:
 
 
 def by_name(step: Callable[[], object], device: torch.device) -> dict[str, KernelTime]:
-    """The kernels of one step."""
+    """Run one step, and return the time and the launches of each kernel. The CPU has no kernels."""
+    if device.type == "cpu":
+        return {}
     synchronize(device)
     with tracing(device) as trace:
         step()
         synchronize(device)
     return traced(trace)
+
+
+def slowest(found: dict[str, KernelTime], count: int, steps: int = 1) -> list[str]:
+    """Return a line for each of the slowest kernels, with its time and its launches in one of `steps` steps."""
+    ranked = sorted(found.items(), key=lambda item: -item[1].ms)[:count]
+    return [
+        f"  {x.ms / steps:9.4f} ms {x.launches / steps:7.5g} x  {name.replace('at::native::', '')[:150]}"
+        for name, x in ranked
+    ]
 
 
 def tracing(device: torch.device) -> profile:

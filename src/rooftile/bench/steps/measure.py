@@ -51,7 +51,7 @@ def measure(
 ) -> Measurement:
     expected = check.reference(case, device)
     timing.free_memory(device)
-    held_before = _allocated(device)
+    held_before = timing.allocated(device)
     trainer = Trainer(case, device, ours=provider.startswith("rooftile"))
     first = new_batch(case, Shape(*case.shape).length).to(device)
     timing.synchronize(device)
@@ -67,8 +67,10 @@ def measure(
 
         def peak_mib(run: Callable[[], object]) -> float:
             gc.collect()
-            on_cpu = device.type == "cpu"
-            held = training.held_bytes(trainer.model, trainer.optimizer) if on_cpu else _allocated(device) - held_before
+            if device.type == "cpu":
+                held = training.held_bytes(trainer.model, trainer.optimizer)
+            else:
+                held = timing.allocated(device) - held_before
             return (held + timing.peak_memory(run, device)) / 2**20
 
         for batch in _batches(trainer, lengths(case, 0).untimed):
@@ -88,9 +90,7 @@ def measure(
             times = timing.median_ms(evaluate, device, seconds)
             floor_ms = 1e3 * flops(trainer, first).forward / ceilings.flops_per_s
             forward = Timing(times.device, floor_ms, peak_mib(evaluate), times.host)
-        by_kind = {}
-        if device.type != "cpu":
-            by_kind = kernels.by_kind(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
+        by_kind = kernels.by_kind(partial(trainer.step, profiled), device, provider.startswith("rooftile"))
     return Measurement(
         case, provider, "ok", "", gap.error, forward, whole, StepDetails(first_ms, by_kind, recompiled_ms)
     )
@@ -142,7 +142,3 @@ def _wall_ms(run: Callable[[], object], device: torch.device) -> float:
     run()
     timing.synchronize(device)
     return 1e3 * (time.perf_counter() - start)
-
-
-def _allocated(device: torch.device) -> int:
-    return 0 if device.type == "cpu" else int(torch.get_device_module(device).memory_allocated(device))

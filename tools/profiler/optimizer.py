@@ -1,6 +1,5 @@
-"""Time a step of each form of our AdamW beside its floor, PyTorch's fused one and FlashOptim. Each also clips."""
+"""Time each form of our AdamW beside its floor, PyTorch's fused one and FlashOptim. Each step clips its gradients."""
 
-import argparse
 from functools import partial
 
 import torch
@@ -51,11 +50,12 @@ def measured(build, weights, bytes_per_s, seconds):
     return f"{ms:8.3f} ms, and {host_ms:.2f} on the host" + f"; {ms / floor:.2f} of its floor" * (state > 0)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def configure(parser):
     parser.add_argument("--seconds", type=float, default=1.0, help="for each timing; default: %(default)s")
-    seconds = parser.parse_args().seconds
-    bytes_per_s = timing.measure_ceilings(DEVICE, torch.bfloat16, seconds).bytes_per_s
+
+
+def run(args):
+    bytes_per_s = timing.measure_ceilings(DEVICE, torch.bfloat16, args.seconds).bytes_per_s
     for case, (shapes, dtype) in CASES.items():
         print(f"{case} in {dtype} on {device_name(DEVICE)}")
         weights = [torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True) for shape in shapes()]
@@ -63,11 +63,7 @@ def main():
             for x in weights:
                 x.grad = torch.randn_like(x)
             try:
-                print(f"  {name:24}{measured(build, weights, bytes_per_s, seconds)}", flush=True)
+                print(f"  {name:24}{measured(build, weights, bytes_per_s, args.seconds)}", flush=True)
             except Unavailable as reason:
                 print(f"  {name:24}{reason}")
             timing.free_memory(DEVICE)
-
-
-if __name__ == "__main__":
-    main()

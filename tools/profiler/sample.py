@@ -3,7 +3,6 @@
 A token's time is the difference between two lengths of completion, so it leaves out the prompts and the capture.
 """
 
-import argparse
 import time
 from functools import partial
 
@@ -56,33 +55,31 @@ def seconds(function, *args):
 
 
 def floor_ms(model, ids, own_tokens):
-    """The time to read the weights, each prompt's keys and values once, and each row's own."""
+    """Return the time to read the weights, each prompt's keys and values once, and each row's own."""
     config, ceilings = model.config, timing.measure_ceilings(DEVICE, torch.bfloat16, 0.05)
     slot = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     read = sum(x.nbytes for x in model.parameters()) + slot * (ids.numel() + len(ids) * SAMPLES * own_tokens)
     return 1e3 * read / ceilings.bytes_per_s
 
 
-def main():
-    ways = {function.__name__: function for function in (ours, generate, continuous_batching)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("ways", nargs="*", default=list(ways), help=f"any of {', '.join(ways)}")
+WAYS = {function.__name__: function for function in (ours, generate, continuous_batching)}
+
+
+def configure(parser):
+    parser.add_argument("ways", nargs="*", default=list(WAYS), help=f"any of {', '.join(WAYS)} (default: all)")
     parser.add_argument("--kernels", action="store_true", help="list where our GPU time goes")
-    args = parser.parse_args()
+
+
+def run(args):
     model, (few, many) = new_model(), (max(2, JOB.answer // 8), JOB.answer)
     ids = torch.randint(1, JOB.sizes[2], (JOB.examples_per_step, JOB.prompt), device=DEVICE)
     print(f"floor: {floor_ms(model, ids, (few + many) / 2):.3f} ms a token")
     for name in args.ways:
         rooftile.patch(model) if name == "ours" else rooftile.unpatch(model)
-        ways[name](model, ids, many if name == "ours" else few)
+        WAYS[name](model, ids, many if name == "ours" else few)
         repeats = range(3 if name == "ours" else 1)
-        short, long = (min(seconds(ways[name], model, ids, count) for _ in repeats) for count in (few, many))
+        short, long = (min(seconds(WAYS[name], model, ids, count) for _ in repeats) for count in (few, many))
         print(f"{name}: {1e3 * (long - short) / (many - few):.3f} ms a token; {1e3 * long:.0f} ms in all", flush=True)
         if name == "ours" and args.kernels:
             found = kernels.by_name(partial(ours, model, ids, many), DEVICE)
-            for kernel, spent in sorted(found.items(), key=lambda item: -item[1].ms)[:24]:
-                print(f"{1e3 * spent.ms / many:7.1f} us {spent.launches / many:6.1f} x  {kernel[:100]}")
-
-
-if __name__ == "__main__":
-    main()
+            print("For each token:", *kernels.slowest(found, 24, many), sep="\n")

@@ -31,6 +31,7 @@ class IdleRecorder(emulated_graphs.Recorder):
 
 
 def idle_driver():
+    """Make the CPU pass for an H100 on which no kernel runs, until the returned context is left."""
     stack = ExitStack()
     for owner, name, value in (
         (launch.Launcher, "_dispatch", lambda *_: True),
@@ -47,7 +48,7 @@ def idle_driver():
 
 
 def fastest_ms(run, repeats=15):
-    """The least time, which other work on the machine disturbs least."""
+    """Return the least time of some runs, since other work on the machine disturbs that one least."""
     times = []
     for _ in range(repeats):
         start = time.thread_time()
@@ -56,15 +57,17 @@ def fastest_ms(run, repeats=15):
     return 1e3 * min(times)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def configure(parser):
     parser.add_argument("job", nargs="?", default="lora-small", choices=JOBS)
     parser.add_argument("--sort", default="tottime", choices=["tottime", "cumtime", "ncalls"])
-    parser.add_argument("--lines", type=int, default=40)
+    parser.add_argument("--lines", type=int, default=40, help="the functions to list (default: %(default)s)")
+    parser.add_argument("--layers", type=int, help="cut the model to this many layers")
     parser.add_argument("--graphs", action=argparse.BooleanOptionalAction, default=True)
-    args = parser.parse_args()
+
+
+def run(args):
     torch.set_num_threads(1)
-    case = Case("training_step", (1, 16, 64, JOBS[args.job].shape.layers, 64), args.job, "float32")
+    case = Case("training_step", (1, 16, 64, args.layers or JOBS[args.job].shape.layers, 64), args.job, "float32")
     trainer, batch = Trainer(case, torch.device("cpu")), new_batch(case, 16)
 
     def passes():
@@ -80,7 +83,3 @@ def main():
             passes()
     pstats.Stats(profile).strip_dirs().sort_stats(args.sort).print_stats(args.lines)
     print(f"Forward and backward take {plain:.1f} ms plain, and {patched:.1f} ms patched.")
-
-
-if __name__ == "__main__":
-    main()

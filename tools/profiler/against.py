@@ -1,12 +1,9 @@
 """Time this checkout against an earlier one, in turns and in one process, so that both get the same card and host.
 
-    mkdir /tmp/before && git archive REVISION src | tar -xC /tmp/before
-    python tools/against.py /tmp/before [OP[:VARIANT[:SHAPE]] or JOB ...]
-
-Nothing is checked here: `rooftile bench` does that.
+mkdir /tmp/before && git archive REVISION src | tar -xC /tmp/before
+python -m profiler against /tmp/before [OP[:VARIANT[:SHAPE]] or JOB ...]
 """
 
-import argparse
 import importlib
 import itertools
 import re
@@ -18,13 +15,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rooftile.bench import timing
 from rooftile.bench.ops import OP_WORKLOADS
 from rooftile.bench.steps.jobs import JOBS, new_batch
 from rooftile.bench.steps.trainer import Trainer
-from rooftile.bench.unchecked import cases
+from rooftile.bench.unchecked import cases, stepper
 from rooftile.bench.workload import Case
 from rooftile.runtime.devices import default_device
 
@@ -34,7 +30,7 @@ ON_CPU = DEVICE.type == "cpu"
 
 
 def import_as_earlier(checkout, folder):
-    """Under another name, its modules and operators do not clash with ours."""
+    """Copy the checkout's package as `earlier`, so that its modules and operators do not clash with ours."""
     source = checkout / "src/rooftile"
     for path in source.rglob("*.py"):
         copy = folder / "earlier" / path.relative_to(source)
@@ -44,35 +40,20 @@ def import_as_earlier(checkout, folder):
 
 
 def op_step(package, case, inputs):
-    function = importlib.import_module(f"{package}.bench.providers").WORKLOADS[case.op].ours(case)
-    sources, upstream = [x for x in inputs.values() if x.requires_grad], []
-
-    def step():
-        outputs = tree_leaves(function(**inputs))
-        if outputs[0].requires_grad:
-            upstream[:] = upstream or [torch.randn_like(y) for y in outputs]
-            torch.autograd.grad(outputs, sources, upstream)
-
-    return step
+    return stepper(importlib.import_module(f"{package}.bench.providers").WORKLOADS[case.op].ours(case), inputs)
 
 
 def job_step(package, case):
     trainer, job = Trainer(case, DEVICE), JOBS[case.variant]
-    # Only those that are set, since an earlier `patch` may lack them.
+    # Only the options that are set are passed, since an earlier `patch` may lack the others.
     options = {name: value for name in ("fp8", "checkpoint") if (value := getattr(job, name))}
     importlib.import_module(package).patch(trainer.model, **options)
     return partial(trainer.step, new_batch(case, case.shape[1]).to(DEVICE))
 
 
 def with_memory(measure, step):
-    """Add the GiB that a step takes beyond what is held between steps."""
-    times = measure(step)
-    if ON_CPU:
-        return times
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    step()
-    return *times, (torch.cuda.max_memory_allocated() - held) / 2**30
+    """Return the step's times, and the GiB that it takes beyond what is held between steps."""
+    return *measure(step), timing.peak_memory(step, DEVICE) / 2**30
 
 
 def in_turns(title, steps, measure, turns):
@@ -85,7 +66,7 @@ def in_turns(title, steps, measure, turns):
 
 
 def with_changing_lengths(turns):
-    """The host's time for a small norm whose row count is new at each call, as under packing without padding."""
+    """Compare the host's time for a small norm whose row count is new at each call, as in a packed batch."""
     lengths, x, weight = itertools.count(1), torch.randn(2**15, 64, device=DEVICE), torch.ones(64, device=DEVICE)
 
     def measure(function):
@@ -102,13 +83,14 @@ def with_changing_lengths(turns):
     in_turns("rms_norm at a new length each call: host only", functions, measure, turns)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def configure(parser):
     parser.add_argument("checkout", type=Path)
     parser.add_argument("names", nargs="*", help="ops, jobs of training_step, or 'lengths' (default: every op)")
-    parser.add_argument("--seconds", type=float, default=0.1)
-    parser.add_argument("--turns", type=int, default=1)
-    args = parser.parse_intermixed_args()
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each timing (default: %(default)s)")
+    parser.add_argument("--turns", type=int, default=1, help="each turn times both checkouts twice")
+
+
+def run(args):
     measure = partial(timing.median_ms, device=DEVICE, seconds=args.seconds)
     print("Milliseconds on the device, then on the host, and a job's GiB: earlier, now, and their ratio")
     with tempfile.TemporaryDirectory() as folder:
@@ -123,10 +105,8 @@ def main():
             else:
                 workload = OP_WORKLOADS[op := name.partition(":")[0]]
                 for case in [Case(op, workload.cpu_shape, "plain", "float32")] if ON_CPU else cases(name):
+                    if case.variant not in known[op].variants:
+                        continue
                     inputs = workload.inputs(case, DEVICE)
                     in_turns(case.title, [op_step(package, case, inputs) for package in PACKAGES], measure, args.turns)
             timing.free_memory(DEVICE)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,11 @@
-"""Look for cliffs: the row ops' GPU time over widths and row counts, beside eager PyTorch and torch.compile.
+"""Time the row ops over many widths and row counts, and list the shapes at which eager or compiled PyTorch is faster.
 
 Forward and backward are replayed in a CUDA graph, so host time plays no part. Workers compile side by side, and then
-take turns at the GPU. An op may be followed by candidate tiles, as tools/tune.py takes them:
+take turns at the GPU. An op may be followed by candidate tiles, as the tuner takes them:
 
-    python tools/sweep.py softmax rms_norm 'rms_norm@unaligned=(1024, 4, 4096, 8)'
+    python -m profiler sweep softmax rms_norm 'rms_norm@unaligned=(1024, 4, 4096, 8)'
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -15,35 +14,42 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from tune import tried
+from tune.candidates import tried
 
-from rooftile.bench import turns
+from rooftile.bench import timing, turns
 from rooftile.bench.providers import WORKLOADS
 from rooftile.bench.unchecked import stepper
 from rooftile.bench.workload import Case
+from rooftile.runtime.devices import default_device
 
 ALIGNED = [64, 128, 576, 896, 1152, 2048, 3072, 5120, 8192, 12288, 20000, 32768, 131072]
 UNALIGNED = [100, 127, 250, 333, 1002, 1023, 1500, 2001, 4099, 9001, 50257]
-# The other ops share their plans with these two, and get fewer shapes.
+# These two ops get every shape. The others share their plans, and so get fewer.
 THOROUGH = ["softmax", "rms_norm"]
 OTHERS = ["add_rms_norm", "layer_norm", "dyt", "poly_norm", "swiglu", "tvd"]
 FEW_WIDTHS = [250, 576, 1023, 4099, 8192]
-# Elements. The smaller size is about the least that fills a GPU.
+# The elements in an input. The smaller size is about the least that fills a GPU.
 SIZES = [2**26, 2**24]
 MARGIN = 1.05
 
 
-def cases(ops, chosen_widths):
+def cases(ops, chosen_widths, chosen_sizes):
     for op in ops:
         widths, sizes = (sorted(ALIGNED + UNALIGNED), SIZES) if op in THOROUGH else (FEW_WIDTHS, SIZES[:1])
-        yield from (Case(op, (size // width, width)) for width in chosen_widths or widths for size in sizes)
+        yield from (
+            Case(op, (size // width, width)) for width in chosen_widths or widths for size in chosen_sizes or sizes
+        )
 
 
 def step_of(case, function):
-    return stepper(function, WORKLOADS[case.op].inputs(case, torch.device("cuda")))
+    return stepper(function, WORKLOADS[case.op].inputs(case, default_device()))
 
 
-def microseconds(step, flush):
+def microseconds(step):
+    device = default_device()
+    if device.type != "cuda":
+        return round(1e3 * timing.median_ms(step, device, 0).device, 1)
+    flush = torch.empty(2**28, dtype=torch.uint8, device=device)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
@@ -60,7 +66,7 @@ def microseconds(step, flush):
 
 
 def providers(case, candidates):
-    """By name: a function, and the candidate that it runs under."""
+    """Return each provider's function, and the candidate that it runs under, by the provider's name."""
     workload = WORKLOADS[case.op]
     eager, ours = workload.eager(case), workload.ours(case)
     found = {"rooftile": (ours, ""), "eager": (eager, ""), "compile": (torch.compile(eager, dynamic=False), "")}
@@ -83,30 +89,30 @@ def work(share, candidates, compiled, turn, beside):
         torch.cuda.empty_cache()
     compiled.wait()
     with turn, turns.alone(beside):
-        flush = torch.empty(2**28, dtype=torch.uint8, device="cuda")
         times = {}
         for case in share:
             # The first timing after a rest is a few percent slow.
             for _ in range(2):
-                times[case.title] = each_step(case, functions[case], lambda step: microseconds(step, flush))
+                times[case.title] = each_step(case, functions[case], microseconds)
         torch.cuda.empty_cache()
     return times
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def configure(parser):
     parser.add_argument("ops", nargs="*", default=THOROUGH + OTHERS)
     parser.add_argument("--output", type=Path, default=Path("sweep.json"), help="microseconds by case and provider")
-    parser.add_argument("--widths", type=int, nargs="+", help="in place of each op's own")
+    parser.add_argument("--widths", type=int, nargs="+", help="in place of each op's own widths")
+    parser.add_argument("--sizes", type=int, nargs="+", help="the elements in an input, in place of each op's own")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count()))
     parser.add_argument(
         "--beside", type=Path, metavar="FILE", help="lists the process groups to stop: see bench/turns.py"
     )
-    args = parser.parse_args()
 
+
+def run(args):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     candidates, context = [text.partition("@") for text in args.ops], multiprocessing.get_context("spawn")
-    todo = list(cases(dict.fromkeys(op for op, _, _ in candidates), args.widths))
+    todo = list(cases(dict.fromkeys(op for op, _, _ in candidates), args.widths, args.sizes))
     with context.Manager() as manager, ProcessPoolExecutor(args.workers, context) as pool:
         shared = candidates, manager.Barrier(args.workers, timeout=1800), manager.Lock(), args.beside
         jobs = [pool.submit(work, todo[i :: args.workers], *shared) for i in range(args.workers)]
@@ -116,7 +122,3 @@ def main() -> None:
     for case in todo:
         if found[case.title]["rooftile"] > MARGIN * min(found[case.title].values()):
             print(case.title, found[case.title])
-
-
-if __name__ == "__main__":
-    main()

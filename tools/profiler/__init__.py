@@ -1,0 +1,1 @@
+"""Finds where time and memory go. Run it as `python -m profiler`."""

@@ -1,0 +1,1 @@
+"""Finds the fastest tiles for a device. Run it as `python -m tune`."""
