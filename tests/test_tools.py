@@ -105,7 +105,7 @@ def test_tuning_an_op(printed, untaped, monkeypatch):
         ("attention", "sinks: key_gradients", [1]),
         ("fp8", "", [1, 1, 1, 1]),
         ("lora", "backward: reduce", [4]),
-        ("moe", "multiply", [6]),
+        ("moe", "outer_products", [4]),
         pytest.param("attention", "", [1] * 21, marks=pytest.mark.slow),
         pytest.param("lora", "", [4] * 5, marks=pytest.mark.slow),
         pytest.param("moe", "", [2, 6, 4], marks=pytest.mark.slow),

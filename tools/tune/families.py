@@ -31,8 +31,6 @@ class Search(NamedTuple):
     parts: tuple[slice, ...] = (slice(None),)
     #: The bytes that each part moves, if its floor is the time for those.
     traffic: int = 0
-    #: A change to the tiles that holds under every candidate.
-    fixed: str = ""
 
 
 def _setting(field, tiles):
@@ -51,7 +49,7 @@ def attention(device):
         steps, key_sums = [_step(case, device)], 2 if channels <= BOTH_GRADIENTS else 1
         for field, sums, scores in ("attend", 1, 1), ("query_gradient", 1, 2), ("key_gradients", key_sums, 2):
             tiles = _setting(field, _score_tiles(sums, scores, channels))
-            yield Search(f"{case.title}: {field}", "attention", f"_{field}", tiles, steps, fixed="vendor_channels=0")
+            yield Search(f"{case.title}: {field}", "attention", f"_{field}", tiles, steps)
 
 
 def _score_tiles(sums, scores, channels):
@@ -112,7 +110,7 @@ def lora(device):
 def moe(device):
     """Each matmul of a layer of experts, for Qwen3-30B-A3B and then for GPT-OSS-20B."""
     shapes = {"plain": (8192, 2048, 768, 128, 8), "gpt-oss": (4096, 2880, 2880, 32, 4)}
-    steps = [_step(Case("moe", (8, 32, 16, 2, 2) if device.type == "cpu" else shapes[x], x), device) for x in shapes]
+    steps = [_step(Case("moe", (4, 128, 128, 2, 2) if device.type == "cpu" else shapes[x], x), device) for x in shapes]
     tiles = [(128, 256, 64, 8, 4, 1), (128, 256, 64, 8, 3, 1), (256, 128, 64, 8, 4, 1), (128, 128, 64, 8, 3, 2, 128)]
     tiles += [(128, 128, 64, 4, 3, 2), (128, 128, 32, 4, 5, 2), (64, 256, 32, 4, 5, 2), (64, 128, 64, 4, 3, 3, 168)]
     # With a `per_core` of 0 each tile gets a program, where otherwise only as many run as fit the cores.

@@ -89,10 +89,12 @@ def recorded(search):
             seen.append(partial(launch, launcher, kernel, *args, **constants))
 
     for step in search.steps:
-        # A tape would replay its launches without the launcher.
         with (
             rooftile.use_backend("triton"),
-            tried(search.op, "triton", search.fixed),
+            # These two would hand some of the work to PyTorch's own kernels, which have no tiles to tune.
+            patch("rooftile.ops.attention.vendor._widest", lambda device: 0),
+            patch("rooftile.ops.moe.vendor.serves", lambda *_: False),
+            # A tape would replay its launches without the launcher.
             patch.object(tape, "call", lambda function, launcher, args: function(launcher, *args)),
             patch.object(Launcher, "launch", record),
         ):
