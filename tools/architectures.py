@@ -36,7 +36,7 @@ from rooftile.sampling.cache import CannotSample
 PAGE = Path(__file__).parents[1] / "docs/models.md"
 PARTS = "head", "layer", "norm", "residual", "mlp", "experts", "rope", "attention", "mixer", "unpad"
 PARTS += "share_prefixes", "sample"
-# Liger's switches, and the ops of ours that do the same.
+# This maps each of Liger's switches to our ops that do the same work.
 LIGER = {
     "fused_linear_cross_entropy": {"linear_cross_entropy"},
     "rms_norm": {"rms_norm"},
@@ -49,7 +49,7 @@ LIGER = {
 
 
 class Verdict(NamedTuple):
-    #: What went wrong, or why it was not tried.
+    #: What went wrong, or why the model was not tried.
     remark: str = ""
     well: bool = True
     parts: tuple = ()
@@ -67,7 +67,7 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
         batches = text_batches() | ({"image": images} if (images := image_batch(plain)) else {})
         batches["one prompt"] = batch_with_one_prompt()
         if getattr(plain.config.get_text_config(), "output_router_logits", False):
-            # Padding is skipped only if they are not returned.
+            # Padding is skipped only if the router logits are not returned.
             batches["padded, with no router logits"] = batches["padded"] | {"output_router_logits": False}
     except Exception as error:
         batches, failure = {}, repr(error)
@@ -89,7 +89,7 @@ def verdict(model_type, checkpoint=None, dtype=torch.float32):
             for found, exact in zip(results(model, batches[name]), wanted, strict=True):
                 if (found - exact).norm() > 1e-3 * exact.norm() or found.isnan().any() > exact.isnan().any():
                     if dtype == torch.float32:
-                        # Some of these random models magnify fp32's rounding that much.
+                        # Some random models magnify fp32's rounding errors this much, so fp64 decides.
                         return verdict(model_type, checkpoint, torch.float64)
                     return Verdict(f"WRONG on the {name} batch, by {(found - exact).norm() / exact.norm():.2g}", False)
         with suppress(CannotSample):

@@ -42,14 +42,14 @@ from rooftile.runtime.tiling import Tile
 TARGET = GPUTarget("npu", "Ascend910B4", 0)
 COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile"
-# A head's channels, hidden sizes, an MLP's, and vocabularies.
+# These widths are a head's channels, three hidden sizes, an MLP's width and two vocabularies.
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
 # The profile has neither FP8 nor tensor descriptors.
 UNUSED = FP8_KERNELS | DESCRIPTOR_KERNELS | NVIDIA_KERNELS
 
 
 def front_end(source, target, options):
-    """In place of `triton.compile`: the kernel's Triton IR, and its options."""
+    """Stand in for `triton.compile`, and return only the kernel's Triton IR and its options."""
     backend = compiler.AscendBackend(target)
     parsed, context = backend.parse_options(options), ir.context()
     ir.load_dialects(context)
@@ -59,14 +59,14 @@ def front_end(source, target, options):
 
 
 def sources(step, profile):
-    """A launch and its options, for each distinct Triton IR."""
+    """Return each distinct Triton IR that the step launches, with its launch and its options."""
     with patch.object(triton.compiler, "compile", front_end):
         pairs = [(one, compiled(one)) for one in launches_of(step, "triton", profile)]
     return {source: (one, options) for one, (source, options) in pairs}
 
 
 def lower(source, options):
-    """What went wrong, or nothing."""
+    """Lower one kernel through Huawei's compiler, and return what went wrong, if anything did."""
     try:
         linalg = compiler.ttir_to_linalg(source, vars(options), options, named_ops=True)
     except subprocess.CalledProcessError as error:

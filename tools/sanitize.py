@@ -17,7 +17,7 @@ from rooftile.runtime.launch import Launcher
 
 
 def without_matmuls():
-    """Zeros stand in for their results. They are not ours to check, and a filtered racecheck crashes in cuBLAS."""
+    """Replace the matmuls' results with zeros. They are not ours to check, and racecheck crashes in cuBLAS."""
 
     def zeros(a, b, *rest, out=None, **_):
         dtype = next((x for x in rest if isinstance(x, torch.dtype)), a.dtype)
@@ -34,14 +34,14 @@ def without_matmuls():
 def own_plans():
     yield from (partial(every_op, *case) for case in ((320, torch.bfloat16), (4099, torch.float32)))
     yield partial(with_every_option, 333, torch.bfloat16)
-    # The head's own matmul, with a label so unlikely that it runs twice.
+    # This runs the head's own matmul kernel, with a label so unlikely that the kernel has to run twice.
     inputs = specs.head((150,), 1001, torch.bfloat16, hidden=72)
     yield partial(differentiate, partial(rooftile.linear_cross_entropy, logit_scale=50), inputs)
     yield partial(rooftile.quantize_fp8, randn(131, 77), transpose=True)
 
 
 def small_plans():
-    """Rows are many tiles wide, and lines are split or shared."""
+    """Use tiles so small that a row is many tiles wide, and is split or shared among programs."""
     yield partial(every_op, 777, torch.bfloat16)
     for op in specs.SPECS.values():
         yield partial(differentiate, op.function, laid_out(op.inputs((2, 3), 777, torch.bfloat16), "sliced"))

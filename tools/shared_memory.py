@@ -24,7 +24,7 @@ from rooftile.runtime.profiles import PROFILES
 class Card(NamedTuple):
     target: GPUTarget
     profile: str
-    #: The most that one program may have.
+    #: The most shared memory that one program may have.
     shared_kib: int
 
 
@@ -37,7 +37,7 @@ CARDS = {
     "sm120": Card(GPUTarget("cuda", 120, 32), "sm89", 99),
     "gfx942": Card(GPUTarget("hip", "gfx942", 64), "gfx942", 64),
 }
-# Hidden sizes, at which rows are fetched ahead, and a vocabulary.
+# These are three hidden sizes, at which the kernels prefetch rows, and a vocabulary.
 WIDTHS = 4096, 8192, 16384, 128256
 
 
@@ -81,7 +81,7 @@ def steps():
 
 
 def check(name):
-    """Whether all fit."""
+    """Compile the kernels for the named card, and return whether all of them fit."""
     card, needs = CARDS[name], {}
     driver.set_active(Driver(card.target))
     for step in steps():

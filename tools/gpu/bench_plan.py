@@ -39,7 +39,7 @@ TIMERS = (
     "rooftile.bench.timing.median_ms",
     "rooftile.bench.steps.measure.time_each_step",
     "rooftile.bench.steps.kernels.by_name",
-    # With these a peer picks among its kernel's variants, and on a busy card it would pick badly.
+    # With these timers a peer picks among its kernel's variants, and on a busy card it would pick badly.
     "triton.runtime.Autotuner._bench",
     "torch._inductor.runtime.triton_heuristics.CachingAutotuner.benchmark_all_configs",
     "cuda.tile.tune._tune._TimingCandidate.run_benchmark",
@@ -61,7 +61,7 @@ def rows_of(plan, device):
 
 
 def alone(groups, function, *args):
-    """Runs in a worker. The other programs are stopped whenever `function` times something."""
+    """Call `function` in this worker, and stop the other programs whenever it times something."""
     if groups is None:
         return function(*args)
     turns.join(groups)
@@ -105,11 +105,11 @@ def new_run(device, args):
 
 
 def bytes_needed(case, stored):
-    """The most that a provider took in the stored runs, and for an op what its check takes."""
+    """Estimate a case's memory: the most that a provider took in the stored runs, plus what an op's check takes."""
     rows = [row for row in stored if row.case == case and row.status == "ok"]
     peak = 1.15 * 2**20 * max(((row.forward_backward or row.forward).peak_mib for row in rows), default=0)
     if case.op not in OP_WORKLOADS:
-        # A job's check runs the plain model. Where its memory is not known, the job takes all.
+        # A job's check runs the plain model. Where that model's memory is not known, the job gets the whole card.
         return 2 * workers.GIB + peak if any(row.provider == "torch-eager" for row in rows) else sys.maxsize
     workload = OP_WORKLOADS[case.op]
     inputs = workload.inputs(case, torch.device("meta"))
@@ -125,7 +125,7 @@ def forget(device):
 
 
 def measure_all(rows, device, args):
-    """A case's providers all run in one worker, one after another, but for those that need a new process."""
+    """Measure the rows. A case's providers run one after another in one worker, unless they need a new process."""
     start, saving = time.perf_counter(), threading.Lock()
     run = results.load(args.output) if args.output.exists() else new_run(device, args)
     ceilings = timing.Ceilings(run.bytes_per_s, run.flops_per_s)
@@ -165,7 +165,7 @@ def measure_all(rows, device, args):
 
 
 def warm_tasks(rows, device):
-    """A job's come first, since they take longest. Eager PyTorch has nothing to compile."""
+    """Return the tasks that compile the rows, with the slow jobs first. Eager PyTorch has nothing to compile."""
     rows = [(case, name) for case, name in rows if name != "torch-eager"]
     jobs = {(case.variant, name) for case, name in rows if case.op not in OP_WORKLOADS}
     every = warm_caches.tasks(dict.fromkeys(job for job, _ in sorted(jobs)), warm_caches.PROVIDERS, device)

@@ -1,7 +1,7 @@
 """Compile the test suite's Triton kernels for a GPU on a machine without one, and carry them there.
 
-    python tools/gpu/precompile.py build sm90 kernels.tar.xz [PYTEST ARGS]     # here
-    python tools/gpu/precompile.py install kernels.tar.xz                      # there
+    python tools/gpu/precompile.py build sm90 kernels.tar.xz [PYTEST ARGS]     # anywhere
+    python tools/gpu/precompile.py install kernels.tar.xz                      # on the machine with the GPU
 
 Triton finds a kernel again only if both machines have the same build of it, and the same source of that kernel.
 `build` runs the tests with each launch replaced by its compilation, so their verdicts mean nothing.
@@ -22,7 +22,7 @@ _TARGET = "PRECOMPILE_FOR"
 
 
 def build(target: str, archive: Path, pytest_args: list[str]) -> None:
-    # It stays between builds, so that only new kernels are compiled.
+    # The cache is kept between builds, so that only new kernels are compiled.
     cache = ROOT / "build" / f"kernels-{target}"
     env = os.environ | {_TARGET: target, "TRITON_CACHE_DIR": str(cache), "TRITON_STORE_BINARY_ONLY": "1"}
     paths = ROOT / "tools/gpu", ROOT / "tests/support"
@@ -52,7 +52,7 @@ def install(archive: Path) -> None:
 
 
 def pytest_configure() -> None:
-    """Makes this module the plugin that `build` runs the tests with."""
+    """Replace each launch with its compilation. `build` loads this module as a pytest plugin."""
     import offline
     import torch
     from triton import knobs

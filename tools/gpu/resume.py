@@ -15,7 +15,7 @@ class Verdicts:
     def __init__(self, path, in_worker):
         self.path, self.in_worker = path, in_worker
 
-    # First, since xdist then adds each test's group to its name.
+    # This hook runs first, because xdist's then adds each test's group to its name.
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items):
         lines = self.path.read_text().splitlines() if self.path.exists() else []

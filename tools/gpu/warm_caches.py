@@ -29,7 +29,7 @@ from rooftile.bench.workload import Case, Unavailable
 from rooftile.runtime.devices import default_device
 
 OP = "training_step"
-# Those that take longest to compile come first.
+# The providers that take longest to compile come first.
 PROVIDERS = [
     *("torch-compile-flex", "torchao-compile", "torch-compile", "torch-compile-graphs"),
     *("rooftile-triton-compiled", "rooftile-triton", "liger-triton", "torch-eager"),
@@ -68,7 +68,7 @@ def tasks(jobs, names, device):
 
 
 def bytes_needed(task):
-    """A generous guess."""
+    """Return a generous estimate of the task's memory."""
     shape = task.case.shape
     if task.part == "op":
         return GIB + op_bytes(task.case)
@@ -86,14 +86,14 @@ def bytes_needed(task):
 
 
 def op_bytes(case):
-    """Its inputs a few times over, and the logits that a peer may make of them."""
+    """Estimate an op's memory as a few copies of its inputs, plus the logits that a peer may make of them."""
     inputs = WORKLOADS[case.op].inputs(case, torch.device("meta"))
     logits = 8 * case.shape[0] * case.shape[-1] if case.op.startswith("linear_") else 0
     return max(4 * GIB, 3 * sum(x.nbytes for x in inputs.values()) + logits)
 
 
 def warm(case, provider, device, task):
-    """Runs in a worker. The result's reason is what to print."""
+    """Run the task in this worker. The result's `reason` holds the text to print."""
     # What is fastest on a shared card is no guide, so Inductor must not keep its picks among a kernel's variants.
     from torch._inductor import config
 
@@ -133,14 +133,14 @@ def keep_slice_of_liger(number):
 
 
 def run_op(case, function, device):
-    """Forward alone compiles apart from forward with backward."""
+    """Run forward alone and then with backward, since the two compile separately."""
     inputs = WORKLOADS[case.op].inputs(case, device)
     function(**{name: x.detach() for name, x in inputs.items()})
     stepper(function, inputs)
 
 
 def run_head(case, speed_up, device):
-    """Forward and backward at each length that the benchmark will use. Returns the seconds of the first."""
+    """Run forward and backward at each length that the benchmark will use, and return the first run's seconds."""
     trainer, plan, seconds = Trainer(case, device), lengths(case, 0), []
     with speed_up(trainer.model):
         for length in dict.fromkeys([case.shape.length, *plan.untimed, *plan.timed, plan.profiled]):
@@ -153,8 +153,8 @@ def run_head(case, speed_up, device):
 
 
 def run(todo, processes, device, share=0.85):
-    """The rest of the card's memory is for each process's context, and for guesses that fall short."""
-    # This is no part of a cache's key.
+    """Run the tasks in `share` of the card's memory. The rest is for CUDA's contexts, and for low estimates."""
+    # This setting is not part of any cache's key.
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     failures, start = [], time.perf_counter()
 

@@ -13,7 +13,7 @@ GIB = 2**30
 
 
 class Queue:
-    """Hands out the first task that fits. One that fails is tried again, with all the memory to itself."""
+    """Hands out the first task that fits in memory. A task that fails is tried again, with all the memory to itself."""
 
     def __init__(self, tasks, bytes_needed, memory):
         self._pending, self._guess = [(task, False) for task in tasks], cache(bytes_needed)
@@ -47,9 +47,9 @@ class Queue:
 
 
 def run(tasks, work, bytes_needed, processes, device, share):
-    """`work(runner, task, last_try)` says whether it succeeded. Tasks may hold that share of the card's memory."""
+    """Call `work(runner, task, last_try)`, which returns whether it succeeded, within `share` of the card's memory."""
     if processes > 1:
-        # The processes are the parallelism. This is no part of a cache's key.
+        # The processes already fill the cores. This setting is not part of any cache's key.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     on_cpu = device.type == "cpu"
     card = 16 * GIB if on_cpu else torch.get_device_module(device).get_device_properties(device).total_memory
@@ -57,7 +57,7 @@ def run(tasks, work, bytes_needed, processes, device, share):
 
     def serve(_):
         with Runner(device) as runner:
-            # It starts while the first guesses are made.
+            # The worker's process starts now, while the first tasks' memory is being estimated.
             runner.call(os.getpid)
             queue.serve(lambda *entry: work(runner, *entry))
 

@@ -1,4 +1,4 @@
-"""Hold one small case to its fp64 reference. That runs on the CPU, since some devices have no fp64."""
+"""Check one small case against its fp64 reference. The reference runs on the CPU, since some devices have no fp64."""
 
 from unittest.mock import patch
 
@@ -17,7 +17,7 @@ _FP32 = 1e-5
 
 
 def check(case: Case, provider: str, device: torch.device) -> Measurement:
-    """fp32 must be near the reference. In 16 bits the bound is twice the error of PyTorch's own."""
+    """Check our op on one case. In 16 bits, its error may be twice that of PyTorch's own ops."""
     workload = OP_WORKLOADS[case.op]
     try:
         ours = workload.ours(case)
@@ -25,7 +25,7 @@ def check(case: Case, provider: str, device: torch.device) -> Measurement:
         inputs = workload.inputs(case, torch.device("cpu"))
         reference = workload.reference(case, inputs)
         exact = _results(reference, {k: x.double() if x.is_floating_point() else x for k, x in inputs.items()}, case)
-        # A small head must take the kernels of a large one, or nothing would check those.
+        # A small head is made to run the kernels of a large one, or nothing would check those kernels.
         with patch.object(projection, "SMALL_WORK", 0):
             found = _results(ours, {name: x.to(device) for name, x in inputs.items()}, case)
         pytorch_errors = _errors(_results(reference, inputs, case), exact)
@@ -42,7 +42,7 @@ def check(case: Case, provider: str, device: torch.device) -> Measurement:
 
 
 def _results(function: Function, inputs: Inputs, case: Case) -> list[Tensor]:
-    """The outputs, and the gradients under a seeded upstream. Its mean keeps a scalar parameter's from cancelling."""
+    """Return the outputs and the gradients. The upstream's mean is not 0, or a scalar's gradient would cancel."""
     inputs = {name: x.detach().requires_grad_(x.requires_grad) for name, x in inputs.items()}
     results, generator = tree_leaves(function(**inputs)), torch.Generator().manual_seed(0)
     if sources := [x for x in inputs.values() if x.requires_grad]:

@@ -16,9 +16,9 @@ from rooftile.ops.attention import reference
 from rooftile.ops.attention.op import attention
 from rooftile.runtime.devices import default_device
 
-# The windows of Gemma 3 and of GPT-OSS, as shares of the length, and Gemma 2's softcap.
+# The windows of Gemma 3 and GPT-OSS are the length divided by these numbers. The softcap is Gemma 2's.
 _WINDOW_SHARES, _SOFTCAP = {"window": 16, "sinks": 32}, 50.0
-# Each row of "prefixes" is a prompt and then this many answers, each of which has this share of the row.
+# Each row of "prefixes" is a prompt and then 8 answers, each of which takes a 24th of the row.
 _ANSWERS, _ANSWER_SHARE = 8, 24
 _CUT = "packed", "prefixes"
 
@@ -62,7 +62,7 @@ def _options(case: Case, device: torch.device) -> dict[str, Any]:
 
 
 def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Two matmuls in forward and five in backward over the pairs that are seen, or the traffic if that takes longer."""
+    """Count two matmuls in forward and five in backward over the unmasked scores, or the traffic if that is slower."""
     windows = [(size, min(size, _window(case) or size)) for size in _documents(case)]
     pairs = sum(size * window - window * (window - 1) // 2 for size, window in windows)
     pairs += sum(windows[i][0] * windows[parent][0] for i, parent in enumerate(_parents(case)) if parent >= 0)
@@ -88,7 +88,7 @@ def _mask_function(case: Case) -> Function:
 
 
 def _sdpa(case: Case) -> Function:
-    """As transformers calls it: under a dense mask where it is not just causal."""
+    """Call SDPA as transformers does, with a dense mask wherever attention is not simply causal."""
     if case.variant == "plain":
         return lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     batch, positions = (torch.arange(case.shape[i], device=default_device()) for i in (0, 3))
@@ -104,7 +104,7 @@ def _one_sdpa_kernel(backend: SDPBackend, case: Case) -> Function:
 
 
 def _flex(case: Case) -> Function:
-    """Its block mask is built once, outside the timing."""
+    """Return compiled FlexAttention. Its block mask is built once, outside the timing."""
     from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
     if default_device().type == "cpu":
@@ -128,7 +128,7 @@ def _flex(case: Case) -> Function:
 
 def _takes(case: Case, provider: str) -> bool:
     """SDPA has no sinks and no softcap, and its fused kernels take no dense mask well."""
-    # It would run eager's kernels, with the upstream in another layout, which cuDNN's cached plan then misreads.
+    # Compiled SDPA runs eager's kernels with the upstream in another layout, which cuDNN's cached plan misreads.
     if provider == "torch-compile":
         return False
     if provider in ("cudnn", "flash-attention"):

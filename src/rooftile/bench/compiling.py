@@ -16,7 +16,7 @@ _COMPILE_THREADS = 8
 
 @contextmanager
 def watched(device: torch.device, notify: Callable[[], object]) -> Iterator[None]:
-    """Call `notify` just before torch.compile builds or records a graph, or Triton a kernel new to the process."""
+    """Call `notify` just before torch.compile builds or records a graph, or Triton compiles or loads a new kernel."""
     handler = require("torch._dynamo").callback_handler
 
     def on_start(_: object) -> None:
@@ -39,7 +39,7 @@ def watched(device: torch.device, notify: Callable[[], object]) -> Iterator[None
 
 
 def captures_watched(notify: Callable[[], object]) -> AbstractContextManager[Any]:
-    """Call `notify` just before a layer's CUDA graph is captured. Sampling's are part of every step."""
+    """Call `notify` just before a layer's CUDA graph is captured. Sampling captures in every step, so it is ignored."""
     begin = torch.cuda.CUDAGraph.capture_begin
 
     def notify_and_begin(*args: Any, **kwargs: Any) -> None:

@@ -27,7 +27,7 @@ def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, ...]
 
 
 def _documents(case: Case, rows: int) -> list[int]:
-    """Every row has the same ones."""
+    """Return the lengths of the documents, which are the same in every row."""
     return batches.packed(torch.zeros(rows, case.shape[1], dtype=torch.long)).documents
 
 
@@ -53,7 +53,7 @@ def _conv1d(input: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _eager(case: Case) -> Function:
-    """`F.conv1d` knows no documents, so they are moved apart, with zeros between them."""
+    """`F.conv1d` cannot keep documents apart, so this peer puts zeros between them."""
     if case.variant != "packed":
         return _conv1d
     (batch, length, channels, taps), sizes = case.shape, torch.tensor(_documents(case, 1))

@@ -18,7 +18,7 @@ from rooftile.ops.cross_entropy.linear import linear_cross_entropy
 from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.runtime.tiling import ceil_div
 
-# The logits' deviation. As in a trained model a few classes stand out, so that a wrong softmax shows in the gradient.
+# The logits have this deviation. A few classes then stand out, as in a trained model, so a wrong softmax shows.
 SPREAD = 3.0
 
 
@@ -64,7 +64,7 @@ def _logits(case: Case, device: torch.device) -> Inputs:
 
 
 def _logits_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Forward reads the kept rows. Backward writes every row, and must read them again only for a per-token loss."""
+    """Forward reads the rows that have a label. Backward writes all rows, and rereads only for a per-token loss."""
     logits = inputs["input"]
     read = _kept(inputs) * logits.shape[-1] * logits.itemsize
     reads = 2 if case.variant == "per-token" else 1
@@ -74,7 +74,7 @@ def _logits_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[floa
 def _liger_loss(language: str, case: Case) -> Function:
     function = liger("cross_entropy", "LigerCrossEntropyFunction", language)
     reduction, softcap = _options(case).values()
-    # The last is `in_place`, its faster backward, which only the Triton kernel has.
+    # The last option is `in_place`, Liger's faster backward, which only its Triton kernel has.
     options = None, -100, 0.0, 0.0, reduction, softcap, False, False, False, None, language == "triton"
     return lambda input, target: function(input.flatten(0, -2), target.flatten(), *options)[0]
 
@@ -97,7 +97,7 @@ def head_operands(case: Case, device: torch.device) -> Inputs:
 
 
 def head_floors(tokens: int, weight: Tensor, ceilings: Ceilings) -> tuple[float, float]:
-    """A matmul over the tokens for the logits and one for each gradient. Each moves the weight once."""
+    """Count a matmul for the logits and one for each gradient. Each matmul reads or writes the weight once."""
     matmul = max(2 * tokens * weight.numel() / ceilings.flops_per_s, weight.nbytes / ceilings.bytes_per_s)
     return matmul, (2 + weight.requires_grad) * matmul
 
@@ -114,7 +114,7 @@ def _liger_head(language: str, tuned: bool, case: Case) -> Function:
     function = liger("fused_linear_cross_entropy", "LigerFusedLinearCrossEntropyFunction", language)
     options = [None, None, -100, 0.0, 0.0, *_options(case).values()]
     if tuned:
-        # The last is `chunk_mem_const`, set for four chunks like ours.
+        # The last option is `chunk_mem_const`, which is set so that Liger takes four chunks, as we do.
         options += [False, None, False, False, False, None, None, ceil_div(case.shape[2], 4 * case.shape[1])]
     return lambda input, linear_weight, target: function(input, linear_weight, target, *options)[0]
 
@@ -136,9 +136,9 @@ def _torch_linear(case: Case) -> Function:
 
 
 def trl_logprobs(softcap: float | None = None, outputs: tuple[str, ...] = ()) -> Function:
-    """TRL's chunked head, from hidden states, a weight and tokens."""
+    """Return TRL's chunked head as a function of hidden states, a weight and tokens."""
     function = require("trl.kernels.chunked_logprob").ChunkedLogProbFunction.apply
-    # Its backward imports one ZeRO-3 helper, a null context on one GPU, from a module that needs all of TRL's stack.
+    # TRL's backward imports a ZeRO-3 helper, which does nothing on one GPU, from a module that needs `datasets`.
     if importlib.util.find_spec("datasets") is None:
         utils: Any = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: nullcontext())
         sys.modules.setdefault("trl.trainer.utils", utils)

@@ -28,7 +28,7 @@ def _logits(case: Case, device: torch.device) -> Inputs:
 
 
 def _logits_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Each direction reads both sides, and backward writes a gradient."""
+    """Forward and backward each read the student's logits and the teacher's, and backward writes a gradient."""
     once = inputs["student_logits"].nbytes / ceilings.bytes_per_s
     return 2 * once, 5 * once
 

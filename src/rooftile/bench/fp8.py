@@ -25,7 +25,7 @@ def _amax_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float]
 
 
 def _quantize_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float]:
-    """Two reads, and a byte an element for each copy."""
+    """Quantising reads the input twice, and writes a byte an element for each copy."""
     x = inputs["input"]
     return ((2 * x.nbytes + x.numel() * (2 if case.variant == "transposed" else 1)) / ceilings.bytes_per_s,)
 
@@ -58,13 +58,13 @@ def _layer(case: Case, device: torch.device) -> Inputs:
 
 
 def _layer_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """At twice the measured rate."""
+    """The floors take an FP8 matmul to run at twice the measured rate."""
     matmul = case.shape[0] * inputs["weight"].numel() / ceilings.flops_per_s
     return matmul, 3 * matmul
 
 
 class _PlainLinear(torch.autograd.Function):
-    """The same recipe in plain PyTorch."""
+    """A linear layer under our default FP8 recipe, in plain PyTorch."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
@@ -122,7 +122,7 @@ WORKLOADS = {
         inputs=_layer,
         floors=_layer_floors,
         reference=lambda case, inputs: _linear,
-        # Against the unrounded layer, a gradient is 6% off.
+        # The reference is not quantised, and a correct FP8 gradient differs from it by 6%.
         tolerances={"plain": 0.1},
         ours=lambda case: _on_fp8_devices(fp8_linear),
         eager=lambda case: lambda input, weight: _PlainLinear.apply(input, weight),

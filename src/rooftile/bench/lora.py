@@ -24,7 +24,7 @@ def _inputs(case: Case, device: torch.device) -> Inputs:
 
 
 def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """The frozen weight's two matmuls."""
+    """The floors count only the frozen weight's matmuls: one in forward and one in backward."""
     matmul = 2 * case.shape[0] * inputs["weight"].numel() / ceilings.flops_per_s
     return matmul, 2 * matmul
 

@@ -16,16 +16,16 @@ from rooftile.bench.results import Measurement, Timing
 from rooftile.bench.steps.measure import measure as measure_steps
 from rooftile.bench.workload import Case, Function, Inputs, Unavailable, first_line
 
-# Loose enough for peers that sum in 16 bits. The tests hold our own ops to much less.
+# These bounds are loose enough for peers that sum in 16 bits. The tests hold our own ops to much tighter ones.
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 2e-2, "float16": 2e-2}
-# Elements that the fp64 reference works on at once.
+# The fp64 reference works on about this many elements at once.
 _BLOCK = 2**27
 
 
 class _Problem(NamedTuple):
     inputs: Inputs
     upstream: list[Tensor]
-    # Sketches of the outputs, then of the gradients.
+    # The reference's outputs and then its gradients, each reduced by `_sketch`.
     expected: list[Tensor]
 
 
@@ -80,7 +80,7 @@ class _ProviderTrial:
         return *outputs, *torch.autograd.grad(outputs, sources, self._upstream)
 
     def error(self) -> float:
-        """The worst relative error of one run, which also shows what `refresh` must restore."""
+        """Run once and return the worst relative error. The run also finds the inputs that `refresh` must restore."""
         pairs = zip(self.step(), self._problem.expected, strict=False)
         errors = [
             (_sketch(result, len(exact)) - exact).norm() / exact.norm().clamp_min(1e-300) for result, exact in pairs
@@ -101,7 +101,7 @@ class _ProviderTrial:
 
 @lru_cache(maxsize=1)
 def _problem(case: Case, device: torch.device) -> _Problem:
-    """Seeded inputs, and the fp64 reference's results, computed a few rows at a time."""
+    """Draw seeded inputs, and compute the fp64 reference's results a few rows at a time."""
     torch.manual_seed(0)
     workload = OP_WORKLOADS[case.op]
     inputs = workload.inputs(case, device)
@@ -110,7 +110,7 @@ def _problem(case: Case, device: torch.device) -> _Problem:
     rows = next(iter(inputs.values()))
     step = max(1, _BLOCK // max(rows[0].numel(), rows[0].shape[:-1].numel() * case.shape[-1]))
     step = len(rows) if workload.whole else step
-    # fp16 needs a loss scale. Else a scalar's upstream is 1, as in `loss.backward()`.
+    # fp16 needs a loss scale. In other dtypes a scalar's upstream gradient is 1, as in `loss.backward()`.
     loss_scale = 4096.0 if case.dtype == "float16" else 1.0
     upstream_blocks, sketch_blocks = [], []
     for start in range(0, len(rows), step):
@@ -136,7 +136,7 @@ def _widen(x: Tensor) -> Tensor:
 
 
 def _sketch(x: Tensor, rows: int | None = None) -> Tensor:
-    """Each row's product with a few fixed random vectors. It is small, yet keeps every element's error."""
+    """Multiply each row by a few fixed random vectors. The result is small, yet every element's error shows in it."""
     x = x.detach().reshape(rows or math.prod(x.shape[:1]), -1)
     generator = torch.Generator(x.device).manual_seed(0)
     probes = torch.randn(x.shape[1], 8, dtype=torch.float64, device=x.device, generator=generator)

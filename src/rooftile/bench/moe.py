@@ -28,7 +28,7 @@ def _stack(case: Case, device: torch.device, experts: int, outputs: int, inputs:
 
 
 def _routed(case: Case, device: torch.device) -> Inputs:
-    """When skewed, the nth expert is drawn in proportion to 1 / n."""
+    """Return the inputs of `moe`. In the skewed variant, the nth expert is drawn in proportion to 1 / n."""
     (tokens, hidden, inner, experts, chosen), dtype = case.shape, case.torch_dtype
     odds = torch.arange(1.0, experts + 1, device=device) ** -(case.variant == "skewed")
     inputs = {
@@ -67,7 +67,7 @@ def _moe_floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, 
 
 
 def _with_grouped_mm(case: Case) -> Function:
-    """Sorted, gathered and multiplied by PyTorch's grouped matmul."""
+    """Return a layer of experts that sorts its tokens and multiplies them with PyTorch's grouped matmul."""
     gated = partial(activation.apply, gating=Gating(_GPT_OSS, True)) if _is_gpt_oss(case) else _swiglu
 
     def layer(input: Tensor, expert_ids: Tensor, expert_weights: Tensor, **stacks: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def _inputs(case: Case, device: torch.device) -> Inputs:
 
 
 def _floors(case: Case, inputs: Inputs, ceilings: Ceilings) -> tuple[float, float]:
-    """Passes over one operand, or, for a wide window, two matmuls in forward and five in backward."""
+    """The floor is the memory traffic, or for a wide window two matmuls in forward and five in backward."""
     once = inputs["q"].nbytes / ceilings.bytes_per_s
     matmul = 2 * inputs["q"].numel() * min(case.shape[2], case.shape[4]) / ceilings.flops_per_s
     return max(4 * once, 2 * matmul), max(12 * once, 7 * matmul)

@@ -1,4 +1,4 @@
-"""Every workload, and everything that can run one."""
+"""The table of all workloads, and the providers that can run each one."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ WORKLOADS: dict[str, Workload] = {**OP_WORKLOADS, **steps.WORKLOADS}
 
 
 def providers(op: str, device: torch.device) -> dict[str, Callable[[Case], Function]]:
-    """By name, what builds each provider's function for a case. Building raises `Unavailable` with the reason."""
+    """Return each provider's builder by name. A builder returns a case's function, or raises `Unavailable`."""
     workload = WORKLOADS[op]
     found: dict[str, Callable[[Case], Function]] = {}
     for backend in "triton", "cutile", "torch":

@@ -15,7 +15,7 @@ from rooftile.bench.workload import Case
 
 T = TypeVar("T")
 
-# Raise it only together with a migration in `read`: stored files must keep opening.
+# Raise this number only together with a migration in `read`, because stored files must keep opening.
 FORMAT_VERSION = 1
 _PACKAGES = (
     *("triton", "cuda-tile", "transformers", "peft"),
@@ -59,10 +59,10 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class StepDetails:
-    """What is known of a training step beside its timing."""
+    """The figures of a training step other than its timing."""
 
     first_ms: float
-    #: By kind of kernel. It is empty on a CPU.
+    #: The GPU time of each kind of kernel. It is empty on a CPU.
     kernels: dict[str, KernelTime]
     #: The times of the steps that recompiled, which the timing leaves out.
     recompiled_ms: list[float] = field(default_factory=list)
@@ -77,7 +77,7 @@ class StepDetails:
 class Measurement:
     case: Case
     provider: str
-    #: Only "ok" has timings, and the others have a reason.
+    #: Only an "ok" row has timings, and every other row has a reason.
     status: Literal["ok", "unavailable", "failed", "wrong"]
     reason: str = ""
     error: float | None = None
@@ -131,7 +131,7 @@ def _impossibility(row: Measurement) -> str | None:
 
 
 def versions(rooftile_version: str) -> dict[str, str]:
-    """Of everything installed that bears on a result."""
+    """Return the version of each installed package that affects a result."""
     found = {"rooftile": rooftile_version, "python": platform.python_version(), "torch": str(torch.__version__)}
     found |= {name: version for name in ("cuda", "hip") if (version := getattr(torch.version, name))}
     # The first copy on the import path is the one that runs.
@@ -155,7 +155,7 @@ def save(run: Run, path: Path) -> None:
 
 
 def write(content: dict[str, Any], path: Path) -> None:
-    # Renamed into place, so that an interrupted run leaves a whole file.
+    # The file is written under another name and then renamed, so that an interrupted run leaves a whole file.
     partial = path.with_name(path.name + ".part")
     partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n")
     partial.replace(path)
@@ -170,7 +170,7 @@ def benchmark_of(path: Path) -> str:
 
 
 def read(path: Path, record: type[T]) -> T:
-    """Unknown keys are ignored. Any other flaw is a ValueError of one line."""
+    """Read a result file, and ignore its unknown keys. Any other flaw raises a ValueError of one line."""
     from pydantic import TypeAdapter, ValidationError
 
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
@@ -186,7 +186,7 @@ def read(path: Path, record: type[T]) -> T:
 
 
 def by_case(runs: list[Run]) -> dict[Case, list[tuple[str, Measurement]]]:
-    """Each case's measurements, with a name that tells the provider and its run's tag."""
+    """Group the measurements by case, and name each one after its provider and its run's tag."""
     cases: dict[Case, list[tuple[str, Measurement]]] = {}
     for number, run in enumerate(runs, 1):
         tag = run.tag or (str(number) if len(runs) > 1 else None)

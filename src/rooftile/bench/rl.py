@@ -57,7 +57,7 @@ def _logprobs(
 
 
 def _options(case: Case) -> dict[str, Any]:
-    # Liger corrects a sequence-level KL in its own way, so nobody corrects it.
+    # Liger corrects the bias of a sequence-level KL in its own way, so the correction is off for every provider.
     level = "sequence" if case.variant == "sequence" else "token"
     return {"importance_sampling_level": level, "beta": _BETA, "use_bias_correction_kl": False}
 
@@ -95,13 +95,13 @@ def _trl(case: Case) -> Function:
 
 
 def _our_head(case: Case) -> Function:
-    """TRL's DPO trainer also logs these two figures."""
+    """The "dpo" variant also returns the entropy and the mean logit, which TRL's DPO trainer logs."""
     logged = case.variant == "dpo"
     return _field("logprobs", linear_token_logprobs, return_entropy=logged, return_mean_logits=logged)
 
 
 def _liger_logprobs(case: Case) -> Function:
-    # On Hopper it runs CuTe DSL kernels.
+    # On Hopper this peer runs CuTe DSL kernels.
     require("cutlass")
     function = liger("fused_linear_scaled_cross_entropy", "LigerFusedLinearScaledCrossEntropyFunction", "triton")
     return lambda input, linear_weight, tokens: (
@@ -111,7 +111,7 @@ def _liger_logprobs(case: Case) -> Function:
 
 def _liger_loss(language: str, case: Case) -> Function:
     function = liger("grpo_loss", "GrpoLossFunction", language)
-    # True is `inplace`, its faster backward.
+    # The first True is `inplace`, Liger's faster backward.
     options = 1.0, _BETA, _EPSILON, _EPSILON, True, "dapo", None, True, _options(case)["importance_sampling_level"]
 
     def loss(**x: Tensor) -> Any:
@@ -124,7 +124,7 @@ def _liger_loss(language: str, case: Case) -> Function:
 def _liger_head(tuned: bool, case: Case) -> Function:
     if case.variant == "frozen":
         raise Unavailable("it always forms the weight's gradient")
-    # By default it takes one sequence at a time, and without autocast it multiplies its gradients in fp32.
+    # By default Liger takes one sequence at a time, and without autocast it multiplies its gradients in fp32.
     options = _options(case) | {"chunk_size": case.shape[0] if tuned else 1}
     module = require("liger_kernel.chunked_loss").LigerFusedLinearGRPOLoss(**options, use_ref_model=False)
 

@@ -30,7 +30,7 @@ from rooftile.ops.tvd import reference as tvd_reference
 
 _EPS = 1e-6
 _LANGUAGES = ("triton", "cutile")
-# Each parameter's shape, where None is the width.
+# Maps each parameter's name to its shape. None stands for a vector as long as the input's width.
 _Sizes = dict[str, tuple[int, ...] | None]
 _Peers = dict[str, Callable[[Case], Function]]
 
@@ -40,7 +40,7 @@ def _floors(passes: tuple[int, int], names: Sequence[str], case: Case, inputs: I
 
 
 def _random(names: Sequence[str], parameters: _Sizes, case: Case, device: torch.device) -> dict[str, Tensor]:
-    """Inputs of the case's shape, then parameters."""
+    """Draw the named inputs in the case's shape, and then the parameters."""
     inputs = {name: torch.randn(case.shape, device=device, dtype=case.torch_dtype) for name in names}
     for name, size in parameters.items():
         inputs[name] = 0.5 + torch.rand(
@@ -50,7 +50,7 @@ def _random(names: Sequence[str], parameters: _Sizes, case: Case, device: torch.
 
 
 def _liger(module: str, name: str, *options: object, languages: Sequence[str] = _LANGUAGES) -> _Peers:
-    """Liger's Functions take our inputs in our order, then options."""
+    """Return Liger's peers. Its Functions take our inputs in our order, and then `options`."""
 
     def build(language: str, case: Case) -> Function:
         function = liger(module, name, language)
@@ -70,7 +70,7 @@ def _workload(
     parameters: _Sizes | None = None,
     **changes: Any,
 ) -> OpWorkload:
-    """`functions` are ours, the reference and plain PyTorch. `passes` over the input are for forward, and for both."""
+    """`functions` are ours, the reference and plain PyTorch. `passes` count forward's traffic, then the step's."""
     ours, reference, eager = functions
     fields: dict[str, Any] = {
         "dims": "ROWS[x...]xWIDTH",
@@ -111,7 +111,7 @@ def _add_layer_norm(input: Tensor, residual: Tensor, weight: Tensor, bias: Tenso
 
 
 def _in_groups(function: Function) -> Function:
-    """32 of them, or as many as divide the channels."""
+    """Call a group norm with 32 groups, or with fewer where 32 does not divide the channels."""
     return lambda input, weight, bias: function(input, math.gcd(32, input.shape[1]), weight, bias)
 
 
@@ -164,7 +164,7 @@ WORKLOADS = {
     "rms_norm": _workload(
         (norm.rms_norm, norm_reference.rms_norm, _rms_norm),
         (2, 5),
-        # The last is for its host time.
+        # The last shape is so small that it shows the host's time.
         [(32768, 4096), (1048576, 128), (16384, 5120), (65536, 1023), (64, 1024)],
         _liger("rms_norm", "LigerRMSNormFunction", _EPS),
         parameters={"weight": None},

@@ -35,7 +35,7 @@ class Runner:
             spare.shutdown(cancel_futures=True)
 
     def attempt(self, function: Callable[..., Measurement], case: Case, provider: str, *args: Any) -> Measurement:
-        """`function(case, provider, device, *args)`."""
+        """Run `function(case, provider, device, *args)` in the worker, and replace a worker that it has broken."""
         try:
             result = self.call(function, case, provider, self._device, *args)
         except BrokenProcessPool:
@@ -79,14 +79,14 @@ def _import_libraries() -> None:
 
 
 def _run(function: Callable[..., T], *args: Any) -> T:
-    """Measuring collects garbage often. Frozen, the libraries' own objects are not searched each time."""
+    """Call `function` with the existing objects frozen, so that each garbage collection need not search them."""
     gc.collect()
     gc.freeze()
     return function(*args)
 
 
 def _exit_with_parent() -> None:
-    """Else the worker of a killed benchmark would keep its GPU memory."""
+    """Make this worker exit when its parent does, or the worker of a killed benchmark would keep its GPU memory."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 

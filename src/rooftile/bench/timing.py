@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-# Several times any L2 cache.
+# Writing this many bytes flushes the L2 cache of any card, several times over.
 _FLUSH_BYTES = 256 * 2**20
-# About what a flush takes on the fastest cards.
+# A flush takes about this long on the fastest cards.
 _FLUSH_MS = 0.06
 _MAX_HOST_MS = 3.0
 _MIN_RUNS, _MAX_RUNS = 5, 200
@@ -20,7 +20,7 @@ _MIN_RUNS, _MAX_RUNS = 5, 200
 
 class Times(NamedTuple):
     device: float
-    #: Until the call returns, with its work queued.
+    #: The time until the call returns, when its work may still be queued on the device.
     host: float
 
 
@@ -43,7 +43,7 @@ def free_memory(device: torch.device) -> None:
 def median_ms(
     step: Callable[[], object], device: torch.device, seconds: float, prepare: Callable[[], object] = lambda: None
 ) -> Times:
-    """Median times of `step` over about `seconds`. `prepare` and a cache flush come before each run, untimed."""
+    """Return `step`'s median times over about `seconds`. `prepare` and a cache flush precede each run, untimed."""
     flush = torch.empty(0 if device.type == "cpu" else _FLUSH_BYTES, dtype=torch.uint8, device=device)
     # The first run may load libraries, and so says nothing of the others.
     _from_idle(step, prepare, device)
@@ -70,7 +70,7 @@ def median_ms(
     # A step that waits for the device shows its own host time only when it starts from idle.
     host = min(host, statistics.median(hosts))
     if ms < host < _MAX_HOST_MS:
-        # A model that is bound by the host calls back to back, with its threads awake and its caches warm.
+        # A model that is bound by the host makes its calls back to back, so the host is timed in that way too.
         for _ in range(2 * _MAX_RUNS):
             prepare()
             hosts.append(_wall_ms(step))
@@ -79,10 +79,10 @@ def median_ms(
 
 
 def lead_ms(host: float, whole: float) -> float:
-    """How long to keep the device flushing before a run, so that the events see the device's time alone.
+    """Return how long to keep the device busy with flushes before a run, so that the host can queue the run ahead.
 
-    A rest raises the clock of a device at its power limit. So a step gets none if the host is sure to keep up, or if
-    the host is so slow that it probably waits for the device.
+    The events then see the device's time alone. But such light work lets a device at its power limit raise its clock.
+    So a step gets no lead if the host is sure to keep up, or is so slow that it probably waits for the device.
     """
     return 2 * host if whole - host < host < _MAX_HOST_MS else 0
 
@@ -93,11 +93,11 @@ def allocated(device: torch.device) -> int:
 
 
 def peak_memory(step: Callable[[], object], device: torch.device) -> int:
-    """The most bytes of tensors that `step` holds at once, beyond those that existed before it."""
-    # Garbage that happened to go during the step would hide as much of its memory.
+    """Return the most bytes of tensors that `step` holds at once, beyond those that existed before it."""
+    # Older garbage that was freed during the step would hide as much of the step's own memory.
     gc.collect()
     if device.type == "cpu":
-        # Else the profiler logs each start and stop.
+        # Without this setting, the profiler logs each start and stop.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         with torch.autograd.profiler.profile(profile_memory=True) as trace:
             step()
@@ -114,7 +114,7 @@ def peak_memory(step: Callable[[], object], device: torch.device) -> int:
 
 
 def measure_ceilings(device: torch.device, dtype: torch.dtype, seconds: float) -> Ceilings:
-    """The rates of a large copy, counting bytes read and written, and of a large matmul on random data."""
+    """Measure the rates of a large copy, counting bytes read and written, and of a large matmul on random data."""
     size, side = (2**26, 512) if device.type == "cpu" else (2**31, 16384)
     source = torch.empty(size // 4, device=device).normal_()
     copy = torch.empty_like(source)
@@ -132,7 +132,7 @@ def _wall_ms(step: Callable[[], object]) -> float:
 
 
 def _from_idle(step: Callable[[], object], prepare: Callable[[], object], device: torch.device) -> tuple[float, float]:
-    """The milliseconds until `step` returns, and until the device has finished it."""
+    """Return the milliseconds until `step` returns, and until the device has finished it."""
     prepare()
     synchronize(device)
     host = _wall_ms(step)

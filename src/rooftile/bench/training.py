@@ -14,7 +14,7 @@ from rooftile.bench.timing import peak_memory, synchronize
 from rooftile.bench.workload import Function, require
 from rooftile.integrations.transformers.patching import PatchReport, patch
 
-#: A model's keywords for one step.
+#: The keyword arguments of the model's call in one step.
 Batch = dict[str, Tensor]
 
 
@@ -38,7 +38,7 @@ def patched(model: Any, compile_layers: bool = False, **options: Any) -> Iterato
 
 @contextmanager
 def compiled(model: Any, dynamic: bool | None = False, loss: bool = True, mode: str | None = None) -> Iterator[None]:
-    """Each layer, and the loss. The layers then share one graph."""
+    """Compile each layer and the loss, for the length of the block. The layers share one graph."""
     model = _without_peft(model)
     torch.compiler.reset()
     for module in model.modules():
@@ -59,7 +59,7 @@ def liger() -> Function:
     @contextmanager
     def patched_by_liger(model: Any) -> Iterator[None]:
         model = _without_peft(model)
-        # It also replaces names in the model's Python module, where they would reach later runs.
+        # Liger also replaces names in the model's Python module, which must be restored for later runs.
         scope = vars(sys.modules[type(model).__module__])
         before = dict(scope)
         try:
@@ -72,30 +72,30 @@ def liger() -> Function:
 
 
 def with_lora(model: Any, **options: Any) -> Any:
-    """Adapters of rank 16 on every linear layer but the head."""
+    """Add adapters of rank 16 to every linear layer but the head."""
     peft = require("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear", **options)
     return peft.get_peft_model(model, config)
 
 
 def in_four_bits(model: Any, dtype: torch.dtype) -> Any:
-    """QLoRA's weights, NF4 with double quantisation, in every linear layer but the head. `dtype` is the matmuls'."""
+    """Store every linear layer but the head as QLoRA does, in NF4 with double quantisation. Matmuls are in `dtype`."""
     bnb = require("bitsandbytes").nn
     for module in list(model.modules()):
         for name, child in module.named_children():
             if type(child) is torch.nn.Linear and child is not model.get_output_embeddings():
                 layer = bnb.Linear4bit(child.in_features, child.out_features, False, dtype, device="meta")
-                # Moving it to a device is what quantises it.
+                # bitsandbytes quantises a weight when the weight is moved to a device.
                 layer.weight = bnb.Params4bit(child.weight.data.to(dtype), quant_type="nf4").to(child.weight.device)
                 layer.bias = child.bias
                 setattr(module, name, layer)
-    # This is how PEFT tells.
+    # PEFT recognises a 4-bit model by this attribute.
     model.is_loaded_in_4bit = True
     return model
 
 
 def _without_peft(model: Any) -> Any:
-    """The transformers model, with any adapters still in its layers."""
+    """Return the transformers model inside a PEFT model. Any adapters stay in its layers."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -111,7 +111,7 @@ def real_tokens(batch: Batch) -> int:
 def train(
     model: Any, batches: list[Batch], learning_rate: float, dtype: torch.dtype, advance: Callable[[], object]
 ) -> Training:
-    """An AdamW step on each batch. A 16-bit `dtype` is applied by autocast."""
+    """Take an AdamW step on each batch. A 16-bit `dtype` is applied by autocast."""
     device = batches[0]["input_ids"].device
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], learning_rate, fused=True)
     model.train()

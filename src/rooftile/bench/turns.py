@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-# A spin of about a millisecond takes twice as long while the GPU still has another process's work.
+# These spins of a millisecond each take twice as long while the GPU still has another process's work.
 _SPINS, _CYCLES, _IDLE_SECONDS = 8, 2_000_000, 0.012
 _MOST_PROBES = 200
 _turn = threading.Lock()
@@ -60,7 +60,7 @@ def join(groups: Path) -> None:
 
 
 def wake(groups: Path) -> None:
-    """Let the programs go on after a crash, which may have left them stopped."""
+    """Resume the listed programs after a crash, which may have left them stopped."""
     with between_turns(groups) as listed:
         send(signal.SIGCONT, listed)
 

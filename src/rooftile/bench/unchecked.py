@@ -1,4 +1,4 @@
-"""Naming cases in a few words, and running them with no check, as the tools that profile and compile do."""
+"""Helpers for the tools that profile and compile: they read a case's short name, and run it with no check."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from rooftile.bench.workload import Case, Function, Inputs
 
 
 def cases(text: str, dtype: str = "bfloat16") -> list[Case]:
-    """Read `OP`, `OP:VARIANT` or `OP:VARIANT:SHAPE`."""
+    """Return the cases that `OP`, `OP:VARIANT` or `OP:VARIANT:SHAPE` names."""
     op, variant, shape = [*text.split(":"), "", ""][:3]
     if shape:
         return [Case(op, tuple(map(int, shape.split("x"))), variant or "plain", dtype)]

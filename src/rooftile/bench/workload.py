@@ -13,7 +13,7 @@ from rooftile.bench.timing import Ceilings
 from rooftile.runtime.devices import default_device, fp8_formats
 
 Inputs = dict[str, Tensor]
-# Takes the inputs by name.
+# A provider's function takes the inputs as keyword arguments.
 Function = Callable[..., Any]
 
 
@@ -44,7 +44,7 @@ class Unavailable(Exception):
 class Workload:
     """Cases, and the providers that compete on them."""
 
-    #: What a shape's numbers are, and how many it may have.
+    #: `dims` names the numbers of a shape, and `ranks` says how many numbers it may have.
     dims: str
     ranks: range
     variants: Sequence[str]
@@ -53,14 +53,14 @@ class Workload:
     cpu_shape: tuple[int, ...]
     cpu_variants: Sequence[str] = ("plain",)
     ours: Callable[[Case], Function]
-    #: Further ways to call our op, by a suffix for the provider's name.
+    #: The keyword arguments of further ways to call our op, by the suffix that each adds to the provider's name.
     modes: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     #: Plain PyTorch, as users write it. It runs both eagerly and compiled.
     eager: Callable[[Case], Function]
-    #: In place of compiling `eager`.
+    #: If this is set, the provider "torch-compile" runs it in place of a compiled `eager`.
     compiled: Callable[[Case], Function] | None = None
     peers: Mapping[str, Callable[[Case], Function]]
-    #: Whether a provider, by its name, runs a case.
+    #: Says whether the named provider runs a case.
     takes: Callable[[Case, str], bool] = lambda case, provider: True
     #: Variants in which each provider gets a new process.
     isolated: Sequence[str] = ()
@@ -70,22 +70,22 @@ class Workload:
 class OpWorkload(Workload):
     """A single op, which has a reference and a floor."""
 
-    #: Random inputs, of which those that train require gradients.
+    #: Draws random inputs. Those that train require gradients.
     inputs: Callable[[Case, torch.device], Inputs]
-    #: The least seconds for forward alone, and, if the op has a gradient, for forward and backward.
+    #: Returns the least seconds for forward alone and, if the op has a gradient, for forward and backward.
     floors: Callable[[Case, Inputs, Ceilings], tuple[float, ...]]
-    #: The oracle. It is given a few rows at a time, and a scalar result is summed over them.
+    #: Builds the reference, which is given a few rows at a time. A scalar result is summed over them.
     reference: Callable[[Case, Inputs], Function]
     #: Inputs that are not cut into rows for the reference.
     shared: Sequence[str] = ()
     #: Whether the reference needs all the rows at once.
     whole: bool = False
-    #: The relative error above which a result is wrong, for the variants that do not take their dtype's.
+    #: The relative error above which a result is wrong, by variant. Other variants take their dtype's bound.
     tolerances: Mapping[str, float] = field(default_factory=dict)
 
 
 def require(module: str) -> ModuleType:
-    """Import a peer."""
+    """Import a peer's module, or raise `Unavailable` if it is not installed."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -102,7 +102,7 @@ def first_line(error: Exception) -> str:
 
 
 def liger(module: str, name: str, language: str) -> Function:
-    """One of Liger's autograd Functions. Importing it by path gets both languages into one process."""
+    """Return one of Liger's autograd Functions. Importing it by its path lets one process run both languages."""
     if language == "cutile":
         require("liger_kernel")
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rooftile.bench.workload import require
 
-# The options that follow the hidden size when it changes.
+# These options grow and shrink with the hidden size.
 _WIDTHS = "intermediate_size", "moe_intermediate_size", "sliding_window", "num_experts", "num_local_experts"
 _HEAD_COUNTS = "linear_num_key_heads", "linear_num_value_heads"
 
@@ -21,7 +21,7 @@ class Architecture:
     classes: int
     heads: int
     key_heads: int
-    #: The rest of its configuration, by transformers' names.
+    #: The rest of the model's configuration, under transformers' names.
     options: Mapping[str, Any]
     #: One layer in this many sees the whole sequence, and the others a sliding window.
     full_attention_every: int = 1
@@ -31,7 +31,7 @@ class Architecture:
         return "num_experts_per_tok" in self.options
 
     def config(self, hidden: int, layers: int, classes: int) -> Any:
-        """At another hidden size, the heads, widths, window and experts change in proportion."""
+        """Return the config at these sizes. The heads, widths, window and experts scale with the hidden size."""
 
         def scaled(size: int, multiple: int = 1) -> int:
             return max(1, size * hidden // self.hidden // multiple) * multiple
@@ -44,7 +44,7 @@ class Architecture:
         if "hidden_size_per_layer_input" in options:
             options["vocab_size_per_layer_input"] = classes
         if self.full_attention_every > 1:
-            # A model cut to a few layers keeps both kinds.
+            # A model that is cut to a few layers keeps both kinds of layer.
             period = min(self.full_attention_every, layers)
             options["layer_types"] = [
                 "sliding_attention" if (i + 1) % period else "full_attention" for i in range(layers)

@@ -12,11 +12,11 @@ _PACKED_DOCUMENTS = 300, 1748, 700, 1348
 
 
 class Batch(NamedTuple):
-    #: The model's keywords.
+    #: The keyword arguments of the model's call.
     inputs: dict[str, Tensor]
     #: The length of each sequence, without its padding.
     documents: list[int]
-    #: The count of tokens with which all sequences begin.
+    #: The length of the prefix that all the sequences share.
     common: int = 0
 
     @property
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
         return Batch({name: x.to(device) for name, x in self.inputs.items()}, *self[1:])
 
 
-# Makes a batch of (rows, length) tokens.
+# A layout turns tokens of shape (rows, length) into a batch.
 Layout = Callable[[Tensor], Batch]
 
 
@@ -43,7 +43,7 @@ def half_ignored(tokens: Tensor) -> Batch:
 
 
 def padded(tokens: Tensor) -> Batch:
-    """Rows of evenly spaced lengths, the last of them full."""
+    """Pad the rows on the right. Their lengths are evenly spaced, and the last row is full."""
     rows, length = tokens.shape
     lengths = (torch.arange(1, rows + 1) * length // rows).clamp_min(1)
     mask = torch.arange(length) < lengths[:, None]
@@ -60,7 +60,7 @@ def padded_with_prompts(tokens: Tensor) -> Batch:
 
 
 def with_one_prompt(tokens: Tensor) -> Batch:
-    """Each row is the same prompt and then an answer of its own, which has a sixteenth of its length and the loss."""
+    """Give all rows one prompt. Each row's own answer is a sixteenth as long, and only the answer has a loss."""
     rows, length = tokens.shape
     prompt = length * 16 // 17
     tokens = torch.cat([tokens[:1, :prompt].expand(rows, -1), tokens[:, prompt:]], 1)
@@ -69,7 +69,7 @@ def with_one_prompt(tokens: Tensor) -> Batch:
 
 
 def packed(tokens: Tensor) -> Batch:
-    """Documents end to end, told apart by their positions alone. They shrink to fit a short row."""
+    """Lay documents end to end, told apart by their positions alone. They shrink to fit a short row."""
     rows, length = tokens.shape
     scale = min(1, length / sum(_PACKED_DOCUMENTS))
     sizes = itertools.cycle(max(2, round(scale * size)) for size in _PACKED_DOCUMENTS)

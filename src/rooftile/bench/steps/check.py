@@ -14,7 +14,7 @@ from rooftile.bench.steps.jobs import JOBS, Shape, new_batch
 from rooftile.bench.steps.trainer import Trainer
 from rooftile.bench.workload import Case
 
-# The loss, and a sketch of the gradients of each kind of parameter. It lies in the host's memory.
+# A fingerprint holds the loss and a sketch of the gradients of each kind of parameter, in the host's memory.
 Fingerprint = dict[str, Tensor]
 
 
@@ -25,7 +25,7 @@ class Gap(NamedTuple):
 
 
 def forward_backward(trainer: Trainer, batch: Batch) -> Tensor:
-    """The passes that are checked. Returns the loss, and leaves the gradients in the model.
+    """Run the passes that are checked. Return the loss, and leave the gradients in the model.
 
     In a deep random model each layer magnifies the rounding errors of those before it, until two correct runs can
     differ by half. So the embeddings are scaled up to outweigh what the layers add, and each layer's error stays its
@@ -63,7 +63,7 @@ def reference(case: Case, device: torch.device) -> Fingerprint:
 
 
 def worst_gap(case: Case, found: Fingerprint, expected: Fingerprint) -> Gap:
-    """The relative error that takes the most of what it is allowed. A missing or NaN result's is infinite."""
+    """Return the relative error that is largest against its bound. A missing or NaN result's error is infinite."""
     gaps = []
     for name, exact in expected.items():
         error = math.inf
@@ -78,5 +78,5 @@ def _tolerance(case: Case) -> float:
     job = JOBS[case.variant]
     if case.dtype == "float32" and not job.fp8:
         return 1e-3
-    # FP8's rounding moves a gradient by about 13%. So does 16-bit routing, which breaks near ties either way.
+    # FP8's rounding moves a gradient by about 13%. So does routing in 16 bits, where a near tie can go either way.
     return 0.3 if job.fp8 or job.architecture.has_experts else 0.1

@@ -13,9 +13,9 @@ class Flops(NamedTuple):
 
 
 def flops(trainer: Trainer, batch: Batch) -> Flops:
-    """An FP8 operation counts as half of one."""
+    """Count the operations of forward and of a whole step. An FP8 operation counts as half of one."""
     config, head = trainer.model.config, trainer.model.get_output_embeddings().weight
-    # Each matmul's multiplications in forward, and whether backward takes two more such matmuls or only one.
+    # Each entry has a matmul's multiplications, and whether its backward takes two such matmuls or only one.
     matmuls: list[tuple[float, bool]] = [
         (int((batch.inputs["labels"] != IGNORED).sum()) * head.numel(), head.requires_grad)
     ]
@@ -25,7 +25,7 @@ def flops(trainer: Trainer, batch: Batch) -> Flops:
         if ".layers." in name and weight.dim() > 1 and not name.endswith("bias"):
             share = config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1
             share /= 2 if JOBS[trainer.case.variant].fp8 else 1
-            # A 4-bit weight's own shape is that of its bytes.
+            # A 4-bit weight has the shape of its bytes, and its `quant_state` has the real shape.
             size = getattr(weight, "quant_state", weight).shape.numel()
             matmuls.append((tokens * size * share, weight.requires_grad))
     for kind in getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers:

@@ -1,4 +1,4 @@
-"""The jobs. A case's variant names one, and its shape gives the sizes of the batch and the model."""
+"""The training jobs. A case's variant names a job, and its shape gives the sizes of the batch and the model."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -24,14 +24,14 @@ class StepJob:
     rows: int
     length: int
     layout: batches.Layout = batches.full
-    #: Fewer layers than the published model has, so that it fits on one card.
+    #: If this is set, the model is cut to this many layers, so that it fits on one card.
     cut_to: int | None = None
     lora: bool = False
     four_bits: bool = False
     fp8: bool = False
     #: Our level of checkpointing. At "layers" and "offload", the peers get transformers' own.
     checkpoint: str | None = None
-    #: Each step has another length, of at most `length`.
+    #: Whether each step has a different length, of at most `length`.
     varying: bool = False
 
     @property
@@ -64,13 +64,13 @@ DEFAULT_JOBS = {
     "prefixes": StepJob(architectures.QWEN3_17B, 8, 4352, batches.with_one_prompt, lora=True, checkpoint="layers"),
     "varying": replace(_DENSE, layout=batches.padded, varying=True),
 }
-#: These run only when asked for, and also time forward alone, as an op's cases do.
+#: These jobs run only when asked for. They also time forward alone, as an op's cases do.
 FORWARD_JOBS = {"plain": _DENSE, "half-ignored": replace(_DENSE, layout=batches.half_ignored)}
 JOBS = DEFAULT_JOBS | FORWARD_JOBS
 
 
 def new_model(case: Case, device: torch.device) -> Any:
-    """The same random weights each time, drawn on the device."""
+    """Build the job's model on the device, with the same random weights each time."""
     job, shape = JOBS[case.variant], Shape(*case.shape)
     config = job.architecture.config(shape.hidden, shape.layers, shape.classes)
     torch.manual_seed(0)

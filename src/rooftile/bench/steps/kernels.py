@@ -15,7 +15,7 @@ KINDS = "matmul", "attention", "ours", "optimiser", "other"
 _PATTERNS = (
     # Inductor names its loops after the ops around them, which may be matmuls or attention.
     ("other", r"^triton_(poi|red|per|for)"),
-    # Unless it is asked to autotune, its only templates are FlexAttention's.
+    # Unless Inductor is asked to autotune, its only template kernels are FlexAttention's.
     ("attention", r"^triton_tem|flash|fmha|sdpa|cudnn|attention"),
     ("matmul", r"nvjet|gemm|gemv|cutlass|cublas|splitk|^Cijk_"),
     ("optimiser", r"adam|multi_tensor_apply"),
@@ -23,7 +23,7 @@ _PATTERNS = (
 
 
 def kind_of(name: str, patched: bool) -> str:
-    """Our kernels' names begin with an underscore. So do Liger's, which is why they count only in a patched model."""
+    """Our kernels' names begin with an underscore. So do Liger's, so such a name is ours only in a patched model."""
     if patched and re.match(r"_(?!adamw)[a-z]", name):
         return "ours"
     return next((kind for kind, pattern in _PATTERNS if re.search(pattern, name, re.IGNORECASE)), "other")
@@ -50,7 +50,7 @@ def slowest(found: dict[str, KernelTime], count: int, steps: int = 1) -> list[st
 
 
 def tracing(device: torch.device) -> profile:
-    """Tracing only the device, and reading the raw events, keeps it quick."""
+    """Return a profiler that traces only the device, which keeps it quick."""
     return profile(use_device=device.type, use_cpu=False, use_kineto=True)
 
 

@@ -24,7 +24,7 @@ _MIN_STEPS, _MAX_STEPS, _VARYING_STEPS = 5, 200, 7
 
 
 class Lengths(NamedTuple):
-    """Of the steps that follow the first, which has the job's full length."""
+    """The batch lengths of the steps after the first one, which has the job's full length."""
 
     untimed: list[int]
     timed: list[int]
@@ -32,13 +32,13 @@ class Lengths(NamedTuple):
 
 
 def lengths(case: Case, steps: int) -> Lengths:
-    """A varying job ignores `steps`, so that each provider gets the same lengths. None of them comes twice."""
+    """Choose the lengths. A varying job ignores `steps`, so that all providers get the same ones, each only once."""
     longest = Shape(*case.shape).length
     if not JOBS[case.variant].varying:
         return Lengths([], [longest] * steps, longest)
     if longest < 32:
         raise Unavailable("it needs a length of at least 32")
-    # Compilers specialise on what divides a size, so each such class is met before the clock runs.
+    # Compilers specialise on what divides a size, so a length of each such kind runs before the timing starts.
     untimed = [longest - less for less in (1, 2, 8, 16)]
     unseen = [length for length in range(longest // 2, longest) if length not in untimed]
     timed = random.Random(0).sample(unseen, _VARYING_STEPS)
@@ -75,7 +75,7 @@ def measure(
 
         for batch in _batches(trainer, lengths(case, 0).untimed):
             trainer.step(batch)
-        # Memory is that of the longest batch. The same step tells how many will fill `seconds`.
+        # Memory is measured on the longest batch. That step's time also tells how many steps will fill `seconds`.
         taken = []
         step_mib = peak_mib(lambda: taken.append(_wall_ms(partial(trainer.step, first), device)))
         plan = lengths(case, min(_MAX_STEPS, max(_MIN_STEPS, int(1e3 * seconds / taken[0]))))
@@ -105,7 +105,7 @@ def time_steps(trainer: Trainer, batches: list[Batch]) -> timing.Times:
 
 
 def time_each_step(trainer: Trainer, batches: list[Batch]) -> tuple[timing.Times, list[float]]:
-    """The typical times of steps run back to back, and apart from them the time of each step that recompiled.
+    """Run the steps back to back. Return their median times, and separately the time of each step that recompiled.
 
     Each step's time is scaled to the mean length before the median is taken.
     """

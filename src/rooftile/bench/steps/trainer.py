@@ -13,7 +13,7 @@ from rooftile.optim import AdamW
 
 class Trainer:
     def __init__(self, case: Case, device: torch.device, ours: bool = False) -> None:
-        """With `ours` the optimiser is rooftile's, in PyTorch's arithmetic."""
+        """With `ours` the optimiser is rooftile's AdamW, which is set to round as PyTorch's does."""
         self.case, self.device = case, device
         self.model = new_model(case, device)
         kind = partial(AdamW, rounding="nearest") if ours else torch.optim.AdamW

@@ -12,7 +12,7 @@ from rooftile.runtime.devices import default_device
 
 # FlexAttention can win only where attention needs a mask. Without one, PyTorch has cuDNN's faster kernel.
 _MASKED = "padded", "packed", "window", "gpt-oss", "varying"
-# The peers would repeat "long" and "long-layers", or do the work of "rooftile-triton-unshared".
+# In these jobs a peer would only repeat "long" or "long-layers", or do the work of "rooftile-triton-unshared".
 _OURS_ALONE = "long-mlp", "long-offload", "prefixes"
 # One job bound by the GPU and one by the host show whether compiling a patched model's layers costs anything.
 _ALSO_COMPILED = "lora", "lora-small"
@@ -54,7 +54,7 @@ def _compiled_with_graphs(case: Case) -> Function:
 
 
 def _torchao(case: Case) -> Function:
-    """Its default recipe, which has one scale a tensor."""
+    """Use torchao's default recipe, which has one scale for each tensor."""
     require_fp8()
     float8 = require("torchao.float8")
     config = float8.Float8LinearConfig(emulate=default_device().type == "cpu")

@@ -1,4 +1,4 @@
-"""The images of a job that has some: Qwen3-VL's tower, and a collator that gives each example one of random pixels."""
+"""What a job with images needs: Qwen3-VL's vision tower, and a collator that gives each example a random image."""
 
 import math
 import random
@@ -17,7 +17,7 @@ RESERVED = 4
 
 
 def with_tower(job: TrainerJob, text: Any) -> Any:
-    """Return the config of the whole model around this one of its language model."""
+    """Return the config of the whole model, given `text`, the config of its language model."""
     tower = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]}
     if job.is_tiny:
         tower = {"depth": 2, "hidden_size": 64, "intermediate_size": 64, "deepstack_visual_indexes": [0]}

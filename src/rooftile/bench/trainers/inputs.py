@@ -45,7 +45,7 @@ def write_model(job: TrainerJob, device: torch.device, folder: Path) -> None:
 
 
 def _tokenizer(classes: int) -> Any:
-    """Each ordinary token is a word, which is its id in digits."""
+    """Return a tokenizer in which each ordinary token is a word that spells its id in digits."""
     tokenizers = require("tokenizers")
     words = [*_SPECIAL_TOKENS.values(), *map(str, range(len(_SPECIAL_TOKENS), classes))]
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
@@ -54,7 +54,7 @@ def _tokenizer(classes: int) -> Any:
 
 
 def examples(job: TrainerJob, seed: int) -> list[dict[str, Any]]:
-    """The examples of one optimiser step."""
+    """Return the examples of one optimiser step."""
     generator = random.Random(seed)
 
     def texts(median: int) -> list[list[int]]:
@@ -73,7 +73,7 @@ def examples(job: TrainerJob, seed: int) -> list[dict[str, Any]]:
 
 
 def _lengths(job: TrainerJob, median: int, generator: random.Random) -> list[int]:
-    """Log-normal lengths. Each is from another slice of the distribution, so that a few steps are a fair sample."""
+    """Draw log-normal lengths, each from its own slice of the distribution, so that a few steps are a fair sample."""
     count = job.examples_per_step
     quantiles = [(part + generator.random()) / count for part in generator.sample(range(count), count)]
     return [min(job.longest, math.ceil(median * math.exp(_LOG_LENGTH.inv_cdf(q)))) for q in quantiles]

@@ -7,7 +7,7 @@ from rooftile.bench.steps import architectures
 
 OURS, PLAIN = "rooftile", "plain"
 PROVIDERS = OURS, PLAIN, "liger", "compile", "unsloth"
-#: The completions that GRPO samples for each prompt.
+#: GRPO samples this many completions for each prompt.
 SAMPLES = 8
 _TINY_HIDDEN, _TINY_CLASSES, _TINY_LENGTH_DIVISOR = 64, 512, 32
 
@@ -23,7 +23,7 @@ class TrainerJob:
     batch: int
     accumulation: int
     timed_steps: int
-    #: The card's memory that is set aside for each provider's process, and for ours, which uses all that helps.
+    #: The GiB of the card that are set aside for a peer's process, and for ours, which uses more where that helps.
     gib: int
     our_gib: int
     #: The peer that is likely to be fastest. It runs before the others.
@@ -52,7 +52,7 @@ class TrainerJob:
         return self.batch * self.accumulation // (SAMPLES if self.trainer == "GRPO" else 1)
 
     def tiny(self) -> "TrainerJob":
-        """The same job at a size that suits a CPU."""
+        """Return the same job at a size that suits a CPU."""
         prompt, answer, longest = (max(2, n // _TINY_LENGTH_DIVISOR) for n in (self.prompt, self.answer, self.longest))
         small = replace(self, prompt=prompt, answer=answer, longest=longest, image_side=min(2, self.image_side))
         return replace(small, gib=1, our_gib=1, is_tiny=True)
@@ -76,10 +76,10 @@ JOBS = {
 
 
 class Key(NamedTuple):
-    """Names one row."""
+    """The job and the provider that name one row of the results."""
 
     job: str
-    #: One of PROVIDERS. A further column of the same provider has "@" and a label after that.
+    #: One of PROVIDERS. A second build of the same provider is named PROVIDER@LABEL.
     provider: str
 
     @property

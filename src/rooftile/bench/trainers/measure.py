@@ -20,7 +20,7 @@ from rooftile.bench.trainers.turn import Turn
 
 
 def measure(task: Task, turn: Turn, wait_for_device: Callable[[], object], report: Callable[[Row], object]) -> None:
-    """Reports the row once it is timed, and again once it is profiled."""
+    """Train and measure the task. `report` gets its row once it is timed, and again once it is profiled."""
     start = turn.own_seconds()
     providers.import_libraries(task.job, task.key.kind, task.device)
     from rooftile.bench.trainers.clock import Clock
@@ -32,7 +32,7 @@ def measure(task: Task, turn: Turn, wait_for_device: Callable[[], object], repor
     wait_for_device()
     start = turn.own_seconds()
     if task.key.provider == OURS and task.beside_others and task.device.type == "cuda":
-        # Our plan would otherwise depend on what the other processes happen to hold.
+        # Without a fixed limit, our memory plan would depend on what the other processes happen to hold.
         total = torch.cuda.get_device_properties(task.device).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, task.gib * 2**30 / total), task.device)
     options = {} if task.limit_gib is None else {"memory_limit": int(task.limit_gib * 2**30)}

@@ -40,7 +40,7 @@ def import_libraries(job: TrainerJob, provider: str, device: torch.device) -> No
 def new_trainer(
     job: TrainerJob, provider: str, folder: Path, device: torch.device, examples: list[dict[str, Any]], **options: Any
 ) -> Any:
-    """A trainer that takes the examples in order. The options are for our callback."""
+    """Build a trainer that takes the examples in order. The options are for our callback."""
     trl = require("trl")
     require("transformers").set_seed(0)
     keywords = _load_with_unsloth(job, folder) if provider == "unsloth" else _load(job, folder, device)
@@ -63,7 +63,7 @@ def new_trainer(
 
 
 def ops_and_plan(trainer: Any) -> tuple[list[str], str]:
-    """The ops of ours that the trainer's model has run, and its last step's plan. Another checkout may have none."""
+    """Return our ops that the model has run, and its last step's memory plan. Another checkout may have no plan."""
     callback_class = require("rooftile.integrations.trainer").RooftileCallback
     (callback,) = (x for x in trainer.callback_handler.callbacks if isinstance(x, callback_class))
     return sorted({entry.note for entry in callback.report.ran}), str(getattr(callback.report, "plan", ""))
@@ -81,7 +81,7 @@ def _settings(job: TrainerJob, provider: str, device: torch.device) -> dict[str,
         "disable_tqdm": True,
         "use_cpu": device.type == "cpu",
         "use_liger_kernel": provider == "liger",
-        # These are TRL's defaults, and Unsloth has others.
+        # These are TRL's defaults. They are spelt out because Unsloth has other defaults.
         "bf16": True,
         "optim": "adamw_torch_fused",
         "max_grad_norm": 1.0,
@@ -125,5 +125,5 @@ def _load_with_unsloth(job: TrainerJob, folder: Path) -> dict[str, Any]:
 
 
 def _arbitrary_reward(completions: list[str], **_: Any) -> list[float]:
-    """Rewards that differ within a group, so that each completion has a gradient."""
+    """Return rewards that differ within a group, so that each completion has a gradient."""
     return [zlib.crc32(text.encode()) / 2**32 for text in completions]

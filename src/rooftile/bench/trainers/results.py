@@ -16,7 +16,7 @@ LOSS_TOLERANCE = 3e-3
 
 @dataclass(frozen=True)
 class TimedStep:
-    #: Counted from 1. Steps of one number have the same batch for every provider.
+    #: Steps are counted from 1. A step with a given number has the same batch for every provider.
     number: int
     ms: float
     recompiled: bool
@@ -27,7 +27,7 @@ class TimedStep:
 
 @dataclass(frozen=True)
 class FirstStep:
-    #: From the first import to the end of the step.
+    #: The time from the first import to the end of the step.
     seconds: float
     #: Whether other processes were warming up meanwhile.
     beside_others: bool
@@ -53,7 +53,7 @@ class Row:
     #: Each status but "ok" has a reason. An "unfinished" row was cut off or never began.
     status: Literal["ok", "unavailable", "failed", "unfinished"]
     reason: str = ""
-    #: Rows with the same value are from one machine, between two of its restarts.
+    #: Rows with the same value were timed on one machine, with no restart between them.
     host: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     #: The count of the parameters that train, by dtype.
@@ -64,7 +64,7 @@ class Row:
     steps: list[TimedStep] = field(default_factory=list)
     peak_mib: float | None = None
     profile: StepKernels | None = None
-    #: How we ran the last step, in the report's words.
+    #: The memory plan of our last step, as `patch`'s report words it.
     plan: str = ""
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class Row:
         return min(1.0, kernel_ms / self.clean_ms.get(self.profile.number, self.ms))
 
     def time_over(self, other: "Row") -> float:
-        """This row's time over the other's, on the batches that both have timed if there are any."""
+        """Return this row's time divided by the other's, on the batches that both have timed if there are any."""
         ratios = [ms / other.clean_ms[number] for number, ms in self.clean_ms.items() if number in other.clean_ms]
         return statistics.median(ratios or [self.ms / other.ms])
 
@@ -125,7 +125,7 @@ class TrainerRun:
         return abs(row.first_step.loss - plain.first_step.loss) / max(abs(plain.first_step.loss), SMALLEST)
 
     def problem(self, row: Row) -> str | None:
-        """Why the row's times are not shown, if they are not."""
+        """Return the reason why the row's times are not shown, or None if they are shown."""
         if row.status != "ok":
             return f"{row.status} ({row.reason})"
         if (gap := self.loss_gap(row) or 0) > LOSS_TOLERANCE:
@@ -133,7 +133,7 @@ class TrainerRun:
         return None
 
     def caveats(self, row: Row) -> list[str]:
-        """What a reader must know before comparing the row's times with the others of its job."""
+        """Return what a reader must know before comparing the row's times with the others of its job."""
         found = []
         if recompiled_ms := [step.ms for step in row.steps if step.recompiled]:
             found.append(results.recompiled(recompiled_ms))

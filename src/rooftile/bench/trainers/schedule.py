@@ -24,7 +24,7 @@ _SCRIPT = Path(__file__).with_name("start_worker.py")
 _VARIABLES = {"HF_HUB_OFFLINE": "1", "UNSLOTH_DISABLE_STATISTICS": "1", "PYTHONUNBUFFERED": "1"}
 # Inductor and OpenMP would otherwise each use every core in every worker, and OpenMP's threads spin while they wait.
 _ONE_CORE_EACH = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-# This is enough to hold the largest model in bf16.
+# A process that writes a checkpoint gets this much memory, which holds the largest model in bf16.
 _WRITER_GIB = 12
 _POLL_SECONDS = 0.2
 
@@ -58,11 +58,11 @@ class Schedule:
     def _measure(self, task: Task, groups: Path) -> None:
         row = self._attempt(task, groups)
         if row and "out of memory" in row.reason.lower() and task.beside_others:
-            # The memory that it lacked may have been another process's.
+            # The memory that the task lacked may have been held by another process.
             self._attempt(replace(task, gib=2 * task.gib), groups)
 
     def _attempt(self, task: Task, groups: Path) -> Row | None:
-        """The last row that the task's process reported, if any."""
+        """Run the task in a new process, and return the last row that the process reported, if any."""
         if self.stop.is_set():
             return None
         row = None
@@ -106,7 +106,7 @@ class Schedule:
 
     @contextmanager
     def _worker(self, task: Task, groups: Path) -> Iterator[tuple[subprocess.Popen[bytes], Connection]]:
-        """Processes start and end between turns, since both would disturb a timing."""
+        """Run a worker during the block. It starts and ends between turns, so that no timing is disturbed."""
         connection, theirs = multiprocessing.Pipe()
         connection.send((task, groups))
         with theirs, (self.logs / f"{task.name}.log").open("a") as log, turns.between_turns(groups) as listed:
@@ -126,7 +126,7 @@ class Schedule:
             yield process, connection
         finally:
             if self.stop.is_set() or process.poll() is not None:
-                # The turn may be this process's, or be held by its children.
+                # The worker or its children may hold the turn, so they are killed before we wait for it.
                 turns.send(signal.SIGKILL, [process.pid])
             with connection, turns.between_turns(groups) as listed:
                 turns.send(signal.SIGKILL, [process.pid])

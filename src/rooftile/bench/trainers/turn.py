@@ -1,4 +1,4 @@
-"""One process's turns at having the machine to itself."""
+"""A process's turns. During a turn it times its steps, and the other processes are stopped."""
 
 import time
 from contextlib import ExitStack
@@ -32,5 +32,5 @@ class Turn:
             print(f"Had the machine alone for {seconds:.2f} s")
 
     def own_seconds(self) -> float:
-        """A clock that stands still during the turns of other processes."""
+        """Read a clock that stands still during the turns of other processes."""
         return time.perf_counter() - sum(map(float, self._lengths.read_text().split())) + self._own_turns

@@ -1,7 +1,7 @@
 """A worker process's side of its connection to the command.
 
-It receives a task, and sends READY after its imports. It then waits for leave to use the device, sends rows, and ends
-with DONE. The command kills it.
+It receives a task, and sends READY after its imports. It then waits for permission to use the device, sends rows,
+and ends with DONE. The command kills it.
 """
 
 import os
