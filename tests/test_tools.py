@@ -185,9 +185,10 @@ def test_a_sweep_lists_the_shapes_that_a_peer_wins(printed, monkeypatch, tmp_pat
     monkeypatch.setattr(timing, "median_ms", lambda *_: timing.Times(next(times), 0))
     monkeypatch.setattr(sweep, "ProcessPoolExecutor", one_thread)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", torch._dynamo.config.recompile_limit)
     options = "--widths", 16, 32, "--sizes", 64, "--workers", 1, "--output", tmp_path / "sweep.json"
-    (line,) = printed(profiler, "sweep", "swiglu@block=64", *options).splitlines()
+    # The sweep raises this limit, which leaving the block restores.
+    with torch._dynamo.config.patch(recompile_limit=8):
+        (line,) = printed(profiler, "sweep", "swiglu@block=64", *options).splitlines()
     assert line.startswith("swiglu 2x32")
     saved = json.loads((tmp_path / "sweep.json").read_text())
     assert saved["swiglu 4x16 bfloat16"] == {"rooftile": 1e3, "eager": 2e3, "compile": 2e3, "block=64": 2e3}
