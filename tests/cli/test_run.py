@@ -104,6 +104,14 @@ def test_the_script_sees_what_it_sees_under_python(flags, program, tmp_path):
     assert ours.stdout == plain.stdout and ours.stdout.startswith(str(tmp_path)) and "Record" in ours.stdout
 
 
+def test_checkpointing_can_be_left_to_the_trainer(in_process, tmp_path, monkeypatch):
+    (tmp_path / "empty.py").touch()
+    monkeypatch.setattr("rooftile.cli.run.patch_trainers", lambda options: given.append(options))
+    given = []
+    main(["run", "--without", "checkpoint", "--without", "graphs", "empty.py"])
+    assert given == [{"checkpoint": None, "graphs": False}]
+
+
 def test_an_interrupt_keeps_its_traceback(in_process, tmp_path):
     (tmp_path / "loop.py").write_text("raise KeyboardInterrupt")
     with pytest.raises(KeyboardInterrupt):

@@ -254,7 +254,7 @@ SPECS = {
     "softmax-middle": spec("softmax", softmax, columns, dim=-2),
     "rms_norm": spec("rms_norm", norm, named("input", weight=None)),
     "add_rms_norm": spec("add_rms_norm", norm, named("input", "residual", weight=None), offset=1, casting="gemma"),
-    "rms_norm-gate": spec("rms_norm", norm, named("input", "gate", weight=None), "layer_norm"),
+    "rms_norm-gate": spec("rms_norm", norm, named("input", "gate", weight=None), "gated_rms_norm"),
     "layer_norm": spec("layer_norm", layer_norm, named("input", mean=3, weight=None, bias=None)),
     "add_layer_norm": spec("add_layer_norm", layer_norm, named("input", "residual", weight=None)),
     "group_norm": spec("group_norm", group_norm, channels, num_groups=2),

@@ -30,7 +30,7 @@ def per_token(level, layers):
     model = with_lora(model, rank_pattern={".*": 1}).get_base_model().train()
     if level == "transformers'":
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    rooftile.patch(model, checkpoint=None if level == "transformers'" else level)
+    rooftile.patch(model, checkpoint=None if level == "transformers'" else level, share_prefixes=False)
 
     def peak(length):
         # Two documents, so that our attention runs and not the CPU's, which has a large workspace.

@@ -9,7 +9,7 @@ from rooftile.runtime import memory
 _PARTS: tuple[str, ...] = "head", "norm", "mlp", "rope", "attention", "unpad", "lora", "experts"
 #: These are keywords of the callback alone.
 FOR_TRAINERS = "merge_batches", "optimizer", "sampling"
-_PARTS += "graphs", "share_prefixes", *FOR_TRAINERS
+_PARTS += "graphs", "share_prefixes", "checkpoint", *FOR_TRAINERS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def options(args: argparse.Namespace) -> dict[str, Any]:
     """Return the keywords for the flags that were given. Every other keyword keeps its default."""
     given = {name: x for name in ("fp8", "checkpoint", "memory_limit", "optimizer") if (x := getattr(args, name))}
-    return dict.fromkeys(args.without, False) | given
+    return {name: None if name == "checkpoint" else False for name in args.without} | given
 
 
 def _size(text: str) -> int:

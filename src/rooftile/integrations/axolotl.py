@@ -13,8 +13,8 @@ __all__ = ["RooftilePlugin"]
 class RooftileArgs(BaseModel):
     """What the plugin adds to Axolotl's config."""
 
-    #: Keywords of `rooftile.patch`.
-    rooftile: dict[str, bool | str | None] | None = None
+    #: Keywords of `RooftileCallback`.
+    rooftile: dict[str, bool | int | str | None] | None = None
 
     @field_validator("rooftile")
     @classmethod

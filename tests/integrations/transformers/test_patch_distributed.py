@@ -123,28 +123,29 @@ def test_with_adapters(how, checkpoint, ranks):
 
 
 @mock.patch.object(fp8, "BREAK_EVEN", 0)
-def in_fp8(how, patch_first):
+def in_fp8(how, patch_first, head):
     """Each rank has its own scales, so the oracle takes the ranks' batches in turn."""
-    alone, model = tiny(), tiny()
-    rooftile.patch(alone, fp8=True)
+    alone, model, recipe = tiny(vocab_size=64), tiny(vocab_size=64), rooftile.Fp8Recipe(head=head)
+    rooftile.patch(alone, fp8=recipe)
     for rank in range(dist.get_world_size()):
         alone(**own_batch(rank)).loss.backward()
     if patch_first:
-        report = rooftile.patch(model, fp8=True)
+        report = rooftile.patch(model, fp8=recipe)
     for module in [*model.model.layers, model] if how == "fsdp" else ():
         fully_shard(module, mesh=mesh())
     call = torch.nn.parallel.DistributedDataParallel(model) if how == "ddp" else model
     if not patch_first:
-        report = rooftile.patch(call, fp8=True)
+        report = rooftile.patch(call, fp8=recipe)
     call(**own_batch(dist.get_rank())).loss.backward()
     same({name: grad * dist.get_world_size() for name, grad in gradients(model).items()}, gradients(alone))
-    assert sum(entry.part == "fp8" for entry in report.ran) == 14 and not report.fell_back
+    assert sum(entry.part == "fp8" for entry in report.ran) == 14 + head and not report.fell_back
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
-def test_fp8(how, patch_first, ranks):
-    ranks.run(in_fp8, how, patch_first)
+@pytest.mark.parametrize("head", [False, True])
+def test_fp8(how, patch_first, head, ranks):
+    ranks.run(in_fp8, how, patch_first, head)
 
 
 def sharded_experts(how, family):

@@ -1,4 +1,4 @@
-"""A patched model under DeepSpeed, the first FSDP and accelerate on two ranks, against the plain one in one process."""
+"""A patched model under DeepSpeed, FSDP1 and accelerate on two ranks, against the plain one in one process."""
 
 import os
 import tempfile

@@ -9,10 +9,12 @@ import torch
 from harness import DEVICE, equal, errors, tensor
 from models import batch, loaded, patched, results, same, tiny, with_experts
 from torch.utils.checkpoint import checkpoint
+from trainers import trl_trainer
 
 import rooftile
 from rooftile import Fp8Recipe
 from rooftile.checkpointing import chunks
+from rooftile.integrations.trainer import RooftileCallback
 from rooftile.integrations.transformers import fp8
 from rooftile.runtime.devices import fp8_formats
 
@@ -220,13 +222,47 @@ def test_compiled_adapters_beside_a_layer_that_is_too_small(monkeypatch):
     same(results(model), results(patched(adapted(by_hand(tiny(), names=names)), lora=False)))
 
 
-def test_the_head():
-    model, twin = tiny(vocab_size=64).eval(), by_hand(tiny(vocab_size=64))
-    twin.lm_head = rooftile.nn.Fp8Linear.from_linear(twin.lm_head)
+def with_fp8_head(model):
+    model.lm_head = rooftile.nn.Fp8Linear.from_linear(model.lm_head)
+    return patched(by_hand(model), head=False)
+
+
+def test_the_head_is_fused():
+    model, inputs = tiny(vocab_size=64).eval(), {"shift_labels": batch()["labels"]}
     report = rooftile.patch(model, fp8=Fp8Recipe(head=True))
-    with pytest.warns(UserWarning, match="the head is in FP8"):
-        same(results(model.train()), results(patched(twin, head=False)))
+    same(results(model.train(), **inputs), results(with_fp8_head(tiny(vocab_size=64)), **inputs))
+    assert model(**batch()).logits is None
+    assert notes(report.ran)["lm_head"] == "linear_cross_entropy in FP8" and not report.fell_back
+
+
+def test_a_head_whose_logits_are_asked_for():
+    model, twin = tiny(vocab_size=64), with_fp8_head(tiny(vocab_size=64))
+    report = rooftile.patch(model, fp8=Fp8Recipe(head=True))
+    same(*({"logits": x(**batch(), **own).logits} for x, own in [(model, {"skip_logits": False}), (twin, {})]))
     assert notes(report.ran)["lm_head"] == "fp8_linear"
+
+
+def test_the_fused_head_evaluates_in_16_bits():
+    model = patched(tiny(vocab_size=64), fp8=Fp8Recipe(head=True), skip_eval_logits=True)
+    same(*({"loss": x.eval()(**batch()).loss} for x in (model, tiny(vocab_size=64))))
+
+
+@pytest.mark.parametrize("config", [{"target_modules": ["lm_head"]}, {"modules_to_save": ["lm_head"]}], ids=str)
+def test_a_head_that_peft_trains(config):
+    def build():
+        return peft.get_peft_model(tiny(vocab_size=64), peft.LoraConfig(**config, init_lora_weights=False))
+
+    report = rooftile.patch(model := build(), fp8=Fp8Recipe(head=True))
+    near(results(model), results(build()))
+    assert "linear_cross_entropy in FP8" in notes(report.ran).values()
+
+
+def test_trls_head_stays_in_16_bits_and_says_so(tmp_path):
+    trainer = trl_trainer("SFT", tmp_path, max_steps=1)
+    (callback := RooftileCallback(fp8=Fp8Recipe(head=True))).attach(trainer)
+    with pytest.warns(UserWarning, match="TRL's trainers take their log-probabilities from a 16-bit head"):
+        trainer.train()
+    assert "lm_head" in notes(callback.report.fell_back)
 
 
 def test_evaluation_copies_and_unpatching():

@@ -7,6 +7,7 @@ import torch
 import transformers
 from models import CLASSES, batch, ran, results, same, tiny
 from transformers.models.llama import modeling_llama
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import rooftile
 
@@ -54,6 +55,17 @@ def test_layers_of_other_formulas_are_skipped(monkeypatch):
     original = norm.forward
     monkeypatch.setattr(norm, "forward", lambda self, x: original(self, x.abs()))
     assert "5 x LlamaRMSNorm, because its results differ" in str(rooftile.patch(model))
+
+
+def test_a_module_whose_trial_gives_nan_is_skipped():
+    class RootedNorm(LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x) * (self.weight.min().sqrt() + 1)
+
+    model, x = torch.nn.Sequential(RootedNorm(64)), torch.randn(3, 64)
+    expected = model(x)
+    assert [entry.kind for entry in rooftile.patch(model).skipped if entry.part == "norm"] == ["RootedNorm"]
+    torch.testing.assert_close(model(x), expected)
 
 
 def test_dropout_is_found_in_evaluation_mode():

@@ -15,16 +15,16 @@ class Flops(NamedTuple):
 def flops(trainer: Trainer, batch: Batch) -> Flops:
     """Count the operations of forward and of a whole step. An FP8 operation counts as half of one."""
     config, head = trainer.model.config, trainer.model.get_output_embeddings().weight
+    recipe = JOBS[trainer.case.variant].fp8
+    of_head = head.numel() / (2 if recipe and recipe.head else 1)
     # Each entry has a matmul's multiplications, and whether its backward takes two such matmuls or only one.
-    matmuls: list[tuple[float, bool]] = [
-        (int((batch.inputs["labels"] != IGNORED).sum()) * head.numel(), head.requires_grad)
-    ]
+    matmuls: list[tuple[float, bool]] = [(int((batch.inputs["labels"] != IGNORED).sum()) * of_head, head.requires_grad)]
     repeats = len(batch.documents) - 1
     tokens = sum(batch.documents) - repeats * batch.common
     for name, weight in trainer.model.named_parameters():
         if ".layers." in name and weight.dim() > 1 and not name.endswith("bias"):
             share = config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1
-            share /= 2 if JOBS[trainer.case.variant].fp8 else 1
+            share /= 2 if recipe else 1
             # A 4-bit weight has the shape of its bytes, and its `quant_state` has the real shape.
             size = getattr(weight, "quant_state", weight).shape.numel()
             matmuls.append((tokens * size * share, weight.requires_grad))

@@ -1,13 +1,14 @@
 """The training jobs. A case's variant names a job, and its shape gives the sizes of the batch and the model."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from rooftile.bench import training
 from rooftile.bench.steps import architectures, batches
 from rooftile.bench.workload import Case, require
+from rooftile.ops.fp8.scaling import Fp8Recipe
 
 
 class Shape(NamedTuple):
@@ -28,7 +29,7 @@ class StepJob:
     cut_to: int | None = None
     lora: bool = False
     four_bits: bool = False
-    fp8: bool = False
+    fp8: Fp8Recipe | Literal[False] = False
     #: Our level of checkpointing. At "layers" and "offload", the peers get transformers' own.
     checkpoint: str | None = None
     #: Whether each step has a different length, of at most `length`.
@@ -58,8 +59,9 @@ DEFAULT_JOBS = {
     "long-mlp": replace(_LONG, checkpoint="mlp"),
     "long-layers": replace(_LONG, length=16384, checkpoint="layers"),
     "long-offload": replace(_LONG, length=16384, checkpoint="offload"),
-    "dense-fp8": replace(_DENSE, fp8=True),
-    "dense-8b-fp8": replace(_DENSE_8B, fp8=True),
+    "dense-fp8": replace(_DENSE, fp8=Fp8Recipe()),
+    "dense-fp8-head": replace(_DENSE, fp8=Fp8Recipe(head=True)),
+    "dense-8b-fp8": replace(_DENSE_8B, fp8=Fp8Recipe()),
     "lora-small": StepJob(architectures.QWEN3_06B, 2, 512, lora=True),
     "prefixes": StepJob(architectures.QWEN3_17B, 8, 4352, batches.with_one_prompt, lora=True, checkpoint="layers"),
     "varying": replace(_DENSE, layout=batches.padded, varying=True),

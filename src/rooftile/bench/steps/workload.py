@@ -78,7 +78,7 @@ def _takes(case: Case, provider: str) -> bool:
         return case.variant == "lora-small"
     if provider == "torch-compile-flex":
         return case.variant in _MASKED
-    return provider.startswith("rooftile") or (provider == "torchao-compile") == JOBS[case.variant].fp8
+    return provider.startswith("rooftile") or (provider == "torchao-compile") == bool(JOBS[case.variant].fp8)
 
 
 WORKLOADS = {

@@ -37,7 +37,7 @@ def has_callback_for(trainer: Any, event: str) -> bool:
 def why_steps_are_unknown(trainer: Any) -> str | None:
     """Say why we cannot plan this trainer's steps. The layers must then keep no more than the trainer asked for."""
     if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or _compat.uses_first_fsdp(trainer):
-        return "DeepSpeed, DataParallel or the first FSDP runs the step"
+        return "DeepSpeed, DataParallel or FSDP1 runs the step"
     if getattr(trainer.args, "activation_offloading", False):
         return "the trainer offloads its activations"
     if (own := own_code_among(trainer, _compat.STEP_METHODS)) is not None:

@@ -53,7 +53,7 @@ def offer(trainer: Any, choice: Choice) -> None:
 
 def _why_not(trainer: Any) -> str | None:
     if trainer.is_deepspeed_enabled or _compat.uses_first_fsdp(trainer) or trainer.args.device.type == "xla":
-        return "DeepSpeed, XLA or the first FSDP handles the optimiser"
+        return "DeepSpeed, XLA or FSDP1 handles the optimiser"
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
         return "the trainer has an optimiser already"
     if own := known.own_code_among(trainer, ["create_optimizer", "create_optimizer_and_scheduler", _CHOOSING]):
@@ -78,16 +78,18 @@ class _Offer:
 
     def __init__(self, trainer: Any, choice: Choice) -> None:
         self._choose, self._options, self.is_taken = getattr(type(trainer), _CHOOSING), _OPTIONS[choice], False
-        trained = [x for x in trainer.model.parameters() if x.requires_grad] if isinstance(choice, str) else []
-        self._narrow = [(x, x.dtype) for x in trained if x.itemsize == 2]
+        self._model = trainer.model
+        weights = trainer.model.named_parameters() if isinstance(choice, str) else ()
+        self._narrow_dtypes = {name: x.dtype for name, x in weights if x.requires_grad and x.itemsize == 2}
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         kind, keywords = self._choose(*args, **kwargs)
         if kind is not torch.optim.AdamW or keywords.keys() - {"lr", "betas", "eps", "weight_decay", "fused"}:
             return kind, keywords
-        # PEFT upcasts its adapters when a run is resumed, so they are cast back.
-        for parameter, dtype in self._narrow:
-            parameter.data = parameter.data.to(dtype)
+        # When a run is resumed, PEFT replaces its adapters with fp32 parameters, which are cast back here.
+        for name, parameter in self._model.named_parameters():
+            if name in self._narrow_dtypes:
+                parameter.data = parameter.data.to(self._narrow_dtypes[name])
         self.is_taken = True
         return AdamW, keywords | self._options
 

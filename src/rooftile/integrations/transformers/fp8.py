@@ -79,6 +79,23 @@ def active(layer: Module) -> Fp8Patch | None:
     return patch if patch is not None and patch.in_training(layer) and forwards.in_use(layer) else None
 
 
+def recipe_of_head(head: Module, weight: Tensor) -> Fp8Recipe | None:
+    """Return the recipe for a fused head that is about to multiply by this weight, and note that in the report."""
+    for layer in head.modules():
+        patch = forwards.find(layer, Fp8Patch)
+        if patch is not None and layer.weight is weight and patch.applies(layer):
+            patch.activity.ran("linear_cross_entropy in FP8")
+            return patch.recipe
+    return None
+
+
+def note_16_bit_head(model: Any, reason: str) -> None:
+    """Report that the model's head has run in 16 bits, if it was to run in FP8."""
+    head = model.get_output_embeddings()
+    for patch in filter(None, map(active, () if head is None else head.modules())):
+        patch.activity.fell_back(reason)
+
+
 def follow(reference: Module, trained: Module) -> None:
     """Make a reference model, which stays in evaluation mode, use FP8 exactly when the trained model does."""
     for module in reference.modules():

@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat, peft
-from rooftile.integrations.transformers import closures, forwards, head_trial, outputs, readers, sharding, trials
+from rooftile.integrations.transformers import closures, forwards, fp8, head_trial, outputs, readers, sharding, trials
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.calls import parameter_names
-from rooftile.integrations.transformers.fp8 import Fp8Patch
 from rooftile.integrations.transformers.logits import USES_LOGITS, HeadCall, Logits, computed
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
@@ -54,8 +53,6 @@ class ModelPatch(forwards.Patch):
             if _compat.has_hooks(model.get_submodule(name)):
                 return f"a hook watches its {name}, so cross_entropy gets the logits"
         head = model.get_output_embeddings()
-        if _has_fp8(head):
-            return "the head is in FP8, so cross_entropy gets its logits"
         if _is_whole_linear(head) or (not torch.compiler.is_compiling() and sharding.is_sharded_linear(head)):
             return None
         return "the head has hooks or is not a plain Linear, so cross_entropy gets its logits"
@@ -153,14 +150,11 @@ def _is_whole_linear(head: Module) -> bool:
     return not isinstance(found, str) and found.quantization is None
 
 
-def _has_fp8(head: Module) -> bool:
-    return any(forwards.find(module, Fp8Patch) is not None for module in head.modules())
-
-
 def _switch_of(head: Module) -> _Switch | None:
     """The head's switch, which is installed if need be. That cannot be done while compiling."""
     if not isinstance(forwards.outermost(head), _Switch) and not torch.compiler.is_compiling():
-        forwards.uninstall(head)
+        if not isinstance(forwards.outermost(head), fp8.Fp8Patch):
+            forwards.uninstall(head)
         forwards.install(head, _Switch())
     patch = forwards.outermost(head)
     return patch if isinstance(patch, _Switch) else None
@@ -232,7 +226,10 @@ class _LossFunction:
             hidden, targets = hidden.to(weight.device), target.reshape(hidden.shape[:-1]).to(weight.device)
             if isinstance(options["normalizer"], Tensor):
                 options["normalizer"] = options["normalizer"].to(weight.device)
-            return linear_cross_entropy(hidden, weight, targets, linear_bias=bias, **options)
+            recipe = fp8.recipe_of_head(logits.call.head, weight)
+            if not logits.call.sharded:
+                weight, options["max_workspace_bytes"] = step.head_operands(weight)
+            return linear_cross_entropy(hidden, weight, targets, linear_bias=bias, recipe=recipe, **options)
 
         self.activity.ran("linear_cross_entropy")
         call = logits.call
@@ -242,8 +239,7 @@ class _LossFunction:
         found = peft.projection_of(call.head)
         assert not isinstance(found, str)
         options["lora"] = found.adapter
-        weight, options["max_workspace_bytes"] = step.head_operands(found.weight)
-        return loss(call.hidden, weight, found.bias)
+        return loss(call.hidden, found.weight, found.bias)
 
 
 def _nan_without_labels(loss: Tensor, target: Tensor, ignore_index: int, count: Any) -> Tensor:
@@ -285,7 +281,7 @@ def _install(model: Any, patch: ModelPatch) -> None:
     model.loss_function = patch.loss
     forwards.install(model, patch)
     head = model.get_output_embeddings()
-    if _is_whole_linear(head) and not _has_fp8(head):
+    if _is_whole_linear(head):
         _switch_of(head)
 
 

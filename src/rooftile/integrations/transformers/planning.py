@@ -61,7 +61,7 @@ class Load(NamedTuple):
 class Planner:
     """Plans one patched model's memory. Only the layers of its language model are planned."""
 
-    def __init__(self, model: Any, limit: int | None) -> None:
+    def __init__(self, model: Any, limit: int | None, head_in_fp8: bool) -> None:
         self.limit, self.plan, self._trust = limit, ChosenPlan(), 1.0
         #: A level that all layers get, whatever would fit. "leanest" stands for the available level that keeps the
         #: least.
@@ -71,6 +71,7 @@ class Planner:
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         self._classes = int(getattr(head, "out_features", 0))
         self._head_trains = head is not None and any(x.requires_grad for x in head.parameters())
+        self._head_in_fp8 = head_in_fp8
         self._parameters = [weakref.ref(x) for x in model.parameters()]
         #: Measurements for each kind of layer that has no closed spec: the tokens, the row length and the saved bytes
         #: of calls of various sizes.
@@ -179,6 +180,8 @@ class Planner:
         workspace = min(largest, 2 * narrow * logits) if load.fused_head else _LOGIT_BYTES * logits
         # The head's weight may be cast. Its gradient is summed in fp32, and rounded once the workspace is freed.
         cast, summed = weights * narrow * (narrow != load.like.itemsize), 4 * weights * self._head_trains
+        # An FP8 head also holds its weight in both layouts, at a byte an element each.
+        cast += 2 * weights * self._head_in_fp8
         head = cast + summed + max(workspace, narrow * weights * self._head_trains)
         working = max((cost.working for cost in found), default=0) + weights * load.like.itemsize * self._head_trains
         working += packed.dequantized_bytes(parameters)

@@ -41,7 +41,7 @@ class Request:
 
     @cached_property
     def planner(self) -> Planner:
-        return Planner(self.model, self.memory_limit)
+        return Planner(self.model, self.memory_limit, head_in_fp8=self.fp8 is not None and self.fp8.head)
 
     @cached_property
     def first_layer(self) -> Module | None:

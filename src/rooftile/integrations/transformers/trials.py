@@ -199,7 +199,8 @@ def agrees(found: Any, expected: Tensor) -> bool:
     if not isinstance(found, Tensor) or (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     off = (found.double() - expected).abs() > 1e-5 * expected.abs().amax(-1, keepdim=True)
-    return bool(off.float().mean() <= 0.01)
+    # A NaN or an inf fails no comparison with a bound, and so would agree with every formula.
+    return bool(found.isfinite().all() and expected.isfinite().all() and off.float().mean() <= 0.01)
 
 
 def same(found: Any, expected: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat
-from rooftile.integrations.transformers import forwards
+from rooftile.integrations.transformers import forwards, fp8
 from rooftile.integrations.transformers.head import ModelPatch
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.trl import distillation, logprobs
@@ -52,7 +52,10 @@ class _Hook:
     def __call__(self, *args: Any) -> Any:
         bound = self._signature.bind(None, *args)
         bound.apply_defaults()
-        arguments, activity = dict(list(bound.arguments.items())[1:]), _activity_of_the_head()
+        arguments, activity = dict(list(bound.arguments.items())[1:]), None
+        if found := _patched_model():
+            model, activity = found
+            fp8.note_16_bit_head(model, "TRL's trainers take their log-probabilities from a 16-bit head")
         # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
         sharded = any(hasattr(x, _compat.ZERO3_MARK) or is_dtensor(x) for x in args)
         reason = "the head is sharded" if sharded else self._ours.obstacle(**arguments)
@@ -68,14 +71,16 @@ class _Hook:
         return self.original(*args)
 
 
-def _activity_of_the_head() -> Activity | None:
-    """Return the `Activity` in which the report records this head's calls, or None if its model is not patched."""
+def _patched_model() -> tuple[Module, Activity] | None:
+    """Find the model whose head is running, if it is patched, and where its report notes what the head has run."""
     if torch.compiler.is_compiling():
         return None
     call = _compat.trl_head_call()
     model = call[0] if call else getattr(_compat.running_trainer(), "model", None)
-    patches = (forwards.find(x, ModelPatch) for x in (model.modules() if isinstance(model, Module) else ()))
-    return next((patch.activity for patch in patches if patch is not None), None)
+    for module in model.modules() if isinstance(model, Module) else ():
+        if patch := forwards.find(module, ModelPatch):
+            return module, patch.activity
+    return None
 
 
 def _function(module: str, name: str) -> Any:

@@ -23,7 +23,7 @@ def serves(projection: HeadProjection) -> bool:
     input, weight, backend = projection.layer.input, projection.weight, projection.settings.backend
     if projection.is_small or projection.bias is not None or projection.expansion is not None:
         return False
-    if backend == "torch" or not input.dtype == weight.dtype == torch.bfloat16:
+    if backend == "torch" or projection.settings.fp8_scaling or not input.dtype == weight.dtype == torch.bfloat16:
         return False
     launcher = dispatch.CROSS_ENTROPY.launcher(backend, input.device)
     tile = launcher.tiles.matmul if launcher.profile.descriptors else None

@@ -12,6 +12,7 @@ from rooftile.ops.cross_entropy import op
 from rooftile.ops.cross_entropy.arguments import CrossEntropyResult, checked_reduction, checked_targets, result
 from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import Extras, LossOptions
+from rooftile.ops.fp8.scaling import Fp8Recipe, checked
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.census import Census
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
@@ -39,6 +40,7 @@ def linear_cross_entropy(
     return_stats: bool = False,
     process_group: Any = None,
     vocab_start: int | None = None,
+    recipe: Fp8Recipe | str | None = None,
 ) -> Tensor | CrossEntropyResult:
     """`cross_entropy(input @ linear_weight.T + linear_bias, target)`, without holding all the logits.
 
@@ -51,6 +53,7 @@ def linear_cross_entropy(
         max_workspace_bytes: Bounds the logits held at once. One token's are always held.
         accum_dtype: `torch.float32` sums a 16-bit weight's gradient in fp32, however few the chunks.
         skip_ignored: Keeps ignored tokens out of the matmuls, at the price of one wait for the device.
+        recipe: Runs the three matmuls in FP8, as in `fp8_linear`.
 
     The other arguments are `cross_entropy`'s.
     """
@@ -58,6 +61,9 @@ def linear_cross_entropy(
     layer = with_adapter(checked_layer(input, local, bias), lora, shard)
     backend = dispatch.select("linear_cross_entropy", layer.input)
     settings = checked_settings(layer, backend, max_workspace_bytes, accum_dtype, bool(skip_ignored))
+    if recipe is not None:
+        in_fp8 = checked("recipe", recipe)
+        settings = settings._replace(fp8_scaling=in_fp8.scaling, fp8_weight_gradient=in_fp8.weight_gradient)
     if isinstance(skip_ignored, Census):
         # A patched model has counted these very labels.
         settings = settings._replace(kept=skip_ignored.count())

@@ -54,11 +54,14 @@ class Scaling(NamedTuple):
     #: If False, backward casts the weight again. That spares a byte a weight, which FSDP2 could not shard.
     saves_weight: bool
 
-    def operands(self, x: Tensor, plain: bool, transposed: bool, role: Role = "input") -> tuple[Operand, Operand]:
+    def operands(
+        self, x: Tensor, plain: bool, transposed: bool, role: Role = "input", amax: Tensor | None = None
+    ) -> tuple[Operand, Operand]:
+        """Cast a matrix and its transpose, as far as asked for. A given `amax` sets the scale of a whole tensor."""
         cast = self.gradient_cast if role == "gradient" else self.cast
         if not transposed or (self.saves_weight if role == "weight" else not self.dense_weight_gradient):
-            return self._quantized(x, cast, plain, transposed)
-        operand = self._quantized(x, cast, True, False)[0] if plain else Operand(None)
+            return self._quantized(x, cast, plain, transposed, amax)
+        operand = self._quantized(x, cast, True, False, amax)[0] if plain else Operand(None)
         return operand, Operand(x.T, amax=operand.amax) if role == "weight" else Operand(x.bfloat16().T)
 
     def multiply(self, a: Operand, b: Operand, product: ProductShape, bias: Tensor | None = None) -> Tensor:

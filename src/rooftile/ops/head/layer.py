@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rooftile.distributed.vocabulary import Shard
+from rooftile.ops.fp8.scaling import Fp8Recipe
 from rooftile.ops.lora import adapter
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
@@ -33,6 +34,13 @@ class Settings(NamedTuple):
     skip_ignored: bool = False
     #: How many tokens are kept, if the host knows that already. They are then one sequence.
     kept: int | None = None
+    #: The `scaling` and `weight_gradient` of an `Fp8Recipe`. Without a scaling, the matmuls are not in FP8.
+    fp8_scaling: str | None = None
+    fp8_weight_gradient: str = "fp8"
+
+    def recipe(self) -> Fp8Recipe | None:
+        fields: Any = self.fp8_scaling, self.fp8_weight_gradient
+        return None if self.fp8_scaling is None else Fp8Recipe(*fields)
 
 
 def checked_layer(

@@ -55,6 +55,8 @@ class HeadPass:
             rows = self._rows[-1] if len(group) == 1 else records.map_tensors(itemgetter(own), self._rows[-1])
             grad = self._loss.backward(chunk, rows, records.map_tensors(chunk.take, upstream))
             self._projection.accumulate(chunk, grad)
+            # FP8 logits have memory of their own, which must be free before the next chunk's are computed.
+            del grad
 
     def _all_rows(self) -> Any:
         rows = _joined(self._rows) if self._rows else self._loss.allocate(self._projection.weight, 0)

@@ -10,6 +10,7 @@ from rooftile.distributed import vocabulary
 from rooftile.matmul import dense
 from rooftile.ops.head import chunks
 from rooftile.ops.head.form import Form
+from rooftile.ops.head.fp8 import Fp8Matmuls
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.runtime import checks, library
 from rooftile.runtime.devices import is_capturing
@@ -34,6 +35,8 @@ def is_quicker_whole(layer: Layer, settings: Settings) -> bool:
     """Whether a plain linear layer should take the engine's place, and hold all its logits and their gradient."""
     # In fp16 the engine keeps gradients from underflowing. A compiled graph must serve every count of tokens.
     if torch.compiler.is_compiling() or settings.dtype == torch.float16 or layer.expansion is not None:
+        return False
+    if settings.fp8_scaling is not None:
         return False
     (tokens, _), classes = layer.input.shape, layer.weight.shape[0]
     fits = 2 * tokens * classes * settings.dtype.itemsize <= (settings.max_workspace_bytes or chunks.FROZEN_BYTES)
@@ -84,6 +87,9 @@ class HeadProjection:
         self.groups = chunks.groups(lengths, form, row_bytes, settings.max_workspace_bytes, trains=any(needs[1:]))
         self.spans = [span for group in self.groups for span in group]
         self._accumulated = False
+        self._fp8: Fp8Matmuls | None = None
+        if recipe := settings.recipe():
+            self._fp8 = Fp8Matmuls(recipe, layer.input, form.kept.flatten(), self.weight, self.bias)
 
     def scatter(self, values: Tensor) -> Tensor:
         """A copy of the visited tokens' values, back among all tokens."""
@@ -96,8 +102,11 @@ class HeadProjection:
         return self._buffer[:tokens, : len(self.weight)]
 
     def project(self, chunk: "Chunk") -> Tensor:
-        logits = self.workspace(len(chunk.hidden))
-        self._write_logits(logits, chunk.hidden, self.weight, self.bias)
+        if self._fp8 is not None:
+            logits = self._fp8.logits(chunk.hidden)
+        else:
+            logits = self.workspace(len(chunk.hidden))
+            self._write_logits(logits, chunk.hidden, self.weight, self.bias)
         if self.expansion is not None:
             for part in self._parts:
                 dense.add(logits[:, part], chunk.reduced, self.expansion[part].T)
@@ -116,26 +125,17 @@ class HeadProjection:
 
     def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
         """Add a chunk's share of the gradients, given that of its logits."""
-        (d_input, d_weight, d_bias, d_reduced, d_expansion), hidden, factors = (
-            self._sums,
-            chunk.hidden,
-            chunk.row_factors,
-        )
+        d_input, d_weight, d_bias, d_reduced, d_expansion = self._sums
+        d_hidden, factors = None, chunk.row_factors
         if d_input is not None:
-            d_hidden = d_input[chunk.visited] if self.index is None else d_input.new_empty(hidden.shape)
-            product = d_hidden if factors is None else factors.new_empty(hidden.shape)
-            for number, part in enumerate(self._parts):
-                (dense.add if number else dense.write)(product, grad[:, part], self.weight[part])
-            if factors is not None:
-                torch.mul(product, factors[:, None], out=d_hidden)
-            del product
-            if self.index is not None:
-                d_input.index_copy_(0, self.index[chunk.visited], d_hidden)
-        if d_weight is not None:
-            if factors is not None:
-                hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
-            for part in self._parts:
-                (dense.add if self._accumulated else dense.write)(d_weight[part], grad[:, part].T, hidden)
+            d_hidden = d_input[chunk.visited] if self.index is None else d_input.new_empty(chunk.hidden.shape)
+        if self._fp8 is not None:
+            assert factors is None
+            self._fp8.backward(grad, chunk.hidden, d_hidden, d_weight, adds=self._accumulated)
+        else:
+            self._dense_backward(grad, chunk.hidden, factors, d_hidden, d_weight)
+        if d_input is not None and d_hidden is not None and self.index is not None:
+            d_input.index_copy_(0, self.index[chunk.visited], d_hidden)
         if d_bias is not None:
             assert factors is None
             d_bias += grad.sum(0, dtype=d_bias.dtype)
@@ -147,9 +147,27 @@ class HeadProjection:
                 dense.add(d_expansion[part], grad[:, part].T, chunk.reduced)
         self._accumulated = True
 
+    def _dense_backward(
+        self, grad: Tensor, hidden: Tensor, factors: Tensor | None, d_hidden: Tensor | None, d_weight: Tensor | None
+    ) -> None:
+        """`factors` scale the rows of `grad`. They are applied to the small matrices, which spares a pass over it."""
+        if d_hidden is not None:
+            product = d_hidden if factors is None else factors.new_empty(hidden.shape)
+            for number, part in enumerate(self._parts):
+                (dense.add if number else dense.write)(product, grad[:, part], self.weight[part])
+            if factors is not None:
+                torch.mul(product, factors[:, None], out=d_hidden)
+            del product
+        if d_weight is not None:
+            if factors is not None:
+                hidden = torch.mul(hidden, factors[:, None], out=hidden.new_empty(hidden.shape))
+            for part in self._parts:
+                (dense.add if self._accumulated else dense.write)(d_weight[part], grad[:, part].T, hidden)
+
     def gradients(self) -> LayerGradients:
         """It frees the workspace first, so the caller must hold no chunk."""
         self.__dict__.pop("_buffer", None)
+        self._fp8 = None
         pairs = zip(self._sums, self.layer, strict=True)
         return cast(LayerGradients, tuple([None if g is None or x is None else g.to(x.dtype) for g, x in pairs]))
 
