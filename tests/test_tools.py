@@ -1,7 +1,9 @@
 """Each command of the tuner, the profiler and the training experiments runs to its end, at a tiny size."""
 
 import json
+import os
 import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -265,3 +267,12 @@ def test_training_with_each_optimizer(experiment, tmp_path):
     _, losses = experiment("optimizer", "--model", tmp_path)
     # A uniform guess has a loss of 4.16.
     assert len(set(losses)) == len(losses) and max(losses) < 3.9
+
+
+def test_the_gluon_matmul_compiles_for_hopper():
+    paths = os.pathsep.join([str(ROOT / "tools"), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
+    command = [sys.executable, "-m", "profiler", "matmul", "--compile-only"]
+    run = subprocess.run(command, capture_output=True, text=True, env=env)
+    shared = re.findall(r"(\d+) shared bytes, 0 spills, products overlap: True", run.stdout)
+    assert len(shared) == 4 and max(map(int, shared)) <= 227 * 1024, run.stdout + run.stderr

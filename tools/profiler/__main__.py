@@ -5,6 +5,7 @@ against     times this checkout against an earlier one
 sweep       lists the shapes at which eager or compiled PyTorch beats a row op
 sample      times a token of `sample` beside its floor and transformers' generation
 optimizer   times each form of our AdamW beside its floor, PyTorch's and FlashOptim
+matmul      times a matmul in Gluon beside cuBLAS, or compiles it with no GPU
 host        profiles the Python of a patched step, with no GPU
 memory      counts the memory for each token at each level of checkpointing, with no GPU
 """
@@ -16,7 +17,7 @@ from importlib import import_module
 from unittest.mock import patch
 
 ON_THE_CPU = ["host", "memory"]
-COMMANDS = ["kernels", "against", "sweep", "sample", "optimizer", *ON_THE_CPU]
+COMMANDS = ["kernels", "against", "sweep", "sample", "optimizer", "matmul", *ON_THE_CPU]
 
 
 def new_parser(name, description):
