@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-all test-oldest test-deepspeed test-axolotl lock lint bench sanitize check-ascend
 
 run: $(VENV)/.compare
-	$(BIN)/rooftile compare $(ARGS)
+	$(BIN)/rooftile compare $(or $(ARGS),--script examples/sft.py)
 
 test: $(VENV)/.dev
 	$(PYTEST) --quick $(ARGS)

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from rooftile.bench import results
 from rooftile.bench.plots import OURS, PEER
@@ -21,6 +23,13 @@ TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
 # Each column shows the fastest of the providers whose names begin so.
 COLUMNS = {"Eager": ("torch-eager",), "Compiled": ("torch-compile",), "Liger": ("liger",)}
 STEP_COLUMNS = COLUMNS | {"torchao": ("torchao",)}
+TRAINER_NAMES = {
+    "rooftile": "rooftile",
+    "plain": "plain TRL",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "unsloth": "Unsloth",
+}
 # Under a floor this low, the launches themselves set the time.
 LAUNCH_MS = 0.01
 # A peer wins by more than these.
@@ -166,6 +175,8 @@ FlexAttention ("flex") and CUDA graphs ("graphs"). A peer with no figure was not
 
 {table(header, step_times(steps))}
 
+![Time and memory of a training step by job, for rooftile and its peers](plots/steps.png)
+
 Where rooftile's GPU time goes, in milliseconds, with the count of launches in brackets:
 
 {table(["Job", *KINDS], step_kernels(steps))}
@@ -235,6 +246,8 @@ A peer with no figure was not timed.
 
 {trainer_times(run)}
 
+![Time and memory of an optimiser step by job, for rooftile and its peers](plots/trainers.png)
+
 {table(["Job", "What rooftile chose"], plans)}
 
 The same figures with a `memory_limit`, and for the last release. At `peak` the limit is the plain trainer's own
@@ -296,31 +309,55 @@ These have no figure for some cases. The result file gives each reason.
 """
 
 
-def step_bars(ours, others):
-    """By legend name: our timing, and that of each column's fastest peer."""
-    rows = {"rooftile": ours} | fastest_by_column(others)
-    return {name: row.forward_backward for name, row in rows.items() if row}
+class Bar(NamedTuple):
+    ms: float
+    peak_mib: float
+    on_another_host: bool = False
 
 
-def headline(steps):
-    """Whole training steps in time and in memory, for each job that has a peer."""
-    found = {case.variant: step_bars(ours, others) for case, ours, others in jobs(steps) if others}
-    colors = dict(zip(["rooftile", *STEP_COLUMNS], (OURS, "#d5dae0", PEER, LIGER, "#6f9f7f"), strict=True))
+def trainer_plot(run):
+    found = {}
+    for job, rows in run.by_job().items():
+        timed, ours = {x.provider: x for x in rows if not run.problem(x)}, run.finished(job, trainer_jobs.OURS)
+        found[f"{job}\n{trainer_jobs.JOBS[job].model_name}"] = {
+            name: Bar(row.ms, row.peak_mib, row.host != ours.host)
+            for provider, name in TRAINER_NAMES.items()
+            if (row := timed.get(provider))
+        }
+    return bar_plot(found, TRAINER_NAMES.values(), "an optimiser step")
+
+
+def step_plot(steps):
+    """Plot our step beside each column's fastest peer, for each job that has a peer."""
+    found = {}
+    for case, ours, others in jobs(steps):
+        rows = {"rooftile": ours} | fastest_by_column(others) if others else {}
+        bars = {name: Bar(x.forward_backward.ms, x.forward_backward.peak_mib) for name, x in rows.items() if x}
+        found |= {f"{case.variant}\n{JOBS[case.variant].architecture.name}": bars} if bars else {}
+    return bar_plot(found, ["rooftile", *STEP_COLUMNS], "a training step")
+
+
+def bar_plot(found, names, what):
+    """Draw each job's bars in time and in memory. A time from another host than rooftile's is hatched."""
+    colors = dict(zip(names, (OURS, "#d5dae0", PEER, LIGER, "#6f9f7f"), strict=True))
     rows = [(job, name) for job, bars in found.items() for name in (*bars, None)]
     figure = Figure(figsize=(9, 1.1 + 0.16 * len(rows)), layout="constrained")
     panels = zip(figure.subplots(1, 2, sharey=True), ("ms", "peak_mib"), (1, 1024), ("ms", "peak GiB"), strict=True)
     for axes, field, unit, title in panels:
         for name, color in colors.items():
-            values = {rows.index((job, name)): bars[name] for job, bars in found.items() if name in bars}
-            if values:
-                widths = [getattr(t, field) / unit for t in values.values()]
-                drawn = axes.barh(list(values), widths, 0.9, color=color, label=name)
-                axes.bar_label(drawn, fmt="%.0f" if unit == 1 else "%.1f", padding=3, fontsize=7)
-        axes.set(xlabel=f"{title} for one training step; less is better", ylim=(len(rows) - 1, -1))
+            bars = {rows.index((job, name)): bars[name] for job, bars in found.items() if name in bars}
+            widths = [getattr(bar, field) / unit for bar in bars.values()]
+            hatches = ["////" * (bar.on_another_host and field == "ms") for bar in bars.values()]
+            drawn = axes.barh(list(bars), widths, 0.9, color=color, hatch=hatches, edgecolor="white", linewidth=0)
+            axes.bar_label(drawn, fmt="%.0f" if unit == 1 else "%.1f", padding=3, fontsize=7)
+        axes.set(xlabel=f"{title} for {what}; less is better", ylim=(len(rows) - 1, -1))
         middles = [rows.index((job, "rooftile")) + (len(bars) - 1) / 2 for job, bars in found.items()]
-        axes.set_yticks(middles, [f"{job}\n{JOBS[job].architecture.name}" for job in found], fontsize=9)
+        axes.set_yticks(middles, list(found), fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
+    keys = [Patch(color=color, label=name) for name, color in colors.items()]
+    if any(bar.on_another_host for bars in found.values() for bar in bars.values()):
+        keys.append(Patch(facecolor=PEER, edgecolor="white", hatch="////", label="on another host"))
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False, columnspacing=1.2)
     return figure
 
 
@@ -361,5 +398,6 @@ if __name__ == "__main__":
     measured, steps = results.load(RESULT), results.load(STEPS)
     (ROOT / "docs/performance.md").write_text(page(measured, steps))
     (ROOT / "docs/plots").mkdir(exist_ok=True)
-    headline(steps).savefig(ROOT / "docs/plots/headline.png", dpi=110)
+    trainer_plot(trainer_results.load(TRAINERS)).savefig(ROOT / "docs/plots/trainers.png", dpi=110)
+    step_plot(steps).savefig(ROOT / "docs/plots/steps.png", dpi=110)
     all_cases(measured).savefig(ROOT / "docs/plots/time.png", dpi=100)
