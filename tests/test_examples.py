@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from harness import DEVICE
 
+from rooftile.cli import main
 from rooftile.runtime.devices import fp8_formats
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -40,3 +41,11 @@ def test_dpo_learns_the_preference():
 def test_distillation_nears_the_teacher():
     first, *_, last = runpy.run_path(str(EXAMPLES / "distillation.py"))["train"](30)
     assert last < first / 2
+
+
+@pytest.mark.slow
+def test_the_trl_script_trains_the_same_under_rooftile(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["compare", "--script", str(EXAMPLES / "sft.py"), "--steps", "3"]) == 0
+    assert "The losses match" in capsys.readouterr().out
+    assert not list(tmp_path.rglob("*.safetensors"))
