@@ -61,6 +61,15 @@ def test_trls_trainers(kind, settings, tmp_path):
     assert merges(plans)[0] == MERGED[0] and all("run as 1; nothing is recomputed" in x for x in plans)
 
 
+def test_the_padding_that_merging_adds_is_not_counted_as_given(tmp_path):
+    counts = []
+    for merge_batches in False, True:
+        (callback := RooftileCallback(merge_batches=merge_batches)).attach(trainer := plain_trainer(tmp_path))
+        trainer.train()
+        counts.append(callback.report.work.tokens_given)
+    assert counts[0] == counts[1] and callback.report.plan.passes == 1
+
+
 def test_a_merged_pass_ends_where_grpo_generates_again(tmp_path):
     plans = plans_of(lambda: trl_trainer("GRPO", tmp_path, steps_per_generation=2))
     assert merges(plans) == ["4 micro-batches run as 2"] * 2

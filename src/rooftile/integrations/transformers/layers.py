@@ -83,8 +83,9 @@ class LayerPatch(checkpointing.Checkpointing):
         call = None if mask is None else mask.call
         layout = None if call is None else call.packed
         if self.work is not None and not library.is_in_backward() and (mask is None or mask.cache is None):
-            given = args[0].shape[:-1].numel()
-            self.work.add(given, given if layout is None else layout.tokens)
+            tokens = args[0].shape[:-1].numel()
+            given = (call is not None and call.model_call.tokens_given) or tokens
+            self.work.add(given, tokens if layout is None else layout.tokens)
         if call is None or layout is None:
             return self._run(layer, call, args, kwargs)
         arrives_packed = call.chained and layer is not _compat.unwrapped(call.layers[0])

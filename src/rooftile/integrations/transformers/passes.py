@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,18 +26,20 @@ def run_ahead(
     """Call the decoder for the whole group. The `idle` rows, which need no backward, run separately under `no_grad`."""
     device, flags = arguments["input_ids"].device, {name: x for name, x in arguments.items() if isinstance(x, bool)}
     tokens, labels = micro_batches.joined(group, device, not ahead.is_fused)
+    lengths = [x.tokens.input_ids.shape[1] for x in group for _ in range(len(x.tokens.input_ids))]
 
-    def run(rows: Any) -> Any:
+    def run(rows: Any, given: int) -> Any:
         columns = {name: x[rows] for name, x in zip(Tokens._fields, tokens, strict=True) if x is not None}
-        with readers.announced(replace(ahead, labels=() if labels is None else (labels[rows],))):
+        with readers.announced(replace(ahead, labels=() if labels is None else (labels[rows],), tokens_given=given)):
             return patch.run(decoder, (), flags | columns | {"use_cache": False})
 
     if idle is None:
-        return run(slice(None))
+        return run(slice(None), sum(lengths))
+    idle_tokens = sum(compress(lengths, idle))
     kept, left = (torch.tensor([i for i, x in enumerate(idle) if x == side], device=device) for side in (False, True))
     with torch.no_grad():
-        finished = run(left)["last_hidden_state"]
-    output = run(kept)
+        finished = run(left, idle_tokens)["last_hidden_state"]
+    output = run(kept, sum(lengths) - idle_tokens)
     output["last_hidden_state"] = _WithIdleRows.apply(output["last_hidden_state"], kept, finished, left)
     return output
 

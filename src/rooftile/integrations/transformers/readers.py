@@ -39,6 +39,8 @@ class ModelCall:
     #: In a merged pass, these are the first micro-batch's call, and the token count of the largest micro-batch.
     first: "ModelCall | None" = None
     head_tokens: int = 0
+    #: In a merged pass, the size that its rows had in their own micro-batches, before they were padded to one length.
+    tokens_given: int = 0
     #: In a merged pass, this holds an empty tensor like the hidden states, and the closed specs that were just read.
     read_already: tuple[Tensor, dict[Module, LayerSpec]] | None = None
     #: In a call that `sample` makes, the keys and values that attention reads and fills.
