@@ -1,4 +1,4 @@
-"""Capture a patched model's whole training step in a CUDA graph, which takes the host out of it.
+"""Capture a patched model's whole training step in a CUDA graph, so that the CPU launches it in one call.
 
 The text is Python's own help topics, byte by byte. Needs transformers, peft and a GPU.
 """
@@ -17,7 +17,7 @@ BATCH, LENGTH, WARM_UP = 4, 256, 3
 
 
 def train(steps, lora, graphed):
-    """The losses, and the milliseconds a step."""
+    """Return the losses, and the milliseconds per step."""
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256, hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4

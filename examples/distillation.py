@@ -19,7 +19,7 @@ def llama(width):
 
 
 def train(steps, beta=0.5):
-    """Yields each step's divergence."""
+    """Yield each step's divergence."""
     torch.manual_seed(0)
     student, teacher = llama(32), llama(64).requires_grad_(False).eval()
     # A new model's predictions are nearly uniform, which would leave nothing to learn.

@@ -13,13 +13,13 @@ CLASSES, PAIRS, PROMPT, COMPLETION = 32, 8, 4, 8
 
 
 def logprobs(model, tokens):
-    """Of the completions' tokens. No logits are held."""
+    """Return the log-probabilities of the completions' tokens, without holding all the logits."""
     hidden = model.model(tokens, use_cache=False).last_hidden_state
     return rooftile.linear_token_logprobs(hidden[:, PROMPT - 1 :], model.lm_head.weight, tokens[:, PROMPT:]).logprobs
 
 
 def train(steps):
-    """Yields each step's loss, and the share of pairs in which the chosen completion has the higher reward."""
+    """Yield each step's loss, and the share of pairs in which the chosen completion has the higher reward."""
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=CLASSES, hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2

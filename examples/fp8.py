@@ -24,7 +24,7 @@ def use_fp8(module):
 
 
 def train(steps, fp8):
-    """Each step's loss."""
+    """Return each step's loss."""
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=256, hidden_size=256, intermediate_size=1024, num_hidden_layers=2, num_attention_heads=4
@@ -51,7 +51,7 @@ def train(steps, fp8):
 
 
 def compare(steps):
-    """Yields a step, and both runs' mean losses over the 50 steps up to it."""
+    """Yield a step, and both runs' mean losses over the 50 steps up to it."""
     plain, fp8 = train(steps, False), train(steps, True)
     for start in range(0, steps, 50):
         yield min(steps, start + 50), mean(plain[start : start + 50]), mean(fp8[start : start + 50])

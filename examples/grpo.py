@@ -15,7 +15,7 @@ END, CLASSES, LENGTH, GROUP = 10, 11, 4, 16
 
 
 def hidden_states(model, prompts, completions):
-    """One position more than the completions have: rooftile leaves the last unused."""
+    """Return hidden states for one position more than the completions have. rooftile leaves the last unused."""
     return model.model(torch.cat([prompts, completions], 1)).last_hidden_state
 
 
@@ -36,14 +36,14 @@ def logprobs(model, prompts, completions):
 
 
 def reward(prompts, completions, mask):
-    """The share of right tokens."""
+    """Return each completion's share of right tokens."""
     right = (prompts + torch.arange(1, LENGTH + 1, device=prompts.device)) % 10
     right[:, -1] = END
     return ((completions == right) & mask).float().mean(1)
 
 
 def train(steps):
-    """Yields each step's mean reward and last result."""
+    """Yield each step's mean reward and last result."""
     torch.manual_seed(0)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     config = LlamaConfig(

@@ -20,7 +20,7 @@ STEPS = ROOT / "benchmarks/results/h200-steps.json"
 TRAINERS = ROOT / "benchmarks/results/h200-trainers.json"
 LIGER = "#3f5f7f"
 TRITON, CUTILE = "rooftile-triton", "rooftile-cutile"
-# Each column shows the fastest of the providers whose names begin so.
+# Each column shows the fastest of the providers whose names have these prefixes.
 COLUMNS = {"Eager": ("torch-eager",), "Compiled": ("torch-compile",), "Liger": ("liger",)}
 STEP_COLUMNS = COLUMNS | {"torchao": ("torchao",)}
 TRAINER_NAMES = {
@@ -32,12 +32,12 @@ TRAINER_NAMES = {
 }
 # Under a floor this low, the launches themselves set the time.
 LAUNCH_MS = 0.01
-# A peer wins by more than these.
+# A peer counts as winning only if it is ahead by more than these factors.
 TIME_MARGIN, MEMORY_MARGIN = 1.03, 1.10
 
 
 def timings(run):
-    """By case and provider: forward and backward, or forward where there is no gradient."""
+    """Return the timings by case and provider: of forward and backward, or of forward if there is no gradient."""
     found = defaultdict(dict)
     for row in run.measurements:
         if row.status == "ok":
@@ -81,7 +81,7 @@ def every_case(found):
 
 
 def wins(found, field, margin):
-    """In time against our defaults, and in memory against our leanest mode, since peers overwrite too."""
+    """Yield the cases where a peer beats our default in time, or our leanest mode in memory (peers overwrite too)."""
     for case, times in found.items():
         ours, theirs = TRITON if field == "ms" else least(times, field, (TRITON,)), least(peers(times), field)
         if theirs and getattr(times[ours], field) > margin * getattr(times[theirs], field) + (field == "peak_mib"):
@@ -96,7 +96,7 @@ def host_bound(found):
 
 
 def unmeasured(run):
-    """Each peer's ops that have a case with no figure, by whether it was wrong there or did not run."""
+    """List each provider's ops that have a case with no figure: first those that did not run, then the wrong ones."""
     ops = defaultdict(lambda: ({}, {}))
     for row in run.measurements:
         if row.status != "ok" and not (row.provider.startswith(CUTILE) and row.status == "unavailable"):
@@ -109,7 +109,7 @@ def versions(run):
 
 
 def jobs(steps):
-    """Each job that rooftile ran, and by provider the measurements that ended well."""
+    """Yield each job that rooftile ran, with our measurement and the peers' successful ones by name."""
     by_case = results.by_case([steps])
     for case in sorted(by_case, key=lambda case: list(JOBS).index(case.variant)):
         found = {row.provider: row for _, row in by_case[case] if row.status == "ok"}
@@ -118,7 +118,7 @@ def jobs(steps):
 
 
 def fastest_by_column(others):
-    """Each column's fastest measurement of a step, or None."""
+    """Return each column's fastest measurement of a step, or None."""
     times = {name: row.forward_backward for name, row in others.items()}
     return {column: others.get(least(times, prefixes=prefixes)) for column, prefixes in STEP_COLUMNS.items()}
 
@@ -185,7 +185,7 @@ Where rooftile's GPU time goes, in milliseconds, with the count of launches in b
 
 
 def trainer_table(run, figure, labelled=False):
-    """A line for each job, and a column for each provider or each of our labelled settings, with `figure(row)`."""
+    """Tabulate `figure(row)`, with a line for each job and a column for each provider or each labelled setting."""
     providers = list(dict.fromkeys(row.provider for row in run.rows if ("@" in row.provider) == labelled))
     lines = []
     for job, rows in run.by_job().items():
@@ -209,7 +209,7 @@ def trainer_times(run):
 
 
 def trainer_versions(run):
-    """The versions that most rows had, and then the others."""
+    """List the versions that most rows had, and then the others."""
     counts = Counter(pair for row in run.rows for pair in row.versions.items())
     usual = {}
     for (name, version), _ in counts.most_common():

@@ -37,8 +37,8 @@ INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 INDEXER |= {"indexer_budget": 4, "indexer_compress_ratio": 2}
 GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 GROUPED_VALUES = {"linear_num_value_heads": 4}
-# Where a type needs more than that, to run or to have its real checkpoints' structure.
-# Each applies to whichever of its configs has the name.
+# The further settings that some model types need, to run or to have their real checkpoints' structure.
+# Each setting applies to whichever of the type's nested configs has that attribute.
 SPECIAL = {
     "bailing_hybrid": {"num_experts": 16},
     "bamba": {"mamba_n_heads": 4},
@@ -73,7 +73,7 @@ MOST_PARAMETERS = 2 * 10**7
 
 
 def shrunk(own, special):
-    """The arguments of a small config like this one."""
+    """Return the arguments of a small config like this one."""
     names = vars(own)
     changes = {name: size for size, listed in SIZES.items() for name in listed.split() if name in names}
     changes = {
@@ -151,7 +151,7 @@ def sampled_and_scored(model, plain):
 
 
 def image_batch(model):
-    """Two padded rows with an image each, in the first layout that the model takes; or None."""
+    """Return two padded rows with an image each, in the first layout that the model takes, or None."""
     names, generator = inspect.signature(model.forward).parameters, torch.Generator().manual_seed(0)
 
     def pixels(*shape):

@@ -22,7 +22,7 @@ def cuts(*bounds):
 def written_out(
     q, k, v, sinks=None, *, causal=True, scale=None, window=None, softcap=None, cu_seqlens=None, parents=None
 ):
-    """The definition, under a mask that is filled in pair by pair. In 16 bits it rounds as eager models do."""
+    """Compute attention by its definition, under an explicit mask. In 16 bits this rounds as eager models do."""
     batch, heads, length, _ = q.shape
     bounds = range(0, batch * length + 1, length) if cu_seqlens is None else cu_seqlens.tolist()
     seen = torch.zeros(batch * length, batch * length, dtype=torch.bool)

@@ -34,7 +34,7 @@ class _Noting(TorchDispatchMode):
         return output
 
     def __exit__(self, *error):
-        """A real capture runs nothing, so what was written in place is undone."""
+        """Undo every in-place write, because a real capture runs nothing."""
         super().__exit__(*error)
         while self.written:
             x, before = self.written.pop()
@@ -60,7 +60,7 @@ class Recorder:
         return noting.replay
 
     def waits_in(self, function):
-        """Here a wait shows only in the capture, which then fails."""
+        """Run the function. In this emulation a wait for the device shows only in the capture, which then fails."""
         return bool(function())
 
     def take_turn(self):

@@ -35,7 +35,7 @@ class Driver(offline.Driver):
 
 
 def as_given(call):
-    """The grid, the stream, the function and its metadata, then the operands. Between them come Triton's hooks."""
+    """Return a launch's grid, stream, function, metadata and operands, without Triton's hooks."""
     operands = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in call[9:]]
     return *call[:6], *(x for x in operands if type(x) in (int, float, bool, str, type(None)))
 

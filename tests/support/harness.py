@@ -40,7 +40,7 @@ def close(actual, expected, rel=1e-5, abs=0.0):
 
 
 def error(actual, exact):
-    """Relative error in the 2-norm."""
+    """Return the relative error in the 2-norm."""
     return _error(actual, exact).item()
 
 
@@ -49,7 +49,7 @@ def _error(actual, exact):
 
 
 def _worst_row(actual, exact):
-    """Relative to the row's size, or to a typical row's if that is more. A vector's rows are its elements."""
+    """Return the largest error of a row, relative to its norm or a typical row's. A vector's rows are its elements."""
     if not actual.numel():
         return _error(actual, exact)
     shape = -1, actual.shape[-1] if actual.dim() > 1 else 1
@@ -58,14 +58,14 @@ def _worst_row(actual, exact):
 
 
 def errors(results, exact, measure=_error):
-    """By name. It waits for the device once, since each wait is long where many test processes share one."""
+    """Return each result's error by name, with one wait for the device, since waits are long on a shared one."""
     gaps = torch.stack([measure(x, exact[name]) for name, x in results.items()]).tolist()
     return dict(zip(results, gaps, strict=True))
 
 
 @contextmanager
 def poisoned():
-    """Every new tensor starts as NaN, so that an unwritten element shows."""
+    """Fill every new tensor with NaN, so that an unwritten element shows."""
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         yield
@@ -74,18 +74,18 @@ def poisoned():
 
 
 def leaves(inputs, frozen=()):
-    """The same memory, as fresh leaves. Some inputs never get a gradient."""
+    """Return the inputs as new autograd leaves in the same memory. Some inputs never get a gradient."""
     frozen = (*frozen, "cos", "sin", "advantages", "old_logprobs", "ref_logprobs", "vllm_is_ratio")
     frozen += "teacher_logits", "teacher_hidden", "teacher_weight", "teacher_bias"
     return {name: x.detach().requires_grad_(x.is_floating_point() and name not in frozen) for name, x in inputs.items()}
 
 
 def differentiate(function, inputs, upstream=None, frozen=()):
-    """Every output and gradient by name, and the upstream gradients, which are random unless given."""
+    """Return every output and gradient by name, and the incoming gradients, which are random unless given."""
     inputs = leaves(inputs, frozen)
     outputs = pytree.tree_leaves(function(**inputs))
-    # A one-element parameter's gradient sums the whole upstream. Around zero, that sum sometimes cancels, which
-    # magnifies its relative error without limit.
+    # A one-element parameter's gradient sums the whole incoming gradient. Around zero, that sum sometimes cancels,
+    # which magnifies its relative error without limit.
     mean = 1.0 if any(x.requires_grad and x.numel() == 1 for x in inputs.values()) else 0.0
     upstream = upstream or [(torch.randn(y.shape, device=y.device) + mean).to(y.dtype) for y in outputs]
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
@@ -98,7 +98,7 @@ def differentiate(function, inputs, upstream=None, frozen=()):
 
 
 def captured_and_replayed(function, inputs, fresh):
-    """`differentiate` as a CUDA graph, replayed once `inputs` have been given the `fresh` values."""
+    """Capture `differentiate` as a CUDA graph, copy the `fresh` values into `inputs`, and replay the graph."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -118,7 +118,7 @@ def widened(inputs):
 
 
 def check(function, reference, inputs, frozen=(), upstream=None):
-    """fp32 must be near the fp64 reference. With 16-bit inputs, the bound is twice PyTorch's own error."""
+    """Require results near the fp64 reference's. With 16-bit inputs, the bound is twice PyTorch's own error."""
     before = {name: x.clone() for name, x in inputs.items()}
     with poisoned():
         ours, upstream = differentiate(function, inputs, upstream, frozen)
@@ -146,7 +146,7 @@ def check(function, reference, inputs, frozen=(), upstream=None):
 
 
 def _worst_rows_nearby(reference, inputs, upstream, frozen, name):
-    """PyTorch's, on inputs a few steps away. One logit's rounding can decide a row, so a single draw may be luck."""
+    """Yield PyTorch's worst row's error on slightly changed inputs, since one logit's rounding can decide a row."""
     first, x = next(iter(inputs.items()))
     for steps in range(1, 5):
         moved = inputs | {first: x * (1 + steps * torch.finfo(x.dtype).eps)}
@@ -155,7 +155,7 @@ def _worst_rows_nearby(reference, inputs, upstream, frozen, name):
 
 
 def memory_of(step):
-    """The bytes that it leaves allocated while its result lives, and the most that it had at once."""
+    """Return the bytes that `step` leaves allocated while its result lives, and its peak."""
     gc.collect()
     if DEVICE.type != "cpu":
         torch.accelerator.reset_peak_memory_stats()
@@ -171,7 +171,7 @@ def memory_of(step):
 
 
 def matmul_work(step):
-    """The multiplications in PyTorch's matmuls."""
+    """Count the multiplications in the PyTorch matmuls that `step` runs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
         step()
     first_operand = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
@@ -180,7 +180,7 @@ def matmul_work(step):
 
 
 def _inside_nan(x, shape, view):
-    """x's values, in a view of a larger tensor whose other elements would spoil any result."""
+    """Copy x into a view of a larger tensor whose other elements would spoil any result."""
     return view(x.new_full(shape, float("nan") if x.is_floating_point() else 2**30)).copy_(x)
 
 
@@ -200,6 +200,6 @@ def _corner(shape):
 
 
 def laid_out(inputs, layout):
-    # Only the first is broadcast: equal rows in a weight would cancel some gradients, leaving no relative error.
+    # Only the first input is broadcast: equal rows in a weight would cancel some gradients, leaving no relative error.
     names = list(inputs)[:1] if layout == "broadcast" else inputs
     return inputs | {name: LAYOUTS[layout](inputs[name]) for name in names if inputs[name].dim()}

@@ -17,7 +17,7 @@ def mend():
     )
 
     def convert_rounding(data, source, result, rounding):
-        """Its own cast to bf16 truncates, and some of those to FP8 are wrong."""
+        """Round as a GPU does. The interpreter's cast to bf16 truncates, and some of its casts to FP8 are wrong."""
         if (source, result) == (tl.float32, tl.bfloat16):
             return torch.from_numpy(np.array(data)).bfloat16().view(torch.uint16).numpy()
         if (source, result) == (tl.bfloat16, tl.float32):
@@ -34,11 +34,11 @@ def mend():
         return interpreter.TensorHandle(values.numpy(), tl.float32)
 
     def dot_widening(self, a, b, *rest):
-        """Its own dot multiplies the bit patterns of bf16."""
+        """Widen the operands first, because the interpreter's dot multiplies the bit patterns of bf16."""
         return dot(self, widened(self, a), widened(self, b), *rest)
 
     def load_unfilled(self, pointers, mask, other, *rest, **options):
-        """Its own fills masked lanes with zeros, where a GPU leaves anything. All ones are NaN in each float type."""
+        """Fill masked lanes with all ones, a NaN in each float type, because a GPU may leave anything there."""
         if other is None:
             kind = pointers.get_element_ty()
             dtype = np.dtype(interpreter._get_np_dtype(kind))
@@ -51,7 +51,7 @@ def mend():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def call_device_function(self, *args, **kwargs):
-        """Its own patches the language anew for each call, which is half of a test's time."""
+        """Patch the language once per module. The interpreter does so on each call, which is half of a test's time."""
         if self.fn.__module__ not in patched:
             patched.add(self.fn.__module__)
             return call(self, *args, **kwargs)
@@ -64,7 +64,7 @@ def mend():
     interpreter._convert_float = convert_rounding
     interpreter.InterpreterBuilder.create_dot = dot_widening
     interpreter._patch_lang_tensor = patch_tensor_index
-    # It tests each integer sum and product for overflow, and outside debug mode throws the answer away.
+    # The interpreter tests each integer sum and product for overflow, and uses the answer only in debug mode.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     # Masked lanes may hold anything, and a GPU does not warn of what comes of them.
     np.seterr(all="ignore")

@@ -63,7 +63,7 @@ EXPERT_FAMILIES = {
     "Olmoe": {"num_experts": 4},
     "DeepseekV3": GROUPED,
     "Glm4Moe": GROUPED,
-    # transformers 5.17 cannot compute this one's.
+    # transformers 5.17 cannot compute this family's balancing loss.
     "GraniteMoe": {"output_router_logits": False},
     "GptOss": {},
 }
@@ -73,7 +73,7 @@ EVERYTHING = {"head": 1, "norm": 5, "residual": 2, "mlp": 2, "rope": 2}
 
 
 def tiny(family="Llama", **options):
-    """Every parameter is random, so that a norm's weight matters."""
+    """Build a tiny model. Every parameter is random, so that a norm's weight matters."""
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
     ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     own = FAMILIES[family][0] if family in FAMILIES else {}
@@ -88,19 +88,19 @@ def tiny(family="Llama", **options):
 
 
 def with_mamba():
-    """A hybrid whose recurrent mixer we do not have."""
+    """Build a hybrid whose recurrent mixer rooftile does not implement."""
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4}
     return tiny("Bamba", attn_layer_indices=[1], **mamba)
 
 
 def with_experts(family, **options):
-    """Both layers have four experts, of which each token takes two. Most families add their balancing loss."""
+    """Build a model with four experts a layer, of which each token takes two. Most families add a balancing loss."""
     routing = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
     return tiny(family, **routing | EXPERT_FAMILIES[family] | options)
 
 
 def loaded(folder, family="Llama", **options):
-    """A tiny model as users get one: from disk, in evaluation mode, and with transformers' own defaults."""
+    """Load a tiny model as users do: from disk, in evaluation mode, and with transformers' own defaults."""
     tiny(family, **options).save_pretrained(folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE)
 
@@ -145,7 +145,7 @@ def results(model, call=None, **changes):
 
 
 def trainer(model, folder, arguments=None, **options):
-    """For two steps of two micro-batches each. It evaluates on the rows that it trains on."""
+    """Build a Trainer for two steps of two micro-batches each. It evaluates on the rows that it trains on."""
     rows = torch.randint(3, CLASSES, (8, 6), generator=torch.Generator().manual_seed(1))
     data = [{"input_ids": x, "labels": x.where(torch.arange(6) > i % 4, -100)} for i, x in enumerate(rows)]
     steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2, "optim": "sgd"}

@@ -62,7 +62,7 @@ def unset_scaled_mm(a, b, *_, out_dtype, **__):
 
 
 def launches_of(step, language, profile):
-    """Nothing runs, so the results are whatever the allocator left."""
+    """List the launches that `step` makes. No kernel runs, so its results are whatever the allocator left."""
     seen = []
 
     def triton_launcher(kernel, grid):
@@ -89,7 +89,7 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
     for name, op in SPECS.items():
         if rooftile.backend_for(op.dispatched_as, DEVICE) == "torch":
             continue
-        # No head is as wide as a vocabulary.
+        # No attention head is as wide as a vocabulary.
         differentiate(op.function, op.inputs(rows, min(width, 512) if name == "rope" else width, dtype))
     heads = SPECS["rope"].inputs(rows, min(width, 512) // 2 * 2, dtype)
     weights = [randn(heads["q"].shape[3], dtype=dtype).requires_grad_() for _ in "qk"]
@@ -137,7 +137,7 @@ def with_every_option(width, dtype):
 
 
 def samples(language, profile):
-    """Each kernel in each direction and phase, on aligned rows and on ragged ones."""
+    """Collect a launch of each kernel in each direction and phase, on aligned rows and on ragged ones."""
     found = {}
     for width, dtype in (320, torch.bfloat16), (4099, torch.float32):
         for one in launches_of(partial(every_op, width, dtype), language, profile):
@@ -151,7 +151,7 @@ def samples(language, profile):
 
 
 def kernels_of(language):
-    """The names of all kernels. Unlike a device function, each is named by a launch."""
+    """Return the names of all kernels. Unlike a device function, each is named by a launch."""
     names = set()
     for path in Path(rooftile.__file__).parent.glob(f"ops/*/{language}*.py"):
         module = importlib.import_module(f"rooftile.ops.{path.parent.name}.{path.stem}")
@@ -162,7 +162,7 @@ def kernels_of(language):
 
 
 class Driver:
-    """As much of one as Triton asks for when it only compiles."""
+    """As much of a driver as Triton asks for when it only compiles."""
 
     def __init__(self, target):
         self.get_current_target = lambda: target
@@ -170,12 +170,12 @@ class Driver:
 
 
 def compiled(one):
-    """Triton checks the options too."""
+    """Compile a launch's kernel, which also makes Triton check its options."""
     return one.kernel.warmup(*one.args, grid=(one.programs,), **one.options)
 
 
 def compile_in_place_of_launching(target):
-    """For the rest of this process, CPU tensors pass for that target's, and no kernel runs."""
+    """Make every later launch in this process compile its kernel for this target, from CPU tensors, and not run it."""
     driver.set_active(Driver(TARGETS[target]))
     os.environ.setdefault("ROOFTILE_PROFILE", target)
     backends.is_interpreted = lambda name: name == "triton"
@@ -183,7 +183,7 @@ def compile_in_place_of_launching(target):
 
 
 def _compile_only(kernel, grid, *args, **options):
-    """Larger tiles than this serve only to keep the interpreter quick, and take minutes to compile."""
+    """Compile the kernel, unless its tile is one of the huge ones for the interpreter, which would take minutes."""
     if dict(zip(kernel.arg_names, args, strict=True))["BLOCK"] <= 2**15:
         kernel.warmup(*args, grid=grid, **options)
 

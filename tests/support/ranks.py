@@ -21,7 +21,7 @@ BYTES = {"float": 4, "double": 8, "c10::BFloat16": 2, "c10::Half": 2, "long int"
 
 @cache
 def mesh():
-    """`init_device_mesh` would bring in NCCL, which refuses ranks that share a GPU."""
+    """Build a mesh on the gloo group. `init_device_mesh` would bring in NCCL, which refuses ranks that share a GPU."""
     return DeviceMesh.from_group(dist.group.WORLD, DEVICE.type)
 
 
@@ -55,7 +55,7 @@ class Ranks:
         self.size, self._folders, self._workers = size, folders, []
 
     def run(self, function, *args, backend=KERNELS):
-        """On every rank. A failure may leave the others in a collective, so they all start anew."""
+        """Run the function on every rank. A failure may leave others in a collective, so it restarts them all."""
         if not self._workers:
             self._start()
         for _, pipe in self._workers:
@@ -85,7 +85,7 @@ class Ranks:
 
 @contextmanager
 def collectives():
-    """Afterwards, the name of each collective in the block and the bytes that this rank put into it."""
+    """Yield a list that, after the block, holds each collective's name and the bytes that this rank put into it."""
     seen = []
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as trace:
         yield seen

@@ -1,4 +1,4 @@
-"""The quick tier's sample of each grid of parameters. It turns with the commit, so that no case is always left out."""
+"""The quick tier's sample of each grid of parameters. It changes with each commit, so no case is always left out."""
 
 import subprocess
 import zlib
@@ -15,7 +15,7 @@ def commit():
 
 
 def sample(items, seed):
-    """Enough cases that each test still sees each value of each parameter, on each back end.
+    """Choose enough cases that each test still sees each value of each parameter, on each back end.
 
     A test marked `thin` sees only a quarter of the values of its longest list, such as the list of ops.
     """
@@ -34,7 +34,7 @@ def sample(items, seed):
 
 
 def _cover(values):
-    """At a tie the earlier case wins, so any can come first."""
+    """Choose cases greedily until they cover every value. At a tie the earlier case wins, so any can come first."""
     unseen, chosen = set().union(*values.values()), []
     while unseen:
         chosen.append(max(values, key=lambda case: len(values[case] & unseen)))

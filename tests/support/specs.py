@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     reference: Callable
     # (leading shape, width, dtype) -> tensor arguments by name
     inputs: Callable
-    # Its row in the table of back ends.
+    # The op's name in the table of back ends.
     dispatched_as: str
 
 
@@ -54,7 +54,7 @@ def head(rows, classes, dtype, hidden=40, bias=False):
 
 
 def adapted(rows, width, dtype, outputs=24, rank=5):
-    """The adapter is fp32 whatever the layer's dtype, as PEFT makes it."""
+    """Make a LoRA layer's inputs. The adapter is at least fp32 whatever the layer's dtype, as in PEFT."""
     wide = torch.promote_types(dtype, torch.float32)
     return {
         "input": randn(*rows, width, dtype=dtype),
@@ -76,7 +76,7 @@ def routed(rows, width, dtype, experts=3, chosen=2, inner=24):
 
 
 def grouped(rows, width, dtype, outputs=24):
-    """The middle group is empty."""
+    """Make a grouped matmul's inputs, with three groups of which the middle one is empty."""
     count = math.prod(rows)
     return {
         "input": randn(*rows, width, dtype=dtype),
@@ -87,7 +87,7 @@ def grouped(rows, width, dtype, outputs=24):
 
 
 def named(*names, mean=0, **vectors):
-    """Inputs of the full shape, then parameters of the given sizes, where None is the width."""
+    """Return a maker of inputs of the full shape, and of parameters of the given sizes, where None is the width."""
 
     def inputs(rows, width, dtype):
         full = {name: randn(*rows, width, dtype=dtype, scale=2) + mean for name in names}
@@ -120,13 +120,13 @@ def labelled_distributions(rows, classes, dtype):
 
 
 def mxfp4(experts, outputs, groups, exponents=(121, 125)):
-    """Random blocks and scales, as GPT-OSS's checkpoints store a stack."""
+    """Make random blocks and scales, as GPT-OSS's checkpoints store the experts' weights."""
     codes = partial(torch.randint, dtype=torch.uint8, device=DEVICE)
     return codes(256, (experts, outputs, groups, 16)), codes(*exponents, (experts, outputs, groups))
 
 
 def four_bits(rows, groups, group, dtype, outer=0):
-    """The codes and the format of a matrix with so many groups in a row."""
+    """Make the codes and the format of a 4-bit matrix with `groups` groups in each row."""
     count, codes = rows * groups, partial(torch.randint, 256, dtype=torch.uint8, device=DEVICE)
     elements = Codebook(group, randn(16), codes((count,)) if outer else randn(count))
     nested = (Codebook(outer, randn(256), randn(-(-count // outer))), randn()) if outer else ()
@@ -152,7 +152,7 @@ def sampled(source, rows, classes, dtype):
 
 
 def completions(source, rows, classes, dtype):
-    """The old and reference policies are near the current one, as in training."""
+    """Make a GRPO loss's inputs. The old and reference policies are near the current one, as in training."""
     shape = math.prod(rows[:-1]), rows[-1] if rows else 1
     inputs = sampled(source, shape, classes, dtype)
     now = (logprobs.token_logprobs if source is logits else logprobs.linear_token_logprobs)(**inputs).logprobs
@@ -165,13 +165,13 @@ def completions(source, rows, classes, dtype):
 
 
 def sequences(rows, width, dtype):
-    """Heads are at most 256 wide, so a greater width makes them longer."""
+    """Make q, k and v. Attention heads are at most 256 wide, so a greater width makes the sequences longer."""
     batch, length = math.prod(rows[:-1]), (rows[-1] if rows else 1) * (2 + width // 1000)
     return {name: randn(batch, length, 2, 2 + width % 50, dtype=dtype).transpose(1, 2) for name in "qkv"}
 
 
 def documents(rows, width, dtype):
-    """Grouped heads, and two documents, of which the first ends in the middle of the batch."""
+    """Make inputs with grouped heads and two documents, of which the first ends in the middle of the batch."""
     inputs = sequences(rows, width, dtype)
     batch, _, length, _ = inputs["q"].shape
     cu_seqlens = torch.tensor([0, batch * length // 3, batch * length], dtype=torch.int32, device=inputs["q"].device)
@@ -179,7 +179,7 @@ def documents(rows, width, dtype):
 
 
 def continued(rows, width, dtype):
-    """Two documents continue a first. The rows are four times as long, so that each document has a few tokens."""
+    """Make inputs in which two documents continue a first. Rows are four times as long, so each has a few tokens."""
     inputs = documents((*rows[:-1], 4 * rows[-1]) if rows else (4,), width, dtype)
     tokens, like = inputs["q"].shape[0] * inputs["q"].shape[2], inputs["cu_seqlens"]
     cuts = like.new_tensor([0, tokens // 3, 2 * tokens // 3, tokens])
@@ -187,7 +187,7 @@ def continued(rows, width, dtype):
 
 
 def filtered(rows, width, dtype, taps=4, packed=True):
-    """If packed, there are two documents, of which the first ends in the middle of the batch."""
+    """Make a convolution's inputs. If packed, they are two documents, of which the first ends inside the batch."""
     batch, length = math.prod(rows[:-1]), rows[-1] if rows else 1
     inputs = {
         "input": randn(batch, length, width, dtype=dtype),
@@ -199,7 +199,7 @@ def filtered(rows, width, dtype, taps=4, packed=True):
 
 
 def cached(lengths, samples, step, heads, channels, dtype, room=None):
-    """The operands of `decode` for prompts of these lengths. Slots that no row has filled hold NaN."""
+    """Make the operands of `decode` for prompts of these lengths. Slots that no row has filled hold NaN."""
     room, starts = room or step + 1, [0, *itertools.accumulate(lengths)]
     prompts = [x for x in zip(starts, lengths, strict=False) for _ in range(samples)]
     rows = [(*prompt, starts[-1] + i * room) for i, prompt in enumerate(prompts)]
@@ -212,7 +212,7 @@ def cached(lengths, samples, step, heads, channels, dtype, room=None):
 
 
 def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="truncate", causal=False):
-    """PyTorch's own attention, under a mask that is written out query by query."""
+    """Run PyTorch's own attention, under a mask that is written out query by query."""
     length = q.shape[2]
     seen = torch.zeros(length, length, dtype=torch.bool)
     for i in range(length):
@@ -223,7 +223,7 @@ def masked_attention(q, k, v, kernel_size=7, dilation=1, *, scale=None, border="
         seen[i, list(group[max(first, 0) : first + kernel_size])] = True
     if not q.numel():
         return q + k + v
-    # Some of its kernels need aligned operands.
+    # Some of PyTorch's kernels need aligned operands.
     dense = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
     return F.scaled_dot_product_attention(*dense, seen.to(q.device), scale=scale)
 

@@ -15,7 +15,7 @@ DTYPES |= {dtype: dtype for dtype in DTYPES.values()}
 
 
 class Array:
-    """Any access outside the tensor's storage raises."""
+    """A cuTile array over a tensor. Any access outside the tensor's storage raises."""
 
     def __init__(self, x):
         self.dtype = next(key for key, dtype in DTYPES.items() if dtype == x.dtype)

@@ -25,13 +25,13 @@ SMALL_TILES = {
     "pairs": lambda own: own and RowTile(256, 2, widest=256, per_core=2),
     "twice_bytes": 8,
 }
-# With these, nine such lines are shared by teams.
+# With these settings, softmax splits each of nine lines of that width among a team of programs.
 SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100, 2, 8), "strip_team": TeamTile(256, 2, 2500, 2, 8), "cores": 16}
 
 
 @contextmanager
 def forced(name, **changes):
-    """The named profile, with some of its fields or of the families' tiles changed. A change may be a function."""
+    """Force the named profile, with changes to its fields or to the families' tiles. A change may be a function."""
     facts = {field.name: changes.pop(field.name) for field in fields(profiles.Profile) if field.name in changes}
     tunings = {x.tuning: key for key, x in vars(dispatch).items() if isinstance(x, family.Family)}
     profile, tiles, resolve = replace(profiles.PROFILES[name], **facts), Tuning.tiles, _RESOLVE

@@ -12,7 +12,7 @@ OURS, PEER = "#c2491d", "#9aa5b1"
 _Bars = list[tuple[str, Timing]]
 
 
-# Else a tag with dollar signs would be read as a formula.
+# Without this, a tag with dollar signs would be read as a formula.
 @rc_context({"text.parse_math": False})
 def plot(runs: list[Run], stem: Path) -> list[Path]:
     """Write `stem-OP.png` for each op that has a timing."""

@@ -12,7 +12,7 @@ from rooftile.runtime import devices
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+    """Add nothing, since this command takes no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

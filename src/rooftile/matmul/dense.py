@@ -7,7 +7,7 @@ from torch import Tensor
 from rooftile.runtime.devices import has_widening_matmul
 from rooftile.runtime.library import cast
 
-# The side of the tiles that are widened at a time, so that no copy rivals a head's workspace.
+# 16-bit operands are converted to fp32 in blocks of this size, so that no copy rivals a head's workspace.
 _WIDENED = 4096
 
 
@@ -37,19 +37,19 @@ def add(out: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> None:
 
 
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    """a @ b in this dtype. Where that is fp32, 16-bit operands' sums are never rounded."""
+    """Return a @ b in this dtype. An fp32 product of 16-bit operands is never rounded to 16 bits."""
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype if dtype == torch.float32 and a.itemsize == 2 else a.dtype)
     write(out, a, b)
     return cast(out, dtype)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, but never a view, which a Function's caller could not change in place."""
+    """Return `F.linear`'s result, but never as a view, which a Function's caller could not change in place."""
     return F.linear(input, weight) if bias is None else F.linear(input, weight, bias).detach()
 
 
 def input_gradient(grads: list[Tensor], weights: list[Tensor]) -> Tensor:
-    """Of linear layers on one input, from their outputs' dense gradients. The matmuls do the adding."""
+    """Return the gradient of an input that several linear layers share. The matmuls accumulate it in place."""
     total = cast(torch.matmul(grads[0], weights[0]), grads[0].dtype)
     for grad, weight in zip(grads[1:], weights[1:], strict=True):
         as_rows(total).addmm_(as_rows(grad), weight)

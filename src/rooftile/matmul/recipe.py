@@ -1,4 +1,4 @@
-"""The operands and the product of a matmul that a recipe does."""
+"""The types that describe a matmul's operands and product under a recipe, such as FP8."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -14,12 +14,12 @@ class Operand(NamedTuple):
 
     data: Tensor | None
     scale: Tensor | None = None
-    #: Its largest magnitude, if that is known. A weight that backward casts again then need not be searched.
+    #: The matrix's largest magnitude, if it is known. Backward then casts a weight again without finding it anew.
     amax: Tensor | None = None
 
 
 def saved_operands(tensors: Sequence[Tensor | None]) -> list[Operand]:
-    """Those that a Function has saved one after another."""
+    """Rebuild the operands whose fields an autograd Function has saved one after another."""
     size = len(Operand._fields)
     return [Operand(*tensors[first : first + size]) for first in range(0, len(tensors), size)]
 

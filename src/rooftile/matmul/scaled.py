@@ -7,12 +7,12 @@ from torch import Tensor
 from rooftile.matmul.recipe import Operand, ProductShape
 from rooftile.runtime.library import cast
 
-#: `torch._scaled_mm` takes only multiples of this, but for the rows of its first operand.
+#: `torch._scaled_mm` needs every size to be a multiple of this, except the rows of its first operand.
 MULTIPLE = 16
 
 
 def multiply(a: Operand, b: Operand, product: ProductShape, bias: Tensor | None = None) -> Tensor:
-    """a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
+    """Return a @ b.T + bias, for operands that are padded to `MULTIPLE`."""
     (left, left_scale, _), (right, right_scale, _), (rows, cols, dtype, forward) = a, b, product
     assert left is not None and right is not None and left_scale is not None and right_scale is not None
     left = left if left.shape[0] == rows else left[:rows]
@@ -23,12 +23,12 @@ def multiply(a: Operand, b: Operand, product: ProductShape, bias: Tensor | None 
         exact = (left.double() @ right[:cols].double().T) * left_scale
         exact = exact * (right_scale[:, :cols] if by_row else right_scale)
         return cast(exact if bias is None else exact + bias, dtype)
-    # The CPU's version would round its operands to a 16-bit result's dtype. The rows' version writes only bf16.
+    # On a CPU, `_scaled_mm` would round its operands to a 16-bit result's dtype. With row scales it writes only bf16.
     inside, out_dtype = None, torch.float32 if left.is_cpu else torch.bfloat16 if by_row else dtype
     if bias is not None and out_dtype != torch.float32:
-        # It adds a bias only to a 16-bit result.
+        # `_scaled_mm` adds a bias only to a 16-bit result.
         inside, bias = F.pad(bias.to(out_dtype), (0, right.shape[0] - cols)).contiguous(), None
-    # As is usual, only forward lets the matrix units keep their narrow sums.
+    # As is usual, only forward uses the matrix units' fast, less precise accumulation.
     out = torch._scaled_mm(left, right.T, left_scale, right_scale, inside, out_dtype=out_dtype, use_fast_accum=forward)
     if bias is not None:
         out = out[:, :cols] + bias

@@ -71,7 +71,7 @@ class Choice(NamedTuple):
 
 class Op(NamedTuple):
     family: Family[Any]
-    #: Why its kernels do not run under a profile, or "".
+    #: Returns the reason why the op's kernels do not run under a profile, or "" if they do.
     obstacle: Callable[[Profile], str] | None = None
 
 
@@ -115,13 +115,13 @@ OPS = {
 
 
 def backend_for(op_name: str, device: torch.device | str, dtype: torch.dtype = torch.float32) -> str:
-    """The name of the back end that runs this op on such tensors. `rms_norm` with a gate is "gated_rms_norm"."""
+    """Name the back end that runs this op on such tensors. `rms_norm` with a gate is "gated_rms_norm"."""
     checks.one_of("op_name", op_name, list(OPS))
     return explain(op_name, torch.device(device), dtype).backend
 
 
 def select(op_name: str, input: Tensor, *others: Tensor | None) -> Backend:
-    """The back end for a call on these tensors."""
+    """Choose the back end for a call on these tensors."""
     dtype = input.dtype
     for other in others:
         if other is not None and other.dtype == torch.float64:
@@ -156,7 +156,7 @@ def _choose(op_name: str, device: torch.device, dtype: torch.dtype) -> tuple[Bac
 
 @backends.constant
 def why_unsupported(op_name: str, language: Language, device: torch.device) -> str:
-    """Why an op's kernels in this language cannot run on this device, or "" if they can."""
+    """Say why an op's kernels in this language cannot run on this device, or return "" if they can."""
     family, obstacle = OPS[op_name]
     if not backends.HAS_TRITON:
         return "Triton is not installed"

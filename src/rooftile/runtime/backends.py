@@ -30,7 +30,7 @@ def set_backend(name: str | None) -> None:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """`set_backend` for the length of a `with` block."""
+    """Choose the back end for the length of a `with` block."""
     global _chosen
     previous = _chosen
     set_backend(name)
@@ -41,7 +41,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def requested(device: torch.device) -> str:
-    """One of `BACKENDS`."""
+    """Return the one of `BACKENDS` that `set_backend` or else ROOFTILE_BACKEND names."""
     if _chosen is not None:
         return _chosen
     name = os.environ.get("ROOFTILE_BACKEND")
@@ -60,14 +60,14 @@ def is_interpreted(name: str) -> bool:
 
 
 def constant(function: Callable[..., T]) -> Callable[..., T]:
-    """`torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
+    """Act as `torch.compiler.assume_constant_result`, without the second that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 @constant
 def _has_gpu() -> bool:
-    """Unlike `is_available`, counting starts no driver."""
+    """Whether there is a GPU. Unlike `is_available`, counting the devices starts no driver."""
     return torch.accelerator.device_count() > 0
 
 

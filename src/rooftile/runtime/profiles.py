@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-#: Each is an e4m3 and an e5m2 format. AMD's MI300 has its own pair.
+#: Each pair is an e4m3 and an e5m2 format. AMD's MI300 has its own pair.
 OCP_FP8 = torch.float8_e4m3fn, torch.float8_e5m2
 FNUZ_FP8 = torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
 FP8 = *OCP_FP8, *FNUZ_FP8
@@ -14,15 +14,15 @@ FP8 = *OCP_FP8, *FNUZ_FP8
 @dataclass(frozen=True, eq=False)
 class Profile:
     name: str
-    #: The profiles whose tuning serves where an op has none for this one, nearest first.
+    #: The profiles whose tuning an op borrows if it has none for this one, nearest first.
     like: tuple[str, ...] = ()
     vendor: str = ""
     #: The vendor's own launch options.
     options: dict[str, Any] = field(default_factory=dict)
-    #: The device's own count replaces this, if Triton has one under `cores_key`.
+    #: The count of cores. The device's own count replaces it, if Triton reports one under `cores_key`.
     cores: int = 8
     cores_key: str = "multiprocessor_count"
-    #: With 0 the device has no warps, and its launches say nothing of warps or stages.
+    #: 0 means that the device has no warps, and that its launches specify neither warps nor stages.
     warp_size: int = 32
     #: The FP8 formats of such a device. A real device is asked for its own.
     fp8: tuple[torch.dtype, ...] = ()
@@ -32,9 +32,9 @@ class Profile:
     # The rest are `CAPABILITIES`.
     max_programs: int = 65535
     max_warps: int = 8
-    #: A core's room for rows fetched ahead of a loop (`tl.range` with stages).
+    #: The bytes that a core has for prefetching a loop's rows (`tl.range` with stages).
     prefetch_bytes: int = 0
-    #: A core's registers over the warp size, where a launch can cap their use (`maxnreg`).
+    #: A core's registers divided by the warp size, where a launch can cap their use (`maxnreg`).
     lane_registers: int = 0
     #: Whether a compiled kernel can be launched again without Triton's dispatch.
     direct_launch: bool = False
@@ -46,7 +46,7 @@ class Profile:
     teams: bool = False
     #: Whether a kernel can raise an asynchronous assert.
     asserts: bool = False
-    #: Whether it has tensor descriptors (TMA).
+    #: Whether the device has tensor descriptors (TMA).
     descriptors: bool = False
     #: Whether `tl.dot` takes tiles that were gathered row by row.
     gathered_dot: bool = True
@@ -57,7 +57,7 @@ class Profile:
 
 
 _FIELDS = list(Profile.__annotations__)
-#: The fields of which a device can have less than a forced profile, and never more.
+#: The fields in which a forced profile is limited to what the real device can do.
 CAPABILITIES = _FIELDS[_FIELDS.index("max_programs") :]
 
 _SM75 = Profile("sm75", vendor="nvidia", matrix_dot=False)
@@ -66,7 +66,7 @@ _SM80 = Profile(
     vendor="nvidia",
     max_programs=2**31 - 1,
     max_warps=32,
-    # What the smallest of these cards has.
+    # This is what the smallest of these cards has.
     prefetch_bytes=96 * 1024,
     lane_registers=2048,
     direct_launch=True,
@@ -98,7 +98,7 @@ _ASCEND = Profile(
     cores=48,
     cores_key="num_vectorcore",
     warp_size=0,
-    # One for each vector core is best, and the limit is 65,535.
+    # One program for each vector core is best, and the limit is 65,535.
     max_programs=48,
 )
 _ASCEND_FP32 = replace(_ASCEND, name="ascend-910b-fp32", like=("ascend-910b",), widen_bf16=True)

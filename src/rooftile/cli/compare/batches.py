@@ -1,4 +1,4 @@
-"""Tokens, made into the batches of a few training steps."""
+"""Turn tokens into the batches of a few training steps."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -19,13 +19,13 @@ class RunShape(NamedTuple):
 
 
 def windows(tokens: list[int], shape: RunShape) -> list[Batch]:
-    """Pieces of one long text, from random places."""
+    """Cut each row from a random place in one long text."""
     starts = torch.randint(len(tokens) - shape.length + 1, (shape.steps, shape.rows, 1))
     return [{"input_ids": x, "labels": x} for x in torch.tensor(tokens)[starts + torch.arange(shape.length)]]
 
 
 def padded(documents: Iterator[list[int]], shape: RunShape) -> list[Batch]:
-    """One document in each row, cut at the length, and padded on the right to the batch's longest."""
+    """Put one document in each row, truncated to `shape.length` and padded on the right to the batch's longest."""
 
     def batch() -> Batch:
         rows = [torch.tensor(tokens[: shape.length]) for tokens in islice(documents, shape.rows)]
@@ -36,7 +36,7 @@ def padded(documents: Iterator[list[int]], shape: RunShape) -> list[Batch]:
 
 
 def packed(documents: Iterator[list[int]], shape: RunShape) -> list[Batch]:
-    """Documents end to end, told apart by their positions. What does not fit in a row is dropped."""
+    """Pack documents end to end, told apart by their positions. What does not fit in a row is dropped."""
 
     def row() -> tuple[list[int], list[int]]:
         tokens: list[int] = []

@@ -16,12 +16,12 @@ class Data:
         self._left_out: list[str] = []
 
     def documents(self) -> Iterator[list[int]]:
-        """Each document's tokens, over and over."""
+        """Yield each document's tokens, and start again at the end of the data set."""
         yield from cycle(self._read())
         raise UsageError(f"{self._name} has no row with at least 2 tokens")
 
     def account(self) -> str:
-        """What has become of the rows that were read so far."""
+        """Describe how the rows that were read so far have been used or left out."""
         used = ", ".join(f"{count} as {name}" for name, count in self._rows_by_format.items())
         if not self._left_out:
             return used

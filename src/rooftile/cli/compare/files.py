@@ -15,7 +15,7 @@ from typing import Any
 from rooftile.cli.arguments import UsageError, first_line
 from rooftile.cli.compare import formats, text
 
-#: Each row, after the words that tell a user where it is.
+#: Pairs of a row's location, as a message words it, and the row.
 Rows = Iterator[tuple[str, Any]]
 
 _KINDS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".tsv": "csv", ".txt": "text", ".parquet": "parquet"}
@@ -25,7 +25,7 @@ _LONGEST_CELL = 2**31 - 1
 
 
 def read_rows(name: str, split: str, encoding: str) -> Rows:
-    """`name` is a file, or a data set's folder or name on the Hub."""
+    """Yield the rows of `name`, which is a file, a data set's folder, or a data set's name on the Hub."""
     try:
         yield from _file(name, split, encoding) if Path(name).is_file() else _data_set(name, split, encoding)
     except UsageError:
@@ -63,13 +63,13 @@ def _data_set(name: str, split: str, encoding: str) -> Rows:
 
 
 def _typed(name: str, rows: Any) -> Rows:
-    """The rows of a format that stores its own types, as Parquet does."""
+    """Yield the rows of a format that stores its own types, as Parquet does."""
     for number, row in enumerate(rows, 1):
         yield f"row {number} of {name}", {column: _without_nulls(value) for column, value in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:
-    """Such a format gives every message and tool call the keys of all the others, with null for their values."""
+    """Drop the null keys that a typed format adds, so that all its messages and tool calls have the same keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -85,7 +85,7 @@ def _lines(file: str, encoding: str) -> Iterator[str]:
 
 
 def _peek(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
-    """The first line that is not blank, and all the lines from the start."""
+    """Return the first line that is not blank, and all the lines from the start."""
     seen = []
     for line in lines:
         seen.append(line)
@@ -103,7 +103,7 @@ def _text_rows(name: str, lines: Iterator[str]) -> Rows:
 
 
 def _json_rows(name: str, lines: Iterator[str]) -> Rows:
-    """The file has an object on each line, or is one array, or one object."""
+    """Parse a file that has an object on each line, or is one array, or one object."""
     first, lines = _peek(lines)
     if not first or (first.startswith("{") and first.endswith("}")):
         return ((f"line {n} of {name}", _parse_json(name, x.rstrip(), n)) for n, x in enumerate(lines, 1) if x.strip())

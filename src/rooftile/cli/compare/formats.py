@@ -53,7 +53,7 @@ def require_distinct(headings: Iterable[str], place: str) -> None:
 
 
 def convert(written: Any, place: str) -> tuple[str, list[Document]]:
-    """The name of the row's format, and its documents: two for a preference, and none for a row that is empty."""
+    """Return the name of the row's format, and its documents: two for a preference, and none for an empty row."""
     if not isinstance(written, dict):
         raise UsageError(f"{place} must be an object with named columns. {NEEDED}")
     require_distinct(written, place)
@@ -96,7 +96,7 @@ def _documents(name: str, row: dict[str, Any]) -> list[Document]:
 
 
 def _answered(row: dict[str, Any], key: str) -> Document:
-    """The row's prompt, if it has one, followed by the answer in the named column."""
+    """Return the row's prompt, if it has one, followed by the answer in the named column."""
     prompt, answer = row.get("prompt", ""), row[key]
     if not (isinstance(prompt, list) or isinstance(answer, list)):
         return _string(prompt, "`prompt`") + _string(answer, f"`{key}`")
@@ -136,7 +136,7 @@ def _is_message(message: Any) -> bool:
 
 
 def _content(content: Any) -> str:
-    """Content in parts is joined, since most chat templates of text models would drop a list or print its brackets."""
+    """Join content that is in parts, since most text models' chat templates would drop a list or print its brackets."""
     if not isinstance(content, list):
         return _string(content, "a message's `content`")
     if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
@@ -151,7 +151,7 @@ def _string(value: Any, what: str) -> str:
 
 
 def _decoded(row: dict[str, Any], key: str, kind: type) -> Any:
-    """A column of lists or objects. A table stores those as JSON in a string."""
+    """Return the row's list or object in this column, which a table may store as a string of JSON."""
     value = row.get(key) or kind()
     try:
         value = json.loads(value) if isinstance(value, str) else value

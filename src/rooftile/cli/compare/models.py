@@ -22,7 +22,7 @@ _GPU_LLAMA = {"vocab_size": 128256, "hidden_size": 1024, "num_hidden_layers": 4,
 
 
 def new_llama(on_cpu: bool, for_fp8: bool) -> tuple[Any, Tokenize]:
-    """It needs no download: its tokens are words, numbered as they first appear."""
+    """Build a small Llama and its tokenizer, with no download. The tokens are words, numbered as they first appear."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = _GPU_LLAMA if not on_cpu else _CPU_FP8_LLAMA if for_fp8 else _CPU_LLAMA
@@ -39,7 +39,7 @@ def new_llama(on_cpu: bool, for_fp8: bool) -> tuple[Any, Tokenize]:
 
 
 def _transcript(conversation: Conversation) -> str:
-    """The conversation as text, for a model that has no chat template."""
+    """Render the conversation as text, for a model that has no chat template."""
 
     def as_json(value: Any) -> str:
         return json.dumps(value, ensure_ascii=False, default=str) if value else ""
@@ -82,7 +82,7 @@ def _rendered(conversation: Conversation, tokenizer: Any, name: str) -> str:
         text = render(messages, tools)
     except (TemplateError, TypeError, ValueError) as error:
         raise UsageError(f"the chat template of {name} refuses a row: {first_line(error)}") from error
-    # A template that needs what is taken away here raises, which shows that it reads it.
+    # If the template raises without the tools or their calls, then it does not ignore them.
     with suppress(TemplateError, TypeError, ValueError):
         if tools and text == render(messages, None):
             _warn_once(f"the chat template of {name} ignores `tools`, so they are not trained on")

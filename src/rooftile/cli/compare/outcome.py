@@ -16,7 +16,7 @@ _ON_CPU = "This ran on a CPU, so it shows whether the losses match, and says not
 
 
 def default_tolerance(dtype: str, fp8: bool) -> float:
-    """The largest gap between two losses, as a share of the plain one (or of 1, if that is less)."""
+    """Return the largest gap allowed between two losses, as a share of the plain loss or of 1, whichever is larger."""
     return 3e-2 if fp8 else 1e-2 if dtype in ("bfloat16", "float16") else 1e-3
 
 
@@ -46,7 +46,7 @@ class Comparison:
 
     @property
     def _relative_gaps(self) -> Tensor:
-        """Each gap as a share of the plain loss (or of 1, if that is less)."""
+        """Each gap as a share of the plain loss or of 1, whichever is larger."""
         return self.gaps / self._losses("plain").abs().clamp_min(1)
 
     @property
@@ -55,12 +55,12 @@ class Comparison:
 
     @property
     def match(self) -> bool:
-        # A NaN compares false, and so counts as parting.
+        # A NaN compares false, and so counts as a mismatch.
         return self.relative_gap <= self.tolerance
 
     @property
     def inconclusive(self) -> str | None:
-        """Why losses that do not match show no fault, if that is so. Chance never excuses a loss that is not finite."""
+        """The reason why a mismatch shows no fault, or None. A loss that is not finite is always a fault."""
         if self.match or not self.divergence or not self.gaps.isfinite().all():
             return None
         step, reason = self.divergence
@@ -130,5 +130,5 @@ class Comparison:
 
 
 def _finite(value: float) -> float | None:
-    """JSON has no NaN."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     return value if math.isfinite(value) else None

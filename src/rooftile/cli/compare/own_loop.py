@@ -86,7 +86,7 @@ def _peer(name: str, on_cpu: bool, lengths_vary: bool) -> Any:
 
 
 def _batches(args: argparse.Namespace, model: Any, tokenize: models.Tokenize, on_cpu: bool) -> tuple[list[Batch], str]:
-    """One for each step, and what they hold, in words."""
+    """Return a batch for each step, and a description of the data."""
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or MAX_TOKENS
     if args.seq_len and not 2 <= args.seq_len <= limit:
         raise UsageError(f"--seq-len must be from 2 to {limit} for this model, got {args.seq_len}")
@@ -118,7 +118,7 @@ def _held(shape: batches.RunShape) -> batches.RunShape:
 
 
 def _text(path: Path | None, encoding: str) -> tuple[str, str]:
-    """The text, and where it is from."""
+    """Return the text, and a description of its source."""
     if path is None:
         from pydoc_data.topics import topics
 
@@ -155,7 +155,7 @@ def _train_each_way(
 
 
 def _prepared(model: Any, args: argparse.Namespace) -> Any:
-    """With its weights in their dtype, and with adapters if they are asked for."""
+    """Cast the model's weights to `--weights`, and add adapters if they are asked for."""
     # `model.to` would round RoPE's frequencies too.
     for parameter in model.parameters():
         parameter.data = parameter.data.to(getattr(torch, args.weights))

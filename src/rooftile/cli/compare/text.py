@@ -28,7 +28,7 @@ def decoding(name: str, encoding: str) -> Iterator[None]:
 
 
 def checked(text: str) -> str:
-    """The text without its byte order mark."""
+    """Return the text without its byte order mark, and refuse one that holds NUL characters."""
     # UTF-16 that has no such mark is often valid UTF-8, with a NUL beside each letter.
     if "\0" in text:
         raise UnicodeError("it holds NUL characters")

@@ -24,7 +24,7 @@ BREAK_EVEN = 400
 
 
 class _Follower(forwards.Patch):
-    """A patch that uses FP8 while its own module trains, or else while another model does."""
+    """A patch that uses FP8 while its module is in training mode. If it has a `leader`, that model's mode decides."""
 
     leader: weakref.ref[Module] | None = None
 
@@ -37,7 +37,7 @@ class _Follower(forwards.Patch):
 
 
 class _ExpertsFollower(_Follower):
-    """The experts' own patch chooses FP8 by their mode, so this one sets that for the call."""
+    """Sets the experts' training mode for the length of a call, because their own patch chooses FP8 by that mode."""
 
     def forward(self, experts: Any, /, *args: Any, **kwargs: Any) -> Any:
         own_mode, experts.training = experts.training, self.in_training(experts)
@@ -74,7 +74,7 @@ class Fp8Patch(_Follower):
 
 
 def active(layer: Module) -> Fp8Patch | None:
-    """The layer's patch, if a call would now run in FP8. Blocks that do a layer's work themselves must ask."""
+    """Return the layer's patch if a call would now run in FP8. Code that bypasses the layer's forward must ask this."""
     patch = forwards.find(layer, Fp8Patch) if "forward" in layer.__dict__ else None
     return patch if patch is not None and patch.in_training(layer) and forwards.in_use(layer) else None
 
@@ -106,7 +106,7 @@ def follow(reference: Module, trained: Module) -> None:
 
 
 def requested(fp8: object, model: Module) -> Fp8Recipe | None:
-    """What `patch`'s argument stands for."""
+    """Turn `patch`'s `fp8` argument into a recipe or None, and check that the model's devices have FP8."""
     if fp8 is False or fp8 is None:
         return None
     recipe = Fp8Recipe() if fp8 is True else checked("fp8", fp8)

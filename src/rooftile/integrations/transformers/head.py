@@ -25,14 +25,14 @@ from rooftile.ops.cross_entropy.op import cross_entropy
 from rooftile.ops.head import census
 from rooftile.runtime.checks import is_dtensor
 
-# The head that this thread's call has deferred, and its census. The compiler can trace these, but not a ContextVar.
+# Holds the head that this thread's call has deferred, and its count of labels. The compiler cannot trace a ContextVar.
 _THIS_THREAD = threading.local()
-# A program may have replaced it even before rooftile was imported.
+# A program may have replaced `F.cross_entropy` even before rooftile was imported.
 _CROSS_ENTROPY = F.cross_entropy if _compat.is_pytorchs(F.cross_entropy) else None
 
 
 class ModelPatch(forwards.Patch):
-    """It decides, for each call of the model, whether the logits are skipped."""
+    """The model's patch, which decides for each call whether the logits are skipped."""
 
     def __init__(self, model: Any, skip_eval_logits: bool) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class ModelPatch(forwards.Patch):
                 self._with_stand_in(model, head, args, _without_cache(model, args, kwargs))
             )
         if call.skipped_positions and leak is None and USES_LOGITS in self.activity.fallbacks:
-            # The trial did not take the path on which the model reads its logits, and those with no label were wrong.
+            # The trial did not take the path on which the model reads its logits, so the unlabelled ones were wrong.
             self.leak = USES_LOGITS
             return self.original(model)(*args, **kwargs)
         return output
@@ -124,7 +124,7 @@ class ModelPatch(forwards.Patch):
 
 
 class _Switch(forwards.Patch):
-    """On the head, which returns a stand-in while its model's call has deferred it."""
+    """The head's patch, which returns a stand-in for the logits while the model's call has deferred the head."""
 
     def forward(self, head: Any, /, *args: Any, **kwargs: Any) -> Any:
         deferred = getattr(_THIS_THREAD, "deferred", None)
@@ -135,7 +135,7 @@ class _Switch(forwards.Patch):
 
 
 def _without_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call that trains has no use for a cache that only the config asks for, so that is skipped as the logits are."""
+    """Return the keywords with the KV cache turned off, if the model is training and only its config asks for one."""
     if not model.training or len(args) > 2 or not readers.only_config_caches(model, kwargs):
         return kwargs
     # With a cache, transformers takes no notice of the documents that positions mark. A mask has the same effect.
@@ -145,13 +145,13 @@ def _without_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _is_whole_linear(head: Module) -> bool:
-    """Whether it is a plain Linear, perhaps with a LoRA adapter or as PEFT's trainable copy."""
+    """Whether the head is a plain Linear, perhaps with a LoRA adapter or as PEFT's trainable copy."""
     found = peft.projection_of(head)
     return not isinstance(found, str) and found.quantization is None
 
 
 def _switch_of(head: Module) -> _Switch | None:
-    """The head's switch, which is installed if need be. That cannot be done while compiling."""
+    """Return the head's `_Switch`, after installing one if need be. While compiling, a missing one gives None."""
     if not isinstance(forwards.outermost(head), _Switch) and not torch.compiler.is_compiling():
         if not isinstance(forwards.outermost(head), fp8.Fp8Patch):
             forwards.uninstall(head)
@@ -161,7 +161,7 @@ def _switch_of(head: Module) -> _Switch | None:
 
 
 def _unshifted(labels: Tensor, shift_labels: Tensor | None) -> tuple[Tensor, int]:
-    """The tensor that holds the targets, and the position in each row at which they begin."""
+    """Return the tensor that holds the targets, and the position in each row at which they begin."""
     return (labels, 1) if shift_labels is None else (shift_labels, 0)
 
 
@@ -176,7 +176,7 @@ class _LossFunction:
         self.code = Code(type(model))
 
     def replacement(self) -> Any:
-        """The loss that the unpatched model would use now, if that is no longer the one that ours equals."""
+        """Return the loss that the unpatched model would use now, or None if ours still equals it."""
         by_type = _loss_utils().LOSS_MAPPING
         loss = self.explicit or by_type.get(getattr(self.model.get(), "loss_type", None), by_type["ForCausalLM"])
         same = (loss, _loss_utils().fixed_cross_entropy) == self.equivalent and F.cross_entropy is _CROSS_ENTROPY
@@ -199,7 +199,7 @@ class _LossFunction:
         shift_labels: Tensor | None = None,
         **_: Any,
     ) -> Any:
-        """It has the arguments of transformers' `ForCausalLMLoss`."""
+        """Compute the loss from the same arguments as transformers' `ForCausalLMLoss`."""
         if isinstance(logits, Logits) and logits.value is not None:
             logits = logits.value
         target = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
@@ -243,7 +243,7 @@ class _LossFunction:
 
 
 def _nan_without_labels(loss: Tensor, target: Tensor, ignore_index: int, count: Any) -> Tensor:
-    """A mean over no label is NaN in the plain model, with no gradient. Trainer leaves such a loss out of its means."""
+    """Make the loss NaN if there are no labels, as in the plain model. Trainer leaves such a loss out of its means."""
     if count is not None and not isinstance(count, Tensor):
         return loss if count else loss + torch.nan
     counted = (target != ignore_index).any() if count is None else count.reshape(()) != 0
@@ -251,7 +251,7 @@ def _nan_without_labels(loss: Tensor, target: Tensor, ignore_index: int, count: 
 
 
 def _loss_utils() -> Any:
-    """Imported late, since rooftile does not need transformers."""
+    """Import transformers' losses on first use, since rooftile does not need transformers."""
     from transformers.loss import loss_utils
 
     return loss_utils

@@ -25,14 +25,14 @@ class CrossEntropyResult:
     loss: Tensor
     #: The z term, reduced like the loss and included in it.
     z_loss: Tensor
-    #: The share of kept rows whose prediction is their label.
+    #: The share of non-ignored rows whose prediction is their label.
     accuracy: Tensor
-    #: Each row's largest logit's class: the lowest at a tie, and -1 where the row is ignored.
+    #: The argmax of each row: the lowest class at a tie, and -1 where the row is ignored.
     predictions: Tensor
 
 
 def check_classes(classes: int, sharded: bool = False) -> None:
-    """A rank's shard may have none."""
+    """Check the count of classes, which may be zero only in a rank's shard."""
     if not (0 if sharded else 1) <= classes <= _MAX_CLASSES:
         raise ValueError(f"the logits must have 1 to {_MAX_CLASSES} classes, got {classes}")
 
@@ -59,7 +59,7 @@ def checked_targets(
 def checked_reduction(
     input: Tensor, targets: LossTargets, reduction: Any, z_loss: float, normalizer: float | Tensor | None
 ) -> Reduction:
-    """It also counts the divisors."""
+    """Check the reduction's arguments, and compute a mean's divisors."""
     checks.one_of("reduction", reduction, ("mean", "sum", "none"))
     z_loss = checks.number("z_loss", z_loss, 0)
     if normalizer is not None:
@@ -72,7 +72,7 @@ def checked_reduction(
     count = kept.sum().clamp_min(1)
     if weight is None:
         return Reduction(reduction, z_loss, count, count)
-    # A label outside the table is another rank's, or else a bad one, which the forward pass reports.
+    # A label outside `weight` is another rank's, or else is invalid, which the forward pass reports.
     local = labels - options.vocab_start
     total = F.pad(weight, (0, 1))[local.where(kept & (local >= 0) & (local < len(weight)), len(weight))].sum()
     total = vocabulary.total(total, options.group) if options.group else total
@@ -98,7 +98,7 @@ def checked_normalizer(normalizer: float | Tensor, reduction: str, like: Tensor)
 
 
 def as_divisor(normalizer: float | Tensor, like: Tensor) -> Tensor:
-    """A checked normalizer as a scalar on the device. Zero becomes inf, which makes the quotient zero."""
+    """Check a normalizer, and return it as a scalar on the device. Zero becomes inf, which makes the quotient zero."""
     dtype = compute_dtype(like.dtype)
     if not isinstance(normalizer, Tensor):
         return _zero_to_inf(like.new_full((), checks.number("normalizer", normalizer, 0), dtype=dtype))

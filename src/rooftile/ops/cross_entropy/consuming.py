@@ -1,7 +1,7 @@
-"""A reduced loss whose forward writes the gradient over the logits, for an upstream gradient of 1.
+"""A reduced loss whose forward writes the gradient over the logits, for an incoming gradient of 1.
 
-Each row then crosses the memory bus twice, and not three times. Backward rescales, unless its upstream is 1. That
-rounds a second time, so the label's entry, which outweighs the rest of its row, is also kept in fp32.
+Each row then crosses the memory bus twice, and not three times. Backward rescales if the incoming gradient is not 1.
+That rounds a second time, so the label's entry, which outweighs the rest of its row, is also saved in fp32.
 """
 
 from importlib import import_module

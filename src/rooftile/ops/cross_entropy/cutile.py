@@ -18,12 +18,12 @@ def _capped(z: Tile, softcap: float | None) -> Tile:
 
 
 def _finite(log: Tile) -> Tile:
-    """A logarithm that is safe to multiply by its own exponential."""
+    """Clamp a logarithm, so that its product with its own exponential is never NaN."""
     return ct.maximum(log, -1e4)
 
 
 def _moment(moment: Tile, total: Tile, shift: Tile) -> Tile:
-    """The sum of s * exp(s), given that and the sum of exp(s), once `shift` is added to every s."""
+    """Return sum(s * exp(s)) after adding `shift` to every s, given that sum and sum(exp(s)) from before."""
     return (moment + total * _finite(shift)) * tiles.exp(shift)
 
 
@@ -38,7 +38,7 @@ def _forward(
     def scan(start: Tile, head: Tile, lanes: Tile, length: Tile, limit: Tile, pivot: Tile) -> tuple[Tile, ...]:
         """Reduce the columns below `limit` that `lanes` covers as it steps through `length`, from class `head`.
 
-        Returns the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
+        Return the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
         """
         peak, total = tiles.softmax_start((tiles.groups(logits, lanes).shape[0], 1))
         moment, spread = total, ct.zeros(lanes.shape, ct.float32)
@@ -140,7 +140,7 @@ def _backward(
             d_lse += _scaled(tiles.load(d_squares, row * d_square_stride), logit_scale) * 2 * (peak + log_total)
 
         def write(at: Tile, out_at: Tile, head: Tile, cols: Tile, limit: Tile) -> None:
-            """The gradient of the columns below `limit`, counted from class `head`."""
+            """Write the gradient of the columns below `limit`, counted from class `head`."""
             mask, factor = cols < limit, d_lse
             z = tiles.load(logits, at + (cols if IN_STEP else cols * col_stride), mask & kept)
             z = _capped(_scaled(z, logit_scale), softcap)

@@ -1,8 +1,8 @@
 """A head matmul whose epilogue takes the exponential, so that no separate pass touches the logits.
 
-At small hidden sizes those passes cost a sixth of the three matmuls. Here the workspace gets exp(z - reference) for a
-reference that is known beforehand: the label's logit. Up to a factor for each row, that is the logits' gradient, and
-the factor goes into the small operands of the other two matmuls. bf16 has the range for this; fp16 has not.
+At small hidden sizes separate passes cost a sixth as much as the three matmuls. Here the workspace gets
+exp(z - reference), where the reference is known beforehand: the label's logit. Up to a factor for each row, that is the
+logits' gradient. The factor goes into the small operands of the other two matmuls. bf16 has the range; fp16 has not.
 """
 
 import math
@@ -37,8 +37,8 @@ def _describable(x: Tensor) -> bool:
 
 
 def project(chunk: Chunk, targets: LossTargets) -> LossRows:
-    """The chunk's rows. If backward follows, the workspace times `chunk.row_factors` is each row's loss's gradient."""
-    # Some vendors' Tritons have none.
+    """Score the chunk. If backward follows, the workspace times `chunk.row_factors` is each row's loss's gradient."""
+    # Some vendors' builds of Triton lack this module.
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     hidden, head, (labels, weight, options) = chunk.hidden, chunk.projection.weight, targets
@@ -55,7 +55,7 @@ def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     totals, peaks = hidden.new_empty((2, parts, rows), dtype=torch.float32)
     # Whether each of the two rounds has work. Almost always, the first settles every row.
     pending = hidden.new_empty(2, dtype=torch.int32)
-    # The kernels hold logits in bits, so that the exponential needs no multiplication.
+    # The kernels hold logits in base 2, so that the exponential needs no multiplication.
     scale, cap = (x and x * math.log2(math.e) for x in (options.logit_scale, options.softcap))
 
     inputs = hidden, hidden.stride(0), head, head.stride(0), labels, rows, classes, depth, scale, cap

@@ -25,7 +25,7 @@ def backward(
     stats: Tensor,
     slopes: Slopes,
 ) -> None:
-    """`out` may be the logits themselves."""
+    """Write the logits' gradient to `out`, which may be the logits themselves."""
     rows, width = targets.labels.shape[0], logits.shape[-1]
     _, block, warps, *_ = tiling.per_row(launcher.profile, launcher.tiles.stream, rows, width)
     plan = tiling.Plan(min(rows * tiling.ceil_div(width, block), launcher.profile.max_programs), block, warps)
@@ -39,7 +39,7 @@ def _inputs(logits: Tensor, targets: LossTargets) -> tuple[object, ...]:
 
 
 def scoring(logits: Tensor, targets: LossTargets) -> tuple[object, ...]:
-    """The arguments that all kernels take. An option that is off goes as None, which compiles its code away."""
+    """Return the arguments that the kernels share. An unused option is passed as None, which compiles its code away."""
     labels, weight, options = targets
     mean_weight = weight.mean() if weight is not None and options.label_smoothing else None
     logit_scale = None if options.logit_scale == 1 else options.logit_scale

@@ -18,14 +18,14 @@ from rooftile.runtime.backends import Backend
 class Reduction(NamedTuple):
     kind: Literal["mean", "sum", "none"] = "none"
     z_loss: float = 0.0
-    #: Those of a mean's loss and of its z term. A zero divisor is held as inf, which makes the quotient zero.
+    #: A mean's divisors, for the loss and for its z term. A zero is stored as inf, which makes the quotient zero.
     divisor: Tensor | None = None
     z_divisor: Tensor | None = None
 
 
 @chunk_loss("linear_cross_entropy")
 class CrossEntropy(NamedTuple):
-    """Its outputs are the loss, the entropies, the z term within the loss, and the predictions."""
+    """Cross entropy as a `ChunkLoss`. Its outputs are the loss, the entropies, the z term and the predictions."""
 
     backend: Backend
     targets: LossTargets
@@ -38,7 +38,7 @@ class CrossEntropy(NamedTuple):
 
     def form(self) -> Form:
         labels, _, options = self.targets
-        # Uneven shards are cut into different chunks, so the ranks meet only once, after the last.
+        # Uneven shards are cut into different chunks, so the ranks communicate only once, after the last chunk.
         coupling: Any = "batch" if options.group else "token"
         kept, per_token = (labels != options.ignore_index)[None], self.reduction.kind == "none"
         return Form(kept, coupling, per_token, 1 + self.differentiable_entropy, self.reduction.divisor)
@@ -78,7 +78,7 @@ class CrossEntropy(NamedTuple):
         return loss, rows.entropies, penalty, rows.predictions
 
     def slopes(self, upstream: Upstream, entropies: Tensor | None) -> Slopes:
-        """Carry the gradients of the outputs back to the rows."""
+        """Turn the outputs' incoming gradients into the gradients of each row's results."""
         (_, z_loss, divisor, z_divisor), (d_loss, d_entropy) = self.reduction, upstream
         entropy = None if d_entropy is None or entropies is None else torch.stack([d_entropy, entropies], 1)
         return Slopes(divided(d_loss, divisor), divided(d_loss, z_divisor) * z_loss if z_loss else None, entropy)
@@ -90,7 +90,7 @@ class CrossEntropy(NamedTuple):
 def write_gradient(
     backend: Backend, out: Tensor, logits: Tensor, targets: LossTargets, stats: Tensor, slopes: Slopes
 ) -> None:
-    """`out` may be the logits themselves. A rank's shard may have no classes."""
+    """Write the logits' gradient to `out`, which may be the logits themselves. A rank's shard may have no classes."""
     if classes := logits.shape[-1]:
         own = sharded.localize(targets, classes)[0] if targets.options.group else targets
         fill_gradient(backend, out, logits, own, stats, slopes)

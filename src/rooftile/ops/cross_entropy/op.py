@@ -49,9 +49,9 @@ def cross_entropy(
         z_loss: Adds this times each row's squared logsumexp.
         normalizer: Replaces the mean's divisor, as Hugging Face's `num_items_in_batch` does.
         overwrite_input: Lets backward write the gradient over the logits, which must be contiguous.
-        consume_input: Lets forward do so already, which saves a pass. The logits must not be read after the call.
+        consume_input: Lets forward overwrite the logits, which saves a pass. They must not be read after the call.
         return_stats: Returns a `CrossEntropyResult` in place of the loss alone.
-        process_group: Its ranks each hold some of the classes, and of their weights. Labels count all of them.
+        process_group: Its ranks each hold some of the classes, with their weights. Labels index all the classes.
         vocab_start: This rank's first class. By default, its rank times its count of classes.
     """
     logits, shard = vocabulary.split("input", input, -1, process_group, vocab_start)
@@ -68,7 +68,7 @@ def cross_entropy(
 def apply(
     loss: CrossEntropy, logits: Tensor, overwrite_input: bool, shard: vocabulary.Shard, consume_input: bool = False
 ) -> Any:
-    """`loss.outputs`, differentiable by the logits."""
+    """Return `loss.outputs`, differentiable with respect to the logits."""
     if (overwrite_input or consume_input) and not logits.is_contiguous():
         name = "consume_input" if consume_input else "overwrite_input"
         raise ValueError(f"{name} needs dense (contiguous) logits, got strides {logits.stride()}")
@@ -100,7 +100,7 @@ class _CrossEntropy(torch.autograd.Function):
         slopes = loss.slopes(Upstream(d_loss, d_entropy), entropies)
         if not ctx.overwrite or torch.compiler.is_compiling():
             return _backward(loss.backend, logits, targets, stats, slopes), None, None
-        # Outside the operator: autograd and the compilers both miss a write to a saved tensor made inside one.
+        # Bypass the operator, because autograd and the compilers both miss a write to a saved tensor inside one.
         gradient = logits.detach()
         write_gradient(loss.backend, gradient, logits, targets, stats, slopes)
         torch.autograd.graph.increment_version(logits)

@@ -12,7 +12,7 @@ class MatmulTile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    #: Row tiles that run side by side, so that their operands stay in L2.
+    #: How many row tiles run side by side, so that their operands stay in L2.
     group: int
     #: The gain over cuBLAS and separate passes falls with the hidden size, to 1% at this one.
     max_depth: int
@@ -23,9 +23,9 @@ class CrossEntropyTiles(NamedTuple):
     scan: Tile = Tile()
     #: Backward maps each block on its own.
     stream: Tile = Tile()
-    #: Set where a head's matmul, with the exponential inside it, keeps up with the vendor's.
+    #: The tile of `exp_matmul`, on devices where that keeps up with the vendor's matmul.
     matmul: MatmulTile | None = None
-    #: What a core holds when it does both passes at once, and its share of the cache, if that is known.
+    #: A core's tile in the kernel that does both passes at once, and a core's share of the cache, or 0 if unknown.
     consuming: Tile = Tile()
     cached_bytes: int = 0
 
@@ -41,7 +41,7 @@ TUNING = Tuning(
 
 
 def consuming(profile: Profile, tiles: CrossEntropyTiles, rows: int, width: int, itemsize: int) -> Plan:
-    """A core takes only as many rows at once as its share of the cache holds. They divide its tile."""
+    """Give each core only as many rows at once as its share of the cache holds, and split its tile among them."""
     if not tiles.cached_bytes:
         return per_row(profile, tiles.consuming, rows, width)
     block, warps = tiles.consuming

@@ -1,4 +1,4 @@
-"""What cross entropy's back ends take and give, row by row."""
+"""The arguments and per-row results of cross entropy's back ends."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class LossOptions(NamedTuple):
     label_smoothing: float = 0.0
     logit_scale: float = 1.0
     softcap: float | None = None
-    #: Those of a `vocabulary.Shard`.
+    #: The process group and the first class of a `vocabulary.Shard`.
     group: str = ""
     vocab_start: int = 0
 
@@ -26,20 +26,20 @@ class LossTargets(NamedTuple):
     """What the logits are scored against, and how."""
 
     labels: Tensor
-    #: One for each class.
+    #: A weight for each class.
     weight: Tensor | None
     options: LossOptions
 
 
 class Extras(NamedTuple):
-    """What to find beside the losses."""
+    """Which results to compute beside the losses."""
 
     entropies: bool = False
     predictions: bool = False
 
 
 class LossRows(NamedTuple):
-    """An ignored row holds zeros, but for its prediction, which may be anything."""
+    """Each row's results. An ignored row holds zeros, except that its prediction may be anything."""
 
     losses: Tensor
     #: (m, log sum exp(z - m)) for some m near the largest logit. Their sum is the logsumexp L; kept apart, they stay
@@ -50,7 +50,7 @@ class LossRows(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """The gradient with respect to each row's loss, and to its L squared. A scalar stands for every row."""
+    """The gradient with respect to each row's loss, and to its squared logsumexp. A scalar applies to every row."""
 
     loss: Tensor
     square: Tensor | None = None
@@ -69,7 +69,7 @@ def allocate_rows(like: Tensor, count: int, extras: Extras, sharded: bool = Fals
 
 
 def check_labels(targets: LossTargets, classes: int, kernel_asserts: bool = False) -> None:
-    """Raise at a label that names no class, unless the kernel will."""
+    """Raise if a label is out of range, unless the kernel will assert that itself."""
     labels, ignore_index = targets.labels, targets.options.ignore_index
     if kernel_asserts and not labels.is_cpu:
         return

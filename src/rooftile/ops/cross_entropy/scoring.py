@@ -9,7 +9,7 @@ from rooftile.ops.cross_entropy.rows import Extras, LossRows, LossTargets, alloc
 from rooftile.runtime.backends import Backend
 
 _fill_rows = dispatch.CROSS_ENTROPY.filler(launches.forward, in_pytorch.forward)
-#: (backend, out, logits, targets, stats, slopes). `out` may be the logits themselves.
+#: Takes (backend, out, logits, targets, stats, slopes), and writes the gradient to `out`, which may be the logits.
 fill_gradient = dispatch.CROSS_ENTROPY.filler(launches.backward, in_pytorch.backward)
 
 

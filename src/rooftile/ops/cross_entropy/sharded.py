@@ -1,7 +1,7 @@
 """Cross entropy over one rank's share of the classes.
 
-The back end's forward runs on the shard as if it were everything. The ranks then exchange a few numbers a row, once,
-and each works out the same results from them. Backward needs nothing from the others.
+The back end's forward runs on the shard as if it were the whole vocabulary. The ranks then exchange a few numbers per
+row, once, and each computes the same results from them. Backward needs no communication.
 """
 
 import torch
@@ -13,12 +13,12 @@ from rooftile.ops.cross_entropy.scoring import score
 from rooftile.runtime.backends import Backend
 from rooftile.runtime.checks import require
 
-# Class numbers travel as fp32.
+# Class indices are exchanged as fp32, which is exact up to this.
 _MAX_CLASSES = 2**24
 
 
 def localize(targets: LossTargets, classes: int) -> tuple[LossTargets, Tensor]:
-    """The targets within this shard, whose first class stands in for other ranks' labels, and which are its own."""
+    """Return the targets relative to this shard, and a mask of the labels in it. Other ranks' labels become class 0."""
     labels, weight, options = targets
     local, kept = labels - options.vocab_start, labels != options.ignore_index
     here = kept & (local >= 0) & (local < classes)
@@ -26,7 +26,7 @@ def localize(targets: LossTargets, classes: int) -> tuple[LossTargets, Tensor]:
 
 
 def summarize(backend: Backend, logits: Tensor, targets: LossTargets, extras: Extras) -> Tensor:
-    """A column for each number that `merge` takes from this rank, in its order."""
+    """Score this rank's shard, and return the per-row numbers that `merge` reads, as columns in that order."""
     classes = logits.shape[-1]
     (local, weight, options), here = localize(targets, classes)
 
@@ -56,9 +56,9 @@ def summarize(backend: Backend, logits: Tensor, targets: LossTargets, extras: Ex
 
 
 def merge(summary: Tensor, targets: LossTargets, extras: Extras, own_classes: int) -> LossRows:
-    """The rows over all ranks' classes.
+    """Gather every rank's summary, and return each row's results over the whole vocabulary.
 
-    For backward, their statistics also get the factors of the label's term, the softmax and the smoothing.
+    For backward, the statistics also hold the factors of the label's term, the softmax and the smoothing.
     """
     labels, weight, options = targets
     if not len(labels):
@@ -68,7 +68,7 @@ def merge(summary: Tensor, targets: LossTargets, extras: Extras, own_classes: in
     for column, value in enumerate([options.vocab_start, own_classes, mass]):
         header[:, column].fill_(value)
     gathered = gather(torch.cat([header, summary]), options.group)
-    # By their first classes, so that ties go to the lowest. An empty shard precedes one with the same start.
+    # Sort the shards by first class, so that ties go to the lowest. An empty shard precedes one with the same start.
     gathered = gathered[(gathered[:, 0, 0].long() * 2 + (gathered[:, 0, 1] > 0)).argsort(stable=True)]
     starts, sizes, weights = gathered[:, :1, :3].unbind(2)
     peaks, log_totals, losses, owns, *rest = gathered[:, 1:].unbind(2)

@@ -8,7 +8,7 @@ from torch import Tensor
 from rooftile.ops.cross_entropy.rows import LossRows, LossTargets, Slopes, check_labels
 from rooftile.runtime.tiling import temporary_size
 
-# Its exponential is 0, yet it is finite, so that their product is 0 too.
+# A finite stand-in for log(0), so that p * log(p) is 0 and not NaN.
 _LOG_ZERO = -1e4
 
 
@@ -73,7 +73,7 @@ def backward(out: Tensor, logits: Tensor, targets: LossTargets, stats: Tensor, s
 
 
 def _blocks(x: Tensor, first: int = 0) -> Iterator[tuple[slice, Tensor]]:
-    """2-D views that cover x's rows in order, each with the rows' numbers."""
+    """Yield 2-D views that cover x's rows in order, each after the slice of rows that it holds."""
     if x.dim() > 2 and not x.is_contiguous():
         for index, part in enumerate(x):
             yield from _blocks(part, first + index * part.shape[:-1].numel())

@@ -22,13 +22,13 @@ def _capped(z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _finite(log: tl.tensor) -> tl.tensor:
-    """A logarithm that is safe to multiply by its own exponential."""
+    """Clamp a logarithm, so that its product with its own exponential is never NaN."""
     return tl.maximum(log, -1e4)
 
 
 @triton.jit
 def _moment(moment: tl.tensor, total: tl.tensor, shift: tl.tensor) -> tl.tensor:
-    """The sum of s * exp(s), given that and the sum of exp(s), once `shift` is added to every s."""
+    """Return sum(s * exp(s)) after adding `shift` to every s, given that sum and sum(exp(s)) from before."""
     terms = total * _finite(shift)
     if moment is not None:
         terms += moment
@@ -43,7 +43,7 @@ def _scan(
 ) -> tuple[tl.tensor, ...]:
     """Reduce the columns below `limit` that `lanes` covers as it steps through `length`. x points at class `head`.
 
-    Returns the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
+    Return the softmax state, its moment, the weighted sum of pivot - z, the largest logit and its first class.
     """
     LANES: tl.constexpr = lanes.shape[0]
     peak, total = tiles.softmax_start(LANES, 128 // x.dtype.element_ty.primitive_bitwidth)
@@ -82,7 +82,7 @@ def _score_row(
     logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor, stats: tl.tensor, predictions: tl.tensor,
     entropies: tl.tensor, ADJACENT: tl.constexpr, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Writes the row's results, and returns its two statistics."""
+    """Write the row's results, and return its two statistics."""
     SMOOTH: tl.constexpr = smoothing is not None
     PREDICT: tl.constexpr = predictions is not None
     ENTROPY: tl.constexpr = entropies is not None
@@ -158,7 +158,7 @@ def _factors(
     d_loss: tl.tensor, label: tl.tensor, width: tl.tensor, weight: tl.tensor, mean_weight: tl.tensor,
     smoothing: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Those of a row's gradient: d_lse * softmax[j] - d_label * [j == label] - d_each * weight[j]."""
+    """Return the factors in a row's gradient, d_lse * softmax[j] - d_label * [j == label] - d_each * weight[j]."""
     d_label, d_each = d_loss, 0.0
     if weight is not None:
         d_label *= tl.load(weight + label)
@@ -175,7 +175,7 @@ def _factors(
 
 @triton.jit
 def _label_of(labels: tl.tensor, row: tl.tensor, width: tl.tensor, ignore_index: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A label that is safe to index with, and whether the row is kept."""
+    """Return a label that is safe to index with, and whether the row is non-ignored."""
     label = tl.load(labels + row)
     return tl.where((label >= 0) & (label < width), label, 0).to(tl.int32), label != ignore_index
 
@@ -187,7 +187,7 @@ def _write_gradient(
     d_label: tl.tensor, d_each: tl.tensor, d_entropy: tl.tensor, entropy: tl.tensor, logit_scale: tl.tensor,
     softcap: tl.tensor, SMOOTH: tl.constexpr, EVICT: tl.constexpr = False,
 ) -> None:
-    """The gradient of the columns below `limit`. x and out point at class `head`."""
+    """Write the gradient of the columns below `limit`. x and out point at class `head`."""
     EVICTION: tl.constexpr = "evict_first" if EVICT else ""
     mask = cols < limit
     z = tl.load(x + cols.to(tl.int64) * col_stride, mask=tiles.only_if(kept, mask), eviction_policy=EVICTION)

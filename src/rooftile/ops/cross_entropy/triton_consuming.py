@@ -14,7 +14,10 @@ def _consume(
     stats: tl.tensor, predictions: tl.tensor, d_loss: tl.tensor, d_square: tl.tensor, out: tl.tensor,
     at_labels: tl.tensor, RAGGED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The logits are dense, and `out` may be they. A row's second read goes backwards, and finds it in the cache."""
+    """Score dense logits, and write their gradient to `out`, which may be the logits themselves.
+
+    The second pass over a row goes backwards, so that it finds the row in the cache.
+    """
     SMOOTH: tl.constexpr = smoothing is not None
     for row in range(tiles.program(), rows, tl.num_programs(0)):
         peak, log_total = _score_row(

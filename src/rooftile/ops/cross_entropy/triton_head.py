@@ -5,7 +5,7 @@ import triton.language as tl
 
 from rooftile.tiles import triton as tiles
 
-# In bits. A row with a logit this far above its label's is redone with that logit as its reference.
+# A row with a logit this far above its label's, in base 2, is redone with that logit as its reference.
 _HEADROOM = tl.constexpr(64.0)
 
 

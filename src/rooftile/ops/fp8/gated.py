@@ -64,7 +64,7 @@ def _magnitudes(launcher: _Launcher, operands: _Operands, gating: GatedCast) -> 
 def _cast(
     launcher: _Launcher, tile: tiling.RowTile, out: list[Tensor | None], operands: _Operands, gating: GatedCast
 ) -> None:
-    """`out` has the scale, the data and the transpose of each of the three results."""
+    """Launch the cast. `out` holds the scale, the data and the transpose of each of the three results."""
     rows, width = operands[0].shape
     padded = tiling.round_up(rows, gating.cast.multiple)
     plan = plans.transposing(launcher.profile, tile, padded, width)
@@ -82,7 +82,10 @@ def quantize_gated(backend: Backend, gate: Tensor, up: Tensor, gating: GatedCast
 def quantize_gated_backward(
     backend: Backend, gate: Tensor, up: Tensor, grad: Tensor, amax: Tensor, gating: GatedCast, needs: list[bool]
 ) -> tuple[Quantized, Quantized, Quantized]:
-    """The activation, of this `amax`, and the two gradients. `needs` is of the data and the transpose of each."""
+    """Cast the activation, whose `amax` is given, and the two gradients.
+
+    `needs` has two flags for each of the three: whether to write its data, and whether to write its transpose.
+    """
     return (
         allocate_quantized(gate, gating.cast, needs[:2]),
         allocate_quantized(gate, gating.gradient_cast, needs[2:4]),

@@ -18,9 +18,9 @@ class Cast(NamedTuple):
     atomic: bool
     amax_epsilon: float = 0.0
     power_of_two: bool = False
-    #: Zeros pad a matrix's sizes to a multiple of this.
+    #: A matrix's sizes are padded with zeros to a multiple of this.
     multiple: int = 1
-    #: Whether an inf, which the cast saturates, lives on as the inverse scale.
+    #: Whether an infinite amax becomes the inverse scale, so that the saturating cast does not hide an overflow.
     keeps_inf: bool = False
 
 
@@ -39,7 +39,7 @@ class QuantizedRows(NamedTuple):
 
 
 class _Matrix(NamedTuple):
-    """Rows of adjacent elements, which start where `tensor` does. It is a kernel's first four arguments."""
+    """A matrix with contiguous rows that starts where `tensor` does. Its fields are a kernel's first four arguments."""
 
     tensor: Tensor
     stride: int
@@ -57,7 +57,7 @@ def _matrix(x: Tensor) -> _Matrix:
 
 
 def _as_one_row(x: Tensor) -> list[_Matrix]:
-    """A dense tensor, in which any width then gets wide loads and full tiles."""
+    """View a contiguous tensor as one row and perhaps a short tail, so that any width gets wide loads."""
     parts = layout.flat_parts(x.numel())
     pieces = [x] if len(parts) == 1 else [x.view(-1)[part] for part in parts]
     return [_Matrix(piece, piece.numel(), 1, piece.numel()) for piece in pieces]
@@ -90,14 +90,14 @@ def quantize(launcher: _Launcher, out: Quantized, input: Tensor, known_amax: Ten
 
 
 def find_scale(launcher: _Launcher, out: Quantized, scale: Tensor, partials: Tensor, cast: Cast) -> None:
-    """From the largest of some magnitudes. It fills `out`'s two scalars, and writes the scale twice."""
+    """Reduce `partials` to the amax, fill `out`'s two scalars, and write two copies of the scale to `scale`."""
     args = partials, partials.numel(), out.amax, scale, out.scale_inv, torch.finfo(cast.dtype).max, cast.amax_epsilon
     plan = tiling.Plan(1, *launcher.tiles.finish)
     launcher.launch(launcher.kernels._finish, plan, *args, cast.power_of_two, cast.keeps_inf)
 
 
 def clamp_for(launcher: _Launcher, cast: Cast) -> float | None:
-    """What a kernel must clamp to, where the device's own cast does not saturate."""
+    """Return the limit that a kernel must clamp to, or None if the device's own cast saturates."""
     return None if launcher.profile.saturates_fp8 else torch.finfo(cast.dtype).max
 
 
@@ -106,7 +106,7 @@ def quantize_rows(launcher: _Launcher, out: QuantizedRows, input: Tensor, cast: 
     rows, width = _padded(x, cast)
     plan = plans.transposing(profile, tiles.transposing, rows, width)
     steps, blocks = tiling.ceil_div(rows, plan.rows), tiling.ceil_div(width, plan.block)
-    # Each tile leaves the largest magnitudes of its part of the rows, and of the columns.
+    # Each tile writes the largest magnitudes of its part of the rows, and of the columns.
     of_rows = None if out.data is None else input.new_empty((blocks, rows), dtype=torch.int32)
     of_cols = None if out.transposed is None else input.new_empty((steps, width), dtype=torch.int32)
     launcher.launch(launcher.kernels._line_magnitudes, plan, *x, of_rows, of_cols, rows, width, x.vector)
@@ -128,7 +128,7 @@ def _cast(
     cast: Cast,
     by_row: bool,
 ) -> None:
-    """`out` is the data and its transpose."""
+    """Launch the cast. `out` holds the data and its transpose, of which either may be None."""
     profile, transposed, (rows, width) = launcher.profile, out[1] is not None, padded
     if transposed:
         plan = plans.transposing(profile, launcher.tiles.transposing, rows, width)
@@ -142,12 +142,12 @@ def _cast(
 
 
 def _vector(size: int) -> int:
-    """Sixteen bytes are sixteen elements here."""
+    """Return the vector width for FP8 rows of this size. A 16-byte store holds 16 elements."""
     return 16 if size % 16 == 0 else layout.vector(size)
 
 
 def _first_stage(launcher: _Launcher, x: Tensor, atomic: bool, slot: Tensor) -> Tensor:
-    """Magnitudes of which the largest is x's: one for each program, or by atomics only `slot`."""
+    """Return partial maxima of |x|, one for each program. With atomics or a single program, that is just `slot`."""
     if not x.is_contiguous():
         # The order plays no part, so a transposed tensor is as good as a dense one.
         x = x.permute(sorted(range(x.dim()), key=x.stride, reverse=True))

@@ -12,9 +12,9 @@ from rooftile.runtime import checks, library
 def fp8_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: Fp8Recipe | str = "tensor"
 ) -> Tensor:
-    """`F.linear` in FP8. By default each tensor has one scale, and the upstream gradient alone is e5m2.
+    """`F.linear` in FP8. By default each tensor has one scale, and only the incoming gradient is e5m2.
 
-    Under autocast the result has autocast's dtype, and the operands go to FP8 straight from their own.
+    Under autocast the result has autocast's dtype, and the operands go to FP8 straight from their own dtypes.
     """
     checks.tensor("input", input, min_dims=1)
     checks.tensor("weight", weight, device=input.device)

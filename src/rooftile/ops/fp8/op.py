@@ -21,13 +21,13 @@ from rooftile.runtime.profiles import FP8
 @library.record
 @dataclass(frozen=True)
 class Fp8Tensor:
-    """A tensor is `data * scale_inv`."""
+    """A quantised tensor, whose value is `data * scale_inv`."""
 
     data: Tensor
-    #: fp32 scalars. `amax` is that of the whole process group, and from before `amax_epsilon`.
+    #: Both are fp32 scalars. `amax` covers the whole process group, and is taken before `amax_epsilon` applies.
     scale_inv: Tensor
     amax: Tensor
-    #: A dense (last dimension, all the others), or None unless asked for.
+    #: The contiguous transpose, of shape (last dimension, all the others), or None unless it was asked for.
     transposed: Tensor | None
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -35,7 +35,7 @@ class Fp8Tensor:
 
 
 def amax(input: Tensor, *, strategy: str | None = None) -> Tensor:
-    """The largest magnitude as an fp32 scalar: 0 for an empty tensor, and NaN if any element is.
+    """Return the largest magnitude as an fp32 scalar: 0 for an empty tensor, and NaN if any element is.
 
     Args:
         strategy: "two_stage" or "atomic", which give the same bits. The default is ROOFTILE_AMAX, or else the first.
@@ -58,7 +58,7 @@ def quantize_fp8(
     Args:
         dtype: An FP8 format. The default is the device's e4m3.
         amax_epsilon: The scale comes from at least this magnitude.
-        power_of_two: Rounds the scale down to one.
+        power_of_two: Rounds the scale down to a power of two.
         transpose: Also writes the transposed copy, in the same pass.
         process_group: Its ranks take the largest of their magnitudes, and so share a scale.
     """
@@ -85,7 +85,7 @@ def is_atomic(strategy: str | None) -> bool:
 
 
 def checked_format(device: torch.device, dtype: torch.dtype | None, wide_range: bool = False) -> torch.dtype:
-    """`dtype`, or the device's e4m3, or with `wide_range` its e5m2."""
+    """Return `dtype` if the device has it. The default is the device's e4m3, or with `wide_range` its e5m2."""
     formats = [FP8[number] for number in _format_numbers(device)]
     dtype = dtype or (formats or FP8)[int(wide_range)]
     if dtype not in formats:
@@ -110,7 +110,7 @@ def quantize(backend: Backend, input: Tensor, known_amax: Tensor | None, cast: C
 
 
 def allocate_quantized(input: Tensor, cast: Cast, needs: list[bool]) -> Quantized:
-    """`needs` says whether to write the data, and whether its transpose."""
+    """Allocate a cast's outputs. `needs` has one flag for the data, and one for its transpose."""
     shape = _padded_shape(input, cast)
     data = input.new_empty(shape, dtype=cast.dtype) if needs[0] else None
     transposed = input.new_empty((shape[-1], math.prod(shape[:-1])), dtype=cast.dtype) if needs[1] else None
@@ -119,7 +119,7 @@ def allocate_quantized(input: Tensor, cast: Cast, needs: list[bool]) -> Quantize
 
 @dispatch.FP8.operator(launches.quantize_rows, in_pytorch.quantize_rows)
 def quantize_rows(backend: Backend, input: Tensor, cast: Cast, needs: list[bool]) -> QuantizedRows:
-    """`quantize` for a matrix, with a scale for each row of the data and for each of its transpose."""
+    """Quantise a matrix with a scale for each row. The transpose has scales for its own rows."""
     shape, results = _padded_shape(input, cast), []
     for need, (rows, width) in zip(needs, (shape, shape[::-1]), strict=True):
         results.append(input.new_empty((rows, width), dtype=cast.dtype) if need else None)

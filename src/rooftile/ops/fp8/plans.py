@@ -14,7 +14,7 @@ class Fp8Tiles(NamedTuple):
     #: The cast, without and with a transposed copy.
     cast: Tile = Tile()
     transposing: RowTile = RowTile(2048, 4, widest=64)
-    #: The second stage, where each row has a scale.
+    #: The amax's second stage, when each row has its own scale.
     lines: RowTile = RowTile(1024, 4, widest=32)
     #: A gated activation's amax, its cast, and the cast of its gradients.
     gated_whole: RowTile = RowTile(1024, 4, widest=1024, per_core=2)
@@ -37,7 +37,7 @@ TUNING = Tuning({"generic": Fp8Tiles(), "sm80": _NVIDIA, "ascend-910b": Fp8Tiles
 
 @lru_cache(1024)
 def whole_tensor(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
-    """A few programs for each core, which loop over all the tiles."""
+    """Plan a few programs for each core, which loop over all the tiles."""
     plan = tiled(profile, Tile(tile.block, tile.warps), rows, width)
     return Plan(min(plan.programs, tile.per_core * profile.cores), *plan[1:])
 
@@ -49,7 +49,7 @@ def lines(profile: Profile, tile: RowTile, count: int) -> Plan:
 
 @lru_cache(1024)
 def transposing(profile: Profile, tile: RowTile, rows: int, width: int) -> Plan:
-    """A program per tile, which is long enough both ways for whole cache lines."""
+    """Plan one program per tile. A tile spans whole cache lines in both directions."""
     block, height = tile.widest, tile.block // tile.widest
     programs = min(ceil_div(rows, height) * ceil_div(width, block), profile.max_programs)
     return Plan(programs, block, tile.warps, rows=height)

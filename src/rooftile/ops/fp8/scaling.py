@@ -20,7 +20,7 @@ class Fp8Recipe:
 
     #: One scale for each operand, or one for each of its rows along a matmul's sum.
     scaling: Literal["tensor", "row"] = "tensor"
-    #: With "bf16", the third matmul is not in FP8, and the input is saved in 16 bits for it.
+    #: With "bf16", the weight gradient's matmul is not in FP8, and the input is saved in 16 bits for it.
     weight_gradient: Literal["fp8", "bf16"] = "fp8"
     #: Whether `patch` runs the model's head in FP8 too.
     head: bool = False
@@ -44,20 +44,20 @@ def checked(name: str, recipe: object) -> Fp8Recipe:
 
 
 class Scaling(NamedTuple):
-    """A recipe on one device."""
+    """The casts and matmuls that carry out an `Fp8Recipe` on one device."""
 
     backend: Backend
     cast: Cast
     gradient_cast: Cast
     by_row: bool
     dense_weight_gradient: bool
-    #: If False, backward casts the weight again. That spares a byte a weight, which FSDP2 could not shard.
+    #: If False, backward casts the weight again. That saves a byte per weight, which FSDP2 could not shard.
     saves_weight: bool
 
     def operands(
         self, x: Tensor, plain: bool, transposed: bool, role: Role = "input", amax: Tensor | None = None
     ) -> tuple[Operand, Operand]:
-        """Cast a matrix and its transpose, as far as asked for. A given `amax` sets the scale of a whole tensor."""
+        """Cast a matrix, its transpose or both. Under per-tensor scaling, a given `amax` sets the scale."""
         cast = self.gradient_cast if role == "gradient" else self.cast
         if not transposed or (self.saves_weight if role == "weight" else not self.dense_weight_gradient):
             return self._quantized(x, cast, plain, transposed, amax)

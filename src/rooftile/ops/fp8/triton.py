@@ -17,7 +17,7 @@ def _magnitudes(
     first: tl.tensor, ATOMIC: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     largest = tl.zeros([ROWS, BLOCK // 8], tl.int32)
-    # Stepping a tile's place costs less than dividing for it.
+    # Advancing the tile's coordinates costs less than a division in each iteration.
     step, block = tiles.program() // blocks, tiles.program() % blocks
     down, across = tl.num_programs(0) // blocks, tl.num_programs(0) % blocks
     for _ in range(tiles.program(), tiles.tile_count(rows, blocks, ROWS), tl.num_programs(0)):
@@ -37,7 +37,7 @@ def _magnitudes(
 def _scale_for(
     a: tl.tensor, limit: tl.tensor, POWER_OF_TWO: tl.constexpr, KEEPS_INF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scale for this largest magnitude, and its inverse."""
+    """Return the scale for this amax, and its inverse."""
     one = tl.full(a.shape, 1.0, tl.float32)
     factor = tl.minimum(tl.div_rn(one * limit, a), -tiles.LOWEST)
     if POWER_OF_TWO:
@@ -102,7 +102,7 @@ def _finish_lines(
 
 @triton.jit
 def _castable(x: tl.tensor, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr) -> tl.tensor:
-    """For a cast to FP8 that may not saturate, or may truncate to fp16 on its way. It keeps a NaN."""
+    """Prepare x for a cast to FP8 that may not saturate, or may first truncate to fp16. A NaN stays a NaN."""
     if LIMIT is not None:
         x = tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
     if ROUND_TO_ODD:
@@ -118,7 +118,7 @@ def _store_cast(
     out_rows: tl.tensor, out_width: tl.tensor, BY_ROW: tl.constexpr, LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr,
     OUT_VEC: tl.constexpr, TRANSPOSED_VEC: tl.constexpr,
 ) -> None:
-    """`scale` holds that of `out` and then that of `transposed`, or with `BY_ROW` those of their rows."""
+    """Cast and store a tile. `scale` holds the scale of `out`, then of `transposed`: one per row with `BY_ROW`."""
     if out is not None:
         row, cols, mask = tiles.place(step, block, out_rows, out_width, v.shape[0], v.shape[1], OUT_VEC)
         factor = tl.load(scale + row, mask=row < out_rows) if BY_ROW else tl.load(scale)
@@ -139,7 +139,7 @@ def _cast(
     LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, VEC: tl.constexpr, OUT_VEC: tl.constexpr,
     TRANSPOSED_VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """The tiles go backwards, so as to begin with what the first stage left in the cache."""
+    """Cast x's tiles in reverse order, so as to begin with what the amax's first stage left in the cache."""
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):
         step, block = (count - 1 - turn) // blocks, (count - 1 - turn) % blocks
@@ -155,7 +155,7 @@ def _cast(
 def _gated(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, at: tl.tensor, mask: tl.tensor, GELU: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A gated activation and its two gradients. They are zero outside the mask."""
+    """Return a gated activation and its two gradients. They are zero outside the mask."""
     x, u = tl.load(gate + at, mask=mask).to(tl.float32), tl.load(up + at, mask=mask).to(tl.float32)
     g = 0.0
     if grad is not None:
@@ -169,7 +169,7 @@ def _gated_magnitudes(
     gate: tl.tensor, up: tl.tensor, grad: tl.tensor, size: tl.tensor, partials: tl.tensor, more_partials: tl.tensor,
     GELU: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """It leaves those of the activation, or given `grad` those of the two gradients."""
+    """Write each program's largest magnitude of the activation or, given `grad`, of each of the two gradients."""
     first, second = tl.zeros([BLOCK // 8], tl.int32), tl.zeros([BLOCK // 8], tl.int32)
     for block in range(tiles.program(), tl.cdiv(tl.cast(size, tl.int64), BLOCK), tl.num_programs(0)):
         at = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -190,7 +190,7 @@ def _gated_cast(
     LIMIT: tl.constexpr, GRADIENT_LIMIT: tl.constexpr, ROUND_TO_ODD: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """16 divides `width` and `out_rows`. As in `_cast`, each result has two scales, and the tiles go backwards."""
+    """Cast the activation and its gradients as `_cast` would. `width` and `out_rows` must be multiples of 16."""
     blocks = tl.cdiv(width, BLOCK)
     count = tiles.tile_count(out_rows, blocks, ROWS)
     for turn in range(tiles.program(), count, tl.num_programs(0)):

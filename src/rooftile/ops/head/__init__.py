@@ -1,1 +1,1 @@
-"""The engine of every `linear_*` op: a linear layer whose logits exist for only a few tokens at a time."""
+"""The engine of every `linear_*` op: a linear layer whose logits exist for one chunk of tokens at a time."""

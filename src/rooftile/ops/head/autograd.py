@@ -1,8 +1,8 @@
-"""A head and its loss as one autograd Function. It has three ways to get the gradients.
+"""A head and its loss as one autograd Function, which gets the gradients in one of three ways.
 
-"formed": forward makes them while each chunk's logits are at hand, and backward only scales them.
-"held": forward keeps the last chunk's logits, and backward computes only the other chunks' again.
-"recomputed": backward makes a whole pass of its own.
+"formed": forward computes the gradients while each chunk's logits are in memory, and backward only scales them.
+"held": forward keeps the last chunk's logits, and backward recomputes only those of the other chunks.
+"recomputed": backward recomputes every chunk's logits.
 """
 
 import inspect
@@ -31,7 +31,7 @@ scale_in_place = dispatch.HEAD.filler(launches.scale, launches.scale_in_pytorch)
 
 
 def chunk_loss(name: str) -> Callable[[L], L]:
-    """Decorates a `ChunkLoss`. A pass of it over a head becomes the operator `rooftile::name`."""
+    """Return a decorator that registers a `ChunkLoss`'s pass over a head as the operator `rooftile::name`."""
 
     def decorate(kind: L) -> L:
         def allocate(loss: Any, layer: Layer, form: Form, settings: Settings, _: Any, needs: list[bool]) -> Any:
@@ -52,7 +52,7 @@ def chunk_loss(name: str) -> Callable[[L], L]:
 
 
 def apply(loss: ChunkLoss, layer: Layer, settings: Settings) -> tuple[Any, ...]:
-    """`loss.outputs`, differentiable by the layer's operands."""
+    """Run the head and the loss, and return `loss.outputs`, differentiable with respect to the layer's operands."""
     needs = library.needs_gradients(*layer)
     outputs: tuple[Any, ...] = _Head.apply(_HeadOperands(loss, loss.form(), settings, needs), *layer)
     return outputs
@@ -70,14 +70,14 @@ class _HeadOperands(NamedTuple):
     def way(self, layer: Layer) -> Way:
         if not any(self.needs):
             return "recomputed"
-        # The weight's gradient is a sum over tokens, which a per-token upstream cannot scale afterwards. In fp16 it
-        # needs the loss scale too: with the divisor it underflows, and without it overflows.
+        # The weight's gradient is a sum over tokens, so a per-token incoming gradient cannot scale it afterwards.
+        # In fp16 it also needs the loss scale: with the mean's divisor it underflows, and without that it overflows.
         must_wait = any(self.needs[1:]) and (self.form.per_token or self.settings.dtype == torch.float16)
         must_wait |= self.form.several
-        # In a compiled graph the second output always gets an upstream.
+        # In a compiled graph the second output always gets an incoming gradient.
         if not must_wait and not (self.form.differentiable > 1 and torch.compiler.is_compiling()):
             return "formed"
-        # Nothing may trace or offload a pass that leaves Python objects for backward.
+        # A held pass leaves Python objects for backward, so it cannot be traced or offloaded.
         may_hold = library.may_overwrite_saved() and operators.may_skip_dispatcher((layer, self))
         return "held" if may_hold else "recomputed"
 
@@ -94,7 +94,7 @@ class _Head(torch.autograd.Function):
         if way == "formed":
             unit = input.new_ones((), dtype=library.compute_dtype(input.dtype))
             if call.settings.dtype == torch.float16 and call.form.divisor is not None:
-                # An upstream that cancels the divisor keeps the input's gradient from underflowing.
+                # Cancel the divisor here, so that the input's gradient does not underflow.
                 unit = (unit * call.form.divisor).nan_to_num(posinf=1)
             rows, formed = call.run(layer, (unit, None))
         elif way == "held":
@@ -117,7 +117,7 @@ class _Head(torch.autograd.Function):
             first = second.new_zeros(())
         formed, held = ctx.formed, ctx.held
         if not torch.compiler.is_compiling():
-            # Both are used up, so a repeated backward starts anew.
+            # Backward overwrites these, so a second backward must recompute everything.
             ctx.formed = ctx.held = None
         if formed is not None and second is None:
             return None, *_scaled(formed, first / ctx.unit, call)
@@ -127,7 +127,7 @@ class _Head(torch.autograd.Function):
 
 
 def _scaled(formed: LayerGradients, factor: Tensor, call: _HeadOperands) -> library.Gradients:
-    """Times a scalar, or the input's alone times a value for each token. Eager mode does it in place."""
+    """Multiply the gradients by `factor`, in place unless compiling. A per-token factor suits only the input's."""
     if factor.dim():
         factor = factor.where(call.form.kept.flatten(), 0)[:, None]
     if torch.compiler.is_compiling():

@@ -1,6 +1,6 @@
-"""A count of the labels that a head keeps, begun long before the head runs.
+"""Counts the non-ignored labels asynchronously, starting long before the head runs.
 
-Read back at the head, a count would make the host wait until the device had run out of work.
+If the head itself counted them, the host would wait for the result until the device had run out of work.
 """
 
 import torch
@@ -14,7 +14,7 @@ _IGNORED = -100
 
 class Census:
     def __init__(self, labels: Tensor, first: int) -> None:
-        """It leaves out the labels before position `first` of each row."""
+        """Start counting the labels from position `first` of each row."""
         self._labels, self._version, self._first = labels, labels._version, first
         self._count = (labels[..., first:] != _IGNORED).sum().to("cpu", non_blocking=True)
         self._arrived = None if labels.is_cpu else torch.accelerator.current_stream(labels.device).record_event()
@@ -30,7 +30,7 @@ class Census:
 
 
 def begun(labels: object, first: int, weight: Tensor) -> Census | None:
-    """None if the head will not count, or if a change to the labels would not show."""
+    """Start a count, or return None if the head will not use one, or if a change to the labels would go unnoticed."""
     if type(labels) is not Tensor or not labels.dim():
         return None
     if labels.is_meta or labels.is_inference() or is_capturing(labels.device):

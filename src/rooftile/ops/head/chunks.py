@@ -6,9 +6,9 @@ from rooftile.ops.head.form import Form
 from rooftile.runtime.tiling import ceil_div, round_up
 
 _MIB = 2**20
-#: The default workspaces: of a head that is frozen, of one that trains with per-token outputs, and of any other.
+#: The default limits on one chunk's logits: for a frozen head, a trained head with per-token outputs, and any other.
 FROZEN_BYTES, PER_TOKEN_BYTES, LARGEST_BYTES = 600 * _MIB, 2560 * _MIB, 2048 * _MIB
-#: A 16-bit sum of this many chunks stays within twice the error of one matmul.
+#: A weight gradient that is summed in 16 bits over this many chunks stays within twice the error of one matmul.
 NARROW_CHUNKS = 4
 # Each chunk reads the whole weight, and reads and writes its gradient. Below this, that traffic outlasts the matmuls.
 _MIN_TOKENS = 1024
@@ -17,7 +17,7 @@ _TOKEN_TILE = 128
 
 
 def groups(lengths: list[int], form: Form, row_bytes: int, limit: int | None, trains: bool) -> list[list[slice]]:
-    """The chunks of sequences of these lengths, in groups that hold all the tokens that are coupled."""
+    """Cut sequences of these lengths into chunks, and group the chunks so that coupled tokens are in one group."""
     if form.coupling == "batch":
         # All chunks but the last are computed twice, so they are as large as they ever get.
         limit = limit or LARGEST_BYTES
@@ -30,7 +30,7 @@ def groups(lengths: list[int], form: Form, row_bytes: int, limit: int | None, tr
 
 
 def chunk_size(tokens: int, row_bytes: int, limit: int | None, trains: bool, per_token: bool) -> int:
-    """Tokens a chunk: at least one, and else as even as the workspace allows."""
+    """Return the tokens per chunk: at least one, and otherwise as even a split as the workspace allows."""
     if limit is not None:
         most = limit // row_bytes
     elif not trains:
@@ -48,10 +48,10 @@ def chunk_size(tokens: int, row_bytes: int, limit: int | None, trains: bool, per
 
 
 def whole_sequences(lengths: Sequence[int], chunk: int, most: int) -> list[list[slice]]:
-    """Groups of chunks that begin and end with a sequence.
+    """Return groups of chunks, such that each group holds whole sequences.
 
-    A chunk grows past `chunk` tokens, up to `most`, so that there are no more of them than if they were cut anywhere.
-    Only a sequence longer than `most` makes a group of several.
+    A chunk grows past `chunk` tokens, up to `most`, so that cutting only between sequences adds no chunks.
+    A group has several chunks only if a sequence is longer than `most`.
     """
     groups, start, stop = [], 0, 0
     for length, following in zip(lengths, [*lengths[1:], most], strict=False):

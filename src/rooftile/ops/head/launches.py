@@ -7,7 +7,7 @@ from rooftile.runtime.tiling import Plan, Tile, ceil_div, temporary_size
 
 
 def scale(launcher: Launcher[Tile], x: Tensor, factor: Tensor) -> None:
-    """A factor of 1 costs no pass, so only as many programs start as the device holds at once."""
+    """Multiply x by `factor`. The grid is small, so that a factor of 1, which the kernel skips, costs little."""
     programs = min(
         ceil_div(x.numel(), launcher.tiles.block), 16 * launcher.profile.cores, launcher.profile.max_programs
     )

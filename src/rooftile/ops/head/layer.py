@@ -14,7 +14,7 @@ from rooftile.runtime.backends import Backend
 
 
 class Layer(NamedTuple):
-    """The operands, with the input as rows. Each gets a gradient of its own dtype."""
+    """The head's operands, with the input flattened to (tokens, hidden). Each gets a gradient of its own dtype."""
 
     input: Tensor
     weight: Tensor
@@ -26,13 +26,13 @@ class Layer(NamedTuple):
 
 class Settings(NamedTuple):
     backend: Backend
-    #: Of the matmuls' operands, and of the logits.
+    #: The dtype of the matmuls' operands and of the logits.
     dtype: torch.dtype
     max_workspace_bytes: int | None = None
     #: Whether a 16-bit weight's gradient is summed in fp32, however few the chunks.
     accumulate_wide: bool = False
     skip_ignored: bool = False
-    #: How many tokens are kept, if the host knows that already. They are then one sequence.
+    #: The count of non-ignored tokens, if the host knows it already. They are then treated as one sequence.
     kept: int | None = None
     #: The `scaling` and `weight_gradient` of an `Fp8Recipe`. Without a scaling, the matmuls are not in FP8.
     fp8_scaling: str | None = None
@@ -49,7 +49,7 @@ def checked_layer(
     bias: Tensor | None,
     names: tuple[str, str, str] = ("input", "linear_weight", "linear_bias"),
 ) -> Layer:
-    """Autocast acts as on `F.linear`. `names` are what the op calls the three."""
+    """Check the operands, and autocast them as `F.linear` would. `names` are their names in error messages."""
     checks.tensor(names[0], input, min_dims=1)
     checks.tensor(names[1], weight, device=input.device)
     if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
@@ -64,14 +64,14 @@ def checked_layer(
 
 
 def with_adapter(layer: Layer, lora: Any, shard: Shard) -> Layer:
-    """`lora` is an op's argument. Over a sharded vocabulary, each rank has all of A, and its own classes' rows of B."""
+    """Add an op's `lora` argument to the layer. With a sharded vocabulary, a rank has all of A and its rows of B."""
     if lora is None:
         return layer
     if not isinstance(lora, tuple | list) or len(lora) not in (3, 4):
         raise TypeError("lora must be (a, b, scale) or (a, b, scale, dropout)")
     a, b, scale, dropout = adapter.checked(adapter.Adapter(*lora), layer.weight)
     dtype = adapter.working_dtype(a, layer.input.dtype)
-    # An ignored token's NaN must not reach A's gradient. A kept token's still reaches the loss, through the weight.
+    # An ignored token's NaN must not reach A's gradient. Any other NaN still reaches the loss, through the weight.
     input = F.dropout(layer.input.nan_to_num(0, 0, 0), dropout).to(dtype)
     return Layer(*layer[:3], F.linear(input, shard.shared(a).to(dtype)) * scale, b)
 

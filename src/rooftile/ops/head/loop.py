@@ -13,7 +13,7 @@ from rooftile.runtime import records
 
 
 class HeadPass:
-    """A loss over a layer. Use `run`, or `hold` and then `release`."""
+    """One pass of a loss over a head's chunks. Call `run`, or `hold` and then `release`."""
 
     def __init__(self, loss: ChunkLoss, layer: Layer, form: Form, settings: Settings, needs: list[bool]) -> None:
         self._loss, self._projection = loss, HeadProjection(layer, form, settings, needs)
@@ -22,7 +22,7 @@ class HeadPass:
         self._rows: list[Any] = []
 
     def run(self, upstream: Upstream | None) -> tuple[Any, LayerGradients]:
-        """The rows of all tokens and, given an upstream, the gradients."""
+        """Return the loss's results for all tokens and, if `upstream` is given, the layer's gradients."""
         for group in self._projection.groups:
             self._forward(group)
             if upstream is not None:
@@ -30,7 +30,7 @@ class HeadPass:
         return self._all_rows(), self._projection.gradients()
 
     def hold(self) -> Any:
-        """The rows of all tokens. The last chunk's logits stay in the workspace."""
+        """Return the loss's results for all tokens, and keep the last chunk's logits for `release`."""
         if self._projection.spans:
             self._forward(self._projection.spans)
         return self._all_rows()
@@ -48,7 +48,7 @@ class HeadPass:
         self._rows.append(self._loss.finish(whole, _joined(found)))
 
     def _backward(self, group: list[slice], upstream: Upstream) -> None:
-        """It starts with the last chunk, whose logits need not be computed again."""
+        """Accumulate a group's gradients, starting with the last chunk, whose logits are still in memory."""
         for visited in reversed(group):
             chunk, self._last = self._last or Chunk(self._projection, visited, backward_follows=True), None
             own = slice(visited.start - group[0].start, visited.stop - group[0].start)
@@ -64,7 +64,7 @@ class HeadPass:
 
 
 def _joined(parts: list[Any]) -> Any:
-    """One record for the tokens of several."""
+    """Concatenate several chunks' results along the tokens."""
     if len(parts) == 1:
         return parts[0]
     return records.with_tensors(parts[0], tuple(map(torch.cat, zip(*map(records.tensors, parts), strict=True))))

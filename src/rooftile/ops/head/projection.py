@@ -18,16 +18,16 @@ from rooftile.runtime.tiling import round_up
 
 # Rows of logits start on a cache line.
 _ROW_ALIGN = 64
-# cuBLAS runs up to five times slower unless the class count is a multiple of this, so the last few classes go apart.
+# cuBLAS runs up to five times slower unless the class count is a multiple of this, so the rest get a separate matmul.
 _CLASS_ALIGN = 8
-#: Below this many multiplications a matmul, a GPU is done with the whole head before the host has launched it.
+#: Below this many multiplications per matmul, a GPU runs the head's kernels faster than the host can launch them.
 SMALL_WORK = 2**36
 
 LayerGradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 def is_small(layer: Layer) -> bool:
-    """Whether the host sets the pace, so that a wait or a further launch costs more than it can save."""
+    """Whether the head is bound by the host, so that a synchronisation or an extra launch costs more than it saves."""
     return not layer.input.is_cpu and len(layer.input) * layer.weight.numel() < SMALL_WORK
 
 
@@ -51,7 +51,7 @@ def _kept_lengths(kept: Tensor, known: int | None) -> list[int]:
 
 
 class HeadProjection:
-    """A layer over the tokens that it visits: the kept ones, or else all, with the ignored ones read as zeros.
+    """A head's matmuls over the "visited" tokens: the non-ignored ones, or else all, with ignored ones read as zeros.
 
     `needs` says which of the layer's operands get a gradient.
     """
@@ -61,7 +61,7 @@ class HeadProjection:
         self.weight = layer.weight.to(settings.dtype)
         self.bias = None if layer.bias is None else layer.bias.to(settings.dtype)
         self.expansion = None if layer.expansion is None else layer.expansion.to(settings.dtype)
-        #: The visited tokens' numbers, unless all are visited; and which are kept, unless all visited ones are.
+        #: The visited tokens' indices, or None if all are visited. `mask` is None if ignored tokens are skipped.
         self.index: Tensor | None = None
         self.mask: Tensor | None = form.kept.flatten()
         lengths = [form.kept.shape[1]] * len(form.kept)
@@ -92,13 +92,13 @@ class HeadProjection:
             self._fp8 = Fp8Matmuls(recipe, layer.input, form.kept.flatten(), self.weight, self.bias)
 
     def scatter(self, values: Tensor) -> Tensor:
-        """A copy of the visited tokens' values, back among all tokens."""
+        """Copy the visited tokens' values to their places among all tokens, with zeros elsewhere."""
         if self.index is None:
             return values.clone()
         return values.new_zeros((len(self.layer.input), *values.shape[1:])).index_copy_(0, self.index, values)
 
     def workspace(self, tokens: int) -> Tensor:
-        """Unfilled room for a chunk's logits. All chunks share it."""
+        """Return the uninitialised buffer for a chunk's logits. All chunks share it."""
         return self._buffer[:tokens, : len(self.weight)]
 
     def project(self, chunk: "Chunk") -> Tensor:
@@ -113,7 +113,7 @@ class HeadProjection:
         return logits
 
     def project_beside(self, span: "Span", other: Layer) -> Tensor:
-        """Another head's logits for these tokens, over the same classes and in its own dtype."""
+        """Compute another head's logits for these tokens, over the same classes and in that head's dtype."""
         hidden = span.take(other.input)
         logits = hidden.new_empty((len(hidden), self._row_stride))[:, : len(self.weight)]
         self._write_logits(logits, hidden, other.weight, other.bias)
@@ -150,7 +150,7 @@ class HeadProjection:
     def _dense_backward(
         self, grad: Tensor, hidden: Tensor, factors: Tensor | None, d_hidden: Tensor | None, d_weight: Tensor | None
     ) -> None:
-        """`factors` scale the rows of `grad`. They are applied to the small matrices, which spares a pass over it."""
+        """Run the two backward matmuls. `factors` scale `grad`'s rows, but are applied to the smaller matrices."""
         if d_hidden is not None:
             product = d_hidden if factors is None else factors.new_empty(hidden.shape)
             for number, part in enumerate(self._parts):
@@ -165,7 +165,7 @@ class HeadProjection:
                 (dense.add if self._accumulated else dense.write)(d_weight[part], grad[:, part].T, hidden)
 
     def gradients(self) -> LayerGradients:
-        """It frees the workspace first, so the caller must hold no chunk."""
+        """Free the workspace, and return the summed gradients. The caller must no longer hold a chunk."""
         self.__dict__.pop("_buffer", None)
         self._fp8 = None
         pairs = zip(self._sums, self.layer, strict=True)
@@ -192,27 +192,27 @@ class HeadProjection:
 
 
 class Span:
-    """Some adjacent visited tokens."""
+    """A range of the visited tokens."""
 
     def __init__(self, projection: HeadProjection, visited: slice) -> None:
         self.projection, self.visited = projection, visited
-        #: Where they are among all tokens.
+        #: The positions of these tokens among all tokens.
         self.place: slice | Tensor = visited if projection.index is None else projection.index[visited]
 
     def take(self, values: Tensor) -> Tensor:
-        """These tokens' part of values for all tokens. A scalar stands for every token."""
+        """Select these tokens' entries from a tensor that covers all tokens. A scalar is returned as it is."""
         return values[self.place] if values.dim() else values
 
 
 class Chunk(Span):
-    """Tokens whose logits fit the workspace."""
+    """A range of tokens whose logits fit in the workspace."""
 
     def __init__(self, projection: HeadProjection, visited: slice, backward_follows: bool) -> None:
         super().__init__(projection, visited)
         #: Whether the workspace will be as `forward` leaves it when `backward` comes.
         self.backward_follows = backward_follows
         self.hidden = self._rows_of(projection.layer.input)
-        #: A loss may set these. They scale the rows of the gradient that it returns, at no cost.
+        #: A loss may set these factors, which scale the rows of the gradient that it returns without a pass over it.
         self.row_factors: Tensor | None = None
         self._beside: Tensor | None = None
 
@@ -221,7 +221,7 @@ class Chunk(Span):
         return self.projection.project(self)
 
     def logits_beside(self, other: Layer) -> Tensor:
-        """Those of a second head, which gets no gradient. They are computed once."""
+        """Return the logits of a second head, which gets no gradient. They are computed once per chunk."""
         if self._beside is None:
             self._beside = self.projection.project_beside(self, other)
         return self._beside

@@ -1,4 +1,4 @@
-"""What the engine asks of a loss."""
+"""The interface between the head's engine and a loss."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -9,28 +9,28 @@ from rooftile.ops.head.projection import Chunk, Span
 
 
 class Upstream(NamedTuple):
-    """The gradients of the first two outputs. A scalar stands for every token."""
+    """The incoming gradients of the first two outputs. A scalar applies to every token."""
 
     first: Tensor
     second: Tensor | None = None
 
 
 class ChunkLoss(Protocol):
-    """A named tuple of tensors and options. Its rows are a record of tensors, each with an entry for every token."""
+    """A loss, as a named tuple of tensors and options. Its "rows" are its results: tensors with an entry per token."""
 
     def form(self) -> Form: ...
 
     def allocate(self, like: Tensor, tokens: int) -> Any:
-        """Unfilled rows. The return annotation must name their type."""
+        """Allocate uninitialised rows. The return annotation must name their type."""
 
     def forward(self, chunk: Chunk) -> Any:
-        """Per-token tensors from `chunk.logits`, which it leaves as they are."""
+        """Compute per-token tensors from `chunk.logits`, without changing the logits."""
 
     def finish(self, span: Span, found: Any) -> Any:
-        """The rows of some coupled chunks, given what `forward` found in them."""
+        """Return the rows of a group of coupled chunks, given their concatenated results from `forward`."""
 
     def backward(self, chunk: Chunk, rows: Any, upstream: Upstream) -> Tensor:
-        """The gradient of `chunk.logits`, which it may overwrite. `rows` and `upstream` are the chunk's own."""
+        """Return the gradient of `chunk.logits`, which may overwrite them. `rows` and `upstream` cover this chunk."""
 
     def outputs(self, rows: Any) -> tuple[Tensor | None, ...]:
-        """What the op returns, from the rows of all tokens."""
+        """Compute the op's outputs from the rows of all tokens."""
