@@ -65,7 +65,7 @@ def passages(count):
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--model", help="a Hugging Face causal LM, by its name or folder")
 parser.add_argument("--steps", type=int, default=100)
-parser.add_argument("--output", default="sft-output", help="the folder for the adapters")
+parser.add_argument("--output", default="trainer_output", help="the folder for the adapters")
 args = parser.parse_args()
 
 SFTTrainer(

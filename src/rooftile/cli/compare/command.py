@@ -25,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     sources(
         "--data", metavar="FILE_OR_NAME", help="a JSON, JSONL, CSV, Parquet or text file, or a Hugging Face data set"
     )
-    add("--split", help="of --data (default: train)")
+    add("--split", help="the split of --data (default: train)")
     add("--packed", action="store_true", help="pack the rows of --data end to end (default: pad them)")
-    add("--encoding", type=encoding, help="of --text or --data (default: UTF-8)")
+    add("--encoding", type=encoding, help="the encoding of --text or --data (default: UTF-8)")
     add("--steps", type=count, help="default: 20, or 5 for --model on a CPU")
     add("--batch-size", type=count, help="default: 8, or 1 for --model or --fp8 on a CPU")
     add("--seq-len", type=count, help="default: 1024 on a GPU and 256 on a CPU, within the model's limit")
