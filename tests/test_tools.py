@@ -88,6 +88,7 @@ def test_the_fastest_candidate_is_listed_first(capsys):
     assert dispatch.GLU.launcher("triton", DEVICE).tiles == before
 
 
+@pytest.mark.slow
 def test_tuning_an_op(printed, untaped, monkeypatch):
     warps, launch = set(), Launcher.launch
 
@@ -165,6 +166,7 @@ def test_the_kernels_of_an_op(printed, two_kernels):
     assert missing.endswith("tiger: the case has no such provider")
 
 
+@pytest.mark.slow
 def test_the_kernels_of_a_job(printed):
     options = "--layers", 1, "--provider", "rooftile-torch", "--seconds", 0
     out = printed(profiler, "kernels", "training_step:dense:1x16x64x9x64", *options)
@@ -203,6 +205,7 @@ def test_the_time_of_a_token(way, printed, two_kernels):
     assert ("_quick" in out) == (way == "ours")
 
 
+@pytest.mark.slow
 def test_the_time_of_each_optimizer(printed, monkeypatch):
     from profiler import optimizer
 

@@ -81,9 +81,10 @@ def shapes(monkeypatch):
 @pytest.mark.parametrize("unpad", [True, False])
 def test_loss_and_gradients(family, kind, unpad, shapes):
     report = compare(tiny(family, **FAMILIES[family]), batch(kind), unpad=unpad)
+    has_window = "sliding_window" in FAMILIES[family]
     if (family, kind) == ("Gemma2", "left"):
         assert "eager attention reads the future" in reasons(report, "attention") and not shapes
-    elif (kind == "plain" and not FAMILIES[family]) or ((family, kind) == ("OPT", "packed") and not shapes):
+    elif (kind == "plain" and not has_window) or ((family, kind) == ("OPT", "packed") and not shapes):
         # In transformers 5.17, OPT's mask takes no notice of documents.
         assert ran(report, "attention") == {"scaled_dot_product_attention"}
     else:

@@ -183,6 +183,7 @@ def test_autocast():
 
 
 @pytest.mark.parametrize("recipe", [RECIPES[0], pytest.param(RECIPES[2], marks=pytest.mark.slow)], ids=str)
+@pytest.mark.thin
 def test_compiled_layers(recipe, backend):
     model = patched(tiny(), fp8=recipe)
     expected = results(model)

@@ -350,5 +350,6 @@ def under_ddp(name, as_views):
 
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 @pytest.mark.parametrize(("name", "as_views"), [("Qwen3", True), ("LoRA", False)])
+@pytest.mark.thin
 def test_ddp_with_accumulation_and_a_size_for_each_rank(name, as_views, ranks):
     ranks.run(under_ddp, name, as_views, backend="torch" if DEVICE.type == "cpu" else "triton")

@@ -128,6 +128,7 @@ def test_the_rest_of_the_model_trains_with_no_adapters(form, tmp_path):
 
 @either_format
 @pytest.mark.parametrize("level", ["mlp", "layers", "offload", "auto", "reentrant", "transformers'"])
+@pytest.mark.thin
 def test_under_checkpointing(form, level, tmp_path, monkeypatch, request):
     if level == "mlp":
         request.getfixturevalue("kernels")
@@ -218,6 +219,7 @@ def test_sampling_and_generation(form, mode, tmp_path):
 
 @either_format
 @pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.thin
 def test_adapters_from_a_trainer_load_in_plain_peft(form, tmp_path):
     folder, arguments = save(tmp_path / "base", form), {"gradient_checkpointing": True}
     model, plain, callback = adapted(load(folder)), adapted(dequantized(folder)), RooftileCallback()
@@ -342,6 +344,7 @@ def test_loading_holds_one_stack_and_its_parts(wide):
 @pytest.mark.parametrize(
     ("level", "autocast"), [(None, False), *(pytest.param(x, True, marks=pytest.mark.slow) for x in ("layers", "auto"))]
 )
+@pytest.mark.thin
 def test_a_step_holds_one_stack_at_a_time(wide, level, autocast, monkeypatch):
     monkeypatch.setattr(four_bits, "_PIECE", 2**16)
     model = adapted(load(wide[1], torch.float32 if autocast else torch.bfloat16))
