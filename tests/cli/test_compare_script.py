@@ -192,7 +192,7 @@ report = rooftile.patch(model)
 class Show(transformers.TrainerCallback):
     def on_step_end(self, *args, **kwargs):
         with open("fused", "a") as file:
-            print("ran " in str(report), file=file)
+            print(bool(report.ran), file=file)
 trainer(model, "output", callbacks=[RooftileCallback(), Show]).train()
 """
     assert compare(source, "--steps 1")[0] == 0

@@ -84,7 +84,8 @@ def test_a_trainer(kind, tmp_path):
 @pytest.mark.filterwarnings("error:rooftile", "ignore:rooftile.*eager attention reads the future")
 def test_the_callback_hooks_trl_and_patches_every_model(kind, tmp_path, capsys):
     expected_moves, expected_logs = train(kind, tmp_path, None)
-    moves, logs = train(kind, tmp_path, ours := RooftileCallback())
+    # Our sampling draws other random numbers than `generate` does.
+    moves, logs = train(kind, tmp_path, ours := RooftileCallback(sampling=False))
     assert head_ran(ours.report) and logs == [pytest.approx(step, rel=1e-5, abs=1e-6) for step in expected_logs]
     assert ran(ours.report, ["unpad"]) or kind == "Distillation"
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)

@@ -297,8 +297,7 @@ def test_copies_generation_and_undoing():
     assert not any("forward" in vars(x) for x in model.modules())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_compiled_model_is_still_checkpointed(whole):
     report = rooftile.patch(model := tiny(), checkpoint="layers")
     for part in [model] if whole else model.model.layers:

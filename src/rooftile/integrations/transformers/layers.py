@@ -72,11 +72,15 @@ class LayerPatch(checkpointing.Checkpointing):
         if not torch.compiler.is_compiling():
             return self._in_its_layout(layer, args, kwargs)
         if self.level not in (None, "auto") and torch.is_grad_enabled():
-            return _compat.never_compiled(self._in_its_layout)(layer, args, kwargs)
+            return self._outside_the_compiler(layer, args, kwargs)
         # The compiler traces transformers' own checkpointing.
         spec = "" if checkpointing.is_asked_of(layer) else self.read(layer, args[0])
         bound = self._bound(layer, spec, args, kwargs)
         return self.original(layer)(*args, **kwargs) if bound is None else run_layer(*bound, args[0])
+
+    @_compat.never_compiled
+    def _outside_the_compiler(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._in_its_layout(layer, args, kwargs)
 
     def _in_its_layout(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mask = next((x for x in (kwargs.get(MASK), *args[1:], *kwargs.values()) if isinstance(x, Mask)), None)
