@@ -144,6 +144,14 @@ def results(model, call=None, **changes):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+def patch_and_compare(results_of, model, inputs, **options):
+    """Patch the model, require that `results_of(model, inputs)` is what it was before, and return the report."""
+    expected = results_of(model, inputs)
+    report = rooftile.patch(model, **options)
+    same(results_of(model, inputs), expected)
+    return report
+
+
 def trainer(model, folder, arguments=None, **options):
     """Build a Trainer for two steps of two micro-batches each. It evaluates on the rows that it trains on."""
     rows = torch.randint(3, CLASSES, (8, 6), generator=torch.Generator().manual_seed(1))

@@ -3,12 +3,13 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from harness import DEVICE, close, equal, error, tensor
-from models import CLASSES, loaded, patched, same, tiny, with_report
+from models import CLASSES, loaded, patch_and_compare, patched, same, tiny, with_report
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rooftile
@@ -53,11 +54,7 @@ def results(model, inputs):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def compare(model, inputs, **options):
-    expected = results(model, inputs)
-    report = rooftile.patch(model, **options)
-    same(results(model, inputs), expected)
-    return report
+compare = partial(patch_and_compare, results)
 
 
 def ran(report, part):

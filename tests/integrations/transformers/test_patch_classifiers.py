@@ -1,11 +1,13 @@
 """Sequence classifiers and reward models, against the unpatched model."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
 import transformers
 from harness import DEVICE, tensor
-from models import same, tiny
+from models import patch_and_compare, same, tiny
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
@@ -39,11 +41,7 @@ def results(model, inputs):
     return {"loss": output.loss.detach(), "scores": output.logits.detach()} | gradients
 
 
-def compare(model, inputs, **options):
-    expected = results(model, inputs)
-    report = rooftile.patch(model, **options)
-    same(results(model, inputs), expected)
-    return report
+compare = partial(patch_and_compare, results)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma2", "OPT"])

@@ -1,6 +1,7 @@
 """Gemma 4, whose layers take inputs of their own and share keys and values, against the unpatched model."""
 
 import copy
+from functools import partial
 
 import emulated_graphs
 import peft
@@ -8,7 +9,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, equal, errors
-from models import CLASSES, ran, same, tiny
+from models import CLASSES, patch_and_compare, ran, same, tiny
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
@@ -50,11 +51,7 @@ def results(model, inputs):
     return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
-def compare(model, inputs, **options):
-    expected = results(model, inputs)
-    report = rooftile.patch(model, **options)
-    same(results(model, inputs), expected)
-    return report
+compare = partial(patch_and_compare, results)
 
 
 @pytest.mark.usefixtures("too_large_for_graphs")

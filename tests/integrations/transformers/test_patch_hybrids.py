@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import emulated_graphs
 import peft
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, equal, error, tensor
-from models import CLASSES, HYBRIDS, same, tiny, with_mamba
+from models import CLASSES, HYBRIDS, patch_and_compare, same, tiny, with_mamba
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
@@ -49,11 +50,7 @@ def results(model, *batches):
     return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
-def compare(model, inputs, **options):
-    expected = results(model, inputs)
-    report = rooftile.patch(model, **options)
-    same(results(model, inputs), expected)
-    return report
+compare = partial(patch_and_compare, results)
 
 
 def mixers(report):

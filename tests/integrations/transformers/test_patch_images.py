@@ -1,5 +1,7 @@
 """Models that are given images, against the unpatched ones."""
 
+from functools import partial
+
 import any_model
 import peft
 import pytest
@@ -7,7 +9,7 @@ import torch
 import transformers
 from any_model import IMAGE_TOKEN, image_batch, tiny
 from harness import DEVICE
-from models import ran, same
+from models import patch_and_compare, ran, same
 
 import rooftile
 
@@ -49,11 +51,7 @@ def results(model, batch):
     return dict(zip(("loss", "gradients"), any_model.results(model, batch), strict=True))
 
 
-def compare(model, batch, **options):
-    expected = results(model, batch)
-    report = rooftile.patch(model, **options)
-    same(results(model, batch), expected)
-    return report
+compare = partial(patch_and_compare, results)
 
 
 def skipped(report):

@@ -1,6 +1,7 @@
 """Rows that begin alike, against the unpatched model."""
 
 import warnings
+from functools import partial
 
 import emulated_graphs
 import peft
@@ -10,7 +11,7 @@ import transformers
 from harness import DEVICE
 from hypothesis import given
 from hypothesis import strategies as st
-from models import CLASSES, same, tiny, with_experts
+from models import CLASSES, patch_and_compare, same, tiny, with_experts
 
 import rooftile
 from rooftile.bench.training import in_four_bits
@@ -62,11 +63,7 @@ def results(model, inputs):
     return found | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def checked(model, inputs, **options):
-    expected = results(model, inputs)
-    report = rooftile.patch(model, **options)
-    same(results(model, inputs), expected)
-    return report
+checked = partial(patch_and_compare, results)
 
 
 def has_shared(report):
