@@ -20,9 +20,9 @@ import torch
 import triton
 from harness import differentiate
 from offline import (
-    DESCRIPTOR_KERNELS,
     FP8_KERNELS,
     NVIDIA_KERNELS,
+    SM90_KERNELS,
     Driver,
     compiled,
     every_op,
@@ -45,7 +45,7 @@ STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-com
 # These widths are a head's channels, three hidden sizes, an MLP's width and two vocabularies.
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
 # The profile has neither FP8 nor tensor descriptors.
-UNUSED = FP8_KERNELS | DESCRIPTOR_KERNELS | NVIDIA_KERNELS
+UNUSED = FP8_KERNELS | SM90_KERNELS | NVIDIA_KERNELS
 
 
 def front_end(source, target, options):

@@ -137,7 +137,7 @@ def test_every_triton_kernel_compiles(name):
     env = {key: value for key, value in os.environ.items() if not key.startswith(("TRITON_INTERPRET", "ROOFTILE_"))}
     run = subprocess.run([sys.executable, offline.__file__, name], capture_output=True, text=True, env=env)
     assert run.returncode == 0, run.stderr
-    unused = set() if name == "sm90" else offline.DESCRIPTOR_KERNELS
+    unused = set() if name == "sm90" else offline.SM90_KERNELS
     unused = unused if name.startswith("sm") else unused | offline.NVIDIA_KERNELS
     unused = unused if PROFILES[name].fp8 else unused | offline.FP8_KERNELS
     assert offline.kernels_of("triton") - set(run.stdout.split()) == unused

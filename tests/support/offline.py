@@ -33,11 +33,12 @@ from rooftile.runtime import backends, cutile, devices, profiles
 
 TARGETS = {f"sm{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)}
 TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
-# Kernels that only some profiles launch: those with FP8, those with tensor descriptors, and NVIDIA's.
+# Kernels that only some profiles launch: those with FP8, sm90, and NVIDIA's.
 FP8_KERNELS = {
     f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
 }
-DESCRIPTOR_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
+SM90_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
+SM90_KERNELS |= {"attention._add_parts"}
 NVIDIA_KERNELS = {"softmax._ragged_rows"}
 
 

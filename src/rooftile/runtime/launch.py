@@ -45,9 +45,9 @@ class Launcher(Generic[T]):
     tiles: T
     log: Log | None = None
 
-    def scratch(self, shape: Sequence[int]) -> Tensor:
-        """Allocate an fp32 buffer through which one kernel passes results to the next."""
-        x = torch.empty(shape, dtype=torch.float32, device=self.device)
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Allocate a buffer through which one kernel passes results to the next."""
+        x = torch.empty(shape, dtype=dtype, device=self.device)
         if self.log is not None:
             self.log.scratch.append(x)
         return x

@@ -74,6 +74,16 @@ def test_head_sizes(channels, dtype):
     check_attention(qkv(1, 70, (2, 1), channels, dtype), cu_seqlens=cuts(0, 30, 70))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("channels", [(24, 16), (192, 128)], ids=str)
+@pytest.mark.parametrize(("cores", "parts"), [(2, 1), (4, 2), (5, 3), (100, 6)])
+@pytest.mark.thin
+def test_key_gradients_in_parts(dtype, channels, cores, parts, kernels, profile, launches):
+    profile("sm90", cores=cores, key_programs_per_core=1)
+    check_attention(qkv(1, 15, (12, 2), channels, dtype), cu_seqlens=cuts(0, 6, 13))
+    assert {args[8] for name, _, args in launches if name == "_add_parts"} == {parts} - {1}
+
+
 def test_fp32_heads_too_wide_for_a_cards_shared_memory(kernels, profile, launches):
     profile("sm89")
     with pytest.warns(UserWarning, match="over 256 channels runs in PyTorch"):
@@ -384,4 +394,4 @@ def test_new_documents_compile_nothing(launches):
             options = {"cu_seqlens": cuts(*bounds)}
             check(partial(compiled, **options), partial(written_out, **options), qkv(1, 40, (2, 1)))
     constants = {(name, *(x for x in args if not isinstance(x, torch.Tensor))) for name, _, args in launches}
-    assert len(constants) == 3
+    assert len(constants) == len({name for name, *_ in launches}) >= 3

@@ -7,6 +7,8 @@ from rooftile.runtime.tiling import Plan, Tuning, ceil_div
 
 #: Up to this many channels, a program has enough registers to compute the key and value gradients together.
 BOTH_GRADIENTS = 128
+# The elements that a program adds up at a time.
+_SUMMED = 4096
 
 
 class ScoreTile(NamedTuple):
@@ -28,6 +30,8 @@ class AttentionTiles(NamedTuple):
     vendor_channels: int = 0
     #: With more channels of fp32 than this, even the smallest tile may not fit in shared memory.
     fp32_channels: int = 512
+    #: With fewer programs than this for each core, the key gradients are computed in parts.
+    key_programs_per_core: float = 0
 
 
 def _by_channels(*tiles: tuple[int, int, int, int]) -> dict[int, ScoreTile]:
@@ -45,6 +49,7 @@ TUNING = Tuning(
             query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
             key_gradients=_by_channels((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
             vendor_channels=256,
+            key_programs_per_core=1.5,
         ),
     }
 )
@@ -73,3 +78,8 @@ def plan(profile: Profile, tile: ScoreTile, planes: int, length: int, documents:
     tiles = ceil_div(length, tile.rows)
     programs = planes * (tiles + min(documents, 8 + tiles // 4))
     return Plan(min(programs, profile.max_programs), tile.cols, tile.warps, tile.stages, tile.rows)
+
+
+def plan_of_sums(profile: Profile, planes: int, length: int, channels: int) -> Plan:
+    rows = _SUMMED // channels
+    return Plan(min(planes * ceil_div(length, rows), profile.max_programs), channels, 4, 1, rows)

@@ -20,8 +20,8 @@ _PARENT, _DEPTH, _OFFSET, _RANK, _END, _RANKED = (tl.constexpr(column.value) for
 
 
 def _jit(*tensors: str) -> Any:
-    strides = [name + part for name in tensors for part in ("_batch", "_head", "_step")]
-    return triton.jit(do_not_specialize=[*strides, "planes", "together", "heads", "group", "length", "before", "after"])
+    sizes = "planes", "together", "heads", "group", "length", "before", "after", "parts"
+    return triton.jit(do_not_specialize=[*(x + part for x in tensors for part in ("_batch", "_head", "_step")), *sizes])
 
 
 @triton.jit
@@ -258,13 +258,16 @@ def _key_gradients(
     grad: tl.tensor, grad_batch: tl.tensor, grad_head: tl.tensor, grad_step: tl.tensor,
     d_k: tl.tensor, d_k_batch: tl.tensor, d_k_head: tl.tensor, d_k_step: tl.tensor,
     d_v: tl.tensor, d_v_batch: tl.tensor, d_v_head: tl.tensor, d_v_step: tl.tensor,
-    sums: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor, forest: tl.tensor,
+    sums: tl.tensor, parts: tl.tensor, bounds: tl.tensor, documents: tl.tensor, present: tl.tensor, forest: tl.tensor,
     planes: tl.tensor, together: tl.tensor, heads: tl.tensor, group: tl.tensor, length: tl.tensor,
     before: tl.tensor, after: tl.tensor, scale: tl.tensor, squash: tl.tensor, unit: tl.tensor,
     CHANNELS: tl.constexpr, PADDED: tl.constexpr, V_CHANNELS: tl.constexpr, V_PADDED: tl.constexpr, VEC: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
-    """Write the gradients of k and v, summed over all the query heads and documents that see each key."""
+    """Write the gradients of k and v, summed over the documents that see each key, and over `group` query heads.
+
+    The gradients have `parts` heads for each head of k.
+    """
     slots = _slots(documents, length, ROWS)
     for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
         batch, head, document, begin, size, visible, first = _task(
@@ -272,8 +275,8 @@ def _key_gradients(
         )
         if first < size:
             own = first + tl.arange(0, ROWS)
-            k_origin = _origin(k, k_batch, k_head, k_step, batch, head, begin, VEC)
-            v_origin = _origin(v, v_batch, v_head, v_step, batch, head, begin, VEC)
+            k_origin = _origin(k, k_batch, k_head, k_step, batch, head // parts, begin, VEC)
+            v_origin = _origin(v, v_batch, v_head, v_step, batch, head // parts, begin, VEC)
             keys = _load(k_origin, k_step, first, size, ROWS, CHANNELS, PADDED, VEC)
             values = _load(v_origin, v_step, first, size, ROWS, V_CHANNELS, V_PADDED, VEC)
             key_sum, value_sum = tl.zeros([ROWS, PADDED], tl.float32), tl.zeros([ROWS, V_PADDED], tl.float32)
@@ -311,3 +314,21 @@ def _key_gradients(
             if d_v is not None:
                 d_v_origin = _origin(d_v, d_v_batch, d_v_head, d_v_step, batch, head, begin, VEC)
                 store(d_v_origin, d_v_step, own, own < size, value_sum, V_CHANNELS, VEC)
+
+
+@_jit("split", "out")
+def _add_parts(
+    split: tl.tensor, split_batch: tl.tensor, split_head: tl.tensor, split_step: tl.tensor,
+    out: tl.tensor, out_batch: tl.tensor, out_head: tl.tensor, out_step: tl.tensor,
+    parts: tl.tensor, planes: tl.tensor, heads: tl.tensor, length: tl.tensor,
+    CHANNELS: tl.constexpr, VEC: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:
+    """Make each head of `out` the sum of `parts` adjacent heads of `split`."""
+    slots = _slots(None, length, ROWS)
+    for task in range(tiles.program(), slots * planes, tl.num_programs(0)):
+        batch, head, first = task // slots // heads, task // slots % heads, (task % slots).to(tl.int32) * ROWS
+        total, own = tl.zeros([ROWS, BLOCK], tl.float32), first + tl.arange(0, ROWS)
+        for part in range(parts):
+            origin = plane(split, split_batch, split_head, batch, head * parts + part, VEC)
+            total += _load(origin, split_step, first, length, ROWS, CHANNELS, BLOCK, VEC).to(tl.float32)
+        store(plane(out, out_batch, out_head, batch, head, VEC), out_step, own, own < length, total, CHANNELS, VEC)
