@@ -5,7 +5,20 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, close, differentiate, equal, error, errors, labels, memory_of, poisoned, randn, widened
+from harness import (
+    DEVICE,
+    close,
+    differentiate,
+    equal,
+    error,
+    errors,
+    kernels_only,
+    labels,
+    memory_of,
+    poisoned,
+    randn,
+    widened,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,6 +95,20 @@ def check_head(inputs, recipe, frozen=(), settings=(), **options):
 @pytest.mark.parametrize("workspace", [None, 5000])
 def test_matches_the_oracle(recipe, dtype, reduction, workspace):
     check_head(head(dtype=dtype), recipe, settings={"max_workspace_bytes": workspace}, reduction=reduction)
+
+
+@kernels_only
+@pytest.mark.thin
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("frozen", [(), ("input",), ("linear_weight",)], ids=str)
+@pytest.mark.parametrize("classes", [75, 96])
+def test_with_no_bias_to_train_the_gradient_goes_straight_to_fp8(dtype, reduction, frozen, classes, launches):
+    inputs, settings = head(classes=classes, dtype=dtype), {"max_workspace_bytes": 5000}
+    check_head(inputs, RECIPES[0], (*frozen, "linear_bias"), settings, reduction=reduction)
+    names = {name for name, *_ in launches}
+    assert "_cast_gradient" in names and "_backward" not in names
 
 
 @pytest.mark.parametrize("frozen", [("input",), ("linear_weight",), ("input", "linear_weight")], ids=str)

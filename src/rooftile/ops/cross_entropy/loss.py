@@ -5,11 +5,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.ops.cross_entropy import exp_matmul, sharded
+from rooftile.ops.cross_entropy import exp_matmul, fp8_gradient, sharded
 from rooftile.ops.cross_entropy.rows import Extras, LossRows, LossTargets, Slopes, allocate_rows
 from rooftile.ops.cross_entropy.scoring import fill_gradient, score
 from rooftile.ops.head.autograd import chunk_loss
 from rooftile.ops.head.form import Form
+from rooftile.ops.head.fp8 import GradientCaster
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Upstream
 from rooftile.runtime.backends import Backend
@@ -57,8 +58,10 @@ class CrossEntropy(NamedTuple):
             return found
         return sharded.merge(found, self._targets_of(span), self.extras, len(span.projection.weight))
 
-    def backward(self, chunk: Chunk, rows: LossRows, upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: LossRows, upstream: Upstream) -> Tensor | GradientCaster:
         targets, slopes = self._targets_of(chunk), self.slopes(upstream, rows.entropies)
+        if fp8_gradient.serves(chunk.projection, targets, slopes):
+            return fp8_gradient.caster(chunk, targets, rows.stats, slopes)
         if not (self.unrounded and exp_matmul.serves(chunk.projection)):
             write_gradient(self.backend, chunk.logits, chunk.logits, targets, rows.stats, slopes)
             return chunk.logits

@@ -1,5 +1,6 @@
 """The head's three matmuls in FP8."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from rooftile.matmul.recipe import Operand, ProductShape
 from rooftile.ops import dispatch
+from rooftile.ops.fp8.launches import Cast
 from rooftile.ops.fp8.op import amax, checked_format
 from rooftile.ops.fp8.scaling import Fp8Recipe, scaling
 
 #: Backward takes this many classes at a time, so that its casts and products stay small beside the logits.
 CLASSES_AT_ONCE = 16384
+#: A gradient of the logits that is never held in 16 bits. Given some classes, a cast and two flags, it returns their
+#: gradient in FP8 if the first flag is set, and its transpose if the second is.
+GradientCaster = Callable[[slice, Cast, list[bool]], tuple[Operand, Operand]]
 
 
 class Fp8Matmuls:
@@ -38,7 +43,12 @@ class Fp8Matmuls:
         return self._scaling.multiply(operand, self._weight_operand, shape, bias)[:, :classes]
 
     def backward(
-        self, grad: Tensor, hidden: Tensor, d_hidden: Tensor | None, d_weight: Tensor | None, adds: bool
+        self,
+        grad: Tensor | GradientCaster,
+        hidden: Tensor,
+        d_hidden: Tensor | None,
+        d_weight: Tensor | None,
+        adds: bool,
     ) -> None:
         """Write the chunk's input gradient, and write or add its share of the weight's gradient."""
         (tokens, width), needs = hidden.shape, (d_hidden is not None, d_weight is not None)
@@ -47,7 +57,10 @@ class Fp8Matmuls:
         total = None if d_hidden is None else torch.zeros_like(d_hidden, dtype=torch.float32)
         transposed = self._scaling.operands(hidden, False, True, amax=self._input_amax)[1] if needs[1] else None
         for number, part in enumerate(self._parts):
-            by_token, by_class = self._scaling.operands(grad[:, part], *needs, role="gradient")
+            if isinstance(grad, Tensor):
+                by_token, by_class = self._scaling.operands(grad[:, part], *needs, role="gradient")
+            else:
+                by_token, by_class = grad(part, self._scaling.gradient_cast, list(needs))
             if total is not None:
                 shape = ProductShape(tokens, width, total.dtype)
                 total += self._scaling.multiply(by_token, self._transposed_weights[number], shape)

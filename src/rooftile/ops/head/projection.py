@@ -10,7 +10,7 @@ from rooftile.distributed import vocabulary
 from rooftile.matmul import dense
 from rooftile.ops.head import chunks
 from rooftile.ops.head.form import Form
-from rooftile.ops.head.fp8 import Fp8Matmuls
+from rooftile.ops.head.fp8 import Fp8Matmuls, GradientCaster
 from rooftile.ops.head.layer import Layer, Settings
 from rooftile.runtime import checks, library
 from rooftile.runtime.devices import is_capturing
@@ -123,7 +123,13 @@ class HeadProjection:
         for part in self._parts:
             dense.write(out[:, part], hidden, weight[part].T, None if bias is None else bias[part])
 
-    def accumulate(self, chunk: "Chunk", grad: Tensor) -> None:
+    def takes_cast_gradient(self) -> bool:
+        """Whether only FP8 matmuls with one scale read the logits' gradient, so that a `GradientCaster` will do."""
+        settings = self.settings
+        one_scale = settings.fp8_scaling == "tensor" and settings.fp8_weight_gradient == "fp8"
+        return one_scale and settings.backend != "torch" and not any(self.needs[2:])
+
+    def accumulate(self, chunk: "Chunk", grad: Tensor | GradientCaster) -> None:
         """Add a chunk's share of the gradients, given that of its logits."""
         d_input, d_weight, d_bias, d_reduced, d_expansion = self._sums
         d_hidden, factors = None, chunk.row_factors
@@ -133,9 +139,13 @@ class HeadProjection:
             assert factors is None
             self._fp8.backward(grad, chunk.hidden, d_hidden, d_weight, adds=self._accumulated)
         else:
+            assert isinstance(grad, Tensor)
             self._dense_backward(grad, chunk.hidden, factors, d_hidden, d_weight)
         if d_input is not None and d_hidden is not None and self.index is not None:
             d_input.index_copy_(0, self.index[chunk.visited], d_hidden)
+        self._accumulated = True
+        if not isinstance(grad, Tensor):
+            return
         if d_bias is not None:
             assert factors is None
             d_bias += grad.sum(0, dtype=d_bias.dtype)
@@ -145,7 +155,6 @@ class HeadProjection:
                 d_reduced[chunk.place] += dense.product(grad[:, part], self.expansion[part], d_reduced.dtype)
             if d_expansion is not None:
                 dense.add(d_expansion[part], grad[:, part].T, chunk.reduced)
-        self._accumulated = True
 
     def _dense_backward(
         self, grad: Tensor, hidden: Tensor, factors: Tensor | None, d_hidden: Tensor | None, d_weight: Tensor | None

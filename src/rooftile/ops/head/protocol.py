@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from rooftile.ops.head.form import Form
+from rooftile.ops.head.fp8 import GradientCaster
 from rooftile.ops.head.projection import Chunk, Span
 
 
@@ -29,7 +30,7 @@ class ChunkLoss(Protocol):
     def finish(self, span: Span, found: Any) -> Any:
         """Return the rows of a group of coupled chunks, given their concatenated results from `forward`."""
 
-    def backward(self, chunk: Chunk, rows: Any, upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: Any, upstream: Upstream) -> Tensor | GradientCaster:
         """Return the gradient of `chunk.logits`, which may overwrite them. `rows` and `upstream` cover this chunk."""
 
     def outputs(self, rows: Any) -> tuple[Tensor | None, ...]:
