@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.adamw import plans
-from rooftile.ops.adamw.operands import GradientScaling, StepSettings, smallest_binade
+from rooftile.ops.adamw.operands import GradientScaling, StepSettings, noise_bits, smallest_binade
 from rooftile.ops.adamw.plans import AdamWTiles
 from rooftile.ops.adamw.torch import log_of
 from rooftile.runtime.launch import Launcher
@@ -55,6 +55,7 @@ def update(launcher: Launcher[AdamWTiles], listed: Listed, settings: StepSetting
         GRAD=kind.grad,
         SMALLEST=smallest_binade(kind.weight),
         EPS=torch.finfo(kind.weight).eps,
+        NOISE_BITS=noise_bits(kind.weight),
         AT_RANDOM=at_random and kind.weight.itemsize == 2,
         SCALED=kind.has_scales,
         COMPENSATED=kind.has_compensation,

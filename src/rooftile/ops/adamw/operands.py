@@ -12,6 +12,10 @@ GROUP = 32
 FIRST_CODES, SECOND_CODES = 127, 255
 #: A compensation's unit is the distance between two neighbouring values of its weight, divided by this number.
 PARTS = 254
+#: The random numbers for a tensor's weights, first moments and second moments each start from a hash, and go up by one
+#: of these over 2^23 from one element to the next, modulo 1. An element's numbers in different steps are independent.
+#: The strides are the fractional parts of the golden ratio and of the roots of 2 and 3, which spread most evenly.
+NOISE_STRIDES = (5184445, 3474675, 6140887)
 
 
 class ParameterTensors(NamedTuple):
@@ -58,3 +62,8 @@ def smallest_binade(dtype: torch.dtype) -> float:
     For bf16 it is raised, to keep the arithmetic clear of fp32's subnormals.
     """
     return max(torch.finfo(dtype).tiny, 2.0**-100)
+
+
+def noise_bits(dtype: torch.dtype) -> int:
+    """Return how many random bits round a value of the dtype. With more, adding them in fp32 could round too."""
+    return 12 if dtype == torch.float16 else 15

@@ -4,16 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rooftile.ops.adamw.operands import FIRST_CODES, GROUP, PARTS, SECOND_CODES, smallest_binade
+from rooftile.ops.adamw.operands import (
+    FIRST_CODES,
+    GROUP,
+    NOISE_STRIDES,
+    PARTS,
+    SECOND_CODES,
+    noise_bits,
+    smallest_binade,
+)
 
 _WORD = 2**32 - 1
 
 
-def uniforms(steps: Tensor, number: int, start: int, size: int) -> tuple[Tensor, Tensor, Tensor]:
+def uniforms(steps: Tensor, number: int, start: int, weights: Tensor) -> list[Tensor]:
     """Return uniform random numbers in (0, 1) for rounding a range of weights, first moments and second moments."""
-    seed = _mixed(_mixed(steps.long()) + number)
-    bits = _mixed(torch.arange(start, start + size, device=steps.device) + seed)
-    return ((bits >> 16) + 0.5) / 2**16, ((bits >> 8 & 255) + 0.5) / 2**8, ((bits & 255) + 0.5) / 2**8
+    seed, bits = _mixed(_mixed(steps.long()) + number), noise_bits(weights.dtype)
+    places = torch.arange(start, start + len(weights), device=steps.device)
+    phases = ((places * stride + _mixed(seed + stride)) % 2**23 for stride in NOISE_STRIDES)
+    return [((x >> 23 - bits) + 0.5) / 2**bits for x in phases]
 
 
 def _mixed(x: Tensor) -> Tensor:
@@ -31,7 +40,7 @@ def _spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _whole(x: Tensor, uniform: Tensor) -> Tensor:
-    return x.floor() + (x - x.floor() > uniform)
+    return (x + (uniform - 0.5)).round()
 
 
 def at_random(x: Tensor, dtype: torch.dtype, uniform: Tensor) -> Tensor:
@@ -45,7 +54,7 @@ def compensated(weight: Tensor, compensation: Tensor) -> Tensor:
 
 def compensation_of(exact: Tensor, weight: Tensor, uniform: Tensor) -> Tensor:
     parts = (exact - weight.float()) / _spacing(weight.float(), weight.dtype) * PARTS
-    return _whole(parts, uniform).clamp(-PARTS // 2, PARTS // 2).nan_to_num()
+    return _whole(parts, uniform).nan_to_num(0, 0, 0)
 
 
 def decoded(codes: Tensor, scales: Tensor) -> Tensor:

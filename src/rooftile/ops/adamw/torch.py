@@ -64,7 +64,7 @@ def _moved(
     is_narrow = at_random and x.weight.itemsize == 2
     if not is_narrow and x.first_scales is None:
         return [(x.weight, weight), (x.first, first), (x.second, second)]
-    for_weight, *for_moments = rounding.uniforms(steps, x.number, start, len(weight))
+    for_weight, *for_moments = rounding.uniforms(steps, x.number, start, x.weight)
     if x.compensation is None:
         pairs = [(x.weight, rounding.at_random(weight, x.weight.dtype, for_weight) if is_narrow else weight)]
     else:

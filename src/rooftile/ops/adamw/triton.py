@@ -14,6 +14,10 @@ AT_NUMBER, AT_SIZE, AT_CHUNKS_BEFORE = (tl.constexpr(int(x)) for x in list(Table
 FIRST_CODES, SECOND_CODES = tl.constexpr(1.0 * operands.FIRST_CODES), tl.constexpr(1.0 * operands.SECOND_CODES)
 PARTS = tl.constexpr(1.0 * operands.PARTS)
 TINY = tl.constexpr(2.0**-126)
+WEIGHT_STRIDE, FIRST_STRIDE, SECOND_STRIDE = (tl.constexpr(x) for x in operands.NOISE_STRIDES)
+#: Adding this to a small number rounds it to a whole one, which is then in the sum's low bits. That takes an eighth of
+#: the time of a conversion.
+ROUNDER = tl.constexpr(1.5 * 2.0**23)
 
 
 @triton.jit
@@ -83,8 +87,12 @@ def _mixed(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _uniform(bits: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    return ((bits & (COUNT - 1)).to(tl.float32) + 0.5) * (1.0 / COUNT)
+def _uniform(
+    places: tl.tensor, start: tl.tensor, seed: tl.tensor, STRIDE: tl.constexpr, BITS: tl.constexpr,
+) -> tl.tensor:
+    """Return a uniform random number between 1 and 2 for each place of a chunk."""
+    phases = places.to(tl.uint32) * STRIDE + (start.to(tl.uint32) * STRIDE + _mixed(seed + STRIDE))
+    return (phases & (2**23 - 2 ** (23 - BITS)) | (0x3F800000 + 2 ** (22 - BITS))).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -96,42 +104,37 @@ def _spacing(x: tl.tensor, SMALLEST: tl.constexpr, EPS: tl.constexpr) -> tuple[t
 
 
 @triton.jit
-def _whole(x: tl.tensor, uniform: tl.tensor) -> tl.tensor:
-    lower = tl.floor(x)
-    return tl.where(x - lower > uniform, lower + 1, lower)
+def _byte(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return (x + ROUNDER).to(tl.int32, bitcast=True).to(DTYPE)
 
 
 @triton.jit
 def _at_random(x: tl.tensor, uniform: tl.tensor, SMALLEST: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     spacing, inverse = _spacing(x, SMALLEST, EPS)
-    return _whole(x * inverse, uniform) * spacing
+    return (x * inverse + (uniform - 1.5) + ROUNDER - ROUNDER) * spacing
 
 
 @triton.jit
-def _share(codes: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
-    if SECOND:
-        root = codes * codes * (1.0 / (SECOND_CODES * SECOND_CODES))
-        share = root * root
-    else:
-        share = codes * tl.abs(codes) * (1.0 / (FIRST_CODES * FIRST_CODES))
-    return share
+def _power(codes: tl.tensor, SECOND: tl.constexpr) -> tl.tensor:
+    square = codes * tl.abs(codes)
+    return square * square if SECOND else square
 
 
 @triton.jit
 def _encoded(x: tl.tensor, uniform: tl.tensor, SECOND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     scales = tl.max(tl.abs(x), 1, keep_dims=True)
-    shares = tl.abs(x) * (1.0 / tl.maximum(scales, TINY))
+    powers = tl.abs(x) * (1.0 / tl.maximum(scales, TINY)) * (SECOND_CODES**4 if SECOND else FIRST_CODES**2)
+    roots = tl.sqrt(tl.sqrt(powers)) if SECOND else tl.sqrt(powers)
+    lower = tl.minimum(roots - 0.5 + ROUNDER - ROUNDER, (SECOND_CODES if SECOND else FIRST_CODES) - 1)
+    below = _power(lower, SECOND)
+    gap = _power(lower + 1, SECOND) - below if SECOND else 2 * lower + 1
+    rises = powers > below + (uniform - 1) * gap
     if SECOND:
-        lower = tl.minimum(tl.floor(tl.sqrt(tl.sqrt(shares)) * SECOND_CODES), SECOND_CODES - 1)
+        codes = _byte(tl.where(rises | (lower == 0) & (x > 0), lower + 1, lower), tl.uint8)
     else:
-        lower = tl.minimum(tl.floor(tl.sqrt(shares) * FIRST_CODES), FIRST_CODES - 1)
-    below = _share(lower, SECOND)
-    codes = tl.where(shares - below > uniform * (_share(lower + 1, SECOND) - below), lower + 1, lower)
-    if SECOND:
-        codes = tl.where(x > 0, tl.maximum(codes, 1.0), codes)
-    else:
-        codes = tl.where(x < 0, -codes, codes)
-    return codes.to(tl.int32), scales
+        codes = tl.where(rises, lower + 1, lower)
+        codes = _byte(tl.where(x < 0, -codes, codes), tl.int8)
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=["tensors", "chunks"])
@@ -139,8 +142,9 @@ def _adamw(
     table: tl.tensor, tensors: tl.tensor, chunks: tl.tensor, factor: tl.tensor, skip: tl.tensor,
     lr_on_device: tl.tensor, lr: tl.tensor, first_share: tl.tensor, first_log: tl.tensor, second_beta: tl.tensor,
     second_share: tl.tensor, second_log: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, WEIGHT: tl.constexpr,
-    GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, AT_RANDOM: tl.constexpr, SCALED: tl.constexpr,
-    COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, NOISE_BITS: tl.constexpr, AT_RANDOM: tl.constexpr,
+    SCALED: tl.constexpr, COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Apply an AdamW step that `_adamw_count` has already counted. `*_share` is 1 - beta and `*_log` is log(beta)."""
     if lr_on_device is not None:
@@ -159,7 +163,7 @@ def _adamw(
         compensations = _pointer(row + AT_COMPENSATION, tl.int8, ALIGNED) + start
         steps = tl.load(_pointer(row + AT_STEPS, tl.float32, False))
         rate, unbiasing = lr / _bias(steps * first_log), 1.0 / tl.sqrt(_bias(steps * second_log))
-        seed = _mixed(_mixed(steps.to(tl.uint32)) + tl.load(row + AT_NUMBER).to(tl.uint32)) + start.to(tl.uint32)
+        seed = _mixed(_mixed(steps.to(tl.uint32)) + tl.load(row + AT_NUMBER).to(tl.uint32))
         for tile in range(tl.cdiv(size, ROWS * BLOCK)):
             groups = tile * ROWS + tl.arange(0, ROWS)[:, None]
             places = groups * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -169,8 +173,8 @@ def _adamw(
             first = tl.load(firsts + places, mask, 0).to(tl.float32)
             second = tl.load(seconds + places, mask, 0).to(tl.float32)
             if SCALED:
-                first = _share(first, False) * tl.load(first_scales + groups, has_group, 0.0)
-                second = _share(second, True) * tl.load(second_scales + groups, has_group, 0.0)
+                first = _power(first, False) * (tl.load(first_scales + groups, has_group, 0.0) * FIRST_CODES**-2)
+                second = _power(second, True) * SECOND_CODES**-4 * tl.load(second_scales + groups, has_group, 0.0)
             if COMPENSATED:
                 parts = tl.load(compensations + places, mask, 0).to(tl.float32)
                 weight += parts * (_spacing(weight, SMALLEST, EPS)[0] * (1.0 / PARTS))
@@ -179,27 +183,28 @@ def _adamw(
             second = second * second_beta + grad * grad * second_share
             weight = weight * (1 - lr * weight_decay) - rate * first / (tl.sqrt(second) * unbiasing + eps)
 
-            bits = _mixed(places.to(tl.uint32) + seed)
+            for_weight = _uniform(places, start, seed, WEIGHT_STRIDE, NOISE_BITS)
+            for_first = _uniform(places, start, seed, FIRST_STRIDE, NOISE_BITS)
+            for_second = _uniform(places, start, seed, SECOND_STRIDE, NOISE_BITS)
             if COMPENSATED:
                 nearest = weight.to(WEIGHT).to(tl.float32)
                 parts = (weight - nearest) * _spacing(nearest, SMALLEST, EPS)[1] * PARTS
-                parts = tl.minimum(tl.maximum(_whole(parts, _uniform(bits >> 16, 65536)), -PARTS / 2), PARTS / 2)
-                tl.store(compensations + places, parts.to(tl.int8), mask)
+                tl.store(compensations + places, _byte(parts + (for_weight - 1.5), tl.int8), mask)
             elif AT_RANDOM:
-                weight = _at_random(weight, _uniform(bits >> 16, 65536), SMALLEST, EPS)
+                weight = _at_random(weight, for_weight, SMALLEST, EPS)
             tl.store(weights + places, weight.to(WEIGHT), mask)
             if SCALED:
-                first_codes, first_scale = _encoded(first, _uniform(bits >> 8, 256), False)
-                second_codes, second_scale = _encoded(second, _uniform(bits, 256), True)
+                first_codes, first_scale = _encoded(first, for_first, False)
+                second_codes, second_scale = _encoded(second, for_second, True)
                 # All of a group's threads must read its old scales before one of them writes the new ones.
                 tl.debug_barrier()
-                tl.store(firsts + places, first_codes.to(tl.int8), mask)
-                tl.store(seconds + places, second_codes.to(tl.uint8), mask)
+                tl.store(firsts + places, first_codes, mask)
+                tl.store(seconds + places, second_codes, mask)
                 tl.store(first_scales + groups, first_scale, has_group)
                 tl.store(second_scales + groups, second_scale, has_group)
             else:
                 if AT_RANDOM:
-                    first = _at_random(first, _uniform(bits >> 8, 256), SMALLEST, EPS)
-                    second = _at_random(second, _uniform(bits, 256), SMALLEST, EPS)
+                    first = _at_random(first, for_first, SMALLEST, EPS)
+                    second = _at_random(second, for_second, SMALLEST, EPS)
                 tl.store(firsts + places, first.to(WEIGHT), mask)
                 tl.store(seconds + places, second.to(WEIGHT), mask)
