@@ -42,7 +42,10 @@ def generate(model, ids, count):
 
 def continuous_batching(model, ids, count):
     rows = ids.repeat_interleave(SAMPLES, 0).tolist()
-    outputs = model.generate_batch(rows, generation_config=settings(count), progress_bar=False, persistent_manager=True)
+    # Its cache gets room for all the rows at once, and not most of the card.
+    cache = transformers.ContinuousBatchingConfig(num_blocks=2 * len(rows) * (1 + (JOB.prompt + JOB.answer) // 256))
+    cache.max_batch_tokens = 4 * JOB.prompt
+    outputs = model.generate_batch(rows, settings(count), cache, progress_bar=False, persistent_manager=True)
     assert [len(x.generated_tokens) for x in outputs.values()] == [count] * len(rows)
 
 

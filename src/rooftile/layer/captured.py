@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rooftile.checkpointing.held import Held, Hold
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Level, Outcome, run_keeping
 from rooftile.layer.spec import LayerSpec
@@ -45,7 +46,7 @@ class Buffers:
         """Copy a context's tensors in. All layers get the same ones, so most calls find them there already."""
         for slot, x in zip(slots, tensors, strict=True):
             if (last := self._loaded.get(slot.data_ptr())) is None or last() is not x:
-                slot.copy_(x)
+                slot.copy_(x.detach())
                 self._loaded[slot.data_ptr()] = weakref.ref(x)
 
 
@@ -117,21 +118,25 @@ class CapturedLayer:
         learns = torch.is_grad_enabled()
         spec = records.map_tensors(lambda x: x.detach().requires_grad_(learns and x.requires_grad), spec)
         input = self._input.detach().requires_grad_(learns and hidden.requires_grad)
-        sources = [x for x in (input, *records.tensors(spec)) if x.requires_grad]
-        layer = partial(run_layer, spec, records.with_tensors(context, tuple(self._slots)))
+        pairs = zip(self._slots, records.tensors(context), strict=True)
+        given = tuple(slot.detach().requires_grad_(learns and x.requires_grad) for slot, x in pairs)
+        sources = [x for x in (input, *given, *records.tensors(spec)) if x.requires_grad]
+        run = partial(_run, spec, records.with_tensors(context, given), input, level)
         saved, outputs = _SavedTensors(records.tensors(spec) + self._slots), list[Tensor]()
 
         def forward() -> None:
             with torch.autograd.graph.saved_tensors_hooks(saved.hold, _Saved.get):
-                outcome = run_keeping(level, layer, input, hold=saved.hold)
-            outputs.append(outcome.output)
+                outcome = run(saved.hold)
+            outputs.extend(outcome.output)
             self.outcome = Outcome(None, *outcome[1:])
-            self._output = buffers.take("output", outcome.output.shape, outcome.output.dtype)
-            self._output.copy_(outcome.output.detach())
+            self.constant_outputs = [i for i, x in enumerate(outputs) if not x.requires_grad]
+            self._outputs = [
+                buffers.take(("output", i), x.shape, x.dtype).copy_(x.detach()) for i, x in enumerate(outputs)
+            ]
             self._saved = saved.gather(buffers)
 
         def backward() -> None:
-            gradients = _differentiate(outputs[0], sources, self._output)
+            gradients = _differentiate(outputs, sources, self._outputs)
             if input.requires_grad:
                 self._d_input = buffers.take("input's gradient", input.shape, input.dtype).copy_(gradients.pop(0))
             self._gradients = _Gradients(buffers, gradients)
@@ -142,37 +147,48 @@ class CapturedLayer:
             if warm_up:
                 # Kernels are compiled and loaded, and cuBLAS takes its workspace, at their first use.
                 with recorder.random_numbers_from(recorder.random_state()):
-                    output = run_keeping(level, layer, input).output
+                    results = run(Held).output
                     if sources:
-                        _differentiate(output, sources, output.detach())
+                        _differentiate(results, sources, [x.detach() for x in results])
             self._replay_forward = recorder.capture(forward)
             self._replay_backward = recorder.capture(backward) if sources else None
 
-    def forward(self, context: list[Tensor], hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the output, and the bytes that `backward` needs."""
+    def forward(self, context: list[Tensor], hidden: Tensor) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """Return the outputs, and the bytes that `backward` needs."""
         self._buffers.load(self._slots, context)
         self._input.copy_(hidden)
         self._replay_forward()
-        return self._output.clone(), None if self._replay_backward is None else self._saved.clone()
+        return tuple(x.clone() for x in self._outputs), None if self._replay_backward is None else self._saved.clone()
 
-    def backward(self, context: list[Tensor], saved: Tensor, grad: Tensor) -> list[Tensor | None]:
-        """Return the input's gradient or None, followed by the gradients of the spec's trainable tensors."""
+    def backward(self, context: list[Tensor], saved: Tensor, grads: Sequence[Tensor]) -> list[Tensor | None]:
+        """Return the input's gradient or None, followed by those that the context's and the spec's tensors need."""
         assert self._replay_backward is not None
         self._buffers.load(self._slots, context)
         self._saved.copy_(saved)
-        self._output.copy_(grad)
+        for buffer, grad in zip(self._outputs, grads, strict=True):
+            buffer.copy_(grad)
         self._replay_backward()
         return [None if self._d_input is None else self._d_input.clone(), *self._gradients.copies()]
 
 
-def _differentiate(output: Tensor, sources: list[Tensor], upstream: Tensor) -> list[Tensor]:
+def _run(spec: LayerSpec, context: Context, hidden: Tensor, level: Level | None, hold: Hold) -> Outcome:
+    """Run the layer. The outcome's output is a list: the hidden states, and any keys and values for later layers."""
+    left = list[Tensor]()
+    if getattr(spec.mixer.body, "shares", None) == "leaves":
+        context = context._replace(shared=lambda *pair: left.extend(pair))
+    outcome = run_keeping(level, partial(run_layer, spec, context), hidden, hold=hold)
+    return outcome._replace(output=[outcome.output, *left])
+
+
+def _differentiate(outputs: list[Tensor], sources: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
+    roots, grads = zip(*[pair for pair in zip(outputs, upstream, strict=True) if pair[0].requires_grad], strict=True)
     # This runs during the model's forward, but must compute what a real backward would, which is outside autocast.
-    with torch.autocast(output.device.type, enabled=False):
-        return list(torch.autograd.grad(output, sources, upstream, materialize_grads=True))
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        return list(torch.autograd.grad(roots, sources, grads, materialize_grads=True))
 
 
 class _Gradients:
-    """The parameters' gradients, end to end in one buffer for each dtype, so that one copy takes them all out."""
+    """Gradients, end to end in one buffer for each dtype, so that one copy takes them all out."""
 
     def __init__(self, buffers: Buffers, gradients: list[Tensor]) -> None:
         sizes = dict.fromkeys((x.dtype for x in gradients), 0)

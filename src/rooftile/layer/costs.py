@@ -35,14 +35,21 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
     attention, mlp = spec.mixer.body, spec.feed_forward.body
     assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
     linears, count = projections(spec), len(attention.qkv)
-    hidden, heads, inner = linears[count].outputs, linears[count].inputs, linears[-1].inputs
+    down = linears[count + len(mlp.layers)]
+    hidden, heads, inner = linears[count].outputs, linears[count].inputs, down.inputs
     qkv = sum(x.outputs for x in linears[:count])
     dtype = library.autocast_dtype(like)
     narrow, stream, steps = dtype.itemsize, hidden * like.itemsize, len(spec.mixer.after + spec.feed_forward.after)
 
-    cheap = narrow * (2 * hidden + inner * linears[-1].weight.requires_grad + qkv * bool(attention.norms))
+    cheap = narrow * (2 * hidden + inner * down.weight.requires_grad + qkv * bool(attention.norms))
     adapters = sum(narrow * len(x.adapter.a) + x.inputs * bool(x.adapter.dropout) for x in linears if x.adapter)
     costly = (2 + steps) * stream + narrow * (qkv + heads * (1 + 3 * attention.gated) + 2 * inner) + adapters
+    # A layer's own input and the keys and values that it leaves stay on the device at every level. The model makes
+    # that input from a few more tensors of its size.
+    always = tokens * narrow * (qkv - heads) * (attention.shares == "leaves")
+    if spec.injection is not None:
+        costly += 2 * stream + 3 * narrow * linears[-1].inputs
+        always += tokens * 5 * like.itemsize * linears[-1].inputs
     if dispatch.select(mlp.op, like) == "torch":
         cheap, costly = 0, cheap + costly + _TORCH_BYTES * ((3 + steps) * hidden + 3 * qkv + 2 * inner)
     cast = [x.weight for x in linears if x.quantization is None and x.weight.dtype != dtype]
@@ -54,7 +61,8 @@ def counted(spec: LayerSpec, tokens: int, like: Tensor) -> Cost:
     working = 1.75 * everything + copies * max(x.inputs * x.outputs for x in linears)
     # Only a trainer's step keeps the casts of frozen weights.
     leased = sum(x.numel() * narrow for x in cast if not x.requires_grad) if step.current() else 0
-    return Cost(everything + leased, everything - tokens * cheap, kept, tokens * stream, working)
+    levels = everything + leased, everything - tokens * cheap, kept, tokens * stream
+    return Cost._make([*(always + x for x in levels), working, always])
 
 
 def measured(saved_bytes: float, input_bytes: int) -> Cost:

@@ -11,6 +11,7 @@ from torch import Tensor
 from rooftile.checkpointing import replay
 from rooftile.layer.mlp import Mlp, run_mlp
 from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, Opaque, Rotation
+from rooftile.ops.activation.op import activate
 from rooftile.ops.attention import op as attention
 from rooftile.ops.attention import vendor
 from rooftile.ops.attention.reach import Reach
@@ -51,16 +52,19 @@ def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
     shape, (normalized, hidden) = hidden.shape, _enter(spec.feed_forward, _wanted(context, hidden), mixed)
     output = hidden + _run_branch(spec.feed_forward, context, normalized)
     if spec.injection is not None:
-        output = output + _inject(spec.injection, context.injected, output)
+        output = output + _inject(spec.injection, context, output)
     output = output if spec.scale is None else output.mul_(spec.scale)
     if context.wanted is None:
         return output
     return output.new_zeros(shape[:2].numel(), shape[2]).index_copy_(0, context.wanted, output[0]).view(shape)
 
 
-def _inject(spec: Injection, injected: Tensor | None, hidden: Tensor) -> Tensor:
-    assert injected is not None
-    gated = spec.activation(project(hidden, [spec.gate])[0]) * injected
+def _inject(spec: Injection, context: Context, hidden: Tensor) -> Tensor:
+    assert context.injected is not None
+    (gate,), activation = project(hidden, [spec.gate]), spec.activation
+    gated = (activation(gate) if callable(activation) else activate(gate, activation)) * _wanted(
+        context, context.injected
+    )
     return normalize(spec.norm, project(gated, [spec.output])[0])
 
 

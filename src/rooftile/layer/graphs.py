@@ -63,6 +63,8 @@ class Graphs:
         """
         if obstacle := _why_not_now(context, hidden, level):
             return obstacle
+        leave = context.shared if callable(context.shared) else None
+        context = context._replace(shared=None) if leave else context
         described, given = _Description(spec), _Description(context)
         addresses = tuple(map(Tensor.data_ptr, described.tensors + described.others))
         layer = tuple(described.form), addresses, level, _settings(hidden)
@@ -75,7 +77,11 @@ class Graphs:
             captured = found
         draws_again = level in ("inputs", "layers") and has_dropout(spec)
         call = _ReplayedCall(self, captured, given.tensors, described.tensors, draws_again)
-        output = _Replayed.apply(call, hidden, *[x for x in described.tensors if x.requires_grad])
+        output, *left = _Replayed.apply(
+            call, hidden, *[x for x in given.tensors + described.tensors if x.requires_grad]
+        )
+        if leave:
+            leave(*left)
         return captured.outcome._replace(output=output)
 
     def _capture(
@@ -170,21 +176,22 @@ class _ReplayedCall(NamedTuple):
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _ReplayedCall, hidden: Tensor, *trained: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _ReplayedCall, hidden: Tensor, *trained: Tensor) -> tuple[Tensor, ...]:
         recorder = call.graphs.recorder
         with call.graphs.lock:
             recorder.take_turn()
             ctx.random_state = recorder.random_state() if call.draws_again else None
-            output, saved = call.layer.forward(call.context, hidden)
+            outputs, saved = call.layer.forward(call.context, hidden)
         # The weights are saved so that autograd notices an in-place change. Their storages are held so that the
         # addresses in the graph stay valid.
         ctx.save_for_backward(saved, *call.tensors)
         ctx.call, ctx.storages = call._replace(tensors=[]), [x.untyped_storage() for x in call.tensors]
         ctx.addresses = [x.data_ptr() for x in ctx.storages]
-        return output
+        ctx.mark_non_differentiable(*[outputs[i] for i in call.layer.constant_outputs])
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> library.Gradients:
+    def backward(ctx: Any, *grads: Tensor) -> library.Gradients:
         if torch.is_grad_enabled():
             raise RuntimeError("a layer that is replayed from a graph cannot take create_graph=True: pass graphs=False")
         if [x.data_ptr() for x in ctx.storages] != ctx.addresses:
@@ -192,4 +199,4 @@ class _Replayed(torch.autograd.Function):
         call, recorder, saved = ctx.call, ctx.call.graphs.recorder, ctx.saved_tensors[0]
         with call.graphs.lock, recorder.random_numbers_from(ctx.random_state) if call.draws_again else nullcontext():
             recorder.take_turn()
-            return None, *call.layer.backward(call.context, saved, grad)
+            return None, *call.layer.backward(call.context, saved, grads)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from rooftile.layer.mlp import Mlp
+from rooftile.ops.activation.reference import Name
 from rooftile.ops.linear.op import Linear
 from rooftile.ops.linear.projection import Projection
 
@@ -79,7 +80,7 @@ class Injection(NamedTuple):
     """Gemma 4's third branch: `hidden + norm(output(activation(gate(hidden)) * the layer's own input))`."""
 
     gate: Linear
-    activation: Opaque
+    activation: Name | Opaque
     output: Linear
     norm: Norm | Opaque
 
@@ -102,17 +103,17 @@ def projections(spec: LayerSpec) -> list[Projection]:
     """List the linear layers that the engine runs itself."""
     attention, mlp = spec.mixer.body, spec.feed_forward.body
     layers = (*attention.qkv, attention.output) if isinstance(attention, Attention) else ()
-    return [x for x in (*layers, *(mlp.layers if isinstance(mlp, Mlp) else ())) if isinstance(x, Projection)]
+    layers += mlp.layers if isinstance(mlp, Mlp) else ()
+    layers += () if spec.injection is None else (spec.injection.gate, spec.injection.output)
+    return [x for x in layers if isinstance(x, Projection)]
 
 
 def is_closed(piece: Any) -> bool:
-    """Whether a spec, or a piece of one, has no opaque piece.
-
-    A whole layer must also have no `Injection`, and share no keys and values with another layer.
-    """
+    """Whether a spec, or a piece of one, has no opaque piece."""
     if isinstance(piece, LayerSpec):
-        alone = piece.injection is None and getattr(piece.mixer.body, "shares", None) is None
-        return alone and is_closed(piece.mixer) and is_closed(piece.feed_forward)
+        return (
+            is_closed(piece.mixer) and is_closed(piece.feed_forward) and not any(map(callable, piece.injection or ()))
+        )
     if isinstance(piece, Branch):
         return is_closed(piece.body) and not any(map(callable, (piece.before, *piece.after)))
     if isinstance(piece, Attention):

@@ -119,17 +119,35 @@ def test_under_autocast():
     assert sum(ours.values()) <= 2 * sum(theirs.values())
 
 
-def test_layers_with_nothing_from_one_another_are_replayed_from_graphs(monkeypatch):
+@pytest.mark.parametrize("checkpoint", [None, "mlp", "layers"])
+@pytest.mark.parametrize(
+    ("size", "adapted"), [("E2B", None), ("31B", None), ("E2B", "all-linear"), ("E2B", ["o_proj"])]
+)
+def test_layers_are_replayed_from_graphs(size, adapted, checkpoint, monkeypatch):
     if DEVICE.type == "cpu":
         emulated_graphs.install(monkeypatch)
-    model = gemma("31B")
-    for layer in model.model.layers:
-        layer.self_attn.store_full_length_kv = False
-    plain, report = copy.deepcopy(model), rooftile.patch(model)
+    model = gemma(size)
+    if adapted:
+        model = peft.get_peft_model(
+            model, peft.LoraConfig("CAUSAL_LM", target_modules=adapted, init_lora_weights=False)
+        )
+    plain, report = copy.deepcopy(model), rooftile.patch(model, checkpoint=checkpoint)
     for scale in 0.5, 0.6, 0.7, 0.8:
+        inputs = batch() | {"input_ids": batch()["input_ids"].roll(int(10 * scale), 1)}
         for each in model, plain:
-            each.model.layers[0].layer_scalar.fill_(scale)
-        same(results(model, batch()), results(plain, batch()))
+            next(x for name, x in each.named_buffers() if name.endswith("layer_scalar")).fill_(scale)
+        same(results(model, inputs), results(plain, inputs))
+    assert ran(report, ["graphs"]) and "graphs" not in [x.part for x in report.fell_back]
+
+
+def test_replayed_calls_whose_backwards_come_after_both_forwards(monkeypatch):
+    if DEVICE.type == "cpu":
+        emulated_graphs.install(monkeypatch)
+    plain, report = gemma(), rooftile.patch(model := gemma(), checkpoint="layers")
+    for each in [plain, model] * 3:
+        each.zero_grad()
+        (each(**batch()).loss + 2 * each(**batch(common=3)).loss).backward()
+    same(*({name: x.grad for name, x in each.named_parameters()} for each in (model, plain)))
     assert ran(report, ["graphs"])
 
 

@@ -33,6 +33,15 @@ class ActivationPatch(forwards.Patch):
         return activate(x, self.name)
 
 
+def read(module: Module) -> Name | Module:
+    """Return the activation's name, or the module itself if it must be called."""
+    patch = forwards.outermost(module)
+    if not isinstance(patch, ActivationPatch) or _compat.has_hooks(module) or patch.obstacle(module):
+        return module
+    patch.activity.ran(patch.name)
+    return patch.name
+
+
 def _probe(module: Module, request: Request) -> ActivationPatch | None:
     holders = request.holders_of(module)
     if holders and (forwards.find(holders[-1], MlpPatch) or forwards.find(holders[-1], ExpertsPatch)):

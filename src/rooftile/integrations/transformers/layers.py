@@ -15,6 +15,7 @@ from torch.nn import Module, ModuleList
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import (
+    activations,
     attention,
     calls,
     checkpointing,
@@ -225,7 +226,7 @@ def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor) ->
 def _read_injection(layer: Module, feed_forward: Module, like: Tensor) -> Injection:
     children, (_, activation, _, last) = _compat.children(layer), wiring.INJECTION
     gate, output = lora.read(layer, wiring.INJECTION[::2], like, under=feed_forward)
-    return Injection(gate, children[activation], output, norm.read(children[last], like))
+    return Injection(gate, activations.read(children[activation]), output, norm.read(children[last], like))
 
 
 def _read_step(module: Any, like: Tensor) -> Any:
