@@ -61,9 +61,18 @@ def mixers(report):
 @pytest.mark.parametrize(("side", "computed"), [("right", 102), ("left", 104)])
 def test_the_padding_is_skipped(family, side, computed, tmp_path):
     hybrid(family).save_pretrained(tmp_path)
-    report = compare(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE).train(), batch(side))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE).train()
+    report = compare(model, batch(side))
     assert (mixers(report), report.work.tokens_computed) == (2, computed)
     assert "rope" in {entry.part for entry in report.ran}
+
+
+@pytest.mark.parametrize(("family", "value_heads"), [("Qwen3_5Text", 16), ("Qwen3_5Text", 48), ("Qwen3Next", 32)])
+def test_mixers_with_the_heads_of_real_checkpoints(family, value_heads):
+    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": value_heads}
+    model = hybrid(family, **heads, linear_key_head_dim=128, linear_value_head_dim=128)
+    inputs = {name: x[:2, :6] if name != "use_cache" else x for name, x in batch().items()}
+    assert mixers(compare(model, inputs)) == 2
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

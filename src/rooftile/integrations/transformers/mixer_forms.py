@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import trials
@@ -90,7 +91,21 @@ def _agrees(module: Any, form: MixerForm, request: Request, rows: int) -> bool:
     own = partial(_compat.with_plain_functions(type(module).forward), replica, **{MASK: mask})
     history = BatchHistory([hidden.shape[1]] * rows, None, hidden.device)
     ours = partial(_run, form.of(replica, [stubs[name] for name in form.linears]), history, mask)
-    return all(map(trials.agrees, trials.differentiate(own, hidden), trials.differentiate(ours, hidden)))
+    with _StayingInFp64():
+        expected = trials.differentiate(own, hidden)
+    return all(map(trials.agrees, expected, trials.differentiate(ours, hidden)))
+
+
+class _StayingInFp64(TorchFunctionMode):
+    """Skips casts from fp64 to fp32. With many heads, fp32's own error would make a right mixer seem to differ."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        narrows = function in (Tensor.to, Tensor.float) and (args[0].dtype, result.dtype) == (
+            torch.float64,
+            torch.float32,
+        )
+        return args[0].clone(memory_format=torch.contiguous_format) if narrows else result
 
 
 def _run(mixer: Mixer, history: History, mask: Tensor, hidden: Tensor) -> Tensor:
