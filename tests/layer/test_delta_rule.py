@@ -6,7 +6,7 @@ from harness import DEVICE, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rooftile.layer.recurrent import delta_rule
+from rooftile.layer.recurrent import delta_rule, fla_tuning
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import Filter
@@ -96,8 +96,10 @@ def test_one_token_at_a_time():
 
 
 @pytest.mark.gpu
-def test_flash_linear_attention_on_a_forest():
-    operands, forest = operands_for(200, 64, torch.bfloat16), ([70, 3, 1, 66, 60], [-1, -1, 0, 0, 3])
+@pytest.mark.parametrize("channels", [64, 128])
+def test_flash_linear_attention_on_a_forest(channels):
+    operands, forest = operands_for(200, channels, torch.bfloat16), ([70, 3, 1, 66, 60], [-1, -1, 0, 0, 3])
+    operands[2] = operands[2][..., :128].contiguous()
     if reason := delta_rule.why_in_pytorch(operands[0]):
         pytest.skip(reason)
     found = with_gradients(lambda *x: BatchHistory(*forest, DEVICE).delta_rule(DeltaOperands(*x)), operands)
@@ -105,3 +107,13 @@ def test_flash_linear_attention_on_a_forest():
     in_bf16 = with_gradients(lambda *x: by_definition(*forest, *x), [x.bfloat16() for x in operands])
     for ours, theirs, wanted in zip(found, in_bf16, exact, strict=True):
         assert error(ours, wanted) <= 2 * error(theirs, wanted)
+
+
+def test_each_tuned_setting_is_one_of_flash_linear_attentions_candidates():
+    pytest.importorskip("fla")
+    if DEVICE.type == "cpu" or torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the library's candidates depend on the GPU")
+    tuners = fla_tuning.autotuners()
+    assert {name for name, _ in tuners} == fla_tuning.SETTINGS.keys()
+    for name, tuner in tuners:
+        assert any(fla_tuning.SETTINGS[name].items() <= x.all_kwargs().items() for x in tuner.configs), name

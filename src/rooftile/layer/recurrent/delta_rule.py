@@ -17,6 +17,7 @@ from torch.torch_version import TorchVersion
 
 from rooftile.layer.arrays import np
 from rooftile.layer.layout import sent_to
+from rooftile.layer.recurrent import fla_tuning
 from rooftile.ops import dispatch
 from rooftile.runtime import library
 from rooftile.runtime.tiling import ceil_div
@@ -84,6 +85,8 @@ def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, wit
     if operands.q.is_cpu or why_in_pytorch(operands.q):
         with torch.autocast(operands.q.device.type, enabled=False):
             return _in_pytorch(operands, documents.chunks, state)
+    if _is_on_hopper(operands.q):
+        fla_tuning.install()
     output, last = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(
         *[x[None] for x in operands],
         initial_state=state,
@@ -99,9 +102,11 @@ def why_in_pytorch(like: Tensor) -> str:
     """Say why flash-linear-attention does not run the rule on such a tensor, or return ""."""
     if dispatch.select("rms_norm", like) == "torch":
         return "no kernels run on these tensors"
-    return _why_not_fla(
-        like.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(like.device)[0] == 9
-    )
+    return _why_not_fla(_is_on_hopper(like))
+
+
+def _is_on_hopper(x: Tensor) -> bool:
+    return x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device)[0] == 9
 
 
 @cache
