@@ -38,18 +38,19 @@ def _by_channels(*tiles: tuple[int, int, int, int]) -> dict[int, ScoreTile]:
     return {64 << number: ScoreTile(*tile) for number, tile in enumerate(tiles)}
 
 
-_SMALL = _by_channels((32, 32, 2, 1), (32, 32, 4, 1), (16, 16, 4, 1))
-_AMPERE = _by_channels((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1), (16, 16, 4, 1))
+_LEAST = 16, 16, 4, 1
+_SMALL = _by_channels((32, 32, 2, 1), (32, 32, 4, 1), _LEAST)
+_AMPERE = _by_channels((64, 64, 4, 3), (64, 32, 4, 2), (32, 32, 4, 1), _LEAST)
 TUNING = Tuning(
     {
         "generic": AttentionTiles(_SMALL, _SMALL, _SMALL),
         "sm80": AttentionTiles(_AMPERE, _AMPERE, _AMPERE, vendor_channels=128, fp32_channels=256),
         "sm90": AttentionTiles(
-            attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (32, 32, 8, 1), (16, 16, 4, 1)),
-            query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
-            key_gradients=_by_channels((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 8, 3), (16, 16, 4, 1)),
+            attend=_by_channels((128, 64, 4, 3), (128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 8, 2), _LEAST),
+            query_gradient=_by_channels((64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 8, 3), (64, 32, 8, 1), _LEAST),
+            key_gradients=_by_channels((64, 64, 4, 3), (64, 32, 4, 3), (128, 32, 8, 3), (64, 32, 8, 1), _LEAST),
             vendor_channels=256,
-            key_programs_per_core=1.5,
+            key_programs_per_core=2.5,
         ),
     }
 )
