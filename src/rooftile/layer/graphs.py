@@ -19,8 +19,9 @@ from rooftile.runtime.devices import is_capturing, profile_for
 from rooftile.runtime.launch import SCALARS
 from rooftile.runtime.tiling import round_up
 
-#: Above this many multiplications for each GPU core, a layer's 16-bit matmuls take longer than its Python code.
-HOST_BOUND_WORK = 2**31
+#: The host takes about as long over one projection, adapter or norm as each GPU core does over this many
+#: multiplications in 16 bits.
+HOST_BOUND_WORK = 2 * 10**8
 MOST_TOKENS = 8192
 #: A layer is captured once it has run this often with the same tensors and settings, at whatever sizes.
 EAGER_CALLS = 2
@@ -35,11 +36,14 @@ def size_for(tokens: int) -> int:
 
 
 def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor, level: str | None) -> bool:
-    work = tokens * sum(x.inputs * x.outputs for x in projections(spec))
+    linears = projections(spec)
+    work = tokens * sum(x.inputs * x.outputs for x in linears)
+    norms = 2 + len(getattr(spec.mixer.body, "norms", ()) + spec.mixer.after + spec.feed_forward.after)
+    pieces = norms + sum(1 + (x.adapter is not None) for x in linears)
     # Without the matrix units, fp32 takes about eight times as long.
     work *= 1 if library.autocast_dtype(like).itemsize == 2 else 8
     # A checkpointed layer takes the host twice as long, and has few saved tensors to copy out of a graph.
-    bound = HOST_BOUND_WORK * (2 if level in ("inputs", "layers") else 1)
+    bound = HOST_BOUND_WORK * pieces * (2 if level in ("inputs", "layers") else 1)
     return tokens <= MOST_TOKENS and work <= bound * profile_for(like.device).cores
 
 
