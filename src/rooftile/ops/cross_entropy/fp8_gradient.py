@@ -1,7 +1,7 @@
 """The logits' gradient, written straight to FP8 in the layouts that an FP8 head's backward matmuls read.
 
-A row's gradient is a factor times (softmax - one hot), so no entry exceeds that factor. The largest factor therefore
-sets the scale, and no pass has to find the amax.
+A row's gradient is a factor times (softmax - one hot), and its largest entry is the label's. The labels' logits
+therefore set the scale, and no pass has to find the amax.
 """
 
 from importlib import import_module
@@ -34,7 +34,11 @@ def caster(chunk: Chunk, targets: LossTargets, stats: Tensor, slopes: Slopes) ->
     factors = torch.where(labels != options.ignore_index, factors.float(), 0)
     logit_scale = None if options.logit_scale == 1 else options.logit_scale
     scoring = labels, stats, factors, logit_scale, options.softcap
-    largest, scale = factors.abs(), launcher.scratch((2,))
+    chosen = logits.gather(1, labels.clamp(0, logits.shape[1] - 1).long()[:, None])[:, 0].float() * options.logit_scale
+    chosen = options.softcap * torch.tanh(chosen / options.softcap) if options.softcap else chosen
+    # Where the label's probability rounds to 1, the other entries are still smaller than fp32's precision.
+    missed = -torch.expm1(chosen - stats[:, 0] - stats[:, 1]).nan_to_num(0, 0, 0)
+    largest, scale = factors.abs() * missed.clamp(2.0**-22, 1), launcher.scratch((2,))
 
     def cast_classes(classes: slice, cast: launches.Cast, needs: list[bool]) -> tuple[Operand, Operand]:
         part = logits[:, classes]

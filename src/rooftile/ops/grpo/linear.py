@@ -14,6 +14,7 @@ from rooftile.ops.grpo.loss import PolicyLoss
 from rooftile.ops.grpo.objective import GRPOResult, Objective, Rollouts
 from rooftile.ops.head import autograd as head
 from rooftile.ops.head.form import Form
+from rooftile.ops.head.fp8 import GradientCaster
 from rooftile.ops.head.layer import checked_layer, checked_settings, with_adapter
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Upstream
@@ -117,7 +118,7 @@ class _HeadLoss(NamedTuple):
         logprobs.view(-1)[span.place] = 0 - found.losses
         return found, span.take(self.policy.terms(logprobs).slopes.view(-1))
 
-    def backward(self, chunk: Chunk, rows: tuple[LossRows, Tensor], upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: tuple[LossRows, Tensor], upstream: Upstream) -> Tensor | GradientCaster:
         return self.surprise.backward(chunk, rows[0], Upstream(rows[1] * (upstream.first / -self.policy.divisor)))
 
     def outputs(self, rows: tuple[LossRows, Tensor]) -> tuple[Tensor | None, ...]:

@@ -8,6 +8,7 @@ from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import LossRows, LossTargets
 from rooftile.ops.head.autograd import chunk_loss
 from rooftile.ops.head.form import Form
+from rooftile.ops.head.fp8 import GradientCaster
 from rooftile.ops.head.projection import Chunk, Span
 from rooftile.ops.head.protocol import Upstream
 
@@ -55,7 +56,7 @@ class Statistics(NamedTuple):
     def finish(self, span: Span, found: tuple[Any, ...]) -> Figures:
         return self.figures([loss.finish(span, own) for loss, own in zip(self.passes(), found, strict=True)])
 
-    def backward(self, chunk: Chunk, rows: Figures, upstream: Upstream) -> Tensor:
+    def backward(self, chunk: Chunk, rows: Figures, upstream: Upstream) -> Tensor | GradientCaster:
         return self.surprise.backward(chunk, rows[0], upstream)
 
     def outputs(self, rows: Figures) -> tuple[Tensor | None, ...]:
