@@ -140,7 +140,8 @@ class LayerPatch(checkpointing.Checkpointing):
             return self.run_checkpointed(layer, level, self.original(layer), args, kwargs)
         spec, context = bound
         if runs_closed and call.graphs is not None:
-            outcome = call.graphs.run(spec, context, hidden, level)
+            fits = checkpointing.has_room_for_graphs()
+            outcome = call.graphs.run(spec, context, hidden, level) if fits else "there is no memory to spare"
             if isinstance(outcome, Outcome):
                 call.patch.features["graphs"].ran("CUDA graphs")
                 return self.noted(outcome)
