@@ -180,11 +180,27 @@ def zero_equals_whole():
     )
 
 
+@pytest.mark.gpu
+def test_fsdp2_on_one_rank_of_nccl(tmp_path):
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        sharded_equals_whole()
+        sharded_resumes(tmp_path / "checkpoint", "compact")
+    finally:
+        mesh.cache_clear()
+        dist.destroy_process_group()
+
+
+needs_a_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="gloo cannot gather or scatter a GPU's tensors")
+
+
 @pytest.mark.xdist_group("ranks")
 class TestSeveralRanks:
+    @needs_a_cpu
     def test_fsdp2_gives_the_single_processs_steps(self, ranks):
         ranks.run(sharded_equals_whole)
 
+    @needs_a_cpu
     @pytest.mark.parametrize("form", ["stochastic", "compact"])
     def test_a_distributed_checkpoint_resumes_to_the_bit(self, ranks, form, tmp_path):
         ranks.run(sharded_resumes, tmp_path, form)

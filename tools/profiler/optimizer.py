@@ -6,7 +6,7 @@ import torch
 
 import rooftile
 from rooftile.bench import timing
-from rooftile.bench.steps import architectures
+from rooftile.bench.steps import architectures, kernels
 from rooftile.bench.workload import Unavailable, require
 from rooftile.runtime.devices import default_device, device_name
 
@@ -35,9 +35,14 @@ def after_clipping(optimizer, weights):
     return optimizer, lambda: (torch.nn.utils.clip_grad_norm_(weights, 1.0), optimizer.step())
 
 
+def flash(weights):
+    bits = 24 if weights[0].itemsize == 2 else None
+    return after_clipping(require("flashoptim").FlashAdamW(weights, lr=1e-5, master_weight_bits=bits), weights)
+
+
 PROVIDERS = {f"rooftile, {form}": partial(ours, form) for form in FORMS}
 PROVIDERS["PyTorch, fused"] = lambda weights: after_clipping(torch.optim.AdamW(weights, 1e-5, fused=True), weights)
-PROVIDERS["FlashOptim"] = lambda weights: after_clipping(require("flashoptim").FlashAdamW(weights, lr=1e-5), weights)
+PROVIDERS["FlashOptim"] = flash
 
 
 def measured(build, weights, bytes_per_s, seconds):
@@ -47,7 +52,9 @@ def measured(build, weights, bytes_per_s, seconds):
     state = sum(getattr(x, "nbytes", 0) for entries in optimizer.state.values() for x in entries.values())
     floor = 1e3 * 2 * (2 * sum(x.nbytes for x in weights) + state) / bytes_per_s
     ms, host_ms = timing.median_ms(step, DEVICE, seconds)
-    return f"{ms:8.3f} ms, and {host_ms:.2f} on the host" + f"; {ms / floor:.2f} of its floor" * (state > 0)
+    busy = sum(x.ms for x in kernels.by_name(step, DEVICE).values())
+    ratios = f"; {ms / floor:.2f} of its floor, and its kernels {busy / floor:.2f}"
+    return f"{ms:8.3f} ms, and {host_ms:.2f} on the host" + ratios * (state > 0)
 
 
 def configure(parser):

@@ -61,4 +61,5 @@ def update(launcher: Launcher[AdamWTiles], listed: Listed, settings: StepSetting
         COMPENSATED=kind.has_compensation,
         ALIGNED=kind.aligned,
         TILES=launcher.tiles.tiles,
+        STAGES=launcher.tiles.scaled_stages if kind.has_scales else 1,
     )

@@ -80,6 +80,13 @@ def _bias(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _over(x: tl.tensor, divisor: tl.tensor, ROUGHLY: tl.constexpr) -> tl.tensor:
+    """Divide by a positive number. A squared rsqrt takes half the instructions, and is two bits less exact."""
+    root = tl.rsqrt(divisor)
+    return x * root * root if ROUGHLY else x / divisor
+
+
+@triton.jit
 def _mixed(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
@@ -143,8 +150,8 @@ def _adamw(
     lr_on_device: tl.tensor, lr: tl.tensor, first_share: tl.tensor, first_log: tl.tensor, second_beta: tl.tensor,
     second_share: tl.tensor, second_log: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, WEIGHT: tl.constexpr,
     GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, NOISE_BITS: tl.constexpr, AT_RANDOM: tl.constexpr,
-    SCALED: tl.constexpr, COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SCALED: tl.constexpr, COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """Apply an AdamW step that `_adamw_count` has already counted. `*_share` is 1 - beta and `*_log` is log(beta)."""
     if lr_on_device is not None:
@@ -164,7 +171,7 @@ def _adamw(
         steps = tl.load(_pointer(row + AT_STEPS, tl.float32, False))
         rate, unbiasing = lr / _bias(steps * first_log), 1.0 / tl.sqrt(_bias(steps * second_log))
         seed = _mixed(_mixed(steps.to(tl.uint32)) + tl.load(row + AT_NUMBER).to(tl.uint32))
-        for tile in range(tl.cdiv(size, ROWS * BLOCK)):
+        for tile in tl.range(tl.cdiv(size, ROWS * BLOCK), num_stages=STAGES):
             groups = tile * ROWS + tl.arange(0, ROWS)[:, None]
             places = groups * BLOCK + tl.arange(0, BLOCK)[None, :]
             mask, has_group = places < size, groups * BLOCK < size
@@ -181,7 +188,7 @@ def _adamw(
 
             first += (grad - first) * first_share
             second = second * second_beta + grad * grad * second_share
-            weight = weight * (1 - lr * weight_decay) - rate * first / (tl.sqrt(second) * unbiasing + eps)
+            weight = weight * (1 - lr * weight_decay) - _over(rate * first, tl.sqrt(second) * unbiasing + eps, SCALED)
 
             for_weight = _uniform(places, start, seed, WEIGHT_STRIDE, NOISE_BITS)
             for_first = _uniform(places, start, seed, FIRST_STRIDE, NOISE_BITS)
