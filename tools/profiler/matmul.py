@@ -25,7 +25,7 @@ SHAPES = [
 ]
 #: This shape is only checked. No tile divides it, and each program gets several tiles.
 RAGGED = 5000, 1096, 2064
-ALLOWED = 1.02
+ALLOWED, IN_A_GRAPH = 1.02, 10
 
 
 def products(tokens, inputs, outputs, device):
@@ -62,9 +62,18 @@ def unfused(product, a, b, epilogue):
     return rooftile.swiglu(*product.chunk(2, 1)) if epilogue is SWIGLU else product
 
 
+def replayed(run):
+    """Capture several runs in a CUDA graph, since launching ours from Python takes as long as a small matmul."""
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(IN_A_GRAPH):
+            run()
+    return graph.replay
+
+
 def sustained_ms(runs, seconds, turns=4):
     """Return each run's median time over its turns, of which the first only warms the card up."""
-    times, repeats = [[] for _ in runs], 10
+    times, repeats, runs = [[] for _ in runs], 1, list(map(replayed, runs))
     for _, (run, own) in itertools.product(range(turns), zip(runs, times, strict=True)):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
@@ -72,8 +81,8 @@ def sustained_ms(runs, seconds, turns=4):
             run()
         end.record()
         end.synchronize()
-        own.append(start.elapsed_time(end) / repeats)
-        repeats = max(10, int(1e3 * seconds / turns / own[-1]))
+        own.append(start.elapsed_time(end) / repeats / IN_A_GRAPH)
+        repeats = max(1, int(1e3 * seconds / turns / own[-1] / IN_A_GRAPH))
     return [statistics.median(own[1:]) for own in times]
 
 
