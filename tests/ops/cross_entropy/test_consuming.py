@@ -8,6 +8,7 @@ import torch
 from harness import check, close, differentiate, equal, kernels_only, randn, tensor
 from hypothesis import given
 from hypothesis import strategies as st
+from tuning import SMALL_HELD
 
 import rooftile
 from rooftile.ops.cross_entropy import reference
@@ -51,9 +52,25 @@ def test_any_shape(rows, classes):
     check_on_a_copy(specs.logits(tuple(rows), classes, torch.float32))
 
 
+@kernels_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION | {"label_smoothing": 0}, {"logit_scale": -2.0}], ids=str)
+@pytest.mark.parametrize("classes", [1024, 777])
+@pytest.mark.thin
+def test_rows_that_a_team_holds(dtype, options, classes, profile, launches):
+    profile("sm90", **SMALL_HELD)
+    inputs, weight = specs.logits((11,), classes, dtype), randn(classes).abs() if "softcap" in options else None
+    inputs["target"][:6] = tensor([0, 0, classes - 1, 256, 263, -100])
+    inputs["input"][5] = torch.nan
+    check_on_a_copy(inputs, weight=weight, **options)
+    assert [name for name, *_ in launches][:2] == ["_consume_held"] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("classes", [50257, 128256])
-def test_a_vocabulary(classes):
+@pytest.mark.parametrize("patience", [0, 1000])
+def test_a_vocabulary(classes, patience, profile):
+    profile("sm90", held=lambda own: own and own._replace(patience=patience))
     check_on_a_copy(specs.logits((300,), classes, torch.bfloat16))
 
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 from harness import DEVICE, DTYPES, KERNELS, LAYOUTS, check, close, differentiate, equal, poisoned, randn, tensor
-from tuning import SMALL_TEAMS, SMALL_TILES
+from tuning import SMALL_HELD, SMALL_TEAMS, SMALL_TILES
 
 import rooftile
 from rooftile.ops import dispatch
@@ -41,6 +41,9 @@ PATHS = {
     "team": ((9, 1024), -1, "_long_rows", 1),
     "team odd": ((9, 777), -1, "_long_rows", 1),
     "team middle": ((5, 37, 72), 1, "_strips", 1),
+    "held": ((9, 1024), -1, "_held_rows", 2),
+    "held odd": ((9, 777), -1, "_held_rows", 2),
+    "held middle": ((5, 37, 48), 1, "_held_strips", 2),
 }
 
 
@@ -48,7 +51,10 @@ PATHS = {
 def path(request, profile):
     # The interpreter runs one program at a time, so waiting is of no use.
     teams = SMALL_TEAMS | ({"patience": 1} if DEVICE.type == "cpu" else {})
-    profile("sm90", **SMALL_TILES | (teams if "team" in request.param else {"cores": 8}))
+    if "held" in request.param and KERNELS != "triton":
+        pytest.skip("only Triton has these kernels")
+    changes = SMALL_HELD if "held" in request.param else teams if "team" in request.param else {"cores": 8}
+    profile("sm90", **SMALL_TILES | changes)
     return PATHS[request.param]
 
 
@@ -126,16 +132,32 @@ def test_real_sizes(shape, dim, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(301, 131072), (301, 151667), (21, 4001, 520)], ids=str)
 def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile, launches):
-    profile("sm90", strip_team=TeamTile(4096, 4, 65536, 8, 16))
+    tiles = {"strip_team": TeamTile(4096, 4, 65536, 8, 16), "held_rows": None, "held_strips": None}
+    profile("sm90", **tiles)
     function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
     upstream = [randn(*shape, dtype=torch.bfloat16)]
     expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
     assert all(is_team(args) for _, _, args in launches)
     for patience in 0, 2, 1000:
-        profile("sm90", strip_team=TeamTile(4096, 4, 65536, 8, 16), patience=patience)
+        profile("sm90", **tiles, patience=patience)
         for _ in range(3):
             with poisoned():
                 equal(differentiate(function, inputs, upstream)[0], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(KERNELS != "triton", reason="only Triton has these kernels")
+@pytest.mark.parametrize("shape", [(301, 131072), (301, 50257), (21, 4001, 528)], ids=str)
+def test_held_lines_get_the_same_bits_from_the_queue(name, shape, profile, launches):
+    profile("sm90")
+    function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
+    upstream = [randn(*shape, dtype=torch.bfloat16)]
+    expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
+    assert launches and all(kernel.startswith("_held") for kernel, _, _ in launches)
+    profile("sm90", **dict.fromkeys(["held_rows", "held_strips"], lambda own: own._replace(patience=0)))
+    for _ in range(3):
+        with poisoned():
+            equal(differentiate(function, inputs, upstream)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from rooftile.ops.cross_entropy.loss import CrossEntropy
 from rooftile.ops.cross_entropy.rows import LossRows, LossTargets, Slopes, allocate_rows, check_labels
 from rooftile.ops.head.autograd import scale_in_place
 from rooftile.ops.head.protocol import Upstream
-from rooftile.runtime import layout, library, operators
+from rooftile.runtime import layout, library, operators, teams
 from rooftile.runtime.launch import Launcher
 
 
@@ -63,8 +63,13 @@ def _launch(
     kernels, (rows, *written) = import_module("rooftile.ops.cross_entropy.triton_consuming"), out
     count, width, asserts = len(targets.labels), logits.shape[-1], launcher.profile.asserts
     check_labels(targets, width, asserts)
-    plan = plans.consuming(launcher.profile, launcher.tiles, count, width, logits.itemsize)
     args = logits, *launches.scoring(logits, targets), rows.losses, rows.stats, rows.predictions, *slopes[:2], *written
+    held = teams.plan(launcher.profile, launcher.tiles.held, count, width, logits.itemsize)
+    if held and not targets.options.label_smoothing and rows.predictions is None:
+        return teams.launch(
+            launcher, kernels._consume_held, held, *args, RAGGED=layout.is_ragged(logits), asserts=asserts
+        )
+    plan = plans.consuming(launcher.profile, launcher.tiles, count, width, logits.itemsize)
     launcher.launch(kernels._consume, plan, *args, RAGGED=layout.is_ragged(logits), asserts=asserts)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rooftile.runtime.profiles import Profile
+from rooftile.runtime.teams import HeldTile
 from rooftile.runtime.tiling import Plan, Tile, Tuning, ascend_tile, next_power_of_2, per_row
 
 
@@ -28,11 +29,14 @@ class CrossEntropyTiles(NamedTuple):
     #: A core's tile in the kernel that does both passes at once, and a core's share of the cache, or 0 if unknown.
     consuming: Tile = Tile()
     cached_bytes: int = 0
+    #: If this is set, teams do both passes at once over long rows.
+    held: HeldTile | None = None
 
 
 _NVIDIA = CrossEntropyTiles(Tile(4096, 8), Tile(4096, 4), consuming=Tile(32768, 32), cached_bytes=2**18)
 # Blackwell's matrix units differ, so there cuBLAS keeps every matmul.
 _HOPPER = _NVIDIA._replace(matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
+_HOPPER = _HOPPER._replace(held=HeldTile(8192, 1, warps=4, registers=64, fewest=3))
 _ASCEND = CrossEntropyTiles(ascend_tile(12), ascend_tile(12), consuming=ascend_tile(24))
 
 TUNING = Tuning(
