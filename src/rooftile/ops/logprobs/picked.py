@@ -57,6 +57,7 @@ class _Picked(NamedTuple):
         own = upstream.first.where(picked.real, 0)
         through_total = -own.sum(1)
         gradient = self.statistics.backward(chunk, figures, Upstream(through_total, upstream.second))
+        assert isinstance(gradient, Tensor)
         factor, entropies = through_total[:, None], figures[0].entropies
         if upstream.second is not None and entropies is not None:
             factor = factor - upstream.second[:, None] * (log_p + entropies[:, None])
