@@ -7,7 +7,7 @@ from unittest.mock import patch
 import specs
 import torch
 from harness import DEVICE, KERNELS, differentiate, laid_out, randn
-from offline import Launch, every_op, kernels_of, long_lines, with_every_option
+from offline import Launch, every_op, kernels_of, long_rows, with_every_option
 from tuning import SMALL_HELD, SMALL_TEAMS, SMALL_TILES, forced
 
 import rooftile
@@ -64,7 +64,7 @@ def main():
             for step in small_plans():
                 step()
         with forced(devices.profile_for(DEVICE).name, **SMALL_TILES | SMALL_HELD):
-            long_lines(9, 777)
+            long_rows(9, 777)
     torch.accelerator.synchronize()
     missing = kernels_of(KERNELS) - seen
     print(f"{len(seen)} {KERNELS} kernels ran.", *(f"{name} did not." for name in missing))

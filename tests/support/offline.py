@@ -39,7 +39,7 @@ FP8_KERNELS = {
     f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
 }
 SM90_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
-SM90_KERNELS |= {"attention._add_parts", "softmax._held_rows", "softmax._held_strips", "cross_entropy._consume_held"}
+SM90_KERNELS |= {"attention._add_parts", "softmax._held_rows", "cross_entropy._consume_held"}
 NVIDIA_KERNELS = {"softmax._ragged_rows"}
 
 
@@ -138,9 +138,8 @@ def with_every_option(width, dtype):
         differentiate(partial(rooftile.grpo_loss, loss_type=loss_type, beta=0.1), inputs)
 
 
-def long_lines(rows, width):
+def long_rows(rows, width):
     differentiate(rooftile.softmax, {"input": randn(rows, width, dtype=torch.bfloat16)})
-    differentiate(partial(rooftile.softmax, dim=1), {"input": randn(rows, width // 40, 16, dtype=torch.bfloat16)})
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits((rows,), width, torch.bfloat16))
 
 
@@ -155,7 +154,7 @@ def samples(language, profile):
                 kind += named.get("forest") is None, named.get("LOW_FIRST")
                 kind += named.get("AT_RANDOM"), named.get("SCALED")
                 found.setdefault((one.name, width, *kind), one)
-    held = launches_of(partial(long_lines, 70, 33001), language, replace(profile, cores=132)) if profile.teams else []
+    held = launches_of(partial(long_rows, 70, 33001), language, replace(profile, cores=132)) if profile.teams else []
     return [*found.values(), *(one for one in held if "QUEUED" in one.named)]
 
 

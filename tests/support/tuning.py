@@ -29,8 +29,7 @@ SMALL_TILES = {
 # With these settings, softmax splits each of nine lines of that width among a team of programs.
 SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100, 2, 8), "strip_team": TeamTile(256, 2, 2500, 2, 8), "cores": 16}
 # With these, teams hold such lines in their registers. The interpreter runs one program at a time, so most are queued.
-SMALL_HELD = dict.fromkeys(["held", "held_rows"], lambda own: own and HeldTile(256, 1, 2, 0, 2, patience=3))
-SMALL_HELD |= {"held_strips": lambda own: own and HeldTile(16, 16, 2, 0, 2, patience=3), "cores": 16}
+SMALL_HELD = {"held": lambda own: own and HeldTile(256, 2, 0, 2, patience=3), "cores": 16}
 
 
 @contextmanager

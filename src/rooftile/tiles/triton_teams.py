@@ -1,7 +1,7 @@
 """Device functions for the teams of `runtime/teams.py`.
 
-The board holds the queue's length, the queue, and then a word for each task and line. A word packs a maximum and a sum,
-so that one store posts both. It is 0 until then, and never afterwards, since a sum is at least 1 if its maximum is 0.
+The board holds the queue's length, the queue, and then a word for each task. A word packs a maximum and a sum, so
+that one store posts both. It is 0 until then, and never afterwards, since a sum is at least 1 if its maximum is 0.
 """
 
 import triton
@@ -34,16 +34,16 @@ def task_of(board: tl.tensor, turn: tl.tensor, QUEUED: tl.constexpr) -> tl.tenso
 @triton.jit
 def meet(
     board: tl.tensor, task: tl.tensor, tasks: tl.tensor, parts: tl.tensor, patience: tl.tensor, peak: tl.tensor,
-    total: tl.tensor, WATCHED: tl.constexpr, ACROSS: tl.constexpr,
+    total: tl.tensor, THREADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Post a part's maxima and sums. Return whether all parts came, and the whole lines'. If not, the task is queued.
+    """Post a part's maximum and sum. Return whether all parts came, and the whole row's. If not, the task is queued.
 
     Each thread watches its own word, so that all of them agree on whether the team has met.
     """
-    words, lines, members = board + 1 + tasks, tl.arange(0, ACROSS), tl.arange(0, WATCHED)[:, None]
+    words, members = board + 1 + tasks, tl.arange(0, THREADS)
     word = peak.to(tl.int32, bitcast=True).to(tl.int64) << 32 | total.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.atomic_xchg(words + task.to(tl.int64) * ACROSS + lines, word, sem="relaxed")
-    watched = words + (task // parts * parts + members % parts).to(tl.int64) * ACROSS + lines[None, :]
+    tl.atomic_xchg(words + task, word, sem="relaxed")
+    watched = words + (task // parts * parts + members % parts)
     seen = tl.load(watched, volatile=True)
     missing, polls = tl.max((seen == 0).to(tl.int32)), 0
     while missing * (patience - polls) > 0:

@@ -9,11 +9,12 @@ import peft
 import pytest
 import torch
 import transformers
-from harness import DEVICE, equal, error, tensor
+from harness import DEVICE, equal, error, errors, tensor
 from models import CLASSES, HYBRIDS, patch_and_compare, same, tiny, with_mamba
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
+from rooftile.integrations.transformers.mixer_forms import _StayingInFp64
 from rooftile.sampling import wave
 
 pytest_plugins = ["patch_fixtures"]
@@ -62,7 +63,14 @@ def mixers(report):
 def test_the_padding_is_skipped(family, side, computed, tmp_path):
     hybrid(family).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE).train()
-    report = compare(model, batch(side))
+    # The plain model's own gradient of a step's bias can be 1e-5 off, so both models are held against fp64.
+    for parameter in (wide := copy.deepcopy(model)).parameters():
+        parameter.data = parameter.data.double()
+    wide.set_experts_implementation("eager")
+    with _StayingInFp64():
+        exact = results(wide, batch(side))
+    own_error, report = max(errors(results(model, batch(side)), exact).values()), rooftile.patch(model)
+    same(results(model, batch(side)), exact, max(1e-5, 2 * own_error))
     assert (mixers(report), report.work.tokens_computed) == (2, computed)
     assert "rope" in {entry.part for entry in report.ran}
 

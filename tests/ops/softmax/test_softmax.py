@@ -43,7 +43,6 @@ PATHS = {
     "team middle": ((5, 37, 72), 1, "_strips", 1),
     "held": ((9, 1024), -1, "_held_rows", 2),
     "held odd": ((9, 777), -1, "_held_rows", 2),
-    "held middle": ((5, 37, 48), 1, "_held_strips", 2),
 }
 
 
@@ -132,7 +131,7 @@ def test_real_sizes(shape, dim, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(301, 131072), (301, 151667), (21, 4001, 520)], ids=str)
 def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile, launches):
-    tiles = {"strip_team": TeamTile(4096, 4, 65536, 8, 16), "held_rows": None, "held_strips": None}
+    tiles = {"strip_team": TeamTile(4096, 4, 65536, 8, 16), "held": None}
     profile("sm90", **tiles)
     function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
     upstream = [randn(*shape, dtype=torch.bfloat16)]
@@ -147,14 +146,14 @@ def test_a_team_gives_the_same_bits_whether_or_not_it_meets(name, shape, profile
 
 @pytest.mark.gpu
 @pytest.mark.skipif(KERNELS != "triton", reason="only Triton has these kernels")
-@pytest.mark.parametrize("shape", [(301, 131072), (301, 50257), (21, 4001, 528)], ids=str)
-def test_held_lines_get_the_same_bits_from_the_queue(name, shape, profile, launches):
+@pytest.mark.parametrize("shape", [(301, 131072), (301, 50257)], ids=str)
+def test_held_rows_get_the_same_bits_from_the_queue(name, shape, profile, launches):
     profile("sm90")
     function, inputs = partial(getattr(rooftile, name), dim=1), {"input": randn(*shape, dtype=torch.bfloat16, scale=3)}
     upstream = [randn(*shape, dtype=torch.bfloat16)]
     expected = check(function, partial(getattr(torch, name), dim=1), inputs, upstream=upstream)
     assert launches and all(kernel.startswith("_held") for kernel, _, _ in launches)
-    profile("sm90", **dict.fromkeys(["held_rows", "held_strips"], lambda own: own._replace(patience=0)))
+    profile("sm90", held=lambda own: own._replace(patience=0))
     for _ in range(3):
         with poisoned():
             equal(differentiate(function, inputs, upstream)[0], expected)
@@ -181,6 +180,7 @@ def test_autocast(name):
 
 
 def test_pytorchs_own_samples(name):
+    pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     samples = [s for op in op_db if op.name == name for s in op.sample_inputs(DEVICE.type, torch.float32)]

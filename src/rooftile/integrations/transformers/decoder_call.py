@@ -235,7 +235,7 @@ class DecoderCall:
     def _shared(self, survey: Survey, spans: list[Span]) -> list[Document] | None:
         if (documents := sharing.worth_sharing(self.decoder, survey, spans)) is None:
             return None
-        obstacle = self._why_layers_need_the_batch() or sharing.why_not(self.patch, self.decoder, self.closed)
+        obstacle = self._why_layers_need_the_batch or sharing.why_not(self.patch, self.decoder, self.closed)
         if obstacle is None and not self._may_chain():
             obstacle = "the layers' own results are returned"
         if obstacle is not None:
@@ -258,7 +258,7 @@ class DecoderCall:
             activity.fell_back(f'{reader}. If zeros will do there, pass unpad="always"', expected=True)
         elif any(x.shape != survey.present.shape for x in self.model_call.labels):
             activity.fell_back("its labels have another shape than its mask")
-        elif obstacle := self._why_layers_need_the_batch():
+        elif obstacle := self._why_layers_need_the_batch:
             activity.fell_back(obstacle, expected=self._fills_cache and not self.decoder.training)
         else:
             activity.ran("unpad")
@@ -277,11 +277,12 @@ class DecoderCall:
         wanted, tokens = np.flatnonzero(survey.labelled), survey.present.size  # type: ignore[arg-type]
         if computed is not None:
             wanted, tokens = np.unique(packing.sources(computed, tokens)[wanted]), packing.count(computed)
-        if not 0 < len(wanted) <= (1 - _LEAST_UNREAD) * tokens or self._reader or self._why_layers_need_the_batch():
+        if not 0 < len(wanted) <= (1 - _LEAST_UNREAD) * tokens or self._reader or self._why_layers_need_the_batch:
             return
         if self._may_chain():
             self.wanted, self.model_call.skipped_positions = sent_to(device, wanted), True
 
+    @cached_property
     def _why_layers_need_the_batch(self) -> str | None:
         if self._fills_cache:
             return "it fills a cache: pass use_cache=False"
@@ -320,7 +321,7 @@ class DecoderCall:
         elif not layers.runs_our_attention(first := self.layers[0], self.closed[first], like):
             activity.fell_back("the layers run their own attention", expected=True)
         elif layers.are_host_bound(self.closed, tokens, like):
-            if obstacle := self._why_layers_need_the_batch():
+            if obstacle := self._why_layers_need_the_batch:
                 activity.fell_back(obstacle, expected=True)
             else:
                 self.packed = layout.filled_to(graphs.size_for(tokens), like.device)
@@ -338,5 +339,5 @@ class SamplingCall(DecoderCall):
         if self._obstacle or self._is_compiled:
             return self._obstacle or "the layers are compiled"
         self.closed = layers.closed_specs(self.layers, self.like)
-        obstacle = self._why_layers_need_the_batch() or sharing.why_rows_differ(self.decoder, self.closed)
+        obstacle = self._why_layers_need_the_batch or sharing.why_rows_differ(self.decoder, self.closed)
         return obstacle or Layout(shape, Reach())

@@ -61,5 +61,4 @@ def update(launcher: Launcher[AdamWTiles], listed: Listed, settings: StepSetting
         COMPENSATED=kind.has_compensation,
         ALIGNED=kind.aligned,
         TILES=launcher.tiles.tiles,
-        STAGES=launcher.tiles.scaled_stages if kind.has_scales else 1,
     )

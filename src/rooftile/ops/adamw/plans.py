@@ -13,8 +13,6 @@ class AdamWTiles(NamedTuple):
     groups: int
     tiles: int
     warps: int
-    #: The tiles whose loads are in flight at once, with 8-bit moments.
-    scaled_stages: int = 1
 
     @property
     def chunk(self) -> int:

@@ -150,8 +150,8 @@ def _adamw(
     lr_on_device: tl.tensor, lr: tl.tensor, first_share: tl.tensor, first_log: tl.tensor, second_beta: tl.tensor,
     second_share: tl.tensor, second_log: tl.tensor, eps: tl.tensor, weight_decay: tl.tensor, WEIGHT: tl.constexpr,
     GRAD: tl.constexpr, SMALLEST: tl.constexpr, EPS: tl.constexpr, NOISE_BITS: tl.constexpr, AT_RANDOM: tl.constexpr,
-    SCALED: tl.constexpr, COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, STAGES: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    SCALED: tl.constexpr, COMPENSATED: tl.constexpr, ALIGNED: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Apply an AdamW step that `_adamw_count` has already counted. `*_share` is 1 - beta and `*_log` is log(beta)."""
     if lr_on_device is not None:
@@ -171,7 +171,7 @@ def _adamw(
         steps = tl.load(_pointer(row + AT_STEPS, tl.float32, False))
         rate, unbiasing = lr / _bias(steps * first_log), 1.0 / tl.sqrt(_bias(steps * second_log))
         seed = _mixed(_mixed(steps.to(tl.uint32)) + tl.load(row + AT_NUMBER).to(tl.uint32))
-        for tile in tl.range(tl.cdiv(size, ROWS * BLOCK), num_stages=STAGES):
+        for tile in range(tl.cdiv(size, ROWS * BLOCK)):
             groups = tile * ROWS + tl.arange(0, ROWS)[:, None]
             places = groups * BLOCK + tl.arange(0, BLOCK)[None, :]
             mask, has_group = places < size, groups * BLOCK < size

@@ -34,8 +34,8 @@ class ConvolutionTiles(NamedTuple):
     partials: Tile = Tile()
 
 
-# Each thread makes one 16-byte load per token. With more than three tokens per iteration, backward spills registers.
-_NVIDIA = ConvolutionTiles(Walk(512, 2, 8, 16, 3, 4), Walk(512, 2, 4, 32, 3, 4), partials=Tile(4096, 8))
+# Each thread makes one 16-byte load per token.
+_NVIDIA = ConvolutionTiles(Walk(1024, 4, 4, 16, 3, 4), Walk(256, 1, 8, 32, 1, 8), partials=Tile(4096, 8))
 _AMD = ConvolutionTiles(Walk(1024, 2, 8, 16, 3), Walk(512, 2, 6, 32, 3))
 # For the backward kernel, Ascend's compiler allocates far more buffers than the source has live values.
 _ASCEND = ConvolutionTiles(

@@ -90,7 +90,7 @@ def _consume_held(
     ignore_index: tl.tensor, smoothing: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, losses: tl.tensor,
     stats: tl.tensor, predictions: tl.tensor, d_loss: tl.tensor, d_square: tl.tensor, out: tl.tensor,
     at_labels: tl.tensor, board: tl.tensor, tasks: tl.tensor, parts: tl.tensor, patience: tl.tensor,
-    RAGGED: tl.constexpr, QUEUED: tl.constexpr, WATCHED: tl.constexpr, ACROSS: tl.constexpr, BLOCK: tl.constexpr,
+    RAGGED: tl.constexpr, QUEUED: tl.constexpr, THREADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """Like `_consume` with no smoothing and no predictions, but a team of programs holds each row, and reads it once.
 
@@ -116,8 +116,8 @@ def _consume_held(
             ends = tl.load(logits + start + edges, read_ends, tiles.NEG_INF)
             end_peak, end_total = _summary(ends, read_ends, logit_scale, softcap)
             peak, total = tiles.softmax_join(peak, total, end_peak, end_total)
-        met, peaks, totals = teams.meet(board, task, tasks, parts, patience, peak, total, WATCHED, ACROSS)
-        peak, log_total = tl.where(kept, tl.sum(peaks), 0.0), tl.log(tl.where(kept, tl.sum(totals), 1.0))
+        met, peak, total = teams.meet(board, task, tasks, parts, patience, peak, total, THREADS)
+        peak, log_total = tl.where(kept, peak, 0.0), tl.log(tl.where(kept, total, 1.0))
         if met:
             # A bad label must not give a finite loss, even with asserts off.
             log_total = tl.where(valid | ~kept, log_total, float("nan"))

@@ -7,7 +7,7 @@ A line that is too long for one program is cut into parts. Its kernel then runs 
 part's statistics, and an "apply" phase combines them. Alternatively, a "team" of programs does both in one launch,
 while the line is in L2: each increments a counter and waits for the others. Nothing guarantees that the others are
 running, so a program that has waited too long reduces their parts itself, with bitwise identical results.
-On Hopper, the teams of `runtime/teams.py` take most long lines instead.
+On Hopper, the teams of `runtime/teams.py` take most long rows instead.
 """
 
 import math
@@ -36,8 +36,6 @@ def backward(
     lines = (outer, width) if inner == 1 else (outer, width, inner)
     x, grad = x.reshape(lines), None if grad is None else grad.reshape(lines)
     element_bytes = x.itemsize + (0 if grad is None else grad.itemsize)
-    if _launched_held(launcher, out.view(lines), x, grad, log):
-        return
     if inner > 1:
         plan, span, team = plans.strips(profile, tiles, outer, width, inner, element_bytes)
         strides, grad_strides = x.stride(), (0, 0, 0) if grad is None else grad.stride()
@@ -61,40 +59,17 @@ def backward(
             live = tiling.live_lanes(profile, plan, width, vec)
             launcher.launch(kernels._rows, plan, *operands, out, outer, width, LOG=log, VEC=vec, LIVE=live)
             return
-        plan, span, team = plans.long_rows(profile, tiles, outer, width, element_bytes)
-        kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer
         in_step = all(layout.in_step(t, out.view(lines)) for t in operands[::2] if isinstance(t, Tensor))
-        constants = {"IN_STEP": in_step, "RAGGED": width % layout.ALIGN != 0}
+        constants = {"RAGGED": width % layout.ALIGN != 0}
+        if in_step and (held := teams.plan(profile, tiles.held, outer, width, element_bytes)):
+            kernels = import_module("rooftile.ops.softmax.triton_held")
+            teams.launch(launcher, kernels._held_rows, held, *operands, out, width, LOG=log, **constants)
+            return
+        plan, span, team = plans.long_rows(profile, tiles, outer, width, element_bytes)
+        kernel, args, size, constants["IN_STEP"] = kernels._long_rows, [*operands, out, outer, width], outer, in_step
     parts = tiling.ceil_div(width, span)
     partials = x.new_empty((size, parts, 2), dtype=torch.float32) if parts > 1 else None
     arrivals = x.new_zeros(plan.programs // parts, dtype=torch.int32) if team else None
     args += partials, parts, span, arrivals, tiles.patience
     for phase in ("team",) if team else ("reduce", "apply") if parts > 1 else ("whole",):
         launcher.launch(kernel, plan, *args, LOG=log, PHASE=phase, **constants)
-
-
-def _launched_held(
-    launcher: Launcher[plans.SoftmaxTiles], out: Tensor, x: Tensor, grad: Tensor | None, log: bool
-) -> bool:
-    """Launch teams that read each line once, and return True, if the lines and their layout suit them."""
-    (outer, length, *inner), operands = x.shape, [x] if grad is None else [x, grad]
-    tile = launcher.tiles.held_strips if inner else launcher.tiles.held_rows
-    count = outer * tiling.ceil_div(inner[0], tile.across) if inner and tile else outer
-    if (held := teams.plan(launcher.profile, tile, count, length, sum(t.itemsize for t in operands))) is None:
-        return False
-    kernels = import_module("rooftile.ops.softmax.triton_held")
-    if inner:
-        # A program counts its elements' offsets in 32 bits.
-        if (
-            inner[0] % layout.ALIGN
-            or inner[0] * held.tile.length >= 2**31
-            or not all(t.is_contiguous() for t in operands)
-        ):
-            return False
-        teams.launch(launcher, kernels._held_strips, held, x, grad, out, length, *inner, LOG=log)
-        return True
-    if not all(layout.in_step(t, out) for t in operands):
-        return False
-    args = x, x.stride(0), grad, 0 if grad is None else grad.stride(0), out, length
-    teams.launch(launcher, kernels._held_rows, held, *args, LOG=log, RAGGED=length % layout.ALIGN != 0)
-    return True

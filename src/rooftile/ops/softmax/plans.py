@@ -55,9 +55,8 @@ class SoftmaxTiles(NamedTuple):
     patience: int = 1000
     #: If set, contiguous rows that are not 16-byte aligned get wide loads too. The tile holds a row's aligned body.
     ragged: RowTile | None = None
-    #: If these are set, teams hold long rows or strips in their registers, and read them only once.
-    held_rows: HeldTile | None = None
-    held_strips: HeldTile | None = None
+    #: If set, teams hold long rows in their registers, and read them only once.
+    held: HeldTile | None = None
 
 
 _NVIDIA = SoftmaxTiles(
@@ -69,7 +68,7 @@ _NVIDIA = SoftmaxTiles(
     ragged=RowTile(1024, 1, 16384),
 )
 _HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
-_HOPPER = _HOPPER._replace(held_rows=HeldTile(8192, 1, 4, 64, fewest=5), held_strips=HeldTile(512, 16, 4, 0, fewest=2))
+_HOPPER = _HOPPER._replace(held=HeldTile(8192, warps=4, registers=64, fewest=5))
 _AMD = SoftmaxTiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
 # cuTile has no eviction hints, and no kernel for ragged rows.
 _CUTILE = _NVIDIA._replace(twice_bytes=4, ragged=None)

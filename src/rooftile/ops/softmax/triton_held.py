@@ -1,4 +1,4 @@
-"""The Triton kernels in which a team of programs holds each line, and reads it once."""
+"""The Triton kernel in which a team of programs holds each row, and reads it once."""
 
 import triton
 import triton.language as tl
@@ -19,13 +19,13 @@ def _load(
 
 @triton.jit
 def _summary(held: tl.tuple, grad: tl.tensor, LOG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the maximum and sum along the first axis. In backward every maximum is the same, so sums simply add."""
+    """Return the maximum and sum. In backward every maximum is the same, so sums simply add."""
     if grad is None:
         peak = tl.maximum(tl.max(teams.widened(held[0]), 0), tiles.LOWEST)
         total = tl.sum(tiles.exp(teams.widened(held[0]) - peak), 0)
     else:
         total = tl.sum(_term(teams.widened(held[0]), teams.widened(held[1]), LOG), 0)
-        peak = tl.zeros_like(total) + 1
+        peak = tl.full([], 1.0, tl.float32)
     return peak, total
 
 
@@ -40,7 +40,7 @@ def _mapped(
 def _held_rows(
     x: tl.tensor, x_stride: tl.tensor, grad: tl.tensor, grad_stride: tl.tensor, out: tl.tensor, width: tl.tensor,
     board: tl.tensor, tasks: tl.tensor, parts: tl.tensor, patience: tl.tensor, LOG: tl.constexpr, RAGGED: tl.constexpr,
-    QUEUED: tl.constexpr, WATCHED: tl.constexpr, ACROSS: tl.constexpr, BLOCK: tl.constexpr,
+    QUEUED: tl.constexpr, THREADS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:
     """Handle rows whose alignment is that of the output's rows. The first part also covers the unaligned ends."""
     first_turn, last_turn, step = teams.turns(board, QUEUED)
@@ -58,31 +58,9 @@ def _held_rows(
             ends = _load(x, row * x_stride + edges, grad, row * grad_stride + edges, in_ends)
             end_peak, end_total = _summary(ends, grad, LOG)
             peak, total = tiles.softmax_join(peak, total, end_peak, end_total)
-        met, peaks, totals = teams.meet(board, task, tasks, parts, patience, peak, total, WATCHED, ACROSS)
-        peak, total = tl.sum(peaks), tl.sum(totals)
+        met, peak, total = teams.meet(board, task, tasks, parts, patience, peak, total, THREADS)
         if met:
             out_at = tiles.aligned(row * width + head)
             tl.store(out + out_at + cols, _mapped(body, grad, peak, total, LOG), cols < length)
             if RAGGED:
                 tl.store(out + row * width + edges, _mapped(ends, grad, peak, total, LOG), in_ends)
-
-
-@triton.jit(do_not_specialize=["tasks", "parts", "patience", "length"])
-def _held_strips(
-    x: tl.tensor, grad: tl.tensor, out: tl.tensor, length: tl.tensor, inner: tl.tensor, board: tl.tensor,
-    tasks: tl.tensor, parts: tl.tensor, patience: tl.tensor, LOG: tl.constexpr, QUEUED: tl.constexpr,
-    WATCHED: tl.constexpr, ACROSS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:
-    """Handle the middle dimension of contiguous tensors. A team holds a strip of adjacent lines."""
-    first_turn, last_turn, step = teams.turns(board, QUEUED)
-    for turn in range(first_turn, last_turn, step):
-        task, strips = teams.task_of(board, turn, QUEUED), tl.cdiv(inner, ACROSS)
-        stack, strip, first = task // parts // strips, task // parts % strips, task % parts * BLOCK
-        corner = (stack.to(tl.int64) * length + first) * inner + strip * ACROSS
-        down, across = tl.arange(0, BLOCK)[:, None], tl.arange(0, ACROSS)[None, :]
-        at, mask = corner + (down * inner + across), (down < length - first) & (across < inner - strip * ACROSS)
-        held = _load(x, at, grad, at, mask)
-        peak, total = _summary(held, grad, LOG)
-        met, peak, total = teams.meet(board, task, tasks, parts, patience, peak, total, WATCHED, ACROSS)
-        if met:
-            tl.store(out + at, _mapped(held, grad, peak[None, :], total[None, :], LOG), mask)
