@@ -38,16 +38,11 @@ class _StackCall:
         self.load: Load | None = None
         self.levels: dict[Module, Level] = {}
         self.to_measure: set[Module] = set()
-        self.has_room_for_graphs = True
 
 
 _STACK_CALL: ContextVar[_StackCall | None] = ContextVar("stack call", default=None)
 #: Whether the layer that is running is being checkpointed by us.
 _TAKEN: ContextVar[bool] = ContextVar("taken", default=False)
-
-
-def has_room_for_graphs() -> bool:
-    return (call := _STACK_CALL.get()) is None or call.has_room_for_graphs
 
 
 def requested(checkpoint: Any) -> str | None:
@@ -119,7 +114,7 @@ class Checkpointing(forwards.Patch):
             return "inputs"
         if call.load is None:
             call.load = load(call.layers)
-            levels, call.to_measure, call.has_room_for_graphs = call.planner.levels(call.load)
+            levels, call.to_measure = call.planner.levels(call.load)
             call.levels = dict(zip(call.layers, levels, strict=True))
         # A layer that runs a second time, as in a looped model, was not planned for.
         return call.levels.pop(layer, "inputs")

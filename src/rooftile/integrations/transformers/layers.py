@@ -140,8 +140,7 @@ class LayerPatch(checkpointing.Checkpointing):
             return self.run_checkpointed(layer, level, self.original(layer), args, kwargs)
         spec, context = bound
         if runs_closed and call.graphs is not None:
-            fits = checkpointing.has_room_for_graphs()
-            outcome = call.graphs.run(spec, context, hidden, level) if fits else "there is no memory to spare"
+            outcome = call.graphs.run(spec, context, hidden, level)
             if isinstance(outcome, Outcome):
                 call.patch.features["graphs"].ran("CUDA graphs")
                 return self.noted(outcome)

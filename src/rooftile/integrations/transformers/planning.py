@@ -58,13 +58,6 @@ class Load(NamedTuple):
         return self.tokens * self.width * self.like.itemsize
 
 
-class Choice(NamedTuple):
-    levels: list[Level]
-    #: The layers whose saved tensors should be counted in this call.
-    to_measure: set[Module]
-    has_room_for_graphs: bool
-
-
 class Planner:
     """Plans one patched model's memory. Only the layers of its language model are planned."""
 
@@ -87,10 +80,12 @@ class Planner:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_parameters": []}
 
-    def levels(self, load: Load) -> Choice:
+    def levels(self, load: Load) -> tuple[list[Level], set[Module]]:
+        """Return each layer's level, and the layers whose saved tensors should be counted in this call."""
         found, (room, taken, total) = self._costs(load), self._room(load.like.device, load.layers)
         beside, at_the_end = self._reserve(load, found)
-        chosen = costs.levels_within(found, room - beside, leanest := self._leanest(load))
+        # If the end of backward may not fit either, only the leanest plan will do: it has no graphs and their buffers.
+        chosen = costs.levels_within(found, room - beside if at_the_end <= room else 0, leanest := self._leanest(load))
         to_measure = set[Module]()
         if self.forced is not None:
             chosen = [leanest if self.forced == "leanest" else self.forced] * len(found)
@@ -98,8 +93,7 @@ class Planner:
             to_measure = self._keep_for_measuring(load, found, chosen, room - self._reserve(load, [])[0])
         self.plan.levels, self.plan.total_bytes = Counter(chosen), total
         self.plan.peak_bytes = int(taken + max(beside + costs.kept_bytes(found, chosen), at_the_end))
-        # No level changes the memory at the end of backward, but the graphs' buffers would add to it.
-        return Choice(chosen, to_measure, at_the_end <= room)
+        return chosen, to_measure
 
     def fits(self, load: Load, level: Level) -> bool:
         """Whether a call fits with all its layers at this level."""
@@ -189,14 +183,13 @@ class Planner:
         # An FP8 head also holds its weight in both layouts, at a byte an element each.
         cast += 2 * weights * self._head_in_fp8
         head = cast + summed + max(workspace, narrow * weights * self._head_trains)
-        working = max((cost.working for cost in found), default=0) + packed.dequantized_bytes(parameters)
-        # The head's gradient waits for the embeddings' if they are tied, and that one comes after the layers' backward.
-        table = weights * load.like.itemsize * self._head_trains
+        working = max((cost.working for cost in found), default=0) + weights * load.like.itemsize * self._head_trains
+        working += packed.dequantized_bytes(parameters)
         always = self.awaited + _PADDED_COPIES * load.padded * load.width * load.like.itemsize
         # Backward allocates gradients as it frees the kept tensors. A layer's gradients may be larger than what it
         # kept, so one layer's are counted early.
         early = gradients / max(1, len(found))
-        return always + max(head, working + table + early), always + gradients + max(working, table)
+        return always + max(head, working + early), always + gradients + working
 
     def _room(self, device: torch.device, layers: Sequence[Module] = ()) -> tuple[float, int, int]:
         """Return the bytes that a plan may count on, those in use and the total, on the device with the least room."""
