@@ -14,7 +14,8 @@ from specs import filtered
 import rooftile
 from rooftile.ops.convolution import reference
 from rooftile.ops.convolution.op import convolve
-from rooftile.ops.convolution.plans import Walk
+from rooftile.ops.convolution.plans import Walk, walked
+from rooftile.runtime.profiles import PROFILES
 from rooftile.runtime.tiling import Tile
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -216,3 +217,9 @@ def test_bad_cuts_raise_and_are_harmless_until_then(cuts, monkeypatch):
     monkeypatch.setattr("rooftile.runtime.checks.require_when_run", lambda *_: None)
     mended = inputs | {"cu_seqlens": tensor(cuts).clamp(0, 5).cummax(0).values}
     equal(rooftile.causal_conv1d(**inputs), rooftile.causal_conv1d(**mended))
+
+
+@pytest.mark.parametrize(("unroll", "stages"), [(1, 1), (2, 1), (3, 4)])
+def test_only_a_loop_that_replaces_all_its_earlier_tokens_prefetches(unroll, stages):
+    tile = Walk(256, 1, 8, 32, unroll, stages=4)
+    assert walked(PROFILES["sm90"], tile, 4096, 2048, 4).plan.stages == stages

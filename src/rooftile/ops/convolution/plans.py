@@ -34,8 +34,8 @@ class ConvolutionTiles(NamedTuple):
     partials: Tile = Tile()
 
 
-# Each thread makes one 16-byte load per token.
-_NVIDIA = ConvolutionTiles(Walk(1024, 4, 4, 16, 3, 4), Walk(256, 1, 8, 32, 1, 8), partials=Tile(4096, 8))
+# Each thread makes one 16-byte load per token. With more than three tokens per iteration, backward spills registers.
+_NVIDIA = ConvolutionTiles(Walk(512, 2, 8, 16, 3, 4), Walk(512, 2, 4, 32, 3, 4), partials=Tile(4096, 8))
 _AMD = ConvolutionTiles(Walk(1024, 2, 8, 16, 3), Walk(512, 2, 6, 32, 3))
 # For the backward kernel, Ascend's compiler allocates far more buffers than the source has live values.
 _ASCEND = ConvolutionTiles(
@@ -65,6 +65,8 @@ def walked(profile: Profile, tile: Walk, tokens: int, channels: int, element_byt
     run = min(max(ceil_div(tokens, wanted), tile.shortest), _LONGEST_RUN)
     groups = ceil_div(tokens, height * run)
     room = profile.prefetch_bytes // (tile.per_core * tile.unroll * tile.block * element_bytes)
+    # Triton 3.6 gives wrong gradients if it prefetches in a loop that carries a token through more than one iteration.
+    room *= tile.unroll >= WINDOW - 1
     # Without a cap, the compiler may use so many registers that `per_core` programs no longer fit on a core.
     registers = min(255, profile.lane_registers // (tile.per_core * tile.warps) // 8 * 8)
     programs = min(groups * blocks, profile.max_programs)
