@@ -1,7 +1,7 @@
-"""A persistent matmul for Hopper with a pluggable epilogue, in Gluon. It compiles, but has never run on a GPU.
+"""A persistent matmul for Hopper with a pluggable epilogue, in Gluon.
 
 Each program works through 128 x 256 tiles of the output. One warp copies the operands into a ring of shared buffers,
-and two warpgroups each multiply 64 of the tile's rows. The library will use it only if it keeps up with cuBLAS.
+and two warpgroups each multiply 64 of the tile's rows. The library does not use it yet.
 """
 
 from typing import NamedTuple

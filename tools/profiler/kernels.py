@@ -21,6 +21,7 @@ from rooftile.bench.steps.measure import time_steps
 from rooftile.bench.steps.trainer import Trainer
 from rooftile.bench.unchecked import cases, stepper
 from rooftile.bench.workload import Unavailable
+from rooftile.layer import graphs
 from rooftile.runtime.devices import default_device
 
 
@@ -37,7 +38,9 @@ def timed_step(case, provider, device, ceilings, seconds):
     trainer = Trainer(case, device, ours=provider.startswith("rooftile"))
     batch = new_batch(case, Shape(*case.shape).length).to(device)
     with function(trainer.model):
-        (step := partial(trainer.step, batch))()
+        step = partial(trainer.step, batch)
+        for _ in range(graphs.EAGER_CALLS + 1):
+            step()
         count = max(2, int(1e3 * seconds / statistics.fmean(time_steps(trainer, [batch]))))
         ms, host = time_steps(trainer, [batch] * count)
         peak = timing.peak_memory(step, device) + timing.allocated(device)
