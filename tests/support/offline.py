@@ -38,6 +38,7 @@ TARGETS |= {arch: GPUTarget("hip", arch, 64) for arch in ("gfx942", "gfx950")}
 FP8_KERNELS = {
     f"fp8.{name}" for name in ("_cast", "_gated_cast", "_gated_magnitudes", "_line_magnitudes", "_finish_lines")
 }
+FP8_KERNELS |= {"cross_entropy._cast_gradient"}
 SM90_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
 SM90_KERNELS |= {"attention._add_parts", "softmax._held_rows", "cross_entropy._consume_held"}
 NVIDIA_KERNELS = {"softmax._ragged_rows"}
@@ -117,6 +118,8 @@ def every_op(width, dtype=torch.bfloat16, rows=(3, 5)):
         inputs = {"input": x, "weight": randn(16, width, dtype=dtype)}
         for recipe in "tensor", "row":
             differentiate(partial(rooftile.fp8_linear, recipe=recipe), inputs)
+        head = {"input": x, "linear_weight": randn(48, width, dtype=dtype), "target": specs.labels(rows, 48)}
+        differentiate(partial(rooftile.linear_cross_entropy, recipe="tensor"), head)
         if rooftile.backend_for("moe", DEVICE) != "torch":
             differentiate(partial(rooftile.moe, fp8=True), SPECS["moe"].inputs(rows, width, dtype))
         weights = [randn(*shape, dtype=dtype).requires_grad_() for shape in ((48, width), (48, width), (width, 48))]
