@@ -278,4 +278,4 @@ def test_the_gluon_matmul_compiles_for_hopper():
     command = [sys.executable, "-m", "profiler", "matmul", "--compile-only"]
     run = subprocess.run(command, capture_output=True, text=True, env=env)
     shared = re.findall(r"(\d+) shared bytes, 0 spills, products overlap: True", run.stdout)
-    assert len(shared) == 4 and max(map(int, shared)) <= 227 * 1024, run.stdout + run.stderr
+    assert len(shared) == 6 and max(map(int, shared)) <= 227 * 1024, run.stdout + run.stderr

@@ -1,7 +1,8 @@
 """A persistent matmul for Hopper with a pluggable epilogue, in Gluon.
 
 Each program works through 128 x 256 tiles of the output. One warp copies the operands into a ring of shared buffers,
-and two warpgroups each multiply 64 of the tile's rows. The library does not use it yet.
+and two warpgroups each multiply 64 of the tile's rows. An adapter's product is one more step of the same
+loop, which has not run on a GPU. The library does not use this kernel yet.
 """
 
 from typing import NamedTuple
@@ -60,23 +61,33 @@ def _corner(tile, rows, cols, GROUP: gl.constexpr):
 
 
 @gluon.jit
-def _load(a, b, ring, sizes, A_TRANSPOSED: gl.constexpr, B_TRANSPOSED: gl.constexpr, GROUP: gl.constexpr):
+def _fill(a, b, ring, step, row, col, k, A_TRANSPOSED: gl.constexpr, B_TRANSPOSED: gl.constexpr):
     a_buffers, b_buffers, filled, emptied = ring
-    rows, cols, depth = sizes
     STAGES: gl.constexpr = b_buffers.shape[0]
+    stage = step % STAGES
+    # A new barrier counts as having completed phase 1, so the first round does not wait.
+    mbarrier.wait(emptied.index(stage), (step // STAGES + 1) & 1)
+    done = filled.index(stage)
+    mbarrier.expect(done, 2 * a.block_type.nbytes + b.block_type.nbytes)
+    for half in gl.static_range(2):
+        top = row + half * HALF
+        copy_in(a, [k, top] if A_TRANSPOSED else [top, k], done, a_buffers.index(2 * stage + half))
+    copy_in(b, [col, k] if B_TRANSPOSED else [k, col], done, b_buffers.index(stage))
+
+
+@gluon.jit
+def _load(operands, ring, sizes, A_TRANSPOSED: gl.constexpr, B_TRANSPOSED: gl.constexpr, GROUP: gl.constexpr):
+    """Copy each tile's operands in, and then its adapter's. A copy fills what lies beyond a matrix with zeros."""
+    a, b, reduced, expansion = operands
+    rows, cols, depth, rank = sizes
     step = 0
     for tile in range(gl.program_id(0), _tile_count(rows, cols), gl.num_programs(0)):
         row, col = _corner(tile, rows, cols, GROUP)
         for k in range(0, depth, DEPTH):
-            stage = step % STAGES
-            # A new barrier counts as having completed phase 1, so the first round does not wait.
-            mbarrier.wait(emptied.index(stage), (step // STAGES + 1) & 1)
-            done = filled.index(stage)
-            mbarrier.expect(done, 2 * a.block_type.nbytes + b.block_type.nbytes)
-            for half in gl.static_range(2):
-                top = row + half * HALF
-                copy_in(a, [k, top] if A_TRANSPOSED else [top, k], done, a_buffers.index(2 * stage + half))
-            copy_in(b, [col, k] if B_TRANSPOSED else [k, col], done, b_buffers.index(stage))
+            _fill(a, b, ring, step, row, col, k, A_TRANSPOSED, B_TRANSPOSED)
+            step += 1
+        for k in range(0, rank, DEPTH):
+            _fill(reduced, expansion, ring, step, row, col, k, A_TRANSPOSED, B_TRANSPOSED)
             step += 1
 
 
@@ -98,13 +109,13 @@ def _multiply(
     EPILOGUE: gl.constexpr,
 ):
     a_buffers, b_buffers, filled, emptied = ring
-    rows, cols, depth = sizes
+    rows, cols, depth, rank = sizes
     STAGES: gl.constexpr = b_buffers.shape[0]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLS, 16])
     step = 0
     for tile in range(gl.program_id(0), _tile_count(rows, cols), gl.num_programs(0)):
         sums = hopper.warpgroup_mma_init(gl.zeros((HALF, COLS), gl.float32, SUMS))
-        for k in range(0, depth, DEPTH):
+        for k in range(gl.cdiv(depth, DEPTH) + gl.cdiv(rank, DEPTH)):
             stage = step % STAGES
             mbarrier.wait(filled.index(stage), (step // STAGES) & 1)
             left, right = a_buffers.index(2 * stage + WHICH), b_buffers.index(stage)
@@ -138,14 +149,17 @@ def _multiply(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["rows", "cols", "depth"])
+@gluon.jit(do_not_specialize=["rows", "cols", "depth", "rank"])
 def _matmul(
     a,
     b,
+    reduced,
+    expansion,
     out,
     rows,
     cols,
     depth,
+    rank,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
     STAGES: gl.constexpr,
@@ -161,14 +175,14 @@ def _matmul(
         mbarrier.init(filled.index(stage), count=1)
         mbarrier.init(emptied.index(stage), count=2)
     hopper.fence_async_shared()
-    ring, sizes = (a_buffers, b_buffers, filled, emptied), (rows, cols, depth)
+    ring, sizes = (a_buffers, b_buffers, filled, emptied), (rows, cols, depth, rank)
     UPPER: gl.constexpr = 0
     LOWER: gl.constexpr = 1
     gl.warp_specialize(
         [
             (_multiply, (out, out_buffers, ring, sizes, UPPER, A_TRANSPOSED, B_TRANSPOSED, GROUP, EPILOGUE)),
             (_multiply, (out, out_buffers, ring, sizes, LOWER, A_TRANSPOSED, B_TRANSPOSED, GROUP, EPILOGUE)),
-            (_load, (a, b, ring, sizes, A_TRANSPOSED, B_TRANSPOSED, GROUP)),
+            (_load, ((a, b, reduced, expansion), ring, sizes, A_TRANSPOSED, B_TRANSPOSED, GROUP)),
         ],
         [4, 1],
         [232, 40],
@@ -184,13 +198,17 @@ def _descriptor(x, block):
     return TensorDescriptor.from_tensor(x, block, gl.NVMMASharedLayout.get_default_for(block, dtype)), transposed
 
 
-def launch_of(out, a, b, cores, epilogue=PLAIN, stages=4, group=8):
-    """Return the kernel, its grid, its arguments and its keywords for `out = epilogue(a @ b)`."""
-    (rows, depth), cols = a.shape, b.shape[1]
-    (left, a_transposed), (right, b_transposed) = _descriptor(a, [HALF, DEPTH]), _descriptor(b, [DEPTH, COLS])
+def launch_of(out, a, b, cores, epilogue=PLAIN, adapter=None, stages=4, group=8):
+    """Return the kernel, its grid, its arguments and its keywords for `out = epilogue(a @ b + reduced @ expansion)`.
+
+    `adapter` holds the last two matrices, which must lie in memory as `a` and `b` do.
+    """
+    (rows, depth), cols, blocks = a.shape, b.shape[1], ([HALF, DEPTH], [DEPTH, COLS])
+    operands, transposed = zip(*map(_descriptor, (a, b, *(adapter or (a, b))), blocks * 2), strict=True)
+    assert transposed[:2] == transposed[2:]
     result, _ = _descriptor(out, [HALF, STRIP // epilogue.narrowing])
-    tiles = triton.cdiv(rows, 2 * HALF.value) * triton.cdiv(cols, COLS.value)
-    args = left, right, result, rows, cols, depth, a_transposed, b_transposed, stages, group, epilogue.function
+    tiles, rank = triton.cdiv(rows, 2 * HALF.value) * triton.cdiv(cols, COLS.value), len(adapter[1]) if adapter else 0
+    args = *operands, result, rows, cols, depth, rank, *transposed[:2], stages, group, epilogue.function
     return _matmul, (min(cores, tiles),), args, {"num_warps": 4}
 
 

@@ -8,6 +8,7 @@ import itertools
 import re
 import statistics
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,40 +26,54 @@ SHAPES = [
 ]
 #: This shape is only checked. No tile divides it, and each program gets several tiles.
 RAGGED = 5000, 1096, 2064
-ALLOWED, IN_A_GRAPH = 1.02, 10
+ALLOWED, IN_A_GRAPH, RANK = 1.02, 10, 16
+
+
+class Product(NamedTuple):
+    a: torch.Tensor
+    b: torch.Tensor
+    epilogue: gluon_matmul.Epilogue = PLAIN
+    adapter: tuple | None = None
 
 
 def products(tokens, inputs, outputs, device):
-    """Return the operands and the epilogue of a linear layer's three matmuls, and of its forward with SwiGLU."""
+    """Return a linear layer's three matmuls, its forward with SwiGLU, and the two that an adapter adds to."""
     shapes = (tokens, inputs), (outputs, inputs), (tokens, outputs)
     x, weight, grad = (torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in shapes)
     weight *= inputs**-0.5
+    reduced, lora_a, lora_b = (
+        x.new_empty(shape).normal_() for shape in [(tokens, RANK), (RANK, inputs), (outputs, RANK)]
+    )
     return {
-        "forward": (x, weight.T, PLAIN),
-        "input's gradient": (grad, weight, PLAIN),
-        "weight's gradient": (grad.T, x, PLAIN),
-        "forward with SwiGLU": (x, weight.T, SWIGLU),
+        "forward": Product(x, weight.T),
+        "input's gradient": Product(grad, weight),
+        "weight's gradient": Product(grad.T, x),
+        "forward with SwiGLU": Product(x, weight.T, SWIGLU),
+        "forward with LoRA": Product(x, weight.T, adapter=(reduced / RANK, lora_b.T)),
+        "gradient with LoRA": Product(grad, weight, adapter=(reduced / RANK, lora_a)),
     }
 
 
-def poisoned_output(a, b, epilogue):
+def poisoned_output(a, b, epilogue=PLAIN):
     return a.new_full((len(a), b.shape[1] // epilogue.narrowing), torch.nan)
 
 
-def is_right(out, a, b, epilogue):
+def is_right(out, a, b, epilogue, adapter):
     """Whether the worst row of `out` is at most twice as far from fp64 as PyTorch's worst row."""
 
-    def formula(a, b):
-        product = a @ b
+    def formula(dtype):
+        product = a.to(dtype) @ b.to(dtype) + (adapter[0].to(dtype) @ adapter[1].to(dtype) if adapter else 0)
         return F.silu(product[:, ::2]) * product[:, 1::2] if epilogue is SWIGLU else product
 
-    exact = formula(a.double(), b.double())
-    ours, theirs = (((x - exact).norm(dim=1) / exact.norm(dim=1)).max() for x in (out, formula(a, b)))
+    exact = formula(torch.float64)
+    ours, theirs = (((x - exact).norm(dim=1) / exact.norm(dim=1)).max() for x in (out, formula(a.dtype)))
     return bool(ours <= 2 * theirs)
 
 
-def unfused(product, a, b, epilogue):
+def unfused(product, a, b, epilogue, adapter):
     torch.mm(a, b, out=product)
+    if adapter:
+        product.addmm_(*adapter)
     return rooftile.swiglu(*product.chunk(2, 1)) if epilogue is SWIGLU else product
 
 
@@ -91,9 +106,9 @@ def compile_only(options):
     import offline
 
     offline.driver.set_active(offline.Driver(offline.TARGETS["sm90"]))
-    for name, (a, b, epilogue) in products(256, 128, 512, "cpu").items():
+    for name, (a, b, epilogue, adapter) in products(256, 128, 512, "cpu").items():
         kernel, grid, args, keywords = gluon_matmul.launch_of(
-            poisoned_output(a, b, epilogue), a, b, 132, epilogue, **options
+            poisoned_output(a, b, epilogue), a, b, 132, epilogue, adapter, **options
         )
         compiled = kernel.warmup(*args, grid=grid, **keywords)
         sass = compiled.asm["sass"]
@@ -117,15 +132,15 @@ def run(args):
         return "this needs a Hopper GPU, or --compile-only"
     ratios = []
     for shape in RAGGED, *SHAPES:
-        for name, (a, b, epilogue) in products(*shape, device).items():
+        for name, (a, b, epilogue, adapter) in products(*shape, device).items():
             out, label = poisoned_output(a, b, epilogue), f"{' x '.join(map(str, shape)):22}{name:22}"
-            (ours := partial(gluon_matmul.write, out, a, b, epilogue=epilogue, **options))()
-            if not is_right(out, a, b, epilogue):
+            (ours := partial(gluon_matmul.write, out, a, b, epilogue=epilogue, adapter=adapter, **options))()
+            if not is_right(out, a, b, epilogue, adapter):
                 return f"{label}is wrong"
             if shape is not RAGGED:
-                theirs = partial(unfused, poisoned_output(a, b, PLAIN), a, b, epilogue)
+                theirs = partial(unfused, poisoned_output(a, b), a, b, epilogue, adapter)
                 their_ms, our_ms = sustained_ms([theirs, ours], args.seconds)
-                ratios += [our_ms / their_ms] * (epilogue is PLAIN)
+                ratios += [our_ms / their_ms] * (epilogue is PLAIN and not adapter)
                 print(f"{label}{our_ms:7.3f} ms, cuBLAS {their_ms:7.3f}: {our_ms / their_ms:.3f}", flush=True)
     mean = statistics.geometric_mean(ratios)
     print(f"With no epilogue, ours takes {mean:.3f} of cuBLAS's time, and {max(ratios):.3f} at worst")
