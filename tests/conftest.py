@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = sample(
             [item for item in items if not item.get_closest_marker("slow")], config.getoption("--sample-seed")
         )
-    # Else each collection of garbage searches all the imported libraries.
+    # Otherwise each garbage collection would search all the imported libraries.
     gc.freeze()
 
 
@@ -89,13 +89,13 @@ def _seeded():
 
 @pytest.fixture
 def large_head(monkeypatch):
-    """A head of any size takes a large one's path, on which it counts its labels and skips the ignored ones."""
+    """Make a head of any size run as a large one, which counts its labels and skips the ignored ones."""
     monkeypatch.setattr(projection, "SMALL_WORK", 0)
 
 
 @pytest.fixture
 def small_head(monkeypatch):
-    """A head takes the path that a small one takes on a GPU, even on the CPU."""
+    """Make a head run as a small one does on a GPU, even on the CPU."""
     monkeypatch.setattr(projection, "is_small", lambda layer: True)
 
 
@@ -118,14 +118,14 @@ def kernels():
 
 @pytest.fixture
 def profile():
-    """Call it to run the rest of a test under a named profile, with some fields or tiles changed."""
+    """Return a function that runs the rest of a test under a named profile, with some fields or tiles changed."""
     with ExitStack() as stack:
         yield lambda name, **changes: stack.enter_context(forced(name, **changes))
 
 
 @pytest.fixture(params=["two_stage", "atomic"])
 def strategy(request, monkeypatch, profile):
-    """Of `amax`. The CPU's own profile has no atomics."""
+    """Give each strategy of `amax`, under a profile that has atomics, which the CPU's lacks."""
     monkeypatch.setenv("ROOFTILE_AMAX", request.param)
     if DEVICE.type == "cpu":
         profile("sm90")
@@ -134,19 +134,19 @@ def strategy(request, monkeypatch, profile):
 
 @pytest.fixture
 def too_large_for_graphs(monkeypatch):
-    """For tests that count a tiny model's tokens, calls or fallbacks, all of which graphs change on a GPU."""
+    """Turn CUDA graphs off, for tests that count a tiny model's tokens, calls or fallbacks."""
     monkeypatch.setattr(graphs, "MOST_TOKENS", 0)
 
 
 @pytest.fixture
 def untaped(monkeypatch):
-    """Every launch goes through `Launcher.launch`."""
+    """Turn the launch cache off, so that every launch goes through `Launcher.launch`."""
     monkeypatch.setattr(tape, "call", lambda function, launcher, args: function(launcher, *args))
 
 
 @pytest.fixture
 def launches(monkeypatch, untaped):
-    """The name, grid and arguments of each launch."""
+    """Collect the name, grid and arguments of each launch."""
     seen, launch = [], Launcher.launch
 
     def spy(launcher, kernel, plan, *args, **constants):

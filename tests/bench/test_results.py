@@ -16,7 +16,7 @@ SAMPLE["measurements"][0]["step"]["recompiled_ms"] = [1500.0, 2000.0]
 
 
 def places(value, path=()):
-    """The path to each value in a JSON document, and that value."""
+    """Yield each value in a JSON document, with its path."""
     yield path, value
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -58,7 +58,7 @@ def test_a_step_is_shown(write, capsys):
 def test_unknown_keys_are_ignored_at_every_level(write):
     expected = results.load(write(SAMPLE))
     for path, value in places(SAMPLE):
-        # These two map any name to a value.
+        # These two fields are mappings with free names.
         if isinstance(value, dict) and path[-1:] not in (("versions",), ("kernels",)):
             assert results.load(write(changed((*path, "later"), [1]))) == expected, path
 

@@ -47,7 +47,7 @@ def _restore_backend():
 
 @pytest.fixture
 def models(monkeypatch):
-    """A weak reference to a weight of each model that is built."""
+    """Collect a weak reference to one weight of each model that is built."""
     built = []
 
     def new_model(case, device):
@@ -62,7 +62,7 @@ def models(monkeypatch):
 
 @pytest.fixture
 def run_peer(monkeypatch):
-    """Measures a peer that makes one change to the model."""
+    """Measure a peer that makes one change to the model."""
 
     def measured(case, change):
         @contextmanager

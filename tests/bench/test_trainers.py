@@ -33,7 +33,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def train(models, tmp_path, monkeypatch):
-    """Measures one row on a tiny model, in this process."""
+    """Measure one row on a tiny model, in this process."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "groups").touch()
 
@@ -53,7 +53,7 @@ def train(models, tmp_path, monkeypatch):
 
 @pytest.fixture
 def change_trainer(monkeypatch):
-    """Call it with a function that is given each new trainer."""
+    """Return a function that registers a change to make to each new trainer."""
 
     def install(change, new_trainer=providers.new_trainer):
         def changed(*args):
@@ -67,7 +67,7 @@ def change_trainer(monkeypatch):
 
 @pytest.fixture
 def bench(tmp_path):
-    """Runs the command, and returns its status and the rows of its file."""
+    """Run the command, and return its status and the rows of its file."""
 
     def run(*arguments):
         status = main(
@@ -79,7 +79,7 @@ def bench(tmp_path):
 
 
 def timed(provider, *ms, job="sft-lora", loss=12.0, **fields):
-    """A row whose steps take these times. A negative time is that of a step that recompiled."""
+    """Build a row whose steps take these times. A negative time is that of a step that recompiled."""
     steps = [TimedStep(number, abs(x), x < 0) for number, x in enumerate(ms, 3)]
     return Row(job, provider, "ok", first_step=FirstStep(41.0, True, loss, 1.5), steps=steps, **fields)
 
@@ -261,7 +261,7 @@ def test_a_deadline_leaves_a_whole_file_and_no_process(bench):
 
 @pytest.mark.slow
 def test_the_command_from_start_to_rerun(bench, tmp_path):
-    # Another checkout: this one's package under another version, with an empty benchmark of its own.
+    # The other checkout is this package under another version, with an empty benchmark of its own.
     other = tmp_path / "other/rooftile"
     (other / "bench").mkdir(parents=True)
     (other / "bench/__init__.py").touch()
@@ -270,7 +270,7 @@ def test_the_command_from_start_to_rerun(bench, tmp_path):
         if entry.name not in ("bench", "__init__.py", "__pycache__"):
             (other / entry.name).symlink_to(entry)
     (other / "__init__.py").write_text(source.read_text() + '__version__ = "other"\n')
-    # A TRL that crashes the process that imports it, or that is missing.
+    # This stand-in for TRL crashes the process that imports it, or seems to be missing.
     (tmp_path / "broken").mkdir()
     (tmp_path / "broken/trl.py").write_text("import os\nif 'CRASH' in os.environ: os._exit(1)\nimport no_such_module")
     common = "--job", "sft-small", "--workers", 2, "--models", tmp_path / "models", "--env", "*=ROOFTILE_BACKEND=torch"

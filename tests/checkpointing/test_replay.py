@@ -91,7 +91,7 @@ def test_chunks_sum_a_weights_gradient_in_fp32(monkeypatch):
 
 @pytest.fixture
 def stalled(monkeypatch):
-    """The side stream copies late. On a CPU that is only when the other stream waits for it."""
+    """Delay the side stream's copies. On a CPU they happen only when the other stream waits for them."""
     copy, queue = offload._copy, []
     if DEVICE.type != "cpu":
         return monkeypatch.setattr(offload, "_copy", lambda *args: torch.cuda._sleep(10**7) or copy(*args))
@@ -113,7 +113,7 @@ def test_offloaded_views_keep_their_layout_and_bits(stalled):
         expected.append([(x.clone(), x.stride(), x.data_ptr() % 64) for x in views])
         parcels.append(offloader.send(views))
         del b, views
-        # It would take the memory of a tensor that had been freed too soon.
+        # This allocation would take the memory of a tensor that had been freed too soon.
         torch.full((70, 5), torch.nan, device=DEVICE)
     for parcel, wanted in [*zip(parcels, expected, strict=True)][::-1] * 2:
         for x, (values, strides, alignment) in zip(parcel.fetch(), wanted, strict=True):

@@ -27,7 +27,7 @@ def jsonl(path, rows, encoding="utf-8", newline="\n"):
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The model and the batches of each run."""
+    """Collect the model and the batches of each run."""
     seen, train = [], training.train
     monkeypatch.setattr(training, "train", lambda *args: seen.append(args[:2]) or train(*args))
     return seen

@@ -73,7 +73,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def texts(model, monkeypatch):
-    """Call it with a path and a count, for the first texts that the command trains on."""
+    """Return a function from a path and a count to the first texts that the command trains on."""
     batches = []
     monkeypatch.setattr(training, "train", lambda *args: batches.extend(args[1]) or training.Training([1.0], 1.0, 1))
 

@@ -10,7 +10,7 @@ from models import printed_as_ran
 
 from rooftile.cli import main
 
-# It sets no seed, and does everything that the command must keep from happening.
+# This script sets no seed, and does everything that the command must keep from happening.
 CARELESS = """
 import atexit, json, pathlib, random, sys
 import numpy, torch, transformers
@@ -78,7 +78,7 @@ data = datasets.Dataset.from_dict(columns.get(kind, {"prompt": texts}))
 settings = getattr(trl, f"{kind}Config")("output", **settings)
 getattr(trl, f"{kind}Trainer")(tiny(vocab_size=384), args=settings, train_dataset=data, **options).train()
 """
-# From the second step on, it changes the loss of the run that has rooftile's callback.
+# From the second step on, this script changes the loss of the run that has rooftile's callback.
 SKEWED = """
 run = trainer(tiny({options}), "output")
 ours = any(type(x).__name__ == "RooftileCallback" for x in run.callback_handler.callbacks)
@@ -90,7 +90,7 @@ run.train()
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """Call it with a script's source and the command's flags. It returns the status and the JSON file."""
+    """Return a function from a script's source and the command's flags to the status and the JSON file."""
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)

@@ -39,7 +39,7 @@ LAUNCHERS = {
 
 
 def python(folder, arguments):
-    # Our own path has the harness on it, and rooftile even where that is not installed.
+    # This process's import path has the harness, and rooftile even if that is not installed.
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
         [sys.executable, *arguments.split()], cwd=folder, env=variables, capture_output=True, text=True
@@ -48,7 +48,7 @@ def python(folder, arguments):
 
 @pytest.fixture
 def in_process(tmp_path, monkeypatch):
-    """The command changes what it would own in a process of its own."""
+    """Restore the process-wide state that the command changes, since it normally has a process of its own."""
     import transformers
 
     monkeypatch.chdir(tmp_path)

@@ -24,14 +24,14 @@ def spread(x, placement):
 
 
 def class_dims(inputs):
-    """The inputs that run over the classes."""
+    """Find the inputs that have a dimension of classes."""
     dims = {"linear_weight": 0, "linear_bias": 0} if "linear_weight" in inputs else {"input": -1, "logits": -1}
     dims |= {"student_logits": -1, "teacher_logits": -1, "student_weight": 0, "teacher_weight": 0}
     return {name: dim % inputs[name].dim() for name, dim in (dims | {"weight": 0}).items() if name in inputs}
 
 
 class Cut(torch.autograd.Function):
-    """This rank's part. The gradient is put together again, so that `check` sees a function of whole tensors."""
+    """Takes this rank's part. Backward joins the gradients, so `check` sees a function of whole tensors."""
 
     @staticmethod
     def forward(ctx, x, dim, start, stop):
@@ -99,7 +99,7 @@ def options(name, reduction, empty):
     op, bounds = SPECS[name], [0, 0, 30, 101][-dist.get_world_size() - 1 :] if empty else uneven(333)
     bounds[0], bounds[1] = 0, bounds[1] * (not empty)
     inputs = op.inputs((2, 5), bounds[-1], torch.float32) | {"weight": randn(bounds[-1]).abs()}
-    # A class of the first rank's is the one that is ignored.
+    # The ignored label is one of the first rank's classes.
     inputs["target"] = inputs["target"].where(inputs["target"] >= 0, 2)
     settings = EVERYTHING | {"reduction": reduction, "ignore_index": 2}
     # Each rank then has its own count of chunks.
@@ -189,7 +189,7 @@ def edge_cases():
     for overwrite in False, True:
         function = sharded(partial(rooftile.cross_entropy, overwrite_input=overwrite), range(0, 4 * size + 1, 4))
         check(function, SPECS["cross_entropy"].reference, {"input": x, "target": tensor([0, 5, -100])})
-    # On a GPU these are asserts, which end the process.
+    # On a GPU these checks are asserts, which end the process.
     if DEVICE.type == "cpu":
         with pytest.raises(IndexError, match="target must be in"):
             rooftile.cross_entropy(zeros, tensor([0, 4 * size]), **group)
@@ -211,7 +211,7 @@ def as_dtensors(name):
         outputs = tree_leaves(op.function(**spread_out))
         pairs = [(y, spread(g.float(), Replicate())) for y, g in zip(outputs, upstream, strict=True) if y.requires_grad]
         torch.autograd.backward(*zip(*pairs, strict=True))
-    # Four numbers a row, and the entropy, after a row that describes the shard. The head skips ignored rows.
+    # A rank sends a row about its shard, then four numbers and the entropy for each row that is not ignored.
     labels = inputs.get("target", inputs.get("tokens"))
     rows = int((labels != -100).sum()) if "linear" in name else labels.numel()
     statistics = "all_gather", 4 * (4 + op.function.keywords.get("return_entropy", 0)) * (1 + rows)

@@ -56,7 +56,7 @@ def test_the_torch_back_end_never_starts_tritons_driver():
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the interpreter is for machines with no GPU")
 @pytest.mark.slow
 def test_tritons_own_interpreter_runs_every_op():
-    """With none of the tests' repairs. It rounds bf16 wrongly, so this is in fp32."""
+    """The interpreter runs without the tests' repairs. It then rounds bf16 wrongly, so this is in fp32."""
     import numpy
     import triton
 

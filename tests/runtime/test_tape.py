@@ -37,7 +37,7 @@ class Watcher(TorchDispatchMode):
 
 @pytest.fixture
 def played(monkeypatch):
-    """On a driver that only takes notes, it compares each call with its function's, and lists those that were taped."""
+    """Replay each call on a recording driver, compare it with a fresh call, and list those that were cached."""
     notes, taped, call, profile = [], [], tape.call, replace(PROFILES["sm90"])
 
     def noted(run, args):

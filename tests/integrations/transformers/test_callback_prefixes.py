@@ -59,7 +59,7 @@ def test_a_prompts_samples_stay_together_even_if_layers_must_recompute(tmp_path,
 
 
 def _with_equal_rewards(trainer, groups):
-    """The first of each step's groups of two samples get no advantage."""
+    """Give equal rewards, and so no advantage, to each step's first groups of two samples."""
     trainer.reward_funcs[0] = lambda completion_ids, **_: [
         sum(ids) / 1000 * (i >= 2 * groups) for i, ids in enumerate(completion_ids)
     ]

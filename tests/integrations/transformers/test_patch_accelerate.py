@@ -25,7 +25,7 @@ def accelerator():
 
 @pytest.fixture(params=["patch first", "prepare first", "patch twice"])
 def prepared(request, accelerator, tmp_path):
-    """The model, and the report of its last patch."""
+    """Return the model, and the report of its last patch."""
     model = loaded(tmp_path).train()
     report = None if request.param == "prepare first" else rooftile.patch(model)
     model = accelerator.prepare(model)

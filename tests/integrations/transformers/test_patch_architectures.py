@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these models are b
 
 
 def fused_and_equal(model_type, batches, prepare=lambda model: None):
-    """The report of the patched model, which must give the plain one's loss and gradients."""
+    """Require the plain model's loss and gradients from the patched one, and return its report."""
     if model_type not in MODEL_TYPES:
         pytest.skip("this transformers lacks it")
     plain, model = tiny(model_type), tiny(model_type)

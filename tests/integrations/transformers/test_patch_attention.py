@@ -67,7 +67,7 @@ def reasons(report, part):
 
 @pytest.fixture
 def shapes(monkeypatch):
-    """The batch and length of each call of our op."""
+    """Collect the batch size and length of each call of our op."""
     seen, attend = [], op.attend
     monkeypatch.setattr(op, "attend", lambda qkv, *rest: seen.append(qkv[0].shape[0:3:2]) or attend(qkv, *rest))
     return seen
@@ -114,7 +114,7 @@ def test_under_autocast(family, kind):
 
 @pytest.mark.parametrize(("kind", "tokens"), [("right", 23), ("left", 26), ("holes", 22), ("empty row", 18)])
 def test_only_the_tokens_that_matter_reach_the_layers(kind, tokens, shapes):
-    """The real ones, the holes between them, and the position that each row's first is predicted from."""
+    """Those are the real tokens, the holes between them, and the position before each row's first."""
     compare(tiny(), batch(kind))
     assert shapes == [(1, tokens)] * 2
 
@@ -250,7 +250,7 @@ def test_cached_keys_fall_back():
     def second_half(model):
         tokens, mask = batch()["input_ids"], tensor(MASKS["left"])
         cache = transformers.DynamicCache()
-        # Its keyword has had two names.
+        # The cache goes by position, because its keyword has had two names.
         model.model(tokens[:, :6], mask[:, :6], None, cache, use_cache=True)
         return model.model(tokens[:, 6:], mask, None, cache, use_cache=True)[0]
 

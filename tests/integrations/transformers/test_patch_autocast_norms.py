@@ -27,7 +27,7 @@ NORMS = [torch.nn.RMSNorm, FunctionalNorm, LlamaRMSNorm, torch.nn.LayerNorm, Nem
 
 @pytest.fixture(autouse=True)
 def _autocast_widens_rms_norm_on_the_cpu():
-    """That is what PyTorch does on a GPU, in the releases that do."""
+    """Imitate the PyTorch releases in which autocast widens `rms_norm` on a GPU."""
 
     def widened(x, shape, weight=None, eps=None):
         with torch.autocast("cpu", enabled=False):

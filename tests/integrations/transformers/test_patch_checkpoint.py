@@ -125,7 +125,7 @@ def test_under_autocast(level, kernels):
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.slow
 def test_fp8(level, lora, kernels, monkeypatch):
-    """In one chunk, since each chunk has its own scales."""
+    """The MLP runs in one chunk, since each chunk would have its own scales."""
     monkeypatch.setattr(fp8, "BREAK_EVEN", 0)
     monkeypatch.setattr(chunks, "ELEMENTS", 2**20)
     model, other = (
@@ -137,7 +137,7 @@ def test_fp8(level, lora, kernels, monkeypatch):
 
 
 def layer_work(model):
-    """The multiplications in one pass over the layers, and those among them of the down projections."""
+    """Count the multiplications in one pass over the layers, and those of the down projections alone."""
     weights = {name: p.numel() * 40 for name, p in model.model.layers.named_parameters() if p.dim() == 2}
     return sum(weights.values()), sum(x for name, x in weights.items() if "down" in name)
 
@@ -171,7 +171,7 @@ def test_the_vendors_attention_runs_once():
 
 @pytest.mark.parametrize(
     ("level", "per_token"),
-    # Two inputs of norms, q and k before theirs, v, attention's output, gate and up.
+    # A layer saves both norms' inputs, q and k before their norms, v, attention's output, gate and up.
     [("mlp", 2 * 32 + 48 + 16 + 32 + 2 * 48), ("layers", 32 + 32)],
 )
 @pytest.mark.slow

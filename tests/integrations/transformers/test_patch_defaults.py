@@ -234,7 +234,7 @@ def test_a_forward_on_the_instance_that_mixes_tokens():
 
 def test_a_module_that_treats_each_token_alone_is_unpadded():
     model = tiny()
-    # It sums along the channels, and so names an operation that could also mix tokens.
+    # This module sums along the channels, and so uses an operation that could also mix tokens.
     model.model.layers[0].mlp = Around(model.model.layers[0].mlp, lambda m, h: m.inner(h).cumsum(-1).roll(1, -1))
     assert unpadded(compare(model))
 
@@ -397,7 +397,7 @@ def test_gemma_4_with_shared_keys_and_values(kind, extra):
     def objective(model, inputs):
         return model(**without_labels(inputs), **extra).logits.sin().mean() if extra else own_loss(model, inputs)
 
-    # Its attention is not scaled, so even the plain model's fp32 gradients can be 1e-5 off.
+    # This model's attention is not scaled, so even the plain model's fp32 gradients can be 1e-5 off.
     exact = results(copy.deepcopy(model).double(), objective, inputs)
     theirs = max(errors(results(model, objective, inputs), exact).values())
     report = rooftile.patch(model)

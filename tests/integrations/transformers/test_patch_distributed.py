@@ -167,7 +167,7 @@ def sharded_experts(how, family):
 
 
 def expert_parallel(model):
-    """Loaded from disk under the model's own plan."""
+    """Test a model that is loaded from disk under its own plan for sharding the experts."""
     from transformers.distributed import DistributedConfig
 
     size = dist.get_world_size()

@@ -43,7 +43,7 @@ MODELS = {
 
 
 def own_batch(rank):
-    """Only the first rank's is padded, so the ranks take different paths."""
+    """Only the first rank's batch is padded, so the ranks take different paths."""
     inputs, mask = batch(8), torch.ones(2, 8, dtype=torch.int64)
     mask[0, 4:] = rank
     tokens = (inputs["input_ids"] + rank) % CLASSES

@@ -131,7 +131,7 @@ def adapted(model, targets=STACKS, **options):
 
 @pytest.fixture
 def merges(monkeypatch):
-    """PEFT's sums of a whole stack and its adapter."""
+    """Collect the calls in which PEFT adds an adapter to a whole stack of experts."""
     seen, real = [], torch.nn.utils.parametrize.register_parametrization
     monkeypatch.setattr("torch.nn.utils.parametrize.register_parametrization", lambda *x: seen.append(x) or real(*x))
     return seen

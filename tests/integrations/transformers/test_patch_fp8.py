@@ -43,7 +43,7 @@ def notes(entries):
 
 
 def near(found, plain):
-    """FP8 has run, and has moved each gradient by no more than its rounding does."""
+    """Require that FP8 has run, and has moved each gradient by no more than its rounding does."""
     gaps = errors(found, plain)
     assert gaps.pop("loss") < 0.02
     assert 0.01 < max(gaps.values()) < 0.3, gaps
@@ -135,7 +135,7 @@ def test_neither_weight_nor_activation_is_saved_in_fp8(kernels):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         model(**batch())
     in_fp8 = {x.data_ptr(): x.numel() for x in saved if x.dtype in fp8_formats(DEVICE)}
-    # The one input of q, k and v, and those of the output projection and the MLP.
+    # Three inputs are held in FP8: that of q, k and v, the output projection's, and the MLP's.
     assert sum(in_fp8.values()) == 16 * 3 * 32
 
 

@@ -28,7 +28,7 @@ SIZES = {
 
 
 def gemma(size="E2B", vocab_size=CLASSES):
-    """Its attention is not scaled, so smaller queries keep fp32's rounding from being magnified."""
+    """Gemma 4 does not scale attention, so smaller queries keep fp32's rounding from being magnified."""
     model = tiny("Gemma4Text", **COMMON | SIZES[size], vocab_size=vocab_size, vocab_size_per_layer_input=vocab_size)
     for number, layer in enumerate(model.model.layers):
         layer.layer_scalar.fill_(0.7 + number / 10)

@@ -26,7 +26,7 @@ def version_2(folder, used, cached):
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
-    """Call it with the files that the process is to find."""
+    """Return a function that takes the cgroup files that the process is to find."""
     read_text = Path.read_text
 
     def redirected(path, *args, **kwargs):

@@ -75,7 +75,7 @@ class HubSilu(torch.nn.Module):
 
 
 class Repository:
-    """As one on the Hub, but for the download."""
+    """Stands in for a repository on the Hub, with no download."""
 
     def __init__(self, layer):
         self.layer, self.layer_name = layer, layer.__name__
@@ -86,7 +86,7 @@ class Repository:
 
 @pytest.fixture
 def with_hub_layers(tmp_path):
-    """Call it for a model that has layers from the Hub, as it would have on a GPU."""
+    """Return a function that builds a model with layers from the Hub, as it would have on a GPU."""
     kernels = pytest.importorskip("kernels", minversion="0.19")
     mapping = {"RMSNorm": {DEVICE.type: Repository(HubNorm)}, "SiLU": {DEVICE.type: Repository(HubSilu)}}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False), pytest.MonkeyPatch.context() as monkeypatch:

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("too_large_for_graphs")
 
 
 def dispatched(model):
-    """With the hooks that it would have on several devices."""
+    """Give the model the hooks that it would have on several devices."""
     parts = "model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"
     return accelerate.dispatch_model(model, dict.fromkeys(parts, str(DEVICE)), force_hooks=True)
 

@@ -49,7 +49,7 @@ def adapted(model, **options):
 
 
 def pair(family="Llama", model_options=None, **options):
-    """The patched model, and the plain one."""
+    """Return the patched model and the plain one."""
     plain = adapted(tiny(family, **model_options or {}), **options)
     return patched(copy.deepcopy(plain)), plain
 

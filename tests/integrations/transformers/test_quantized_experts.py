@@ -321,7 +321,7 @@ def test_under_ddp(form, ranks, tmp_path):
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 32, "num_hidden_layers": 4}
-# In 16 bits, a layer's experts have three such units, and their larger stack two.
+# In 16 bits, a layer's experts take three times this many bytes, and their larger stack twice.
 UNIT = 32 * 256 * 256 * 2
 
 

@@ -147,7 +147,7 @@ def test_pytorchs_kernels_get_upstreams_of_one_layout():
 @kernels_only
 @pytest.mark.parametrize(("length", "ours_first"), [(392, False), (408, True)])
 def test_gradients_are_right_after_upstreams_of_other_layouts(length, ours_first, launches):
-    """And PyTorch's own calls at that shape stay right."""
+    """PyTorch's own calls at that shape must stay right too."""
     inputs = qkv(2, length, (8, 2), (64, 64), torch.bfloat16)
     grads = upstreams_of_each_layout(inputs["q"])
     sdpa = (lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)), grads[0]
@@ -267,7 +267,7 @@ def test_absent_keys(dtype, documents):
 
 
 def test_documents_from_labels():
-    """With more documents than the grid has room for, and than a kernel searches at once."""
+    """There are more documents than the grid has room for, and than a kernel searches at once."""
     sizes = [1] * 255 + [3, 2, 40]
     labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).to(DEVICE)[None]
     reach = Reach(True, None, *cut_where_changed(labels))
@@ -309,7 +309,7 @@ def test_bad_bounds_raise(bounds):
 
 @pytest.mark.parametrize("bounds", BAD_BOUNDS, ids=str)
 def test_bad_bounds_read_nothing_outside(bounds, monkeypatch):
-    """As on a GPU, before its assert stops the stream. The tensors lie in the middle of NaNs."""
+    """On a GPU, kernels may run before the assert stops the stream. The tensors are surrounded by NaNs."""
     monkeypatch.setattr("rooftile.runtime.checks.require", lambda *_: None)
     with poisoned():
         found, _ = differentiate(partial(rooftile.attention, cu_seqlens=cuts(*bounds)), laid_out(qkv(1, 20), "sliced"))

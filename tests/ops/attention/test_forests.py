@@ -116,7 +116,7 @@ def test_bad_parents_raise(parents):
 
 @pytest.mark.parametrize("parents", BAD_PARENTS, ids=str)
 def test_bad_parents_read_nothing_outside(parents, monkeypatch):
-    """As on a GPU, before its assert stops the stream. The tensors lie in the middle of NaNs."""
+    """On a GPU, kernels may run before the assert stops the stream. The tensors are surrounded by NaNs."""
     monkeypatch.setattr("rooftile.runtime.checks.require", lambda *_: None)
     attend = partial(rooftile.attention, **forest([5, 5, 10], parents))
     with poisoned():

@@ -37,7 +37,7 @@ def test_against_the_reference(dtype, options, classes):
 
 @pytest.mark.parametrize("upstream", [1 / 3, 0.7, 1.9])
 def test_the_labels_entry_is_rounded_once(upstream):
-    """Every row's is near -1 / rows, so a second rounding would move them all the same way."""
+    """Every row's entry is near -1 / rows, so a second rounding would move them all the same way."""
     inputs, upstream = specs.logits((21,), 320, torch.bfloat16), [tensor(upstream)]
     found, _ = differentiate(lambda input, target: loss(input.clone(), target), inputs, upstream)
     expected, _ = differentiate(rooftile.cross_entropy, inputs, upstream)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("backend")
 
 
 def through_head(input, target, **options):
-    """The same logits, as the output of an identity head."""
+    """Score the same logits as the output of an identity head."""
     identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
     return rooftile.linear_cross_entropy(input, identity, target, **options)
 

@@ -29,7 +29,7 @@ def teacher(tokens, classes, k):
 
 
 def exactly(student_hidden, student_weight, top_k, beta, mask, labels=None, temperature=1.0, cap=None):
-    """Each token's loss and entropy, with the rest of the classes as one."""
+    """Return each token's loss and entropy, counting all the other classes as one."""
     (logprobs, ids), z = top_k, F.linear(student_hidden, student_weight)
     z = z.to(torch.promote_types(z.dtype, torch.float32))
     z = z if cap is None else cap * torch.tanh(z / cap)

@@ -26,13 +26,13 @@ equal = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 
 @pytest.fixture
 def _large_tiles(profile):
-    """They keep the interpreter quick."""
+    """Use large tiles, which keep the interpreter quick."""
     if DEVICE.type == "cpu":
         profile("sm90", whole=RowTile(2**16, 4, 2**16, per_core=1), cast=Tile(2**16, 4))
 
 
 def same_bits(ours, theirs):
-    """A NaN may have any."""
+    """Require equal bits, except that any NaN matches any other."""
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
     nan = theirs.float().isnan()
     assert torch.equal(ours.float().isnan(), nan)
@@ -43,7 +43,7 @@ def check_quantize(x, dtype=E4M3, transpose=False, function=rooftile.quantize_fp
     before = x.clone()
     with poisoned():
         result = function(x, dtype, transpose=transpose, **options)
-    # On the CPU, so that the device's own division and casts are no part of the oracle.
+    # The oracle runs on the CPU, so that the device's own division and casts are no part of the oracle.
     data, scale_inv = (t.to(DEVICE) for t in reference.quantize_fp8(x.cpu(), dtype, **options))
     equal((result.amax, result.scale_inv, x), (reference.amax(x), scale_inv, before))
     same_bits(result.data, data)
@@ -204,7 +204,7 @@ def test_a_process_group_shares_its_amax(backend, tmp_path):
 @kernels_only
 @pytest.mark.parametrize("dtype", FORMATS, ids=str)
 def test_a_cast_that_truncates_to_fp16_first_still_rounds_to_nearest_even(dtype, profile, monkeypatch):
-    """As Triton's does for Ada, before 3.9. The values lie at each tie between two codes, and just beside it."""
+    """Triton before 3.9 casts so for Ada. The values lie at each tie between two codes, and just beside it."""
     profile("sm89")
     if DEVICE.type == "cpu":
         from triton.runtime import interpreter

@@ -48,7 +48,7 @@ def layer(rows=(3, 7), inputs=40, outputs=24, dtype=torch.float32):
 
 
 def products(inputs, upstream, matmul, recipe):
-    """The output and two gradients, from `matmul(a, b, bias, is_forward)`, which is a @ b.T + bias."""
+    """Compute the output and two gradients with `matmul(a, b, bias, is_forward)`, which is a @ b.T + bias."""
     e4m3, e5m2 = fp8_formats(DEVICE)[:2]
     narrow, wide = ((kind, recipe.scaling) for kind in (e4m3, e5m2 if recipe.scaling == "tensor" else e4m3))
     x, w, g = (t.reshape(-1, t.shape[-1]) for t in (inputs["input"], inputs["weight"], upstream))
@@ -61,7 +61,7 @@ def products(inputs, upstream, matmul, recipe):
 
 
 def rounded(x, kind, scaling):
-    """The data, and what it is multiplied by."""
+    """Return the rounded data and its scale."""
     if scaling == "row":
         data, scales = zip(*(reference.quantize_fp8(row, kind) for row in x), strict=True)
         return torch.stack([row.view(torch.uint8) for row in data]).view(kind), torch.stack(scales)[:, None]

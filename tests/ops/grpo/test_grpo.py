@@ -26,7 +26,7 @@ def name(request):
 
 
 def completions(name, lengths, classes=33, dtype=torch.float32, longest=None):
-    """Sequences of these lengths, with a value for each token wherever there can be one, and NaN in the padding."""
+    """Make sequences of these lengths, with per-token values wherever allowed, and NaN in the padding."""
     shape = len(lengths), longest or max(lengths)
     inputs = specs.completions(SOURCES[name], shape, classes, dtype)
     inputs["mask"] &= torch.arange(shape[1], device=DEVICE) < tensor(lengths)[:, None]
@@ -46,7 +46,7 @@ def check_op(name, inputs, frozen=(), own=(), **options):
 
 
 def uniform(shape, **options):
-    """The result for zero logits and an advantage of 1."""
+    """Return the result for zero logits and an advantage of 1."""
     tokens = torch.zeros(shape[:2], dtype=torch.int64, device=DEVICE)
     return rooftile.grpo_loss(torch.zeros(shape, device=DEVICE), tokens, tensor([1.0] * shape[0]), **options)
 

@@ -65,7 +65,7 @@ def test_bitsandbytes_keeps_what_is_unusual(unusual, launches):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_mxfp4_as_transformers_reads_it(dtype, backend):
-    """Its exponents are those whose powers of 2 the dtype holds with every code."""
+    """The exponents are those whose powers of 2 the dtype holds with every code."""
     theirs = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
     stored = specs.mxfp4(3, 37, 9, (116, 140) if dtype == torch.float16 else (2, 252))
     stack, expected = mxfp4.stack_of(*stored, dtype), theirs(*stored, dtype=dtype)

@@ -37,7 +37,7 @@ SCALES = {"first": 2.0, "second": 0.5, "third": 1.0}
 
 
 def layers(dtype, sizes, bare=()):
-    """Tensors by name, for layers of (inputs, outputs, rank). The `bare` ones have no adapter."""
+    """Make named tensors for layers of (inputs, outputs, rank). The `bare` ones have no adapter."""
     found = {}
     for name, (inputs, outputs, rank) in zip(SCALES, sizes, strict=False):
         tensors = adapted((), inputs, dtype, outputs, rank)
@@ -109,7 +109,7 @@ def test_large_layers_drop_what_small_ones_do(kernels, profile):
         inputs = adapted((150,), 328, torch.bfloat16, outputs=264)
         return differentiate(partial(rooftile.lora_linear, dropout=0.5), inputs)[0]
 
-    # They differ only in the order of their sums, and so in a few roundings.
+    # The two results differ only in the order of their sums, and so in a few roundings.
     assert max(errors(results(0), results(2**62)).values()) < 2e-3
 
 
@@ -237,7 +237,7 @@ def test_a_bad_argument_is_named(change, kind):
 
 
 def head_with_adapter(name, dtype, classes=83):
-    """Our op, its reference, and their inputs."""
+    """Return our op, its reference, and their inputs."""
     op, adapter = SPECS[name], adapted((), 40, dtype, classes)
 
     def ours(lora_a, lora_b, **inputs):

@@ -52,7 +52,7 @@ def test_activations_with_biases(name, dtype):
 @kernels_only
 @pytest.mark.parametrize("name", ["swiglu", pytest.param("clamped", marks=pytest.mark.slow)])
 def test_a_cards_own_tiles(name, profile):
-    """Several tiles in each direction, the last of them cut short."""
+    """The matrices span several tiles in each direction, and the last tile is cut short."""
     profile("sm90", cores=2)
     inputs = specs.routed((280,), 272, torch.bfloat16, experts=2, chosen=1, inner=272)
     agree(inputs if name == "swiglu" else transposed(biased(inputs)), **ACTIVATIONS[name])
@@ -270,7 +270,7 @@ def test_bad_arguments_raise_before_any_launch(change, kind, message, launches):
 @pytest.mark.xdist_group("memory")
 @kernels_only
 def test_weights_past_32_bits():
-    """The last expert equals itself alone."""
+    """The last expert must give what it gives as a layer of its own."""
     experts, width = 2**31 // 2048**2 + 2, 2048
     inputs = specs.routed((200,), width, torch.bfloat16, experts=1, inner=width)
     alone, upstream = differentiate(rooftile.moe, inputs)

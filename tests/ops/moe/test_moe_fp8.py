@@ -30,7 +30,7 @@ def rounded(x, dims):
 
 
 def check_product(tokens, inputs, outputs, dtype, transposed, direction):
-    """Against the fp64 product of the rounded operands. The rows' sizes differ, so that a wrong scale shows."""
+    """Compare with the fp64 product of the rounded operands. The rows' sizes differ, so a wrong scale shows."""
     x = randn(tokens, inputs, dtype=dtype) * randn(tokens, 1, dtype=dtype).exp()
     weight = randn(3, outputs, inputs, dtype=dtype) * randn(3, outputs, 1, dtype=dtype).exp()
     weight = weight.mT.contiguous().mT if transposed else weight

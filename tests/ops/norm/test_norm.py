@@ -72,7 +72,7 @@ def test_rounds_as_hugging_face_does(casting, offset, module, weight_dtype):
     ours.to(DEVICE, weight_dtype).load_state_dict(theirs.state_dict())
     x = randn(16, 320, dtype=torch.bfloat16)
     assert ours(x).dtype == theirs(x).dtype
-    # The other casting would differ in a quarter of them.
+    # The other casting would differ in a quarter of the elements.
     assert (ours(x) != theirs(x)).float().mean() < 0.002
 
 
@@ -128,7 +128,7 @@ def test_dyt_is_exact_where_tanh_saturates():
 
 
 def test_dyts_alpha_is_as_accurate_as_pytorchs():
-    """Its gradient is one sum, which cancels on zero-mean data. So no single draw has a bound, but the median has."""
+    """Alpha's gradient is one sum, which cancels on zero-mean data, so only the median error has a bound."""
     errors = []
     for _ in range(25):
         inputs = named("input", alpha=1, weight=None)((8,), 256, torch.float32)
