@@ -3,6 +3,7 @@
 from functools import partial
 
 import any_model
+import emulated_graphs
 import peft
 import pytest
 import torch
@@ -71,6 +72,19 @@ def test_gemma3_skips_its_padding_while_an_images_tokens_see_each_other(implemen
 def test_gemma4_skips_its_padding(bidirectional):
     report = compare(gemma4(bidirectional), gemma4_batch())
     assert skipped(report) == 4 and ("is not causal" in str(report)) == bool(bidirectional)
+
+
+@pytest.mark.parametrize("checkpoint", [None, "layers"])
+@pytest.mark.parametrize("kind", ["gemma3", "vision", None])
+def test_batches_that_are_small_enough_for_graphs(kind, checkpoint, monkeypatch):
+    """Only causal layers are replayed. Gemma 3 with images has none, and Gemma 4's full attention stays causal."""
+    emulated_graphs.install(monkeypatch)
+    model = tiny(kind) if kind == "gemma3" else gemma4(kind)
+    inputs = image_batch(model) if kind == "gemma3" else gemma4_batch()
+    expected, report = results(model, inputs), rooftile.patch(model, checkpoint=checkpoint)
+    for _ in range(4):
+        same(results(model, inputs), expected)
+    assert bool(ran(report, ["graphs"])) == (kind != "gemma3")
 
 
 def test_text_with_token_types_gets_our_attention():
