@@ -1,7 +1,7 @@
 """The fused AdamW optimiser."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -106,10 +106,10 @@ class AdamW(torch.optim.AdamW):
 
     def _gather(self) -> tuple[list[Tensor], list[tuple[_Sharding | None, TensorBatch]]]:
         """Return the parameters that have gradients, and their batches."""
-        by_settings: dict[StepSettings, dict[Any, list[ParameterTensors]]] = defaultdict(lambda: defaultdict(list))
+        alike: dict[Hashable, list[ParameterTensors]] = defaultdict(list)
         trained, number = [], -1
         for group in self.param_groups:
-            alike = by_settings[self._settings(group)]
+            settings = self._settings(group)
             for parameter in group["params"]:
                 number += 1
                 if (grad := parameter.grad) is None:
@@ -119,11 +119,10 @@ class AdamW(torch.optim.AdamW):
                 state = self.state[parameter] or self._initialized(parameter)
                 sharding = _Sharding(parameter.device_mesh, parameter.placements) if checks.is_dtensor(grad) else None
                 operands = states.operands_of(parameter, grad, state, number)
-                alike[sharding, parameter.device, parameter.dtype].append(operands)
+                alike[settings, sharding, parameter.device, parameter.dtype].append(operands)
                 trained.append(parameter)
         self._batcher.begin_step()
-        found = [(key[0], x, settings) for settings, alike in by_settings.items() for key, x in alike.items()]
-        return trained, [(sharding, self._batcher.batch(x, settings)) for sharding, x, settings in found]
+        return trained, [(key[1], self._batcher.batch(x, key[0])) for key, x in alike.items()]  # type: ignore[index]
 
     def _settings(self, group: dict[str, Any]) -> StepSettings:
         _check_group(group)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +58,7 @@ class Batcher:
 
     def batch(self, tensors: Sequence[ParameterTensors], settings: StepSettings) -> TensorBatch:
         """Build a batch from parameters whose weights all have the same device and dtype."""
-        like, rows, others = tensors[0].weight, defaultdict[Any, list[_Row]](list), list[ParameterTensors]()
+        like, rows, others = tensors[0].weight, defaultdict[Kind, list[_Row]](list), list[ParameterTensors]()
         if dispatch.select("adamw", like) == "torch":
             return TensorBatch(tensors, [], tensors, settings)
         for x in tensors:
@@ -68,9 +67,9 @@ class Batcher:
                 others.append(x)
                 continue
             aligned = not (row[0] | row[1] | row[3] | row[4] | row[7] | row[9]) % 16
-            rows[x.grad.dtype, x.first_scales is not None, x.compensation is not None, aligned].append(row)
-        listed = [self._listed(Kind(like.dtype, *kind), alike, like.device) for kind, alike in rows.items()]
-        return TensorBatch(tensors, listed, others, settings)
+            has_scales, has_compensation = x.first_scales is not None, x.compensation is not None
+            rows[Kind(like.dtype, x.grad.dtype, has_scales, has_compensation, aligned)].append(row)
+        return TensorBatch(tensors, [self._listed(*x, like.device) for x in rows.items()], others, settings)
 
     def _is_dense(self, x: ParameterTensors, row: _Row) -> bool:
         """Whether the kernels can update this parameter through raw addresses.
