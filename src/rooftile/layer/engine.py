@@ -61,11 +61,9 @@ def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
 
 def _inject(spec: Injection, context: Context, hidden: Tensor) -> Tensor:
     assert context.injected is not None
-    (gate,), activation = project(hidden, [spec.gate]), spec.activation
-    gated = (activation(gate) if callable(activation) else activate(gate, activation)) * _wanted(
-        context, context.injected
-    )
-    return normalize(spec.norm, project(gated, [spec.output])[0])
+    (gate,) = project(hidden, [spec.gate])
+    gate = spec.activation(gate) if callable(spec.activation) else activate(gate, spec.activation)
+    return normalize(spec.norm, project(gate * _wanted(context, context.injected), [spec.output])[0])
 
 
 def _wanted(context: Context, x: Tensor) -> Tensor:

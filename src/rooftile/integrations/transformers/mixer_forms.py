@@ -101,11 +101,9 @@ class _StayingInFp64(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        narrows = function in (Tensor.to, Tensor.float) and (args[0].dtype, result.dtype) == (
-            torch.float64,
-            torch.float32,
-        )
-        return args[0].clone(memory_format=torch.contiguous_format) if narrows else result
+        if function in (Tensor.to, Tensor.float) and args[0].dtype == torch.float64 and result.dtype == torch.float32:
+            return args[0].clone(memory_format=torch.contiguous_format)
+        return result
 
 
 def _run(mixer: Mixer, history: History, mask: Tensor, hidden: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rooftile.matmul.recipe import Operand
 from rooftile.ops import dispatch
+from rooftile.ops.cross_entropy.picks import transformed
 from rooftile.ops.cross_entropy.rows import LossTargets, Slopes
 from rooftile.ops.fp8 import launches, plans
 from rooftile.ops.fp8.op import allocate_quantized
@@ -28,14 +29,13 @@ def caster(chunk: Chunk, targets: LossTargets, stats: Tensor, slopes: Slopes) ->
     logits, (labels, weight, options) = chunk.logits, targets
     launcher = dispatch.FP8.launcher("triton", logits.device)
     kernels = import_module("rooftile.ops.cross_entropy.triton_fp8")
-    factors = slopes.loss * options.logit_scale
+    columns, factors = labels.clamp(0, logits.shape[1] - 1).long(), slopes.loss * options.logit_scale
     if weight is not None:
-        factors = factors * weight[labels.clamp(0, len(weight) - 1).long()]
+        factors = factors * weight[columns]
     factors = torch.where(labels != options.ignore_index, factors.float(), 0)
     logit_scale = None if options.logit_scale == 1 else options.logit_scale
     scoring = labels, stats, factors, logit_scale, options.softcap
-    chosen = logits.gather(1, labels.clamp(0, logits.shape[1] - 1).long()[:, None])[:, 0].float() * options.logit_scale
-    chosen = options.softcap * torch.tanh(chosen / options.softcap) if options.softcap else chosen
+    chosen, _ = transformed(logits.gather(1, columns[:, None])[:, 0], options.logit_scale, options.softcap)
     # Where the label's probability rounds to 1, the other entries are still smaller than fp32's precision.
     missed = -torch.expm1(chosen - stats[:, 0] - stats[:, 1]).nan_to_num(0, 0, 0)
     largest, scale = factors.abs() * missed.clamp(2.0**-22, 1), launcher.scratch((2,))

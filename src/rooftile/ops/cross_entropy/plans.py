@@ -35,8 +35,10 @@ class CrossEntropyTiles(NamedTuple):
 
 _NVIDIA = CrossEntropyTiles(Tile(4096, 8), Tile(4096, 4), consuming=Tile(32768, 32), cached_bytes=2**18)
 # Blackwell's matrix units differ, so there cuBLAS keeps every matmul.
-_HOPPER = _NVIDIA._replace(matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096))
-_HOPPER = _HOPPER._replace(held=HeldTile(16384, warps=4, registers=96, fewest=3))
+_HOPPER = _NVIDIA._replace(
+    matmul=MatmulTile(128, 256, 64, warps=8, stages=3, group=16, max_depth=4096),
+    held=HeldTile(16384, warps=4, registers=96, fewest=3),
+)
 _ASCEND = CrossEntropyTiles(ascend_tile(12), ascend_tile(12), consuming=ascend_tile(24))
 
 TUNING = Tuning(

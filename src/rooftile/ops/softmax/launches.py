@@ -66,7 +66,8 @@ def backward(
             teams.launch(launcher, kernels._held_rows, held, *operands, out, width, LOG=log, **constants)
             return
         plan, span, team = plans.long_rows(profile, tiles, outer, width, element_bytes)
-        kernel, args, size, constants["IN_STEP"] = kernels._long_rows, [*operands, out, outer, width], outer, in_step
+        kernel, args, size = kernels._long_rows, [*operands, out, outer, width], outer
+        constants["IN_STEP"] = in_step
     parts = tiling.ceil_div(width, span)
     partials = x.new_empty((size, parts, 2), dtype=torch.float32) if parts > 1 else None
     arrivals = x.new_zeros(plan.programs // parts, dtype=torch.int32) if team else None

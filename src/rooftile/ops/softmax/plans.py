@@ -67,8 +67,11 @@ _NVIDIA = SoftmaxTiles(
     parts=Tile(4096, 4),
     ragged=RowTile(1024, 1, 16384),
 )
-_HOPPER = _NVIDIA._replace(row_team=TeamTile(4096, 8, 32768, 8, 64), strip_team=TeamTile(4096, 4, 65536, 8, 16))
-_HOPPER = _HOPPER._replace(held=HeldTile(8192, warps=4, registers=64, fewest=5))
+_HOPPER = _NVIDIA._replace(
+    row_team=TeamTile(4096, 8, 32768, 8, 64),
+    strip_team=TeamTile(4096, 4, 65536, 8, 16),
+    held=HeldTile(8192, warps=4, registers=64, fewest=5),
+)
 _AMD = SoftmaxTiles(softmax=RowTile(2048, 4, widest=8192), twice=Tile(8192, 16))
 # cuTile has no eviction hints, and no kernel for ragged rows.
 _CUTILE = _NVIDIA._replace(twice_bytes=4, ragged=None)
