@@ -68,9 +68,10 @@ def test_rows_that_a_team_holds(dtype, options, classes, profile, launches):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("classes", [50257, 128256])
-@pytest.mark.parametrize("patience", [0, 1000])
+@pytest.mark.parametrize("patience", [None, 0, 1000])
 def test_a_vocabulary(classes, patience, profile):
-    profile("sm90", held=lambda own: own and own._replace(patience=patience))
+    """With a patience of None there are no teams, and each row is read twice."""
+    profile("sm90", held=lambda own: None if patience is None else own and own._replace(patience=patience))
     check_on_a_copy(specs.logits((300,), classes, torch.bfloat16))
 
 
