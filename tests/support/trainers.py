@@ -8,6 +8,9 @@ from harness import DEVICE
 from models import CLASSES, same, tiny
 
 from rooftile.integrations.trainer import RooftileCallback
+from rooftile.layer import engine
+from rooftile.runtime import library
+from rooftile.runtime.checks import is_dtensor
 
 datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
 
@@ -72,10 +75,35 @@ class Plans(transformers.TrainerCallback):
         self.said.append(str(self.ours.report.plan))
 
 
+class RunningOut(transformers.TrainerCallback):
+    """Memory runs out at these calls of the layers' forward, or as their backward ends."""
+
+    def __init__(self, monkeypatch, place, *failing):
+        self.monkeypatch, self.place, self.failing = monkeypatch, place, failing
+        self.calls, self.enter = 0, engine._enter
+
+    def on_step_begin(self, *args, **kwargs):
+        self.monkeypatch.setattr(engine, "_enter", self.entering)
+
+    def entering(self, branch, hidden, pending):
+        if pending is None and hidden.requires_grad and not library.is_in_backward():
+            self.count() if self.place == "forward" else hidden.register_hook(self.count)
+        return self.enter(branch, hidden, pending)
+
+    def count(self, *_):
+        self.calls += 1
+        if self.calls in self.failing:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def _weights(trainer):
+    return [x.detach().full_tensor() if is_dtensor(x) else x.detach().clone() for x in trainer.model.parameters()]
+
+
 def trained(trainer, **resuming):
-    before = [x.detach().clone() for x in trainer.model.parameters()]
+    before = _weights(trainer)
     trainer.train(**resuming)
-    moves = torch.cat([(x.detach() - old).flatten() for x, old in zip(trainer.model.parameters(), before, strict=True)])
+    moves = torch.cat([(x - old).flatten() for x, old in zip(_weights(trainer), before, strict=True)])
     assert moves.any()
     logs = [{k: v for k, v in x.items() if "time" not in k and "second" not in k} for x in trainer.state.log_history]
     return moves, logs
@@ -90,7 +118,7 @@ def plans_of(build, prepare=lambda trainer: None, **options):
     prepare(trainer)
     moves, logs = trained(trainer)
     # DPO's rewards are differences of sums near 100.
-    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs]
+    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs], (logs, expected_logs)
     # A move is the difference of two rounded weights.
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)
     replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}

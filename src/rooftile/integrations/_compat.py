@@ -102,9 +102,14 @@ def has_foreign_hooks(module: Module, keywords_only: bool = False, outputs_only:
     with_keywords = module._forward_pre_hooks_with_kwargs.keys() | module._forward_hooks_with_kwargs.keys()
     for table in ["_forward_hooks"] if outputs_only else _HOOK_TABLES:
         for key, hook in vars(module)[table].items():
-            if (key in with_keywords or not keywords_only) and not home(hook).startswith(_HARMLESS_HOOKS):
+            if (key in with_keywords or not keywords_only) and not is_harmless(hook):
                 return True
     return False
+
+
+def is_harmless(hook: Any) -> bool:
+    """Whether the hook only gathers sharded weights, or records an output for transformers."""
+    return home(hook).startswith(_HARMLESS_HOOKS)
 
 
 def home(function: Any) -> str:
@@ -274,6 +279,9 @@ def flattened_shapes(model: Module) -> dict[Module, dict[str, tuple[int, ...]]]:
 LINEAR = torch._C._nn.linear
 #: The method through which `DataParallel` makes a module's replica for each device.
 REPLICATE = "_replicate_for_data_parallel"
+
+#: The method through which DDP calls its model, between the collectives of its own forward.
+DDP_FORWARD = "_run_ddp_forward"
 
 #: The prefix of the names of the functions that the hooks of PyTorch's `ColwiseParallel` call.
 COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"

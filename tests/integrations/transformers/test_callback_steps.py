@@ -12,11 +12,11 @@ import torch.distributed as dist
 import transformers
 from harness import DEVICE
 from models import same, tiny, with_experts, with_mamba
-from trainers import MERGED, merges, plain_trainer, plans_of, rows, trained, trl_trainer
+from trainers import MERGED, RunningOut, merges, plain_trainer, plans_of, rows, trained, trl_trainer
 
-from rooftile.integrations.trainer import RooftileCallback
+from rooftile.integrations.trainer import RooftileCallback, known
 from rooftile.layer import engine
-from rooftile.runtime import library, memory
+from rooftile.runtime import memory
 
 pytest_plugins = ["patch_fixtures"]
 pytestmark = [
@@ -183,32 +183,6 @@ def test_resuming(tmp_path):
     same(resumed.model.state_dict(), plain.model.state_dict())
 
 
-class RunningOut(transformers.TrainerCallback):
-    """Memory runs out at these calls of the layers' forward, or as their backward ends."""
-
-    def __init__(self, monkeypatch, place, *failing):
-        self.monkeypatch, self.place, self.failing, self.calls, self.enter = (
-            monkeypatch,
-            place,
-            failing,
-            0,
-            engine._enter,
-        )
-
-    def on_step_begin(self, *args, **kwargs):
-        self.monkeypatch.setattr(engine, "_enter", self.entering)
-
-    def entering(self, branch, hidden, pending):
-        if pending is None and hidden.requires_grad and not library.is_in_backward():
-            self.count() if self.place == "forward" else hidden.register_hook(self.count)
-        return self.enter(branch, hidden, pending)
-
-    def count(self, *_):
-        self.calls += 1
-        if self.calls in self.failing:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-
-
 @pytest.mark.usefixtures("too_large_for_graphs")
 @pytest.mark.parametrize("kind", ["SFT", "GRPO"])
 @pytest.mark.parametrize(
@@ -299,30 +273,26 @@ def test_another_process_that_fills_the_card_after_the_plan_is_made(tmp_path):
     assert "because memory ran out" in plans[1]
 
 
-def on_two_ranks(folder):
-    rank = str(dist.get_rank())
-    # The group exists already, so nothing connects to this address.
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
-
-    def build():
-        data = rows()
-        data["train_dataset"] = [
-            {"input_ids": x["input_ids"].repeat(1 + i % 2 * 9)} for i, x in enumerate(rows()["train_dataset"][:12])
-        ]
-        settings = {"per_device_train_batch_size": 1, "train_sampling_strategy": "sequential"}
-        return plain_trainer(folder, data=data, ddp_find_unused_parameters=True, **settings)
-
-    # Only the second rank has long rows, and it has no room for two of them.
-    limit = {"memory_limit": 1} if dist.get_rank() else {}
-    assert f"4 micro-batches run as {4 if limit else 1}" in plans_of(build, **limit)[0]
+@pytest.mark.gpu
+def test_fsdp_as_a_launcher_sets_it_up_on_one_rank_of_nccl(tmp_path, monkeypatch):
+    settings = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"}
+    monkeypatch.setattr(os, "environ", os.environ | settings | {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"})
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        # A sharded layer's memory is measured in the first micro-batch, which therefore runs alone.
+        assert merges(plans_of(lambda: trl_trainer("SFT", tmp_path))) == ["4 micro-batches run as 2", MERGED[1]]
+    finally:
+        dist.destroy_process_group()
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("ranks")
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="Trainer would ask for a GPU for each rank")
-@pytest.mark.parametrize("ranks", [2], indirect=True)
-def test_ranks_may_have_different_plans(ranks, tmp_path):
-    ranks.run(on_two_ranks, tmp_path, backend="torch")
+def test_a_second_call_in_a_micro_batch_leaves_the_first_its_gradient(tmp_path, monkeypatch):
+    class CallingTwice(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            first = super().compute_loss(model, dict(inputs), **kwargs)
+            return first + super().compute_loss(model, {name: x[:, :3] for name, x in inputs.items()}, **kwargs)
+
+    monkeypatch.setattr(known, "own_code_among", lambda *_: None)
+    plans_of(lambda: plain_trainer(tmp_path, kind=CallingTwice))
 
 
 class Swapping(transformers.TrainerCallback):

@@ -42,7 +42,7 @@ def why_steps_are_unknown(trainer: Any) -> str | None:
         return "the trainer offloads its activations"
     if (own := own_code_among(trainer, _compat.STEP_METHODS)) is not None:
         return own
-    # With several ranks a step cannot be redone, so a loss must be known not to need much memory.
+    # With several ranks only a model's forward can be redone, so a loss must be known not to need much memory.
     return own_code_among(trainer, _compat.LOSS_METHODS) if trainer.args.world_size > 1 else None
 
 

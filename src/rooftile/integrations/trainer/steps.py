@@ -7,11 +7,12 @@ from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from rooftile.integrations import _compat
 from rooftile.integrations.trainer import known
 from rooftile.integrations.trainer.walks import Walks
-from rooftile.integrations.transformers import decoder, readers
+from rooftile.integrations.transformers import decoder, ranks, readers
 from rooftile.integrations.transformers.merging import Window
 from rooftile.integrations.transformers.planning import Planner
 from rooftile.layer.step import Step
@@ -30,6 +31,7 @@ class Steps:
         self._is_watched = known.why_micro_batches_are_watched(trainer) is not None
         self._parameters: list[Tensor] = list(trainer.model.parameters())
         self._to_lend, self._walks = known.weights_to_lend(trainer), Walks()
+        self._ranks = ranks.Ranks(trainer.args.device if trainer.args.world_size > 1 else None)
         #: The step's batches as they were fetched, and the prepared inputs of those that the trainer has reached.
         self._batches: list[Any] = []
         self._prepared: list[Any] = []
@@ -105,7 +107,10 @@ class Steps:
         modules = _compat.within(self._trainer.model)
         watched = watched or known.why_forwards_are_unknown(modules)
         obstacle = (self._not_merged or watched or "") if self._merges else ""
-        self._window = Window(planner) if self._merges and not obstacle else None
+        all_merge, planner.trust = self._ranks.least(self._merges and not obstacle, planner.trust)
+        obstacle = obstacle or ranks.ELSEWHERE * (self._merges and not all_merge)
+        sharded = self._trainer.model if any(map(_compat.is_sharded, modules)) else None
+        self._window = Window(planner, sharded, self._ranks) if all_merge else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
         # User code may change the modules, or change a weight through `.data`, which leaves no trace.
         is_left_alone = not (self._is_watched or watched or readers.any_is_hooked(modules))
@@ -119,6 +124,9 @@ class Steps:
                 micro_batch.enter_context(
                     _compat.replacing(model, train=partial(_train, model, model.train, has_run_ahead))
                 )
+                if isinstance(model, DistributedDataParallel):
+                    forward = partial(self._forward_within_ddp, getattr(model, _compat.DDP_FORWARD))
+                    micro_batch.enter_context(_compat.replacing(model, **{_compat.DDP_FORWARD: forward}))
                 self._preparing = partial(preparing, micro_batch)
                 return step()
         finally:
@@ -139,18 +147,37 @@ class Steps:
             micro_batch.enter_context(self._window.running(foresee))
         return prepared
 
-    def _redo(self, run: Callable[..., Any]) -> Any:
-        """Run the step again from its first micro-batch, with no merging and the least activation memory."""
-        self._window, self._may_redo, self._planner.forced = None, False, "leanest"
+    def _forward_within_ddp(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        """Redo a forward that runs out of memory. It makes no collective, so the other ranks only wait."""
+        may_redo = self._planner.forced is None and not (self._window and self._window.awaits_backward)
+        try:
+            return forward(*args, **kwargs)
+        except Exception as error:
+            if not (may_redo and memory.has_run_out(error)):
+                raise
+        if self._window is not None:
+            self._window.give_up()
+        self._planner.plan.not_merged = "memory ran out"
+        self._free_memory()
+        return forward(*args, **kwargs)
+
+    def _free_memory(self) -> None:
+        """Keep the least from now until the step ends, and count on less memory in later steps."""
+        self._planner.forced = "leanest"
         self._planner.learn()
-        self._step.end()
-        self._step = Step((), self._planner.head_bytes(self._trainer.args.device))
-        self._planner.plan.begin_step(len(self._batches), "memory ran out")
-        for parameter in self._parameters:
-            parameter.grad = None
         decoder.drop_graphs(self._trainer.model)
         gc.collect()
         memory.give_back(self._trainer.args.device)
+
+    def _redo(self, run: Callable[..., Any]) -> Any:
+        """Run the step again from its first micro-batch, with no merging and the least activation memory."""
+        self._window, self._may_redo = None, False
+        self._step.end()
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._free_memory()
+        self._step = Step((), self._planner.head_bytes(self._trainer.args.device))
+        self._planner.plan.begin_step(len(self._batches), "memory ran out")
         loss = None
         for number, prepared in enumerate(self._prepared):
             _compat.set_counters(self._trainer, self._counters)

@@ -56,8 +56,6 @@ _RECORDED = "the layers' own results are returned"
 
 def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
     all_layers, embeddings = layers.of(decoder), decoder.get_input_embeddings()
-    if any(map(_compat.is_sharded, [decoder, *all_layers])):
-        return "the weights are sharded"
     if any(map(_compat.is_compiled, all_layers)):
         return "the layers are compiled"
     if _compat.has_global_hooks() or readers.is_watched_within(decoder, closed) or readers.has_own_hooks(embeddings):

@@ -72,9 +72,18 @@ class MergedPass:
         self._given: dict[int, Tensor] = {}
         self.has_answered: set[int] = set()
 
+    @property
+    def needs_backward(self) -> bool:
+        return bool(self._hidden.requires_grad)
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether any collected gradient has yet to go through the layers."""
+        return any(x.grad is not None for x in self._given.values())
+
     def answer(self, number: int) -> Any:
         self.has_answered.add(number)
-        if not self._hidden.requires_grad:
+        if not self.needs_backward:
             rows = self._hidden[self._places[number]]
         elif number == len(self._places) - 1:
             rows = _LastRows.apply(self._hidden, self._places, self._given)
@@ -84,7 +93,7 @@ class MergedPass:
 
     def settle(self) -> None:
         """Backpropagate any collected gradients that the last micro-batch's backward has not already used."""
-        if any(x.grad is not None for x in self._given.values()):
+        if self.has_gradients:
             with torch.autocast(self._hidden.device.type, enabled=False):
                 self._hidden.backward(_collected(torch.zeros_like(self._hidden), self._places, self._given))
 

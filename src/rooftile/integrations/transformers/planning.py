@@ -21,7 +21,7 @@ from rooftile.ops.moe import packed
 from rooftile.runtime import host_memory, library, memory
 
 #: This share of the memory is left free, for fragmentation and for CUDA graphs. With several ranks the margin is
-#: larger, because a step that runs out of memory cannot be redone.
+#: larger, because a backward that runs out of memory cannot be redone.
 MARGIN, MARGIN_OF_A_RANK = 0.1, 0.25
 #: Each time that memory runs out, the memory that later plans count on is multiplied by this.
 LESSON = 0.7
@@ -62,7 +62,9 @@ class Planner:
     """Plans one patched model's memory. Only the layers of its language model are planned."""
 
     def __init__(self, model: Any, limit: int | None, head_in_fp8: bool) -> None:
-        self.limit, self.plan, self._trust = limit, ChosenPlan(), 1.0
+        self.limit, self.plan = limit, ChosenPlan()
+        #: The share of the free memory that plans count on.
+        self.trust = 1.0
         #: A level that all layers get, whatever would fit. "leanest" stands for the available level that keeps the
         #: least.
         self.forced: Any = None
@@ -114,7 +116,7 @@ class Planner:
 
     def learn(self) -> None:
         """Note that memory has run out, so that later plans count on less."""
-        self._trust *= LESSON
+        self.trust *= LESSON
         self.plan.redone += 1
 
     def is_unmeasured(self, layer: Module, load: Load) -> bool:
@@ -206,7 +208,7 @@ class Planner:
             room = free - margin * (used + free)
             if self.limit is not None:
                 room, total = min(room, self.limit - used), min(total, self.limit)
-            rooms.append((self._trust * room, used, total))
+            rooms.append((self.trust * room, used, total))
         return min(rooms)
 
     def _leanest(self, load: Load) -> Level:

@@ -150,7 +150,7 @@ def has_own_hooks(embeddings: Any) -> bool:
     The hook with which transformers and PEFT make the embeddings' result require a gradient does not count.
     """
     for module in filter(is_watched, _compat.within(embeddings)):
-        hooks = _compat.forward_hooks(module)
+        hooks = [x for x in _compat.forward_hooks(module) if not _compat.is_harmless(x)]
         if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):
             return True
     return False
