@@ -6,7 +6,8 @@ from harness import DEVICE, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rooftile.layer.recurrent import delta_rule, fla_tuning
+from rooftile.layer import graphs
+from rooftile.layer.recurrent import delta_rule, fixed, fla_tuning
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import Filter
@@ -117,3 +118,14 @@ def test_each_tuned_setting_is_one_of_flash_linear_attentions_candidates():
     assert {name for name, _ in tuners} == fla_tuning.SETTINGS.keys()
     for name, tuner in tuners:
         assert any(fla_tuning.SETTINGS[name].items() <= x.all_kwargs().items() for x in tuner.configs), name
+
+
+@given(st.lists(st.integers(1, 200), min_size=1, max_size=40), st.integers(0, 300))
+def test_a_fixed_historys_shapes_depend_only_on_the_row_and_the_count_of_documents(sizes, spare):
+    row = graphs.size_for(sum(sizes) + fixed.least_filler(len(sizes)) + spare)
+    positions, bounds, chunks = history = fixed.FixedHistory.of(sizes, row, "cpu")
+    assert [x.shape for x in history] == [x.shape for x in fixed.FixedHistory.of([1] * len(sizes), row, "cpu")]
+    assert bounds.diff()[: len(sizes)].tolist() == sizes and bounds[-1] == row
+    starts = [[number, i] for number, size in enumerate(bounds.diff().tolist()) for i in range(-(-size // 64))]
+    assert chunks.tolist() == starts
+    assert positions[0].tolist() == [i for size in sizes for i in range(size)] + [-1] * (row - sum(sizes))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rooftile.checkpointing import replay
 from rooftile.layer.mlp import Mlp, run_mlp
+from rooftile.layer.recurrent.mixers import History, Mixer, run_mixer
 from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, Opaque, Rotation
 from rooftile.ops.activation.op import activate
 from rooftile.ops.attention import op as attention
@@ -41,6 +42,9 @@ class Context(NamedTuple):
     wanted: Tensor | None = None
     #: The keys and values of an earlier layer, or a function that stores this layer's for later layers.
     shared: tuple[Tensor, Tensor] | Callable[[Tensor, Tensor], None] | None = None
+    #: For a recurrent mixer: what knows each token's earlier tokens, and which tokens are not padding.
+    history: History | None = None
+    present: Tensor | None = None
     #: Gemma 4's per-layer input, which the spec's `Injection` takes.
     injected: Tensor | None = None
 
@@ -91,7 +95,7 @@ def _adds_in_kernel(hidden: Tensor, pending: Tensor) -> bool:
     return same and torch.promote_types(hidden.dtype, pending.dtype) == hidden.dtype
 
 
-def _casts_its_input(body: Attention | Mlp | Opaque) -> bool:
+def _casts_its_input(body: Attention | Mixer | Mlp | Opaque) -> bool:
     """Whether the body reads its input only in autocast's dtype, so that the norm can write that dtype directly."""
     layers = body.qkv if isinstance(body, Attention) else body.layers[:-1] if isinstance(body, Mlp) else [body]
     return all(isinstance(x, Projection) and x.recipe is None for x in layers)
@@ -101,6 +105,9 @@ def _run_branch(branch: Branch, context: Context, x: Tensor) -> Tensor:
     body = branch.body
     if isinstance(body, Attention):
         x = run_attention(body, context, x)
+    elif isinstance(body, Mixer):
+        assert context.history is not None
+        x = _wanted(context, run_mixer(body, context.history, context.present, x))
     else:
         x = run_mlp(body, x) if isinstance(body, Mlp) else body(x)
     for step in branch.after:

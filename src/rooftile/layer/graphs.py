@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from rooftile.layer.captured import Buffers, CapturedLayer
 from rooftile.layer.engine import Context
 from rooftile.layer.keeping import Level, Outcome
+from rooftile.layer.recurrent.mixers import GatedConvolution, GatedDelta
 from rooftile.layer.spec import LayerSpec, has_dropout, projections
 from rooftile.runtime import backends, capture, library, operators
 from rooftile.runtime.devices import is_capturing, profile_for
@@ -23,6 +24,8 @@ from rooftile.runtime.tiling import round_up
 #: multiplications in 16 bits.
 HOST_BOUND_WORK = 2 * 10**8
 MOST_TOKENS = 8192
+# The host takes as long over the rest of a recurrent mixer as over this many projections.
+_RECURRENT_PIECES: dict[type, int] = {GatedConvolution: 2, GatedDelta: 20}
 #: A layer is captured once it has run this often with the same tensors and settings, at whatever sizes.
 EAGER_CALLS = 2
 #: Capturing stops after this many pairs of a layer and a size, after this many seconds in all, or once the graphs take
@@ -35,16 +38,19 @@ def size_for(tokens: int) -> int:
     return round_up(tokens, max(128, 2 ** (tokens.bit_length() - 3)))
 
 
-def is_host_bound(spec: LayerSpec, tokens: int, like: Tensor, level: str | None) -> bool:
-    linears = projections(spec)
-    work = tokens * sum(x.inputs * x.outputs for x in linears)
-    norms = 2 + len(getattr(spec.mixer.body, "norms", ()) + spec.mixer.after + spec.feed_forward.after)
-    pieces = norms + sum(1 + (x.adapter is not None) for x in linears)
+def are_host_bound(specs: Collection[LayerSpec], tokens: int, like: Tensor, level: str | None) -> bool:
+    work = tokens * sum(x.inputs * x.outputs for spec in specs for x in projections(spec))
     # Without the matrix units, fp32 takes about eight times as long.
     work *= 1 if library.autocast_dtype(like).itemsize == 2 else 8
     # A checkpointed layer takes the host twice as long, and has few saved tensors to copy out of a graph.
-    bound = HOST_BOUND_WORK * pieces * (2 if level in ("inputs", "layers") else 1)
+    bound = HOST_BOUND_WORK * sum(map(_pieces, specs)) * (2 if level in ("inputs", "layers") else 1)
     return tokens <= MOST_TOKENS and work <= bound * profile_for(like.device).cores
+
+
+def _pieces(spec: LayerSpec) -> int:
+    mixer = spec.mixer.body
+    norms = 2 + len(getattr(mixer, "norms", ()) + spec.mixer.after + spec.feed_forward.after)
+    return norms + _RECURRENT_PIECES.get(type(mixer), 0) + sum(1 + (x.adapter is not None) for x in projections(spec))
 
 
 class Graphs:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from rooftile.layer.mlp import Mlp
+from rooftile.layer.recurrent.mixers import Mixer
 from rooftile.ops.activation.reference import Name
 from rooftile.ops.linear.op import Linear
 from rooftile.ops.linear.projection import Projection
@@ -71,7 +72,7 @@ class Branch(NamedTuple):
     """`hidden + scale * after(body(before(hidden)))`."""
 
     before: Norm | Opaque | None
-    body: Attention | Mlp | Opaque
+    body: Attention | Mixer | Mlp | Opaque
     after: tuple[Norm | Dropout | Opaque, ...]
     scale: float
 
@@ -93,6 +94,11 @@ class LayerSpec(NamedTuple):
     scale: Tensor | None = None
 
 
+def attends(spec: LayerSpec | None) -> bool:
+    """Whether the engine runs the layer's attention, and not a recurrent mixer or a module in its place."""
+    return spec is not None and isinstance(spec.mixer.body, Attention)
+
+
 def has_dropout(spec: LayerSpec) -> bool:
     """Whether a closed spec has dropout after a branch or in an adapter. Dropout inside attention is not counted."""
     steps = [x for branch in spec[:2] for x in branch.after]
@@ -101,8 +107,9 @@ def has_dropout(spec: LayerSpec) -> bool:
 
 def projections(spec: LayerSpec) -> list[Projection]:
     """List the linear layers that the engine runs itself."""
-    attention, mlp = spec.mixer.body, spec.feed_forward.body
-    layers = (*attention.qkv, attention.output) if isinstance(attention, Attention) else ()
+    mixer, mlp = spec.mixer.body, spec.feed_forward.body
+    layers = (*mixer.qkv, mixer.output) if isinstance(mixer, Attention) else ()
+    layers += (*mixer.inputs, mixer.output) if isinstance(mixer, Mixer) else ()
     layers += mlp.layers if isinstance(mlp, Mlp) else ()
     layers += () if spec.injection is None else (spec.injection.gate, spec.injection.output)
     return [x for x in layers if isinstance(x, Projection)]
@@ -118,4 +125,6 @@ def is_closed(piece: Any) -> bool:
         return is_closed(piece.body) and not any(map(callable, (piece.before, *piece.after)))
     if isinstance(piece, Attention):
         return not any(map(callable, (*piece.qkv, piece.output, *piece.norms)))
+    if isinstance(piece, Mixer):
+        return not any(map(callable, (*piece.inputs, *piece)))
     return isinstance(piece, Mlp) and not any(map(callable, piece.layers))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rooftile.layer.keeping import Level
 from rooftile.layer.mlp import Mlp
+from rooftile.layer.recurrent.mixers import Mixer
 from rooftile.layer.spec import Attention, Branch, LayerSpec
 from rooftile.ops.linear.lease import Lease
 from rooftile.ops.linear.projection import Projection
@@ -73,6 +74,8 @@ class Step:
         def branch(x: Branch) -> Branch:
             if isinstance(body := x.body, Attention):
                 body = Attention(tuple(map(lent, body.qkv)), lent(body.output), *body[2:])
+            elif isinstance(body, Mixer):
+                body = body._replace(inputs=tuple(map(lent, body.inputs)), output=lent(body.output))
             elif isinstance(body, Mlp):
                 body = Mlp(tuple(map(lent, body.layers)), *body[1:])
             return Branch(x.before, body, x.after, x.scale)

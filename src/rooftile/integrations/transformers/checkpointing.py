@@ -119,6 +119,10 @@ class Checkpointing(forwards.Patch):
         # A layer that runs a second time, as in a looped model, was not planned for.
         return call.levels.pop(layer, "inputs")
 
+    def is_measured(self, layer: Module, level: Level | None) -> bool:
+        """Whether the planner counts what the layer saves in this call."""
+        return level == "all" and (call := _STACK_CALL.get()) is not None and layer in call.to_measure
+
     def run_checkpointed(self, layer: Module, level: Level | None, function: Any, args: Any, kwargs: Any) -> Any:
         if level is None:
             return function(*args, **kwargs)
@@ -126,7 +130,7 @@ class Checkpointing(forwards.Patch):
         function = partial(_taken, function if level in ("all", "mlp") else snapshots.with_state_of(layer, function))
         call = _STACK_CALL.get()
         run = partial(run_keeping, level, function, args[0], args[1:], kwargs, None if call is None else call.offloader)
-        if call and call.planner and call.load and level == "all" and layer in call.to_measure:
+        if call and call.planner and call.load and self.is_measured(layer, level):
             return self.noted(call.planner.measuring(layer, call.load, run))
         return self.noted(run())
 

@@ -18,8 +18,11 @@ from rooftile.layer import graphs, packing
 from rooftile.layer.arrays import np
 from rooftile.layer.layout import Layout, sent_to
 from rooftile.layer.packing import Document
+from rooftile.layer.recurrent import delta_rule
+from rooftile.layer.recurrent.fixed import FixedHistory, least_filler
 from rooftile.layer.recurrent.history import BatchHistory
-from rooftile.layer.spec import LayerSpec, projections
+from rooftile.layer.recurrent.mixers import GatedDelta, History
+from rooftile.layer.spec import Attention, LayerSpec, projections
 from rooftile.layer.survey import Fetch, Span, Survey
 from rooftile.ops.attention.reach import Reach, cut_where_changed
 from rooftile.runtime import capture
@@ -57,7 +60,9 @@ class DecoderCall:
         self.like: Tensor | None = None
         self.graphs: graphs.Graphs | None = None
         self._tables: dict[int, tuple[Tensor, Tensor]] = {}
-        self._histories: dict[tuple[int, torch.device], BatchHistory] = {}
+        self._histories: dict[tuple[int, torch.device], History] = {}
+        #: The sizes of the documents before a hybrid's filler, if its row is filled for CUDA graphs.
+        self._before_filler: list[int] = []
 
     def mask(self, config: Any, mask_function: Any, attention_mask: Tensor | None = None, **sizes: Any) -> Any:
         """Answer transformers' request for a mask. A decoder makes one for each kind of layer."""
@@ -108,10 +113,13 @@ class DecoderCall:
             return own
         return Mask(self._given, lambda: own, call=self, cache=self.model_call.cache)
 
-    def history(self, layout: Layout, device: torch.device) -> BatchHistory:
-        if (layout.size, device) not in self._histories:
-            self._histories[layout.size, device] = BatchHistory(*layout.sizes_and_parents(), device)
-        return self._histories[layout.size, device]
+    def history(self, layout: Layout, device: torch.device) -> History:
+        if (key := (layout.size, device)) not in self._histories:
+            if layout.size > layout.tokens:
+                self._histories[key] = FixedHistory.of(self._before_filler, layout.size, device)
+            else:
+                self._histories[key] = BatchHistory(*layout.sizes_and_parents(), device)
+        return self._histories[key]
 
     @property
     def reaches_the_layers(self) -> bool:
@@ -318,14 +326,26 @@ class DecoderCall:
             activity.fell_back("the weights are sharded, and so move in memory", expected=True)
         elif len(self.closed) < max(1, len(self.layers)):
             activity.fell_back("a layer calls modules of its own, such as experts or hooked ones", expected=True)
-        elif not layers.runs_our_attention(first := self.layers[0], self.closed[first], like):
-            activity.fell_back("the layers run their own attention", expected=True)
+        elif obstacle := self._why_mixers_cannot_be_captured(layout, like):
+            activity.fell_back(obstacle, expected=True)
         elif layers.are_host_bound(self.closed, tokens, like):
             if obstacle := self._why_layers_need_the_batch:
                 activity.fell_back(obstacle, expected=True)
-            else:
-                self.packed = layout.filled_to(graphs.size_for(tokens), like.device)
-                self.graphs = self.patch.graphs_on(like.device)
+                return
+            if self.patch.is_hybrid:
+                self._before_filler = layout.sizes_and_parents()[0]
+                tokens += least_filler(len(self._before_filler))
+            self.packed = layout.filled_to(graphs.size_for(tokens), like.device)
+            self.graphs = self.patch.graphs_on(like.device)
+
+    def _why_mixers_cannot_be_captured(self, layout: Layout, like: Tensor) -> str | None:
+        kinds = {type(spec.mixer.body): layer for layer, spec in reversed(self.closed.items())}
+        if Attention in kinds and not layers.runs_our_attention(kinds[Attention], self.closed[kinds[Attention]], like):
+            return "the layers run their own attention"
+        if GatedDelta in kinds and not delta_rule.runs_in_fla(like):
+            return "the delta rule runs in plain PyTorch"
+        is_shared = self.patch.is_hybrid and layout.sources is not None
+        return "recurrent mixers start from a shared prefix" if is_shared else None
 
 
 class SamplingCall(DecoderCall):

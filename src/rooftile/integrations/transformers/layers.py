@@ -40,7 +40,8 @@ from rooftile.integrations.transformers.wiring import INPUT, BranchWiring, Wirin
 from rooftile.layer import graphs, step
 from rooftile.layer.engine import Context, run_layer
 from rooftile.layer.keeping import Outcome
-from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, is_closed
+from rooftile.layer.recurrent.mixers import Mixer
+from rooftile.layer.spec import Attention, Branch, Dropout, Injection, LayerSpec, Norm, attends, is_closed
 from rooftile.ops.attention.launches import Scoring
 from rooftile.runtime import library
 
@@ -134,12 +135,12 @@ class LayerPatch(checkpointing.Checkpointing):
         if known is not None and (_compat.has_hooks(layer, recorders=False) or not is_like(hidden, call.like)):
             known = None
         bound = self._bound(layer, known or self.read(layer, hidden), args, kwargs)
-        runs_closed = known is not None and bound is not None and bound[1].keys is not None
+        runs_closed = known is not None and bound is not None and not callable(bound[0].mixer.body)
         level = self.chosen(layer, asked, partial(_load, hidden, call, runs_closed))
         if bound is None:
             return self.run_checkpointed(layer, level, self.original(layer), args, kwargs)
         spec, context = bound
-        if runs_closed and call.graphs is not None:
+        if runs_closed and call.graphs is not None and not self.is_measured(layer, level):
             outcome = call.graphs.run(spec, context, hidden, level)
             if isinstance(outcome, Outcome):
                 call.patch.features["graphs"].ran("CUDA graphs")
@@ -165,7 +166,8 @@ class LayerPatch(checkpointing.Checkpointing):
         if broken := self.assumptions.broken(layer):
             return broken
         children = _compat.children(layer)
-        mixer, other = _read_branch(children, self.wiring[0], like), _read_branch(children, self.wiring[1], like)
+        mixer = _read_branch(children, self.wiring[0], like, self.mixer is not None)
+        other = _read_branch(children, self.wiring[1], like, False)
         injection = _read_injection(layer, children[self.wiring[1].body], like) if self.injects else None
         return LayerSpec(mixer, other, injection, _compat.buffers(layer).get(wiring.SCALE))
 
@@ -187,6 +189,9 @@ class LayerPatch(checkpointing.Checkpointing):
             if isinstance(body, Attention):
                 found = _with_our_kernel(module, body, *wired.call.filled({**arguments, INPUT: args[0]}, extras))
                 body, context = found or (module, context)
+            elif isinstance(body, Mixer):
+                recurrent = _recurrent_context(module, *wired.call.filled({**arguments, INPUT: args[0]}, extras))
+                body, context = (module, context) if recurrent is None else (body, recurrent)
             if body is module:
                 body = partial(_call_branch, module, wired.call, {**arguments, self.signature.names[0]: None}, extras)
             branches.append(branch if body is branch.body else Branch(branch.before, body, *branch[2:]))
@@ -208,16 +213,20 @@ def _load(hidden: Tensor, call: Any, runs_closed: bool, layers: list[Module]) ->
     layout = call and call.packed
     padded, length = (tokens, hidden.shape[-2]) if layout is None else (math.prod(layout.shape), layout.shape[1])
     head = call.model_call if call else readers.current_call()
-    specs, replayed = call.closed if runs_closed else {}, bool(call and call.graphs)
+    # A recurrent mixer's memory is measured, and so is that of every layer in a model that starts with one.
+    counted = runs_closed and attends(call.closed.get(call.layers[0]))
+    specs = {layer: spec for layer, spec in call.closed.items() if attends(spec)} if counted else {}
+    replayed = bool(call and call.graphs)
     return Load(layers, specs, like, width, tokens, length, padded, head.head_tokens or padded, head.is_fused, replayed)
 
 
-def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor) -> Branch:
+def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor, is_recurrent: bool) -> Branch:
     before, body = None if wired.before is None else norm.read(children[wired.before], like), children[wired.body]
     # A module that we cannot read may return any dtype. The body's own patch then looks at what it really gets.
     if (before is None or isinstance(before, Norm)) and not _compat.has_hooks(body, recorders=not is_attention(body)):
         patch = forwards.outermost(body)
-        found = patch.read(body, like) if isinstance(patch, AttentionPatch | mlp.MlpPatch) else ""
+        found: Any = patch.read(body, like) if isinstance(patch, AttentionPatch | mlp.MlpPatch) else ""
+        found = patch.read(body, like) if is_recurrent and isinstance(patch, mixers.MixerPatch) else found
         body = body if isinstance(found, str) else found
     steps = [_read_step(children[name], like) for name in wired.after]
     return Branch(before, body, tuple([x for x in steps if x is not None]), wired.scale)
@@ -259,6 +268,11 @@ def _with_our_kernel(module: Any, spec: Attention, args: Any, kwargs: Any) -> tu
     return scored, Context(context.cos, context.sin, context.rotation, keys, mask.plain, shared=context.shared)
 
 
+def _recurrent_context(module: Module, args: Any, kwargs: Any) -> Context | None:
+    patch = mixers.patch_of(module)
+    return None if patch is None else patch.context(module, args, kwargs)
+
+
 def _call_branch(module: Any, call: Any, arguments: dict[str, Any], extras: dict[str, Any], x: Tensor) -> Any:
     args, kwargs = call.filled({**arguments, INPUT: x}, extras)
     output = module(*args, **kwargs)
@@ -297,7 +311,7 @@ def asked_level(layer: Module) -> checkpointing.Asked | None:
 
 def are_host_bound(closed: dict[Module, LayerSpec], tokens: int, like: Tensor) -> bool:
     level = asked_level(next(iter(closed))) if closed and torch.is_grad_enabled() else None
-    return all(graphs.is_host_bound(spec, tokens, like, level) for spec in closed.values())
+    return graphs.are_host_bound(closed.values(), tokens, like, level)
 
 
 def closed_specs(layers: list[Module], like: Tensor) -> dict[Module, LayerSpec]:
@@ -309,9 +323,11 @@ def closed_specs(layers: list[Module], like: Tensor) -> dict[Module, LayerSpec]:
 
 def runs_our_attention(layer: Any, spec: LayerSpec, like: Tensor) -> bool:
     """Whether a closed layer would run our attention kernel, in a call with no unusual argument."""
+    if not isinstance(spec.mixer.body, Attention):
+        return False
     wired = forwards.find(layer, LayerPatch).wiring[0]  # type: ignore[union-attr, index]
     patch = forwards.find(module := _compat.children(layer)[wired.body], AttentionPatch)
-    assert patch is not None and isinstance(spec.mixer.body, Attention)
+    assert patch is not None
     _, options = patch.options(module, patch.signature.defaults)
     return patch.why_not(module, spec.mixer.body.channels, like, None, options) is None
 

@@ -11,7 +11,7 @@ from torch.nn import Module
 from rooftile.integrations import _compat
 from rooftile.integrations.transformers import flash, layers, readers
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS
-from rooftile.layer.spec import LayerSpec
+from rooftile.layer.spec import LayerSpec, attends
 
 _PER_TOKEN = "input_ids", "attention_mask", "position_ids"
 # Other kinds of RoPE choose their frequencies by the batch's longest row, once that passes a threshold.
@@ -62,7 +62,7 @@ def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, Layer
         return "a hook or another forward would see them together, as NEFTune's would"
     if any(getattr(x, "scale_grad_by_freq", False) for x in _compat.within(embeddings)):
         return "the embeddings' gradients are scaled by each batch's counts"
-    unknown = len(closed) < len(all_layers) and patch.why_mixers_are_unknown(decoder)
+    unknown = not all(attends(closed.get(x)) for x in all_layers) and patch.why_mixers_are_unknown(decoder)
     obstacle: str | None = unknown or patch.obstacle(decoder) or patch.mixing(decoder, closed).obstacle
     return obstacle
 

@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.integrations import _compat, peft
-from rooftile.integrations.transformers import forwards, lora, mixer_forms, trials
+from rooftile.integrations.transformers import forwards, lora, mixer_forms, norm, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.attention_forms import MASK
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS, Signature
 from rooftile.integrations.transformers.masks import Mask
 from rooftile.integrations.transformers.mixer_forms import MixerForm
 from rooftile.integrations.transformers.rule import Request, Rule
+from rooftile.layer.engine import Context
 from rooftile.layer.recurrent import delta_rule
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
-from rooftile.layer.recurrent.mixers import Filter, Mixer
+from rooftile.layer.recurrent.mixers import Filter, GatedDelta, History, Mixer, run_mixer
+from rooftile.layer.spec import is_closed
 from rooftile.runtime.devices import is_capturing
 from rooftile.sampling.cache import CannotSample
 
@@ -56,18 +58,38 @@ class MixerPatch(forwards.Patch):
             self.activity.fell_back(obstacle, expected=_compat.passes_cache(arguments))
             own = partial(self.original(module), **arguments | {MASK: mask.own()})
             return mask.layout.pack(own(mask.layout.unpack(hidden))) if mask.layout.size else own(hidden)
+        mixer = self.form.of(module, lora.read(module, self.form.linears, hidden))
+        return run_mixer(mixer, *self._history(hidden, mask), hidden)
+
+    def read(self, module: Module, like: Tensor) -> Mixer | str:
+        """Return the mixer's spec if it is closed, or else a string."""
+        children = _compat.children(module)
+        filter = children[self.form.filter]
+        if self.obstacle(module) or _compat.has_hooks(filter) or _why_not_whole(filter, like):
+            return "its convolution is not ours to run"
+        mixer = self.form.of(module, lora.read(module, self.form.linears, like))
+        if isinstance(mixer, GatedDelta):
+            mixer = mixer._replace(norm=norm.read_gated(children["norm"], like))
+        return mixer if is_closed(mixer) else "it calls a module"
+
+    def context(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Context | None:
+        """Return the context in which the engine runs the mixer's spec, or None if the module must be called."""
+        arguments = self.signature.bind(args, kwargs)
+        hidden, mask = arguments.pop(self.signature.names[0]), kwargs.get(MASK)
+        if not isinstance(mask, Mask) or self._why_not_now(module, hidden, mask, arguments):
+            return None
+        history, present = self._history(hidden, mask)
+        return Context(history=history, present=present)
+
+    def _history(self, hidden: Tensor, mask: Mask) -> tuple[History, Tensor | None]:
+        """Note that our mixer runs. Return the tokens' history, and which tokens are not padding."""
         self.activity.ran(self.note)
         if self.form.heads and not hidden.is_cpu and (reason := delta_rule.why_in_pytorch(hidden)):
             self.activity.fell_back(f"the delta rule runs in plain PyTorch, since {reason}")
         present = mask.own()
         if present is not None and mask.layout.size:
             present = mask.layout.reach.present
-        hidden = hidden if present is None else (hidden * present[..., None].to(hidden.device)).to(hidden.dtype)
-        history = mask.call.history(mask.layout, hidden.device) if mask.cache is None else mask.cache.history()
-        return self._read(module, hidden).run(history, hidden)
-
-    def _read(self, module: Module, like: Tensor) -> Mixer:
-        return self.form.of(module, lora.read(module, self.form.linears, like))
+        return mask.call.history(mask.layout, hidden.device) if mask.cache is None else mask.cache.history(), present
 
     def _why_not_now(self, module: Any, hidden: Any, mask: Mask, arguments: dict[str, Any]) -> str | None:
         if _compat.passes_cache(arguments):
@@ -79,15 +101,19 @@ class MixerPatch(forwards.Patch):
                 return f"it is given {name}"
         if type(hidden) is not Tensor or hidden.dim() != 3 or not hidden.numel():
             return "its hidden states are not a plain (batch, length, channels)"
-        weight = _compat.children(module)[self.form.filter].weight
-        if not forwards.is_whole(weight) or weight.device != hidden.device:
-            return "its convolution's weight is sharded or offloaded"
+        if obstacle := _why_not_whole(_compat.children(module)[self.form.filter], hidden):
+            return obstacle
         return "a CUDA graph is being captured" if mask.cache is None and is_capturing(hidden.device) else None
 
     def run_alone(self, copy: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """In a trial, run the mixer's children as if no token had a history."""
         mixer = self.form.of(copy, [_compat.children(copy)[name] for name in self.form.linears])
         return mixer.run(_NoHistory(), self.signature.bind(args, kwargs)[self.signature.names[0]])
+
+
+def _why_not_whole(convolution: Any, like: Tensor) -> str | None:
+    is_here = forwards.is_whole(weight := convolution.weight) and weight.device == like.device
+    return None if is_here else "its convolution's weight is sharded or offloaded"
 
 
 class _NoHistory:

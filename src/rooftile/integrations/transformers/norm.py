@@ -13,6 +13,7 @@ from rooftile.integrations.transformers.forwards import Patch
 from rooftile.integrations.transformers.norm_forms import NormForm, form_of
 from rooftile.integrations.transformers.rule import Request, Rule
 from rooftile.layer.engine import normalize
+from rooftile.layer.recurrent.mixers import GatedNorm
 from rooftile.layer.spec import Norm
 from rooftile.ops.group_norm.op import group_norm
 from rooftile.ops.norm.op import rms_norm
@@ -75,6 +76,17 @@ class NormPatch(Patch):
         self.activity.ran(form.op)
         return Norm(form.op, weight, bias, form.eps_of(module), form.offset, form.casting, widens)
 
+    def read_gated(self, module: Any, like: Tensor) -> GatedNorm | None:
+        """Return a gated norm's spec, for an input and a gate that a projection of `like` has computed."""
+        form, weight = self.form, _compat.parameters(module).get("weight")
+        if not form.gated or weight is None or not forwards.is_whole(weight) or weight.device != like.device:
+            return None
+        rows = like.new_empty((0, len(weight)), dtype=library.autocast_dtype(like))
+        if self._dtype_under_autocast(module, weight, rows, rows) not in (None, form.rms_dtype(rows.dtype, weight)):
+            return None
+        self.activity.ran(form.op)
+        return GatedNorm(weight, form.eps_of(module), form.offset, form.casting)
+
     def _dtype_of_a_row(self, module: Any, weight: Tensor | None, like: Tensor, kind: str, dtype: torch.dtype) -> Any:
         key = kind, dtype, None if weight is None else weight.dtype, dtype
         if torch.compiler.is_compiling() or key not in self._autocast_dtypes:
@@ -114,6 +126,14 @@ def read(module: Any, like: Tensor) -> Any:
     if not isinstance(patch, NormPatch) or not patch.adds or _compat.has_hooks(module) or patch.obstacle(module):
         return module
     return patch.read(module, like) or module
+
+
+def read_gated(module: Any, like: Tensor) -> Any:
+    """Act as `read`, for a norm that takes a gate."""
+    patch = forwards.outermost(module)
+    if not isinstance(patch, NormPatch) or _compat.has_hooks(module) or patch.obstacle(module):
+        return module
+    return patch.read_gated(module, like) or module
 
 
 def is_norm(module: Module) -> bool:

@@ -37,7 +37,7 @@ ELSEWHERE = "another rank cannot merge them"
 
 def why_units_are_unknown(decoder: Any) -> str | None:
     """Say why the decoder's FSDP2 units are not just its layers, and those that `call_outer_units` calls."""
-    # TRL shards a reference model as one unit, which has no gradients to keep in order.
+    # The units of a pass with no gradients, such as a reference model's, may hold several layers.
     if torch.is_grad_enabled() and not all(_gathers(x) or _gathers(_compat.unwrapped(x)) for x in layers.of(decoder)):
         return "FSDP does not shard each layer as a unit"
     known = {decoder.get_input_embeddings(), *_last_norms(decoder), *layers.of(decoder)}

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from functools import cache, cached_property
 from importlib import import_module, metadata, util
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ from rooftile.ops import dispatch
 from rooftile.runtime import library
 from rooftile.runtime.tiling import ceil_div
 
-_CHUNK = 64
+CHUNK = 64
 _INSTALL = "pip install 'rooftile[hybrid]'"
 
 
@@ -54,10 +54,10 @@ class Documents:
     @cached_property
     def chunks(self) -> "_Chunks":
         order, starts = np.argsort(-self.sizes, kind="stable"), self.bounds.numpy()
-        offsets = range(0, ceil_div(int(self.sizes.max()), _CHUNK) * _CHUNK, _CHUNK)
+        offsets = range(0, ceil_div(int(self.sizes.max()), CHUNK) * CHUNK, CHUNK)
         running = [order[: (self.sizes > offset).sum()] for offset in offsets]
         tokens = np.concatenate([starts[x] + offset for x, offset in zip(running, offsets, strict=True)])
-        tokens = tokens[:, None] + np.arange(_CHUNK)
+        tokens = tokens[:, None] + np.arange(CHUNK)
         tokens = np.where(tokens < starts[np.concatenate(running) + 1, None], tokens, starts[-1])
         tables = tokens, np.argsort(tokens.ravel())[: starts[-1]], order, np.argsort(order)
         return _Chunks([len(x) for x in running], *[sent_to(self._device, x) for x in tables])
@@ -68,7 +68,7 @@ class _Chunks(NamedTuple):
 
     #: How many documents have a first chunk, a second one, and so on.
     counts: list[int]
-    #: `tokens` is (chunks, _CHUNK), and holds each token's index, or the token count after a document's end. `places`
+    #: `tokens` is (chunks, CHUNK), and holds each token's index, or the token count after a document's end. `places`
     #: is the inverse mapping.
     tokens: Tensor
     places: Tensor
@@ -82,20 +82,30 @@ def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, wit
 
     Return the output and each document's final state. The states may be missing unless `with_state` is true.
     """
-    if operands.q.is_cpu or why_in_pytorch(operands.q):
+    if not runs_in_fla(operands.q):
         with torch.autocast(operands.q.device.type, enabled=False):
             return _in_pytorch(operands, documents.chunks, state)
-    if _is_on_hopper(operands.q):
-        fla_tuning.install()
-    output, last = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(
-        *[x[None] for x in operands],
+    output, last = in_fla(
+        DeltaOperands(*[x[None] for x in operands]),
         initial_state=state,
         output_final_state=with_state,
-        use_qk_l2norm_in_kernel=True,
         cu_seqlens=documents.bounds_on_device,
         cu_seqlens_cpu=documents.bounds,
     )
     return output[0], last
+
+
+def in_fla(operands: DeltaOperands, **keywords: Any) -> tuple[Tensor, Tensor]:
+    """Call flash-linear-attention on operands of shape (1, tokens, ...). Return the output and the final states."""
+    if _is_on_hopper(operands.q):
+        fla_tuning.install()
+    rule = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    output, last = rule(*operands, use_qk_l2norm_in_kernel=True, **keywords)
+    return output, last
+
+
+def runs_in_fla(like: Tensor) -> bool:
+    return not (like.is_cpu or why_in_pytorch(like))
 
 
 def why_in_pytorch(like: Tensor) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.ops.linear.op import Linear, project
+from rooftile.ops.norm.op import rms_norm
 from rooftile.runtime import library
 
 
@@ -53,6 +54,18 @@ class Heads(NamedTuple):
     value_channels: int
 
 
+class GatedNorm(NamedTuple):
+    """The arguments of an `rms_norm` that takes a gate."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float
+    casting: str
+
+    def run(self, x: Tensor, gate: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, offset=self.offset, casting=self.casting, gate=gate)
+
+
 class GatedDelta(NamedTuple):
     """The mixer of Qwen3.5 and Qwen3-Next."""
 
@@ -66,7 +79,7 @@ class GatedDelta(NamedTuple):
     log_rate: Tensor
     step_bias: Tensor
     #: A norm of (rows, value channels) that takes a gate.
-    norm: Callable[[Tensor, Tensor], Tensor]
+    norm: GatedNorm | Callable[[Tensor, Tensor], Tensor]
 
     def run(self, history: History, x: Tensor) -> Tensor:
         *qkv, gate, strength, step = self._projected(x)
@@ -76,7 +89,8 @@ class GatedDelta(NamedTuple):
         q, k = (torch.unflatten(y, 2, (self.heads.keys, -1)) for y in (q, k))
         decay = -library.widen(self.log_rate).exp() * F.softplus(library.widen(step) + self.step_bias)
         mixed = history.delta_rule(DeltaOperands(q, k, v.unflatten(2, (-1, channels)), decay, strength.sigmoid()))
-        normalized = self.norm(mixed.reshape(-1, channels), gate.reshape(-1, channels))
+        norm = self.norm if callable(self.norm) else self.norm.run
+        normalized = norm(mixed.reshape(-1, channels), gate.reshape(-1, channels))
         return project(normalized.view(*x.shape[:2], -1), [self.output])[0]
 
     def _projected(self, x: Tensor) -> list[Tensor]:
@@ -91,3 +105,8 @@ class GatedDelta(NamedTuple):
 
 
 Mixer = GatedConvolution | GatedDelta
+
+
+def run_mixer(mixer: Mixer, history: History, present: Tensor | None, x: Tensor) -> Tensor:
+    """Run the mixer, with zeros in place of the tokens that are not `present`."""
+    return mixer.run(history, x if present is None else (x * present[..., None].to(x.device)).to(x.dtype))
