@@ -570,6 +570,11 @@ def adapters_at_work(model: Module) -> Any:
     return layer and (layer["_disable_adapters"], str(layer.get("_active_adapter")))
 
 
+def all_adapters_are_enabled(modules: list[Module]) -> bool:
+    """Whether some of these modules have adapters, and none has them disabled."""
+    return {x.__dict__.get(PEFT_SWITCHES[0]) for x in modules} - {None} == {False}
+
+
 def lora_state(layer: Any) -> tuple[bool, bool, list[Any]]:
     """Return whether a LoRA layer is merged, whether it is disabled, and each active adapter's name, A, B, dropout."""
     parts, active = layer._modules, layer._active_adapter

@@ -16,6 +16,7 @@ from rooftile.ops.glu.launches import Activation
 from rooftile.ops.linear import group
 from rooftile.ops.linear.op import Linear, as_one_group, prepared, project
 from rooftile.ops.linear.projection import Projection
+from rooftile.ops.lora import fused
 from rooftile.runtime import library
 from rooftile.runtime.backends import Backend
 
@@ -92,9 +93,16 @@ class _Block(NamedTuple):
 class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, block: _Block, *tensors: Any) -> Tensor:
-        projected, first_saved = group.forward(block.first, input, tensors[: block.cut])
-        (gate, up), amax, cast = _halves(projected), None, None
-        if block.gating is not None and block.last.recipe is not None:
+        first, biases = tensors[: block.cut], tensors[2:4]
+        in_order = block.first.order == [0, 1] and biases[0] is None and biases[1] is None
+        activation = block.activation if in_order and block.needs_output else None
+        projected, first_saved = group.forward(
+            block.first, input, first, activation=activation, keeps_outputs=block.last.input_trains
+        )
+        (gate, up), amax, cast = _halves(projected[:2]), None, None
+        if projected[2:]:
+            product = projected[2]
+        elif block.gating is not None and block.last.recipe is not None:
             found = quantize_gated(block.last.recipe.backend, dense.as_rows(gate), dense.as_rows(up), block.gating)
             product, amax, cast = gate, found.amax, (Operand(found.data, found.scale_inv), Operand(None))
         elif block.needs_output or block.last.scales:
@@ -117,14 +125,14 @@ class _GatedMlp(torch.autograd.Function):
 @library.first_order
 def _backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Gradients:
     block, (gate, up, amax), (input_needs, _, *needs) = ctx.block, saved[:3], ctx.needs_input_grad
-    down = group.Backward(block.last, saved[ctx.saved_cut :], [grad], True)
-    casts: list[group.Cast] = []
-    assert down.d_input is not None
     needs_product = (block.last.weights_train or block.last.adapters_train) and not block.keeps_product
+    gated = fused.Gated(gate, up, block.activation, needs_product)
+    down = group.Backward(block.last, saved[ctx.saved_cut :], [grad], True, gated=gated)
+    casts: list[group.Cast] = []
+    results: Any = down.through_gate and [down.through_gate[2], *down.through_gate[:2]]
     if block.gating is None:
-        results: Any = glu.glu_backward(
-            block.backend, gate, up, down.d_input, block.activation, [needs_product, True, True]
-        )
+        wanted = [needs_product, True, True]
+        results = results or glu.glu_backward(block.backend, gate, up, down.d_input, block.activation, wanted)
         last_gradients = down.parameter_gradients(needs[block.cut :], results[0])
         grads = results[1:] if len(block.first.order) == 2 else [torch.cat(results[1:], -1)]
     else:
@@ -136,7 +144,7 @@ def _backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Grad
         casts = [(Operand(x.data, x.scale_inv), Operand(x.transposed, x.scale_inv)) for x in results[1:]]
         del rows, product
     # `down` and `results` each hold a large tensor that is no longer needed.
-    del down, results
+    del down, results, gated
     gate_up = group.Backward(block.first, saved[3 : ctx.saved_cut], grads, input_needs, casts)
     return gate_up.d_input, None, *gate_up.parameter_gradients(needs[: block.cut]), *last_gradients
 

@@ -40,6 +40,11 @@ def has_widening_matmul(device: torch.device) -> bool:
     return _is_ampere_or_later(device)
 
 
+@backends.constant
+def has_grouped_matmul(device: torch.device) -> bool:
+    return profile_for(device).grouped_matmul
+
+
 @cache
 def _is_ampere_or_later(device: torch.device) -> bool:
     return device.type == "cuda" and "NVIDIA" in device_name(device) and torch.cuda.get_device_capability(device)[0] > 7

@@ -108,22 +108,26 @@ class Launcher(Generic[T]):
         addresses = [*map(Tensor.data_ptr, tensors)]
         offsets = () if gcd(ALIGNMENT, *addresses) == ALIGNMENT else tuple([x % ALIGNMENT for x in addresses])
         signature = *map(_dtype_of, tensors), offsets, *map(_size_class, form.sizes(values)), form.constants(values)
+        if descriptors := form.descriptors(values):
+            signature += tuple([(x.base.dtype, *x.block_shape) for x in descriptors])
         known = _known_launch(form, self.device, self.profile, plan[2:], asserts, signature)
         if known:
             known[0](plan.programs, form.operands(values + addresses))
         elif compiled := self._dispatch(kernel, plan, values, asserts):
             known.append(_repeater(compiled, self.device))
-        return known[0] if known else None
+        # A tape would not know the addresses inside a descriptor.
+        return known[0] if known and not descriptors else None
 
 
 @dataclass(frozen=True, eq=False)
 class _Form:
     """Selects the arguments that a kernel is specialised on.
 
-    Tensors count by dtype and alignment, sizes by divisibility, and constants by value.
+    Tensors count by dtype and alignment, descriptors by dtype and block, sizes by divisibility, and constants by value.
     """
 
     tensors: Picker
+    descriptors: Picker
     sizes: Picker
     constants: Picker
     #: Given the arguments followed by the tensors' addresses, returns the arguments with addresses in place of tensors.
@@ -132,20 +136,22 @@ class _Form:
 
 @cache
 def _form_of(function: Any, *kinds: type) -> _Form | None:
-    """Classify a kernel's arguments by type. Return None if one may contain addresses, as a tuple or descriptor can."""
+    """Classify a kernel's arguments by type. Return None if one may hide addresses, as a tuple can."""
     tensors: list[int] = []
-    sizes, constants, operands = [], [], list(range(len(kinds)))
+    descriptors, sizes, constants, operands = [], [], [], list(range(len(kinds)))
     for position, (name, kind) in enumerate(zip(inspect.signature(function).parameters, kinds, strict=True)):
         if issubclass(kind, Tensor):
             operands[position] = len(kinds) + len(tensors)
             tensors.append(position)
+        elif kind.__name__ == "TensorDescriptor":
+            descriptors.append(position)
         elif kind not in SCALARS:
             return None
         elif name.isupper() or kind not in (int, float, NoneType):
             constants.append(position)
         elif kind is int:
             sizes.append(position)
-    return _Form(*map(picker, (tensors, sizes, constants, operands)))
+    return _Form(*map(picker, (tensors, descriptors, sizes, constants, operands)))
 
 
 def picker(positions: list[int]) -> Picker:

@@ -54,6 +54,8 @@ class Profile:
     matrix_dot: bool = True
     #: Whether PyTorch's grouped matmul is fast, and gives zeros for an empty group. On Blackwell it has given garbage.
     grouped_matmul: bool = False
+    #: Whether the device has Hopper's matrix instructions, for which the matmuls in Gluon are written.
+    gluon: bool = False
 
 
 _FIELDS = list(Profile.__annotations__)
@@ -76,7 +78,7 @@ _SM80 = Profile(
 )
 _SM89 = replace(_SM80, name="sm89", like=("sm80",), fp8=OCP_FP8, saturates_fp8=True)
 _SM100 = replace(_SM89, name="sm100", prefetch_bytes=200 * 1024, rounds_fp8=True, descriptors=True)
-_SM90 = replace(_SM100, name="sm90", grouped_matmul=True)
+_SM90 = replace(_SM100, name="sm90", grouped_matmul=True, gluon=True)
 
 _GFX942 = Profile(
     "gfx942",

@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from unittest.mock import Mock
 
 import emulated_graphs
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from models import same, tiny, with_experts, with_mamba
 from trainers import MERGED, RunningOut, merges, plain_trainer, plans_of, rows, trained, trl_trainer
 
 from rooftile.integrations.trainer import RooftileCallback, known
+from rooftile.integrations.trainer.walks import Walks
 from rooftile.layer import engine
 from rooftile.runtime import memory
 
@@ -293,6 +296,20 @@ def test_a_second_call_in_a_micro_batch_leaves_the_first_its_gradient(tmp_path, 
 
     monkeypatch.setattr(known, "own_code_among", lambda *_: None)
     plans_of(lambda: plain_trainer(tmp_path, kind=CallingTwice))
+
+
+@pytest.mark.parametrize("disabled", [0, 1, 14], ids=["none", "one", "all"])
+def test_pefts_status_is_its_own_within_a_step(disabled, monkeypatch):
+    model, walks = peft.get_peft_model(tiny(), peft.LoraConfig(target_modules="all-linear")), Walks()
+    for layer in [x for x in model.modules() if isinstance(x, peft.tuners.lora.LoraLayer)][:disabled]:
+        layer.enable_adapters(False)
+    expected = model.get_model_status()
+    monkeypatch.setattr(peft.peft_model, "get_model_status", describe := Mock(wraps=peft.peft_model.get_model_status))
+    walks.begin_step(list(model.modules()))
+    with walks.remembered():
+        status = model.get_model_status()
+        assert (status.enabled, describe.called) == (expected.enabled, bool(disabled))
+        assert status.trainable_params == expected.trainable_params
 
 
 class Swapping(transformers.TrainerCallback):

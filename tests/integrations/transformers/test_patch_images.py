@@ -14,7 +14,11 @@ from models import patch_and_compare, ran, same
 
 import rooftile
 
-pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these models are built on the CPU")
+
+@pytest.fixture(autouse=True)
+def _in_fp32(monkeypatch):
+    """cuDNN would run a tower's convolution in TF32, whose rounding depends on the count of images."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def gemma4(bidirectional):
@@ -49,7 +53,8 @@ def gemma4_batch():
 
 
 def results(model, batch):
-    return dict(zip(("loss", "gradients"), any_model.results(model, batch), strict=True))
+    batch = {name: x.to(DEVICE) if torch.is_tensor(x) else x for name, x in batch.items()}
+    return dict(zip(("loss", "gradients"), any_model.results(model.to(DEVICE), batch), strict=True))
 
 
 compare = partial(patch_and_compare, results)
@@ -78,7 +83,8 @@ def test_gemma4_skips_its_padding(bidirectional):
 @pytest.mark.parametrize("kind", ["gemma3", "vision", None])
 def test_batches_that_are_small_enough_for_graphs(kind, checkpoint, monkeypatch):
     """Only causal layers are replayed. Gemma 3 with images has none, and Gemma 4's full attention stays causal."""
-    emulated_graphs.install(monkeypatch)
+    if DEVICE.type == "cpu":
+        emulated_graphs.install(monkeypatch)
     model = tiny(kind) if kind == "gemma3" else gemma4(kind)
     inputs = image_batch(model) if kind == "gemma3" else gemma4_batch()
     expected, report = results(model, inputs), rooftile.patch(model, checkpoint=checkpoint)

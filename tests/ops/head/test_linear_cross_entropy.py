@@ -268,14 +268,14 @@ def test_reduce_overhead_mode():
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 class TestExponentialInTheMatmul:
-    @pytest.fixture(autouse=True)
-    def _taken(self, profile, launches, large_head):
+    @pytest.fixture(autouse=True, params=["_exp_matmul", pytest.param("_exp_products", marks=pytest.mark.gpu)])
+    def _taken(self, request, profile, launches, large_head):
         if DEVICE.type != "cpu" and torch.cuda.get_device_capability() < (9, 0):
             pytest.skip("needs tensor descriptors")
-        profile("sm90")
+        profile("sm90", gluon=request.param == "_exp_products")
         yield
         names = {name for name, _, _ in launches}
-        assert "_exp_matmul" in names
+        assert request.param in names
         assert "_forward" not in names
 
     @pytest.mark.parametrize(("tokens", "hidden", "classes"), [(150, 72, 1001), (33, 8, 256), (300, 200, 4200)])

@@ -3,9 +3,9 @@
 A step of DPO with adapters lists them some twenty times, in TRL, PEFT and accelerate, while the GPU has nothing to do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch.nn import Module
@@ -30,13 +30,16 @@ class Walks:
 
     @contextmanager
     def remembered(self) -> Iterator[None]:
-        """Cache `named_modules` within the block.
+        """Cache `named_modules` within the block, and let PEFT's status of the adapters be worked out only if it is read.
 
         Use this only around library code that leaves the module tree alone.
         """
         with ExitStack() as replaced:
             for root in self._roots:
                 replaced.enter_context(_compat.replacing(root, named_modules=partial(self._list, root)))
+                if hasattr(type(root), "get_model_status"):
+                    status = partial(_AdapterStatus, root.get_model_status, self._modules)
+                    replaced.enter_context(_compat.replacing(root, get_model_status=status))
             yield
 
     def _list(self, root: Module, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
@@ -46,3 +49,15 @@ class Walks:
         if (root, remove_duplicate) not in self._listed:
             self._listed[root, remove_duplicate] = list(walk)
         return iter(self._listed[root, remove_duplicate])
+
+
+class _AdapterStatus:
+    """Stands in for PEFT's status, of which `disable_adapter` reads one flag. The whole takes longer than a forward."""
+
+    def __init__(self, describe: Callable[[], Any], modules: list[Module]) -> None:
+        self._describe = cache(describe)
+        if _compat.all_adapters_are_enabled(modules):
+            self.enabled = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._describe(), name)

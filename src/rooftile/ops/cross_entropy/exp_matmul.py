@@ -7,6 +7,7 @@ logits' gradient. The factor goes into the small operands of the other two matmu
 
 import math
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from rooftile.ops import dispatch
 from rooftile.ops.cross_entropy.rows import Extras, LossRows, LossTargets, allocate_rows, check_labels
 from rooftile.ops.head.projection import Chunk, HeadProjection
-from rooftile.runtime import layout, tiling
+from rooftile.runtime import hopper, layout, tiling
+from rooftile.runtime.launch import Launcher
 
 _SETTLE_ROWS = 16
 
@@ -38,9 +40,6 @@ def _describable(x: Tensor) -> bool:
 
 def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     """Score the chunk. If backward follows, the workspace times `chunk.row_factors` is each row's loss's gradient."""
-    # Some vendors' builds of Triton lack this module.
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
     hidden, head, (labels, weight, options) = chunk.hidden, chunk.projection.weight, targets
     (rows, depth), classes = hidden.shape, len(head)
     launcher = dispatch.CROSS_ENTROPY.launcher("triton", hidden.device)
@@ -61,20 +60,44 @@ def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     inputs = hidden, hidden.stride(0), head, head.stride(0), labels, rows, classes, depth, scale, cap
     plan = tiling.per_row(profile, scan, rows, depth)
     launcher.launch(kernels._label_logits, plan, *inputs, chosen, reference, pending)
+    multiply = _in_gluon if hopper.runs_on(launcher) else _in_triton
+    settle = tiling.per_row(profile, scan, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS)
+    results = options.ignore_index, options.logit_scale, cap, *out[:2], chunk.row_factors, grad, layout.step(grad)
+    for attempt in 0, 1:
+        state = reference, totals, peaks, pending, attempt
+        multiply(launcher, hidden, head, grad, (labels, *state), scale, cap)
+        operands = labels, weight, chosen, *state, rows, classes, parts, *results
+        launcher.launch(kernels._settle, settle, *operands, ROWS=_SETTLE_ROWS, asserts=profile.asserts)
+    return out
+
+
+def _in_gluon(
+    launcher: Launcher[Any], hidden: Tensor, head: Tensor, grad: Tensor | None, state: Any, *rest: Any
+) -> None:
+    kernels = import_module("rooftile.ops.cross_entropy.gluon")
+    tiles = tiling.ceil_div(len(hidden), hopper.ROWS) * tiling.ceil_div(len(head), hopper.COLS)
+    descriptors = hopper.described(hidden), hopper.described(head, hopper.COLS), hopper.described(grad)
+    launcher.launch(kernels._exp_products, hopper.plan(launcher, tiles), *descriptors, *state, *rest)
+
+
+def _in_triton(
+    launcher: Launcher[Any], hidden: Tensor, head: Tensor, grad: Tensor | None, state: Any, *rest: Any
+) -> None:
+    # Some vendors' builds of Triton lack this module.
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    kernels, tile, profile = (
+        import_module("rooftile.ops.cross_entropy.triton_head"),
+        launcher.tiles.matmul,
+        launcher.profile,
+    )
     descriptors = (
         TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(head, [tile.cols, tile.depth]),
         None if grad is None else TensorDescriptor.from_tensor(grad, [tile.rows, tile.cols]),
     )
     # A program per core works through the output tiles.
-    programs = min(tiling.ceil_div(rows, tile.rows) * parts, profile.cores, profile.max_programs)
-    matmul = tiling.Plan(programs, tile.depth, tile.warps, tile.stages, tile.rows)
-    settle = tiling.per_row(profile, scan, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS)
-    results = options.ignore_index, options.logit_scale, cap, *out[:2], chunk.row_factors, grad, layout.step(grad)
-    for attempt in 0, 1:
-        state = reference, totals, peaks, pending, attempt, rows, classes
-        args = *descriptors, labels, *state, depth, scale, cap
-        launcher.launch(kernels._exp_matmul, matmul, *args, COLS=tile.cols, GROUP=tile.group)
-        operands = labels, weight, chosen, *state, parts, *results
-        launcher.launch(kernels._settle, settle, *operands, ROWS=_SETTLE_ROWS, asserts=profile.asserts)
-    return out
+    tiles = tiling.ceil_div(len(hidden), tile.rows) * tiling.ceil_div(len(head), tile.cols)
+    plan = tiling.Plan(min(tiles, profile.cores, profile.max_programs), tile.depth, tile.warps, tile.stages, tile.rows)
+    args = *descriptors, *state, len(hidden), *head.shape, *rest
+    launcher.launch(kernels._exp_matmul, plan, *args, COLS=tile.cols, GROUP=tile.group)

@@ -13,9 +13,10 @@ from rooftile.matmul import dense
 from rooftile.matmul.recipe import Operand, ProductShape, saved_operands
 from rooftile.ops import dispatch
 from rooftile.ops.fp8.scaling import Scaling
+from rooftile.ops.glu.launches import Activation
 from rooftile.ops.linear.lease import Lease
 from rooftile.ops.linear.projection import Projection, Quantization
-from rooftile.ops.lora import operators, plans
+from rooftile.ops.lora import fused, operators, plans
 from rooftile.ops.lora.adapter import working_dtype
 from rooftile.ops.lora.launches import Adapters, Sums
 from rooftile.runtime import library
@@ -94,11 +95,16 @@ def forward(
     keeps_input: bool = True,
     needs_outputs: bool = True,
     cast: Cast | None = None,
+    activation: Activation | None = None,
+    keeps_outputs: bool = True,
 ) -> tuple[list[Tensor], list[Any]]:
     """Return the outputs, and the tensors that `Backward` needs.
 
     If `keeps_input` is False, the input is not saved, and the caller must pass it to backward again. If `needs_outputs`
     is False, no outputs are computed. If `cast` gives the input in FP8, only the leading shape of `input` is read.
+
+    An `activation` is for a gate and an up projection, in that order and with no bias. If their matmul can apply it,
+    its result is a third output, and the other two are None unless `keeps_outputs` is true.
     """
     count, recipe, adapters = len(group.order), group.recipe, _adapters(group, input, tensors)
     weights, biases = list(tensors[:count]), list(tensors[count : 2 * count])
@@ -112,13 +118,15 @@ def forward(
         outputs, reduced = operators.added_to(group.backend, input, outputs, adapters, group.adapter_dtype)
     else:
         matrices, shifts = _matrices(group, weights), [None if x is None else x.to(group.dtype) for x in biases]
-        outputs, reduced = operators.forward(group.backend, input, matrices, shifts, adapters, group.adapter_dtype)
+        operands = input, matrices, adapters, group.adapter_dtype
+        found = activation and fused.gated_outputs(group.backend, *operands, activation, keeps_outputs)
+        outputs, reduced = found or operators.forward(group.backend, input, matrices, shifts, *operands[2:])
         # As under autocast, the cast of a weight that trains is kept for backward.
         weights = [weights[i] if group.weight_dtypes[i] is None else matrices[i] for i in range(count)]
     reads_input = group.adapters_train or (group.weights_train and recipe is None)
     kept_weights = weights if recipe is None else [None] * count
     saved = [input if keeps_input and reads_input else None, reduced, *kept_weights, *tensors[count:], *adapters.kept]
-    return [outputs[group.order.index(i)] for i in range(len(outputs))], saved + in_fp8
+    return [outputs[group.order.index(i)] for i in range(len(outputs[:count]))] + outputs[count:], saved + in_fp8
 
 
 def _forward_in_fp8(
@@ -173,9 +181,19 @@ class Backward:
     """
 
     def __init__(
-        self, group: Group, saved: Sequence[Any], grads: Sequence[Tensor], input_needs: bool, casts: Sequence[Cast] = ()
+        self,
+        group: Group,
+        saved: Sequence[Any],
+        grads: Sequence[Tensor],
+        input_needs: bool,
+        casts: Sequence[Cast] = (),
+        gated: fused.Gated | None = None,
     ) -> None:
-        """Compute `d_input`. If `casts` gives the outputs' gradients in FP8, only the shapes of `grads` are read."""
+        """Compute `d_input`. If `casts` gives the outputs' gradients in FP8, only the shapes of `grads` are read.
+
+        If the input came from a `gated` activation, the matmul may differentiate that too. It then sets `through_gate`,
+        and not `d_input`.
+        """
         count, adapted = len(group.order), len(group.scales)
         start, end = 2 + 2 * count, 2 + 2 * count + 2 * adapted
         masks = list(saved[end : end + adapted])
@@ -183,9 +201,15 @@ class Backward:
         self._group, self._saved, self._adapters = group, saved, adapters
         self._grads = [grads[i].contiguous() for i in group.order]
         self.d_input: Tensor | None = None
+        #: The gradients of the gate and of `up`, and the activation's result if that was asked for.
+        self.through_gate: list[Any] | None = None
         if group.recipe is None:
             weights = _matrices(group, saved[2 : 2 + count]) if input_needs else []
-            self.d_input, self._d_reduced = operators.backward(group.backend, saved[1], self._grads, weights, adapters)
+            operands = group.backend, saved[1], self._grads, weights, adapters
+            if found := gated and fused.input_gradient(*operands, gated):
+                self.through_gate, self._d_reduced = found
+            else:
+                self.d_input, self._d_reduced = operators.backward(*operands)
             return
         self._input_cast, *transposed = saved_operands(saved[end + adapted :])
         self._casts = list(casts) or [self._cast(group.recipe, i, input_needs) for i in range(count)]

@@ -4,8 +4,10 @@ Every tile of tokens reads all of each adapter, so tall tiles read the least. Ta
 columns are split among programs, which takes one more launch in each direction. Large layers and decoding do that.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from rooftile.ops.lora import plans
@@ -33,6 +35,11 @@ class Sums(NamedTuple):
     d_reduced: Tensor
 
 
+def unfilled_reduced(like: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
+    widest = max([0] + [a.shape[0] for a in adapters.a])
+    return like.new_empty((len(adapters.a), math.prod(like.shape[:-1]), widest), dtype=dtype)
+
+
 def update(
     launcher: _Launcher, reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapters, backward: bool
 ) -> None:
@@ -41,14 +48,8 @@ def update(
     In backward, `ys` are the outputs' gradients: fill `reduced` with the low-rank gradients, and add to the input's
     gradient `x`.
     """
-    (count, tokens, widest), inputs, tiles = reduced.shape, adapters.a[0].shape[1], launcher.tiles
-    args: list[Any] = [x, reduced, tokens, inputs]
-    weights = 0
-    for y, a, b, kept, scale in zip(ys, *adapters, strict=False):
-        outputs, rank = b.shape
-        args += y, a, b, kept, scale, outputs, rank
-        weights += inputs * outputs
-    args += [None, None, None, None, 0.0, 0, 0] * (plans.TOGETHER - count) + [widest, plans.padded(widest), backward]
+    (count, tokens, widest), tiles = reduced.shape, launcher.tiles
+    args, weights = _update_arguments(reduced, x, ys, adapters, backward)
     kernel, lanes, sizes = launcher.kernels._lora_update, 1 if backward else count, (tokens, widest, reduced.itemsize)
     reduce, expand = tiles.reduce, tiles.expand
     if tokens * weights < tiles.large_work or reduced.itemsize == 4:
@@ -56,11 +57,53 @@ def update(
     if reduce is None or expand is None:
         plan, _ = plans.update(launcher.profile, tiles.update, lanes, *sizes)
         return launcher.launch(kernel, plan, *args, None, 1, 1, "whole", lanes, plan.stages)
-    plan, terms = plans.update(launcher.profile, reduce, count, *sizes)
-    partials = launcher.scratch((count, terms, tokens, widest))
-    launcher.launch(kernel, plan, *args, partials, terms, terms, "reduce", count, plan.stages)
+    partials = _partial_sums(launcher, reduce, reduced, args)
     plan, parts = plans.update(launcher.profile, expand, lanes, *sizes)
-    return launcher.launch(kernel, plan, *args, partials, terms, parts, "expand", lanes, plan.stages)
+    return launcher.launch(kernel, plan, *args, partials, partials.shape[1], parts, "expand", lanes, plan.stages)
+
+
+def operands(
+    launcher: _Launcher, reduced: Tensor, x: Tensor | None, ys: list[Any], adapters: Adapters, backward: bool
+) -> tuple[Tensor, Tensor]:
+    """Fill `reduced` as `update` does, but return two matrices whose product a matmul is to add.
+
+    In forward, the second matrix is transposed and has a row for each adapted output.
+    """
+    (count, tokens, widest), padded = reduced.shape, plans.padded(reduced.shape[2])
+    assert launcher.tiles.reduce is not None
+    args, _ = _update_arguments(reduced, x, ys, adapters, backward)
+    partials, matrices, widths = _partial_sums(launcher, launcher.tiles.reduce, reduced, args), list[Any](), []
+    for a, b, scale in zip(adapters.a, adapters.b, adapters.scales, strict=True):
+        widths.append(a.shape[1] if backward else b.shape[0])
+        matrices += a if backward else b, scale, widths[-1], a.shape[0]
+    matrices += [None, 0.0, 0, 0] * (plans.TOGETHER - count)
+    narrow = reduced.new_empty(tokens, count * padded)
+    expansion = reduced.new_empty((count * padded, widths[0]) if backward else (sum(widths), count * padded))
+    args = [partials, partials.shape[1], reduced, narrow, expansion, tokens, *matrices, count, widest, padded, backward]
+    launcher.launch(launcher.kernels._lora_operands, plans.operands(launcher.profile, max(tokens, *widths)), *args)
+    return narrow, expansion
+
+
+def _update_arguments(
+    reduced: Tensor, x: Tensor | None, ys: list[Tensor], adapters: Adapters, backward: bool
+) -> tuple[list[Any], int]:
+    """Return the leading arguments of `_lora_update`, and the count of the adapted layers' weights."""
+    (count, tokens, widest), inputs, weights = reduced.shape, adapters.a[0].shape[1], 0
+    args: list[Any] = [x, reduced, tokens, inputs]
+    for y, a, b, kept, scale in zip(ys, *adapters, strict=False):
+        outputs, rank = b.shape
+        args += y, a, b, kept, scale, outputs, rank
+        weights += inputs * outputs
+    args += [None, None, None, None, 0.0, 0, 0] * (plans.TOGETHER - count) + [widest, plans.padded(widest), backward]
+    return args, weights
+
+
+def _partial_sums(launcher: _Launcher, tile: plans.StreamTile, reduced: Tensor, args: list[Any]) -> Tensor:
+    count, tokens, widest = reduced.shape
+    plan, terms = plans.update(launcher.profile, tile, count, tokens, widest, reduced.itemsize)
+    partials = launcher.scratch((count, terms, tokens, widest))
+    launcher.launch(launcher.kernels._lora_update, plan, *args, partials, terms, terms, "reduce", count, plan.stages)
+    return partials
 
 
 def _is_decoding(y: Tensor, tokens: int) -> bool:

@@ -1,6 +1,5 @@
 """The operators of linear layers with adapters. Their tensors are contiguous, and weights have the input's dtype."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,20 +7,15 @@ from torch import Tensor
 
 from rooftile.matmul import dense
 from rooftile.ops.dispatch import LORA
-from rooftile.ops.lora import launches
+from rooftile.ops.lora import fused, launches
 from rooftile.ops.lora import torch as in_pytorch
-from rooftile.ops.lora.launches import Adapters, Sums
+from rooftile.ops.lora.launches import Adapters, Sums, unfilled_reduced
 from rooftile.runtime import operators
 from rooftile.runtime.backends import Backend
 
 
-def _unfilled_reduced(like: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
-    widest = max([0] + [a.shape[0] for a in adapters.a])
-    return like.new_empty((len(adapters.a), math.prod(like.shape[:-1]), widest), dtype=dtype)
-
-
 def _allocate_outputs(_: Backend, input: Tensor, weights: list[Tensor], *rest: Any) -> tuple[list[Tensor], Tensor]:
-    return [input.new_empty(*input.shape[:-1], w.shape[0]) for w in weights], _unfilled_reduced(input, *rest[1:3])
+    return [input.new_empty(*input.shape[:-1], w.shape[0]) for w in weights], unfilled_reduced(input, *rest[1:3])
 
 
 @operators.define("lora_forward", _allocate_outputs)
@@ -35,10 +29,12 @@ def forward(
 ) -> tuple[list[Tensor], Tensor]:
     """Return the layers' outputs, and the adapters' low-rank activations (`reduced`) in `dtype`.
 
-    Each base layer's matmul is computed separately, so that a B of zeros leaves its output bitwise unchanged.
+    Each base layer's sums are made in the order of its own matmul, so that a B of zeros leaves its output unchanged.
     """
+    if all([x is None for x in biases]) and (found := fused.outputs(backend, input, weights, adapters, dtype)):
+        return found
     outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    reduced = _unfilled_reduced(input, adapters, dtype)
+    reduced = unfilled_reduced(input, adapters, dtype)
     _update(backend, reduced, input, outputs, adapters, False)
     return outputs, reduced
 
@@ -47,7 +43,7 @@ def added_to(
     backend: Backend, input: Tensor, outputs: list[Tensor], adapters: Adapters, dtype: torch.dtype
 ) -> tuple[list[Tensor], Tensor]:
     """Like `forward`, but add the adapters in place to base layers' outputs that are already computed."""
-    reduced = _unfilled_reduced(input, adapters, dtype)
+    reduced = unfilled_reduced(input, adapters, dtype)
     _update(_in_place_backend(backend, input), reduced, input, outputs, adapters, False)
     # PyTorch 2.11's compiler gives no gradient to an output that was last written in place.
     return [x.clone() for x in outputs] if torch.compiler.is_compiling() else outputs, reduced
@@ -55,7 +51,7 @@ def added_to(
 
 def reduce(input: Tensor, adapters: Adapters, dtype: torch.dtype) -> Tensor:
     """Return only the adapters' low-rank activations, for when backward needs them but nothing needs the outputs."""
-    in_pytorch.reduce(reduced := _unfilled_reduced(input, adapters, dtype), input, adapters)
+    in_pytorch.reduce(reduced := unfilled_reduced(input, adapters, dtype), input, adapters)
     return reduced
 
 
@@ -71,6 +67,8 @@ def backward(
     backend: Backend, reduced: Tensor | None, grads: list[Tensor], weights: list[Tensor], adapters: Adapters
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of the input (None if `weights` is empty) and of the low-rank activations."""
+    if found := fused.input_gradient(backend, reduced, grads, weights, adapters):
+        return found[0][0], found[1]
     d_input = dense.input_gradient(grads, weights) if weights else None
     if reduced is None:
         return d_input, None

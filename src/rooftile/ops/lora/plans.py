@@ -40,6 +40,10 @@ class LoraTiles(NamedTuple):
     large_work: int = 2**35
     #: If set, the tile of both phases when decoding up to `FEW_TOKENS` rows, where `update` would use few cores.
     few: StreamTile | None = None
+    #: One pass over a matmul's result takes as long as this many terms of its sums.
+    terms_in_a_pass: int = 160
+    #: cuBLAS has many sizes of tile, and so loses only about this share of its time to unfilled tiles and idle cores.
+    vendors_waste: float = 0.03
 
 
 TUNING = Tuning(
@@ -80,6 +84,10 @@ def gradients(profile: Profile, tile: StreamTile, itemsize: int, *widths: int) -
     """Plan one program for each tile of each gradient's columns."""
     programs = min(sum(ceil_div(width, tile.cols) for width in widths), profile.max_programs)
     return Plan(programs, tile.cols, tile.warps, tile.stages, 32 if itemsize == 4 else tile.rows)
+
+
+def operands(profile: Profile, longest: int) -> Plan:
+    return Plan(min(ceil_div(longest, 32), profile.max_programs), 32, 4, rows=32)
 
 
 def padded(rank: int) -> int:

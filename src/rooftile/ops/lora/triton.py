@@ -54,6 +54,17 @@ def _span(width: tl.tensor, part: tl.tensor, parts: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
+def _summed(
+    partials: tl.tensor, WHICH: tl.constexpr, terms: tl.tensor, top: tl.tensor, tokens: tl.tensor, WIDEST: tl.constexpr,
+    PADDED: tl.constexpr, ROWS: tl.constexpr,
+) -> tl.tensor:
+    plane, total = tokens.to(tl.int64) * WIDEST, tl.zeros([ROWS, PADDED], tl.float32)
+    for term in range(terms):
+        total += _load(partials + (WHICH * terms + term) * plane, top, 0, tokens, WIDEST, ROWS, PADDED)
+    return total
+
+
+@triton.jit
 def _narrowed(
     wide: tl.tensor, matrix: tl.tensor, kept: tl.tensor, scale: tl.tensor, width: tl.tensor, RANK: tl.constexpr,
     WHICH: tl.constexpr, reduced: tl.tensor, partials: tl.tensor, terms: tl.tensor, top: tl.tensor, tokens: tl.tensor,
@@ -64,8 +75,7 @@ def _narrowed(
     dtype: tl.constexpr = reduced.dtype.element_ty
     plane, total = tokens.to(tl.int64) * WIDEST, tl.zeros([ROWS, PADDED], tl.float32)
     if PHASE == "expand":
-        for term in range(terms):
-            total += _load(partials + (WHICH * terms + term) * plane, top, 0, tokens, WIDEST, ROWS, PADDED)
+        total = _summed(partials, WHICH, terms, top, tokens, WIDEST, PADDED, ROWS)
     else:
         begin, end = _span(width, part, terms, BLOCK)
         for left in range(begin, end, BLOCK):
@@ -165,6 +175,58 @@ def _lora_update(
                 if y2 is not None:
                     update += _through_a(third, a2, kept2, RANK2, top, left, tokens, inputs, BLOCK)
                 _store(x, top, left, tokens, inputs, _load(x, top, left, tokens, inputs, ROWS, BLOCK) + update)
+
+
+@triton.jit
+def _lay_out(
+    matrix: tl.tensor, scale: tl.tensor, width: tl.tensor, RANK: tl.constexpr, WHICH: tl.constexpr, first: tl.tensor,
+    partials: tl.tensor, terms: tl.tensor, reduced: tl.tensor, narrow: tl.tensor, expansion: tl.tensor,
+    tokens: tl.tensor, COUNT: tl.constexpr, WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Write one adapter's part of the operands. In forward, its rows of `expansion` start at `first`."""
+    if matrix is not None:
+        for top in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+            total = _summed(partials, WHICH, terms, top, tokens, WIDEST, PADDED, ROWS) * scale
+            _store(reduced + WHICH * tokens.to(tl.int64) * WIDEST, top, 0, tokens, WIDEST, total)
+            _store(narrow, top, WHICH * PADDED, tokens, COUNT * PADDED, total)
+        for start in range(tl.program_id(0) * ROWS, width, tl.num_programs(0) * ROWS):
+            if BACKWARD:
+                tile = _load(matrix, 0, start, RANK, width, PADDED, ROWS)
+                _store(expansion, WHICH * PADDED, start, COUNT * PADDED, width, tile)
+            else:
+                tile = _load(matrix, start, 0, width, RANK, ROWS, PADDED)
+                for other in tl.static_range(COUNT):
+                    block = tile if other == WHICH else tl.zeros_like(tile)
+                    _store(expansion, first + start, other * PADDED, first + width, COUNT * PADDED, block)
+
+
+@triton.jit(do_not_specialize=["tokens", "terms"])
+def _lora_operands(
+    partials: tl.tensor, terms: tl.tensor, reduced: tl.tensor, narrow: tl.tensor, expansion: tl.tensor,
+    tokens: tl.tensor,
+    m0: tl.tensor, scale0: tl.tensor, width0: tl.tensor, RANK0: tl.constexpr,
+    m1: tl.tensor, scale1: tl.tensor, width1: tl.tensor, RANK1: tl.constexpr,
+    m2: tl.tensor, scale2: tl.tensor, width2: tl.tensor, RANK2: tl.constexpr,
+    COUNT: tl.constexpr, WIDEST: tl.constexpr, PADDED: tl.constexpr, BACKWARD: tl.constexpr, ROWS: tl.constexpr,
+) -> None:
+    """After the "reduce" phase, write `reduced`, and the two operands through which a matmul adds the adapters.
+
+    `narrow` has `PADDED` columns for each adapter. `expansion` has the Bs along its diagonal, or in backward the As one
+    below another.
+    """
+    _lay_out(
+        m0, scale0, width0, RANK0, 0, 0, partials, terms, reduced, narrow, expansion, tokens,
+        COUNT, WIDEST, PADDED, BACKWARD, ROWS,
+    )
+    _lay_out(
+        m1, scale1, width1, RANK1, 1, width0, partials, terms, reduced, narrow, expansion, tokens,
+        COUNT, WIDEST, PADDED, BACKWARD, ROWS,
+    )
+    _lay_out(
+        m2, scale2, width2, RANK2, 2, width0 + width1, partials, terms, reduced, narrow, expansion, tokens,
+        COUNT, WIDEST, PADDED, BACKWARD, ROWS,
+    )
 
 
 @triton.jit

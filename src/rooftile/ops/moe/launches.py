@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rooftile.ops.moe import fp8, plans
+from rooftile.ops.moe import fp8, fused, plans
 from rooftile.ops.moe.activation import Gating
 from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, SortedRows
 from rooftile.runtime import tiling
@@ -17,6 +17,8 @@ _PLAIN |= {"LAYOUT": "single", "x_scales": None, "weight_scales": None, "scales_
 
 
 def multiply(launcher: _Launcher, out: Tensor, starts: Tensor, product: Product, places: Tensor | None) -> None:
+    if fused.multiply(launcher, out, starts, product, places):
+        return
     tiles = launcher.tiles
     tile = tiles.fp8_backward if product.fp8 == "backward" and tiles.fp8_backward else tiles.multiply
     _launch(launcher, _fitted(tile, product), starts, product, out=out, places=places)

@@ -130,6 +130,8 @@ class _Moe(torch.autograd.Function):
         needs, upstream = ctx.needs_input_grad, SortedRows(layout.matrix(grad), tokens)
         scales_need, x_needs, up_needs, down_needs = needs[2], needs[3], needs[4:8], needs[8:]
 
+        if down_needs[0] and groups.gathers_for_weights():
+            upstream = SortedRows(upstream.gathered())
         second = groups.product(upstream, down.transposed())
         wanted = [x_needs or any(up_needs), down_needs[0] or any(down_needs[2:]), scales_need]
         d_before, scaled, d_scales = operators.experts_differentiate(
@@ -140,7 +142,7 @@ class _Moe(torch.autograd.Function):
             d_scales = d_scales + through_bias.view_as(ids)
         column = SortedRows(scales.to(x.dtype).view(ids.numel(), 1), slots) if down_needs[1] else None
         d_down = groups.gradients(down, None if scaled is None else SortedRows(scaled), second, down_needs, column)
-        del scaled
+        del scaled, second, upstream
 
         d_x: Tensor | None = None
         d_up: list[Tensor | None] = [None] * len(up)

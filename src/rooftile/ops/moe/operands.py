@@ -30,6 +30,9 @@ class SortedRows(NamedTuple):
     def height(self) -> int:
         return (self.data if self.order is None else self.order).shape[0]
 
+    def gathered(self) -> Tensor:
+        return self.data if self.order is None else self.data.index_select(0, self.order)
+
 
 class Product(NamedTuple):
     """A grouped matmul, `x @ weight.T + bias + reduced @ expansion.T`. The last term is LoRA's.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rooftile.ops.dispatch import MOE
-from rooftile.ops.moe import launches, vendor
+from rooftile.ops.moe import fused, launches, vendor
 from rooftile.ops.moe import torch as in_pytorch
 from rooftile.ops.moe.activation import Gating
 from rooftile.ops.moe.operands import Activated, ActivationGradients, Product, Routing, SortedRows
@@ -82,9 +82,12 @@ def grouped_outer_products(
     backend: Backend, starts: Tensor, left: SortedRows, right: SortedRows, from_top: bool
 ) -> Tensor:
     """Return each expert's `left.T @ right`. `from_top` promises that the first expert's rows start at row 0."""
-    if backend != "torch" and from_top and vendor.serves(starts, left, right):
-        return vendor.sum_outer_products(starts, left, right)
     out = _allocate_outer_products(backend, starts, left, right, from_top)
+    if backend != "torch" and fused.sum_outer_products(MOE.launcher(backend, out.device), out, starts, left, right):
+        return out
+    if backend != "torch" and from_top and vendor.serves(starts, left, right):
+        del out
+        return vendor.sum_outer_products(starts, left, right)
     _fill_outer_products(backend, out, starts, left, right)
     return out
 

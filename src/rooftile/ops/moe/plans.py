@@ -29,6 +29,8 @@ class MoeTiles(NamedTuple):
     combine: Tile = Tile(2048, 4)
     #: If set, this replaces `multiply` in FP8 backward, which needs registers for a second, full-precision accumulator.
     fp8_backward: ProductTile | None = None
+    #: The matmuls in Gluon take products of at least this many multiplications.
+    large_work: int = 2**33
 
 
 _SMALL = ProductTile(64, 64, 32, 4, 1)

@@ -11,6 +11,7 @@ from rooftile.ops.moe.operators import grouped_multiply, grouped_outer_products
 from rooftile.ops.moe.packed import unpacked
 from rooftile.runtime import checks, library
 from rooftile.runtime.backends import Backend
+from rooftile.runtime.devices import has_grouped_matmul
 
 Lora = tuple[Tensor, Tensor, float]
 #: Sorted rows are indexed in 32 bits. This limit leaves room for each expert's partly filled last tile.
@@ -71,6 +72,10 @@ class Groups(NamedTuple):
     #: Whether the host knows that the first expert's rows start at row 0.
     from_top: bool = True
     fp8: Fp8 = ""
+
+    def gathers_for_weights(self) -> bool:
+        """Whether a weight's gradient is computed from a sorted copy of the rows, which other matmuls may then share."""
+        return self.backend != "torch" and not self.fp8 and has_grouped_matmul(self.starts.device)
 
     def product(self, x: SortedRows, stack: Stack) -> Product:
         if stack.a is None or stack.b is None:

@@ -19,7 +19,7 @@ def serves(starts: Tensor, left: SortedRows, right: SortedRows) -> bool:
 
 def sum_outer_products(starts: Tensor, left: SortedRows, right: SortedRows) -> Tensor:
     """Return each expert's `left.T @ right`. The first expert's rows must start at row 0."""
-    return torch._grouped_mm(_sorted(left).T, _sorted(right), offs=starts[1:])
+    return torch._grouped_mm(left.gathered().T, right.gathered(), offs=starts[1:])
 
 
 def _suits(x: SortedRows) -> bool:
@@ -27,7 +27,3 @@ def _suits(x: SortedRows) -> bool:
     dense = x.order is not None or (data.is_contiguous() and data.data_ptr() % 16 == 0)
     fits = width >= _NARROWEST and width % 8 == 0 and x.height * width < 2**31
     return dense and fits and data.dtype == torch.bfloat16
-
-
-def _sorted(x: SortedRows) -> Tensor:
-    return x.data if x.order is None else x.data.index_select(0, x.order)
