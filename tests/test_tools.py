@@ -1,9 +1,7 @@
 """Each command of the tuner, the profiler and the training experiments runs to its end, at a tiny size."""
 
 import json
-import os
 import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -173,6 +171,11 @@ def test_the_kernels_of_a_job(printed):
     assert re.search(r"training_step 1x16x64x1x64 bfloat16 dense, rooftile-torch: [\d.]+ ms, host", out)
 
 
+def test_with_and_without_gluon(printed):
+    _, *lines = printed(profiler, "matmul", "lora_linear", "dense", "--seconds", 0.001).splitlines()
+    assert [line.split()[0] for line in lines] == ["lora_linear", "dense"]
+
+
 @pytest.mark.slow
 def test_against_an_earlier_checkout(printed, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -270,12 +273,3 @@ def test_training_with_each_optimizer(experiment, tmp_path):
     _, losses = experiment("optimizer", "--model", tmp_path)
     # A uniform guess has a loss of 4.16.
     assert len(set(losses)) == len(losses) and max(losses) < 3.9
-
-
-def test_the_gluon_matmul_compiles_for_hopper():
-    paths = os.pathsep.join([str(ROOT / "tools"), str(ROOT / "tests/support"), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": paths}
-    command = [sys.executable, "-m", "profiler", "matmul", "--compile-only"]
-    run = subprocess.run(command, capture_output=True, text=True, env=env)
-    shared = re.findall(r"(\d+) shared bytes, 0 spills, products overlap: True", run.stdout)
-    assert len(shared) == 6 and max(map(int, shared)) <= 227 * 1024, run.stdout + run.stderr

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import specs
 import torch
 from harness import DEVICE, KERNELS, differentiate, laid_out, randn
-from offline import Launch, every_op, kernels_of, long_rows, with_every_option
-from tuning import SMALL_HELD, SMALL_TEAMS, SMALL_TILES, forced
+from offline import Launch, every_op, kernels_of, large_head, large_matmuls, long_rows, with_every_option
+from tuning import ALL_IN_GLUON, SMALL_HELD, SMALL_TEAMS, SMALL_TILES, forced
 
 import rooftile
 from rooftile.ops.head import projection
@@ -34,9 +34,7 @@ def without_matmuls():
 def own_plans():
     yield from (partial(every_op, *case) for case in ((320, torch.bfloat16), (4099, torch.float32)))
     yield partial(with_every_option, 333, torch.bfloat16)
-    # This runs the head's own matmul kernel, with a label so unlikely that the kernel has to run twice.
-    inputs = specs.head((150,), 1001, torch.bfloat16, hidden=72)
-    yield partial(differentiate, partial(rooftile.linear_cross_entropy, logit_scale=50), inputs)
+    yield large_head
     yield partial(rooftile.quantize_fp8, randn(131, 77), transpose=True)
 
 
@@ -65,6 +63,10 @@ def main():
                 step()
         with forced(devices.profile_for(DEVICE).name, **SMALL_TILES | SMALL_HELD):
             long_rows(9, 777)
+        with forced(devices.profile_for(DEVICE).name, **ALL_IN_GLUON):
+            large_matmuls()
+        with forced(devices.profile_for(DEVICE).name, gluon=False):
+            large_head()
     torch.accelerator.synchronize()
     missing = kernels_of(KERNELS) - seen
     print(f"{len(seen)} {KERNELS} kernels ran.", *(f"{name} did not." for name in missing))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from harness import DEVICE, KERNELS, captured_and_replayed, check, differentiate, equal, laid_out, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tuning import ALL_IN_GLUON
 
 import rooftile
 from rooftile.layer.keeping import run_keeping
@@ -39,8 +40,8 @@ def on_hopper(monkeypatch):
 
 @pytest.fixture
 def ran(on_hopper, profile, request):
-    """Send matmuls of any size to Gluon, on so few cores that each gets several tiles. Give those that have run."""
-    profile("sm90", cores=3, large_work=0, vendors_waste=math.inf)
+    """Send matmuls of any size to Gluon, and give a function that names those that have run."""
+    profile("sm90", **ALL_IN_GLUON)
     launches = request.getfixturevalue("launches")
     return lambda: {name for name, *_ in launches} & GLUON
 
@@ -201,7 +202,7 @@ def test_adapters_of_zeros_change_no_bit(tokens, launches, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("on_hopper")
 def test_a_replayed_graph_and_repeated_launches_give_the_same_bits(profile):
-    profile("sm90", large_work=0, vendors_waste=math.inf)
+    profile("sm90", **ALL_IN_GLUON | {"cores": 100})
     inputs, fresh = (mlp_layers([16] * 3, tokens=(5000,), hidden=1096, inner=2056) for _ in range(2))
     found, upstream = captured_and_replayed(mlp, inputs, fresh)
     for _ in range(5):

@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import rooftile
 from rooftile.ops.glu import reference
 from rooftile.runtime import operators
-from rooftile.runtime.launch import Launcher
+from rooftile.runtime import hopper
+from rooftile.runtime.launch import Launcher, Log
 from rooftile.runtime.profiles import PROFILES
 from rooftile.runtime.tiling import Plan
 
@@ -58,11 +59,25 @@ def test_only_a_launch_of_the_same_variant_skips_tritons_dispatch(first, second,
     assert len(seen) == dispatches
 
 
+def test_a_descriptor_is_told_apart_by_its_block_and_is_never_taped(monkeypatch):
+    class Kernel:
+        fn, arg_names = lambda x, BLOCK: None, ("x", "BLOCK")
+
+    seen, repeated, x = [], [], randn(128, 128, dtype=torch.bfloat16)
+    monkeypatch.setattr(Launcher, "_dispatch", lambda *args: seen.append(args) or "compiled")
+    monkeypatch.setattr("rooftile.runtime.launch._repeater", lambda *_: lambda _, operands: repeated.append(operands[0]))
+    launcher = Launcher(None, DEVICE, PROFILES["sm90"], None, log := Log([], []))
+    descriptors = [hopper.described(x), hopper.described(x, 128), hopper.described(x.half()), hopper.described(x[8:])]
+    for descriptor in descriptors:
+        launcher.launch(Kernel, Plan(1, 16, 1), descriptor)
+    assert len(seen) == 3 and len(repeated) == 1 and repeated[0] is descriptors[3]
+    assert all(repeat is None for repeat, _, _ in log.launches)
+
+
 def test_just_the_constants_are_in_capitals():
     """The direct launch relies on that to tell variants apart."""
-    modules = [
-        import_module(f"rooftile.ops.{path.parent.name}.{path.stem}") for path in SOURCE.glob("ops/*/triton*.py")
-    ]
+    paths = *SOURCE.glob("ops/*/triton*.py"), *SOURCE.glob("ops/*/gluon.py")
+    modules = [import_module(f"rooftile.ops.{path.parent.name}.{path.stem}") for path in paths]
     functions = [x for module in modules for x in vars(module).values() if hasattr(x, "arg_names")]
     launched = offline.kernels_of("triton")
     kernels = {x.fn for x in functions if offline.Launch(x, 0, (), {}).name in launched}

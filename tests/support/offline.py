@@ -18,6 +18,7 @@ from harness import DEVICE, differentiate, randn
 from specs import SPECS
 from triton.backends.compiler import GPUTarget
 from triton.runtime import KernelInterface, driver
+from tuning import ALL_IN_GLUON, forced
 
 import rooftile
 from rooftile.layer.mlp import Mlp, run_mlp
@@ -25,7 +26,10 @@ from rooftile.matmul import dense
 from rooftile.ops.attention.launches import Scoring
 from rooftile.ops.decoding.op import decode
 from rooftile.ops.fp8.scaling import scaling
+from rooftile.ops.head import projection
+from rooftile.ops.linear.op import project
 from rooftile.ops.linear.projection import Projection
+from rooftile.ops.lora.adapter import Adapter
 from rooftile.ops.lora.four_bits import dequantize_four_bits
 from rooftile.ops.moe import mxfp4
 from rooftile.ops.rope.launches import HeadNorm, NormedHeads
@@ -41,6 +45,8 @@ FP8_KERNELS = {
 FP8_KERNELS |= {"cross_entropy._cast_gradient"}
 SM90_KERNELS = {f"cross_entropy.{name}" for name in ("_label_logits", "_exp_matmul", "_settle")}
 SM90_KERNELS |= {"attention._add_parts", "softmax._held_rows", "cross_entropy._consume_held"}
+SM90_KERNELS |= {f"lora.{name}" for name in ("_lora_operands", "_adapted_outputs", "_gated_outputs", "_input_gradient")}
+SM90_KERNELS |= {"moe._sorted_products", "moe._sorted_outer_products", "cross_entropy._exp_products"}
 NVIDIA_KERNELS = {"softmax._ragged_rows"}
 
 
@@ -146,6 +152,39 @@ def long_rows(rows, width):
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits((rows,), width, torch.bfloat16))
 
 
+def large_matmuls():
+    """Run what the matmuls in Gluon serve. They take such small sizes only under `ALL_IN_GLUON`."""
+    leaf = partial(torch.empty, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+
+    def layer(outputs, inputs, rank=8):
+        return Projection(
+            leaf(outputs, inputs), None, Adapter(leaf(rank, inputs), leaf(outputs, rank)) if rank else None
+        )
+
+    x = {"input": randn(3, 67, 136, dtype=torch.bfloat16)}
+    differentiate(partial(project, layers=[layer(264, 136), layer(72, 136), layer(8, 136, 0)]), x)
+    for op, rank in ("swiglu", 0), ("geglu", 8):
+        mlp = Mlp((layer(328, 136, rank), layer(328, 136, rank), layer(136, 328, rank)), op)
+        differentiate(partial(lambda mlp, input: run_mlp(mlp, input), mlp), x)
+    experts = specs.routed((201,), 192, torch.bfloat16, experts=3, chosen=2, inner=128)
+    differentiate(rooftile.moe, experts | {"down_bias": randn(3, 192, dtype=torch.bfloat16)})
+
+
+def large_head():
+    """Run the head's own matmul, with labels so unlikely that its kernel has to run twice."""
+    with patch.object(projection, "SMALL_WORK", 0):
+        inputs = specs.head((150,), 1001, torch.bfloat16, hidden=72)
+        differentiate(partial(rooftile.linear_cross_entropy, logit_scale=50), inputs)
+
+
+def gluon_samples():
+    """Collect the launches of the matmuls in Gluon, and of the kernel that a Triton of unknown Gluon runs instead."""
+    with forced("sm90", **ALL_IN_GLUON) as profile:
+        found = launches_of(large_matmuls, "triton", profile)
+    found += launches_of(large_head, "triton", replace(profile, gluon=False))
+    return [one for one in found if one.name in SM90_KERNELS]
+
+
 def samples(language, profile):
     """Collect a launch of each kernel in each direction and phase, on aligned rows and on ragged ones."""
     found = {}
@@ -158,15 +197,16 @@ def samples(language, profile):
                 kind += named.get("AT_RANDOM"), named.get("SCALED")
                 found.setdefault((one.name, width, *kind), one)
     held = launches_of(partial(long_rows, 70, 33001), language, replace(profile, cores=132)) if profile.teams else []
-    return [*found.values(), *(one for one in held if "QUEUED" in one.named)]
+    held = [one for one in held if "QUEUED" in one.named]
+    return [*found.values(), *held, *(gluon_samples() if profile.gluon and language == "triton" else ())]
 
 
 def kernels_of(language):
     """Return the names of all kernels. Unlike a device function, each is named by a launch."""
-    names = set()
-    for path in Path(rooftile.__file__).parent.glob(f"ops/*/{language}*.py"):
+    names, stems = set(), [f"{language}*", *["gluon"] * (language == "triton")]
+    for path in (x for stem in stems for x in Path(rooftile.__file__).parent.glob(f"ops/*/{stem}.py")):
         module = importlib.import_module(f"rooftile.ops.{path.parent.name}.{path.stem}")
-        launched = "".join(host.read_text() for host in path.parent.glob("*.py"))
+        launched = "".join(host.read_text() for host in path.parent.glob("*.py")).replace("kernels()", "kernels")
         kernels = [x for x in vars(module).values() if hasattr(x, "arg_names")]
         names |= {Launch(x, 0, (), {}).name for x in kernels if f"kernels.{x.fn.__name__}," in launched}
     return names
@@ -195,7 +235,7 @@ def compile_in_place_of_launching(target):
 
 def _compile_only(kernel, grid, *args, **options):
     """Compile the kernel, unless its tile is one of the huge ones for the interpreter, which would take minutes."""
-    if dict(zip(kernel.arg_names, args, strict=True))["BLOCK"] <= 2**15:
+    if dict(zip(kernel.arg_names, args, strict=True)).get("BLOCK", 0) <= 2**15:
         kernel.warmup(*args, grid=grid, **options)
 
 
@@ -203,5 +243,9 @@ if __name__ == "__main__":
     launches = samples("triton", profiles.PROFILES[sys.argv[1]])
     driver.set_active(Driver(TARGETS[sys.argv[1]]))
     for one in launches:
-        assert compiled(one).kernel.startswith(b"\x7fELF")
+        kernel = compiled(one)
+        assert kernel.kernel.startswith(b"\x7fELF")
+        if one.kernel.fn.__module__.endswith("gluon"):
+            # ptxas silently waits for each product, at half the speed, if it cannot prove that to be unnecessary.
+            assert kernel.metadata.shared <= 227 * 1024 and "DEPBAR.LE gsb0, 0x1" in kernel.asm["sass"], one.name
         print(one.name)

@@ -1,5 +1,6 @@
 """Running under a profile, and tiles, other than the device's own."""
 
+import math
 from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cache
@@ -30,6 +31,8 @@ SMALL_TILES = {
 SMALL_TEAMS = {"row_team": TeamTile(256, 2, 1100, 2, 8), "strip_team": TeamTile(256, 2, 2500, 2, 8), "cores": 16}
 # With these, teams hold such lines in their registers. The interpreter runs one program at a time, so most are queued.
 SMALL_HELD = {"held": lambda own: own and HeldTile(256, 2, 0, 2, patience=3), "cores": 16}
+# With these, the matmuls in Gluon take any size, and each program gets several tiles.
+ALL_IN_GLUON = {"large_work": 0, "vendors_waste": math.inf, "cores": 3}
 
 
 @contextmanager

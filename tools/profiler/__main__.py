@@ -5,7 +5,7 @@ against     times this checkout against an earlier one
 sweep       lists the shapes at which eager or compiled PyTorch beats a row op
 sample      times a token of `sample` beside its floor and transformers' generation
 optimizer   times each form of our AdamW beside its floor, PyTorch's and FlashOptim
-matmul      times a matmul in Gluon beside cuBLAS, or compiles it with no GPU
+matmul      times some cases or jobs with the matmuls in Gluon, and without
 host        profiles the Python of a patched step, with no GPU
 memory      counts the memory for each token at each level of checkpointing, with no GPU
 """

@@ -129,13 +129,15 @@ def _backward(ctx: Any, saved: tuple[Tensor, ...], grad: Tensor) -> library.Grad
     gated = fused.Gated(gate, up, block.activation, needs_product)
     down = group.Backward(block.last, saved[ctx.saved_cut :], [grad], True, gated=gated)
     casts: list[group.Cast] = []
-    results: Any = down.through_gate and [down.through_gate[2], *down.through_gate[:2]]
+    results: Any = down.through_gate
     if block.gating is None:
-        wanted = [needs_product, True, True]
-        results = results or glu.glu_backward(block.backend, gate, up, down.d_input, block.activation, wanted)
+        if down.d_input is not None:
+            wanted = [needs_product, True, True]
+            results = glu.glu_backward(block.backend, gate, up, down.d_input, block.activation, wanted)
         last_gradients = down.parameter_gradients(needs[block.cut :], results[0])
         grads = results[1:] if len(block.first.order) == 2 else [torch.cat(results[1:], -1)]
     else:
+        assert down.d_input is not None
         wanted = [False, needs_product, input_needs, needs[0], input_needs, needs[1]]
         rows = dense.as_rows(gate), dense.as_rows(up), dense.as_rows(down.d_input)
         results = quantize_gated_backward(block.last.recipe.backend, *rows, amax, block.gating, wanted)

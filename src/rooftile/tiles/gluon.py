@@ -5,12 +5,18 @@ DEPTH terms at each step. Two warpgroups, the consumers, each multiply HALF of t
 sums a STRIP of columns at a time. All three count the same steps, and each function here returns the new count.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from rooftile.runtime import hopper as sizes
+
+#: A matrix in global memory, and a buffer or an array of buffers in shared memory.
+Matrix: TypeAlias = tma.tensor_descriptor
+Buffer: TypeAlias = gl.shared_memory_descriptor
 
 # These three have other names in Triton 3.6 than in 3.9.
 copy_in = getattr(tma, "async_load", tma.async_copy_global_to_shared)
@@ -24,7 +30,7 @@ _GROUP = gl.constexpr(8)
 
 
 @gluon.jit
-def _buffers(matrix: tma.tensor_descriptor, COUNT: gl.constexpr, BLOCKS: gl.constexpr) -> gl.shared_memory_descriptor:
+def _buffers(matrix: Matrix, COUNT: gl.constexpr, BLOCKS: gl.constexpr) -> Buffer:
     """Allocate buffers that each hold some of a descriptor's blocks, one below another."""
     BLOCK: gl.constexpr = matrix.block_type.shape
     if len(BLOCK) == 2:
@@ -36,8 +42,8 @@ def _buffers(matrix: tma.tensor_descriptor, COUNT: gl.constexpr, BLOCKS: gl.cons
 
 @gluon.jit
 def run(
-    PRODUCE: gl.constexpr, CONSUME: gl.constexpr, args: gl.tuple, OPTION: gl.constexpr, left: tma.tensor_descriptor,
-    right: tma.tensor_descriptor, RIGHT_BLOCKS: gl.constexpr = 1,
+    PRODUCE: gl.constexpr, CONSUME: gl.constexpr, args: gl.tuple, OPTION: gl.constexpr, left: Matrix, right: Matrix,
+    RIGHT_BLOCKS: gl.constexpr = 1,
 ) -> None:
     """Run `PRODUCE(ring, args, OPTION)`, and `CONSUME(ring, outbox, args, OPTION, WHICH)` for each half of the rows.
 
@@ -71,7 +77,9 @@ def _produce(PRODUCE: gl.constexpr, ring: gl.tuple, args: gl.tuple, OPTION: gl.c
 
 
 @gluon.jit
-def _consume(CONSUME: gl.constexpr, ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _consume(
+    CONSUME: gl.constexpr, ring: gl.tuple, outbox: Buffer, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr
+) -> None:
     CONSUME(ring, outbox, args, OPTION, WHICH)
     tma.store_wait(0)
 
@@ -86,7 +94,7 @@ def corner(tile: gl.tensor, rows: gl.tensor, blocks: gl.tensor) -> tuple[gl.tens
 
 @gluon.jit
 def claim(ring: gl.tuple, step: gl.tensor, WITH_RIGHT: gl.constexpr = True) -> gl.tuple:
-    """Wait until a step's buffers are free. Return the barrier for the copies, and the upper, lower and right buffer."""
+    """Wait until a step's buffers are free. Return the copies' barrier, and the upper, lower and right buffer."""
     lefts, rights, filled, emptied = ring
     stage = step % _STAGES
     # A new barrier counts as having completed phase 1, so the first round does not wait.
@@ -97,7 +105,7 @@ def claim(ring: gl.tuple, step: gl.tensor, WITH_RIGHT: gl.constexpr = True) -> g
 
 @gluon.jit
 def feed(
-    ring: gl.tuple, step: gl.tensor, left: tma.tensor_descriptor, top: gl.tensor, right: tma.tensor_descriptor, first: gl.tensor, col: gl.tensor,
+    ring: gl.tuple, step: gl.tensor, left: Matrix, top: gl.tensor, right: Matrix, first: gl.tensor, col: gl.tensor,
     depth: gl.tensor, TRANSPOSED: gl.constexpr,
 ) -> gl.tensor:
     """Copy in the operands of `left[top:] @ right[first:, col:]`, or with `right[col:].T` if it is `TRANSPOSED`.
@@ -114,7 +122,7 @@ def feed(
 
 
 @gluon.jit
-def feed_strip(ring: gl.tuple, step: gl.tensor, matrix: tma.tensor_descriptor, top: gl.tensor, col: gl.tensor) -> gl.tensor:
+def feed_strip(ring: gl.tuple, step: gl.tensor, matrix: Matrix, top: gl.tensor, col: gl.tensor) -> gl.tensor:
     """Pass a strip of a matrix through the ring, for the epilogues to `take`."""
     done, upper, lower, _ = claim(ring, step, False)
     copy_in(matrix, [top, col], done, upper)
@@ -123,7 +131,7 @@ def feed_strip(ring: gl.tuple, step: gl.tensor, matrix: tma.tensor_descriptor, t
 
 
 @gluon.jit
-def _as_matrix(buffer: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.tuple:
+def _as_matrix(buffer: Buffer, TRANSPOSED: gl.constexpr) -> Buffer:
     if len(buffer.shape) > 2:
         matrix = buffer.reshape([buffer.shape[2], buffer.shape[3]])
     else:
@@ -187,7 +195,7 @@ def take(ring: gl.tuple, step: gl.tensor, like: gl.tensor, WHICH: gl.constexpr) 
 
 
 @gluon.jit
-def staged(outbox: gl.shared_memory_descriptor, values: gl.tensor, WHICH: gl.constexpr, TURN: gl.constexpr) -> gl.tuple:
+def staged(outbox: Buffer, values: gl.tensor, WHICH: gl.constexpr, TURN: gl.constexpr) -> Buffer:
     """Put a strip in shared memory, and return its buffer.
 
     A consumer has two buffers, so one strip may still be on its way out. `TURN` must go from even to odd and back.
@@ -203,7 +211,8 @@ def staged(outbox: gl.shared_memory_descriptor, values: gl.tensor, WHICH: gl.con
 
 @gluon.jit
 def store(
-    outbox: gl.shared_memory_descriptor, out: tma.tensor_descriptor, top: gl.tensor, col: gl.tensor, values: gl.tensor, WHICH: gl.constexpr, TURN: gl.constexpr
+    outbox: Buffer, out: Matrix, top: gl.tensor, col: gl.tensor, values: gl.tensor, WHICH: gl.constexpr,
+    TURN: gl.constexpr,
 ) -> None:
     """Store this consumer's half of a strip. What lies beyond the matrix is left out."""
     copy_out(out, [top + WHICH * HALF, col], staged(outbox, values, WHICH, TURN))

@@ -30,15 +30,15 @@ class Walks:
 
     @contextmanager
     def remembered(self) -> Iterator[None]:
-        """Cache `named_modules` within the block, and let PEFT's status of the adapters be worked out only if it is read.
+        """Within the block, cache `named_modules`, and work out PEFT's status of the adapters only if it is read.
 
         Use this only around library code that leaves the module tree alone.
         """
         with ExitStack() as replaced:
             for root in self._roots:
                 replaced.enter_context(_compat.replacing(root, named_modules=partial(self._list, root)))
-                if hasattr(type(root), "get_model_status"):
-                    status = partial(_AdapterStatus, root.get_model_status, self._modules)
+                if (describe := getattr(type(root), "get_model_status", None)) is not None:
+                    status = partial(_AdapterStatus, partial(describe, root), self._modules)
                     replaced.enter_context(_compat.replacing(root, get_model_status=status))
             yield
 

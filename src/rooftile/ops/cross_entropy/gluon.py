@@ -2,11 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rooftile.ops.cross_entropy.triton_head import _times_slope, _transform
 from rooftile.tiles import gluon as matmul
-from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP
+from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, Buffer, Matrix
 from rooftile.tiles.triton import NEG_INF
 
 
@@ -20,7 +19,7 @@ def _feed(ring: gl.tuple, args: gl.tuple, OPTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _finish(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _finish(ring: gl.tuple, outbox: Buffer, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
     hidden, head, count, grad, labels, reference, totals, peaks, scale, cap = args
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, STRIP, 16])
     step, rows, classes = 0, hidden.shape[0], head.shape[0]
@@ -34,7 +33,8 @@ def _finish(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple,
         for number in gl.static_range(4):
             z = _transform(gl.convert_layout(strips[number], SUMS, assert_trivial=True), scale, cap)
             lanes = number * STRIP + gl.arange(0, STRIP, gl.SliceLayout(0, SUMS))[None, :]
-            exponent = gl.where((lanes < classes - block * COLS) & (lanes != label[:, None]), z - base[:, None], NEG_INF)
+            other = (lanes < classes - block * COLS) & (lanes != label[:, None])
+            exponent = gl.where(other, z - base[:, None], NEG_INF)
             e = gl.exp2(exponent)
             total, peak = total + gl.sum(e, 1), gl.maximum(peak, gl.max(exponent, 1))
             if grad is not None:
@@ -46,8 +46,8 @@ def _finish(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple,
 
 @gluon.jit(do_not_specialize=["attempt", "labels", "reference", "peaks"])
 def _exp_products(
-    hidden: tma.tensor_descriptor, head: tma.tensor_descriptor, grad: tma.tensor_descriptor, labels: gl.tensor, reference: gl.tensor, totals: gl.tensor, peaks: gl.tensor,
-    pending: gl.tensor, attempt: gl.tensor, scale: gl.tensor, cap: gl.tensor,
+    hidden: Matrix, head: Matrix, grad: Matrix, labels: gl.tensor, reference: gl.tensor, totals: gl.tensor,
+    peaks: gl.tensor, pending: gl.tensor, attempt: gl.tensor, scale: gl.tensor, cap: gl.tensor,
 ) -> None:
     count = gl.cdiv(hidden.shape[0], ROWS) * gl.cdiv(head.shape[0], COLS) * gl.load(pending + attempt)
     args = hidden, head, count, grad, labels, reference, totals, peaks, scale, cap

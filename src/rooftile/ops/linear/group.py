@@ -201,7 +201,7 @@ class Backward:
         self._group, self._saved, self._adapters = group, saved, adapters
         self._grads = [grads[i].contiguous() for i in group.order]
         self.d_input: Tensor | None = None
-        #: The gradients of the gate and of `up`, and the activation's result if that was asked for.
+        #: The activation's result if that was asked for, and the gradients of the gate and of `up`.
         self.through_gate: list[Any] | None = None
         if group.recipe is None:
             weights = _matrices(group, saved[2 : 2 + count]) if input_needs else []

@@ -84,7 +84,7 @@ def input_gradient(
 ) -> tuple[list[Any], Tensor | None] | None:
     """Return a list of the input's gradient, and the gradient of the low-rank activations.
 
-    With `gated`, the list holds the gradients of the gate and of `up`, and then the activation's result or None.
+    With `gated`, the list holds the activation's result or None, and then the gradients of the gate and of `up`.
     """
     dtype = grads[0].dtype if reduced is None else reduced.dtype
     # Dropout masks an adapter's share of the gradient, which is then no product.
@@ -93,7 +93,7 @@ def input_gradient(
     if (launcher := _launcher_for(backend, grads[0], weights, dtype)) is None:
         return None
     rows, width = [dense.as_rows(x) for x in grads], weights[0].shape[1]
-    sides = [] if gated is None else [dense.as_rows(gated.gate), dense.as_rows(gated.up)]
+    sides: list[Any] = [] if gated is None else [dense.as_rows(gated.gate), dense.as_rows(gated.up)]
     blocks, passes = ceil_div(width, COLS), 2 * (bool(adapters.a) + bool(sides) + len(weights) - 1)
     if not _pays(launcher, rows[0], width, blocks, sum([x.shape[1] for x in rows]), passes):
         return None
@@ -110,7 +110,7 @@ def input_gradient(
     )
     is_gelu = gated is not None and _is_gelu(gated.activation)
     launcher.launch(_kernels()._input_gradient, _plan(launcher, rows[0], blocks), *terms, *ending, is_gelu)
-    return results, d_reduced
+    return [results[2], *results[:2]] if gated else results[:1], d_reduced
 
 
 def _kernels() -> Any:
@@ -134,7 +134,7 @@ def _pays(launcher: Launcher[plans.LoraTiles], x: Tensor, cols: int, blocks: int
 
 
 def _suit(like: Tensor, weights: list[Tensor], *others: Tensor) -> bool:
-    return hopper.are_describable(like.dtype, *weights, *others) and all([len(w) % 8 == 0 for w in weights])
+    return hopper.are_describable(like.dtype, *weights, *others) and all(len(w) % 8 == 0 for w in weights)
 
 
 def _plan(launcher: Launcher[Any], x: Tensor, blocks: int) -> Any:

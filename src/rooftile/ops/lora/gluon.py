@@ -6,15 +6,14 @@ The adapters are a few more terms of the same sums. `narrow` holds their low-ran
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from rooftile.tiles import gluon as matmul
-from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, copy_in
+from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, Buffer, Matrix, copy_in
 from rooftile.tiles.triton import sigmoid_gate
 
 
 @gluon.jit
-def _steps(x: tma.tensor_descriptor, narrow: tma.tensor_descriptor) -> gl.tensor:
+def _steps(x: Matrix, narrow: Matrix) -> gl.tensor:
     steps = gl.cdiv(x.shape[1], DEPTH)
     if narrow is not None:
         steps += gl.cdiv(narrow.shape[1], DEPTH)
@@ -22,17 +21,17 @@ def _steps(x: tma.tensor_descriptor, narrow: tma.tensor_descriptor) -> gl.tensor
 
 
 @gluon.jit
-def _tiles(x: tma.tensor_descriptor, blocks: gl.tensor) -> gl.tensor:
+def _tiles(x: Matrix, blocks: gl.tensor) -> gl.tensor:
     return gl.cdiv(x.shape[0], ROWS) * blocks
 
 
 @gluon.jit
-def _blocks(y: tma.tensor_descriptor) -> gl.tensor:
+def _blocks(y: Matrix) -> gl.tensor:
     return gl.to_tensor(0) if y is None else gl.cdiv(y.shape[1], COLS)
 
 
 @gluon.jit
-def _place(tile: gl.tensor, y0: tma.tensor_descriptor, y1: tma.tensor_descriptor, y2: tma.tensor_descriptor) -> gl.tuple:
+def _place(tile: gl.tensor, y0: Matrix, y1: Matrix, y2: Matrix) -> gl.tuple:
     """Return a tile's first row, its layer, and its first column in that layer's output."""
     first, second = _blocks(y0), _blocks(y1)
     top, block = matmul.corner(tile, y0.shape[0], first + second + _blocks(y2))
@@ -61,14 +60,15 @@ def _feed_layers(ring: gl.tuple, args: gl.tuple, OPTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _finish_layers(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
-    x, w0, w1, w2, narrow, expansion, y0, y1, y2 = args
+def _finish_layers(ring: gl.tuple, outbox: Buffer, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
+    x, _, _, _, narrow, _, y0, y1, y2 = args
     step = 0
     for tile in range(gl.program_id(0), _tiles(x, _blocks(y0) + _blocks(y1) + _blocks(y2)), gl.num_programs(0)):
         strips, step = matmul.multiply(ring, step, _steps(x, narrow), WHICH, False, True)
         top, layer, col = _place(tile, y0, y1, y2)
         for number in gl.static_range(4):
-            buffer, corner = matmul.staged(outbox, strips[number], WHICH, number), [top + WHICH * HALF, col + number * STRIP]
+            buffer = matmul.staged(outbox, strips[number], WHICH, number)
+            corner = [top + WHICH * HALF, col + number * STRIP]
             if layer == 0:
                 matmul.copy_out(y0, corner, buffer)
             if y1 is not None:
@@ -81,7 +81,8 @@ def _finish_layers(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl
 
 @gluon.jit
 def _adapted_outputs(
-    x: tma.tensor_descriptor, w0: tma.tensor_descriptor, w1: tma.tensor_descriptor, w2: tma.tensor_descriptor, narrow: tma.tensor_descriptor, expansion: tma.tensor_descriptor, y0: tma.tensor_descriptor, y1: tma.tensor_descriptor, y2: tma.tensor_descriptor
+    x: Matrix, w0: Matrix, w1: Matrix, w2: Matrix, narrow: Matrix, expansion: Matrix, y0: Matrix, y1: Matrix,
+    y2: Matrix,
 ) -> None:
     """Write each layer's output. `expansion` has a row for each output of the layers that have adapters."""
     args = x, w0, w1, w2, narrow, expansion, y0, y1, y2
@@ -90,7 +91,8 @@ def _adapted_outputs(
 
 @gluon.jit
 def _feed_pair(
-    ring: gl.tuple, step: gl.tensor, left: tma.tensor_descriptor, top: gl.tensor, gates: tma.tensor_descriptor, gate_row: gl.tensor, ups: tma.tensor_descriptor, up_row: gl.tensor
+    ring: gl.tuple, step: gl.tensor, left: Matrix, top: gl.tensor, gates: Matrix, gate_row: gl.tensor, ups: Matrix,
+    up_row: gl.tensor,
 ) -> gl.tensor:
     for k in range(0, left.shape[1], DEPTH):
         done, upper, lower, buffer = matmul.claim(ring, step)
@@ -115,7 +117,7 @@ def _feed_gated(ring: gl.tuple, args: gl.tuple, GELU: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _finish_gated(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, GELU: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _finish_gated(ring: gl.tuple, outbox: Buffer, args: gl.tuple, GELU: gl.constexpr, WHICH: gl.constexpr) -> None:
     x, _, _, narrow, _, gate, up, product = args
     step, blocks = 0, gl.cdiv(product.shape[1], COLS // 2)
     for tile in range(gl.program_id(0), _tiles(x, blocks), gl.num_programs(0)):
@@ -128,13 +130,14 @@ def _finish_gated(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.
             if gate is not None:
                 matmul.store(outbox, gate, top, col, g, WHICH, number)
                 matmul.store(outbox, up, top, col, u, WHICH, number + 1)
-            wide = g.to(gl.float32)
-            matmul.store(outbox, product, top, col, wide * sigmoid_gate(wide, GELU)[0] * u.to(gl.float32), WHICH, number)
+            g, u = g.to(gl.float32), u.to(gl.float32)
+            matmul.store(outbox, product, top, col, g * sigmoid_gate(g, GELU)[0] * u, WHICH, number)
 
 
 @gluon.jit
 def _gated_outputs(
-    x: tma.tensor_descriptor, w_gate: tma.tensor_descriptor, w_up: tma.tensor_descriptor, narrow: tma.tensor_descriptor, expansion: tma.tensor_descriptor, gate: tma.tensor_descriptor, up: tma.tensor_descriptor, product: tma.tensor_descriptor, GELU: gl.constexpr
+    x: Matrix, w_gate: Matrix, w_up: Matrix, narrow: Matrix, expansion: Matrix, gate: Matrix, up: Matrix,
+    product: Matrix, GELU: gl.constexpr,
 ) -> None:
     """Write the activation of two layers' outputs, and those too if `gate` is given. A tile has half of each."""
     args = x, w_gate, w_up, narrow, expansion, gate, up, product
@@ -157,7 +160,7 @@ def _feed_gradients(ring: gl.tuple, args: gl.tuple, GELU: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _finish_gradients(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, GELU: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _finish_gradients(ring: gl.tuple, outbox: Buffer, args: gl.tuple, GELU: gl.constexpr, WHICH: gl.constexpr) -> None:
     terms, gate, _, out, d_up, product = args
     step, steps, blocks = 0, 0, _blocks(terms[1])
     for i in gl.static_range(0, 8, 2):
@@ -182,8 +185,8 @@ def _finish_gradients(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args:
 
 @gluon.jit
 def _input_gradient(
-    g0: tma.tensor_descriptor, w0: tma.tensor_descriptor, g1: tma.tensor_descriptor, w1: tma.tensor_descriptor, g2: tma.tensor_descriptor, w2: tma.tensor_descriptor, narrow: tma.tensor_descriptor, expansion: tma.tensor_descriptor, gate: tma.tensor_descriptor, up: tma.tensor_descriptor, out: tma.tensor_descriptor,
-    d_up: tma.tensor_descriptor, product: tma.tensor_descriptor, GELU: gl.constexpr,
+    g0: Matrix, w0: Matrix, g1: Matrix, w1: Matrix, g2: Matrix, w2: Matrix, narrow: Matrix, expansion: Matrix,
+    gate: Matrix, up: Matrix, out: Matrix, d_up: Matrix, product: Matrix, GELU: gl.constexpr,
 ) -> None:
     """Write the input's gradient to `out`.
 

@@ -2,15 +2,16 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.tools.ragged_tma import to_ragged_indices
 
 from rooftile.tiles import gluon as matmul
-from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, copy_in
+from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, Buffer, Matrix, copy_in
 
 
 @gluon.jit
-def _next_tile(starts: gl.tensor, experts: gl.tensor, blocks: gl.tensor, expert: gl.tensor, task: gl.tensor) -> gl.tuple:
+def _next_tile(
+    starts: gl.tensor, experts: gl.tensor, blocks: gl.tensor, expert: gl.tensor, task: gl.tensor
+) -> gl.tuple:
     """Go on to the expert that has this task, which is counted from `expert`'s first. No tile spans two experts."""
     count = gl.cdiv(gl.load(starts + expert + 1) - gl.load(starts + expert), ROWS) * blocks
     while (task >= count) & (expert < experts):
@@ -33,7 +34,9 @@ def _feed_products(ring: gl.tuple, args: gl.tuple, TRANSPOSED: gl.constexpr) -> 
 
 
 @gluon.jit
-def _finish_products(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, TRANSPOSED: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _finish_products(
+    ring: gl.tuple, outbox: Buffer, args: gl.tuple, TRANSPOSED: gl.constexpr, WHICH: gl.constexpr
+) -> None:
     starts, experts, x, _, bias, out, places, width = args
     # Each thread stores 16 adjacent bytes.
     WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
@@ -63,8 +66,8 @@ def _finish_products(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: 
 
 @gluon.jit(do_not_specialize=["experts"])
 def _sorted_products(
-    starts: gl.tensor, experts: gl.tensor, x: tma.tensor_descriptor, weight: tma.tensor_descriptor, bias: gl.tensor, out: gl.tensor, places: gl.tensor,
-    width: gl.tensor, TRANSPOSED: gl.constexpr,
+    starts: gl.tensor, experts: gl.tensor, x: Matrix, weight: Matrix, bias: gl.tensor, out: gl.tensor,
+    places: gl.tensor, width: gl.tensor, TRANSPOSED: gl.constexpr,
 ) -> None:
     """Multiply each expert's rows by its matrix, and write row i to row `places[i]`.
 
@@ -99,7 +102,7 @@ def _feed_sums(ring: gl.tuple, args: gl.tuple, OPTION: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _finish_sums(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
+def _finish_sums(ring: gl.tuple, outbox: Buffer, args: gl.tuple, OPTION: gl.constexpr, WHICH: gl.constexpr) -> None:
     starts, tasks, _, _, out, height = args
     step = 0
     for task in range(gl.program_id(0), tasks, gl.num_programs(0)):
@@ -113,6 +116,8 @@ def _finish_sums(ring: gl.tuple, outbox: gl.shared_memory_descriptor, args: gl.t
 
 
 @gluon.jit(do_not_specialize=["tasks", "height"])
-def _sorted_outer_products(starts: gl.tensor, tasks: gl.tensor, left: tma.tensor_descriptor, right: tma.tensor_descriptor, out: tma.tensor_descriptor, height: gl.tensor) -> None:
-    """Compute each expert's `left.T @ right`. `out` has the results one below another, and HALF divides their height."""
+def _sorted_outer_products(
+    starts: gl.tensor, tasks: gl.tensor, left: Matrix, right: Matrix, out: Matrix, height: gl.tensor
+) -> None:
+    """Compute each expert's `left.T @ right`. `out` has the results one below another. HALF divides their height."""
     matmul.run(_feed_sums, _finish_sums, (starts, tasks, left, right, out, height), None, left, right)

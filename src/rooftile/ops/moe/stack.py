@@ -74,7 +74,7 @@ class Groups(NamedTuple):
     fp8: Fp8 = ""
 
     def gathers_for_weights(self) -> bool:
-        """Whether a weight's gradient is computed from a sorted copy of the rows, which other matmuls may then share."""
+        """Whether a weight's gradient needs a sorted copy of the rows, which other matmuls may then share."""
         return self.backend != "torch" and not self.fp8 and has_grouped_matmul(self.starts.device)
 
     def product(self, x: SortedRows, stack: Stack) -> Product:
