@@ -3,7 +3,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rooftile.ops.cross_entropy.triton_head import _times_slope, _transform
+from rooftile.ops.cross_entropy.triton import _times_slope
+from rooftile.ops.cross_entropy.triton_head import _transform
 from rooftile.tiles import gluon as matmul
 from rooftile.tiles.gluon import COLS, DEPTH, HALF, ROWS, STRIP, Buffer, Matrix
 from rooftile.tiles.triton import NEG_INF

@@ -21,6 +21,20 @@ def _capped(z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _times_slope(value: tl.tensor, z: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Carry a gradient back through the cap that gave z."""
+    if softcap is not None:
+        t = z * (1 / softcap)
+        value *= 1 - t * t
+    return value
+
+
+@triton.jit
+def _probability(z: tl.tensor, peak: tl.tensor, log_total: tl.tensor) -> tl.tensor:
+    return tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)
+
+
+@triton.jit
 def _finite(log: tl.tensor) -> tl.tensor:
     """Clamp a logarithm, so that its product with its own exponential is never NaN."""
     return tl.maximum(log, -1e4)
@@ -194,17 +208,14 @@ def _write_gradient(
     z = _capped(_scaled(z.to(tl.float32), logit_scale), softcap)
     if d_entropy is not None:
         d_lse -= d_entropy * (_finite(z - peak) - log_total + entropy)
-    grad = d_lse * tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)
+    grad = d_lse * _probability(z, peak, log_total)
     grad = tl.where(cols == label - head, grad - d_label, grad)
     if SMOOTH:
         if weight is None:
             grad -= d_each
         else:
             grad -= d_each * tl.load(weight + head + cols, mask=mask)
-    if softcap is not None:
-        t = z * (1 / softcap)
-        grad *= 1 - t * t
-    tl.store(out + cols, tl.where(kept, grad, 0.0), mask=mask, eviction_policy=EVICTION)
+    tl.store(out + cols, tl.where(kept, _times_slope(grad, z, softcap), 0.0), mask=mask, eviction_policy=EVICTION)
 
 
 @triton.jit(

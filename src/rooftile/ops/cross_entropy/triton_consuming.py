@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from rooftile.ops.cross_entropy.triton import _capped, _factors, _label_of, _scaled, _score_row, _write_gradient
+from rooftile.ops.cross_entropy.triton import (
+    _capped,
+    _factors,
+    _label_of,
+    _probability,
+    _scaled,
+    _score_row,
+    _times_slope,
+    _write_gradient,
+)
 from rooftile.tiles import triton as tiles
 from rooftile.tiles import triton_teams as teams
 
@@ -73,12 +82,9 @@ def _summary(
 def _gradient(
     z: tl.tensor, peak: tl.tensor, log_total: tl.tensor, d_lse: tl.tensor, d_label: tl.tensor, softcap: tl.tensor
 ) -> tl.tensor:
-    grad = d_lse * tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E) - d_label
-    if softcap is not None:
-        # An ignored row's logits are all -inf.
-        t = tl.maximum(z * (1 / softcap), -1.0)
-        grad *= 1 - t * t
-    return grad
+    grad = d_lse * _probability(z, peak, log_total) - d_label
+    # An ignored row's logits are all -inf.
+    return grad if softcap is None else _times_slope(grad, tl.maximum(z, -softcap), softcap)
 
 
 @triton.jit(

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from rooftile.ops.cross_entropy.triton import _capped, _scaled
-from rooftile.ops.cross_entropy.triton_head import _times_slope
+from rooftile.ops.cross_entropy.triton import _capped, _probability, _scaled, _times_slope
 from rooftile.ops.fp8.triton import _store_cast
 from rooftile.tiles import triton as tiles
 
@@ -28,7 +27,7 @@ def _cast_gradient(
         inside = row < rows
         label, factor = tl.load(labels + row, mask=inside), tl.load(factors + row, mask=inside)
         peak, log_total = tl.load(stats + 2 * row, mask=inside), tl.load(stats + 2 * row + 1, mask=inside)
-        p = tl.exp2((z - peak) * tiles.LOG2E - log_total * tiles.LOG2E)
+        p = _probability(z, peak, log_total)
         grad = _times_slope(factor * tl.where(cols == label.to(tl.int32) - first_class, p - 1, p), z, softcap)
         # An ignored row has no statistics, so its exponentials may overflow.
         grad = tl.where(mask & (factor != 0), grad, 0.0)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rooftile.ops.cross_entropy.triton import _times_slope
 from rooftile.tiles import triton as tiles
 
 # A row with a logit this far above its label's, in base 2, is redone with that logit as its reference.
@@ -16,15 +17,6 @@ def _transform(x: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
     else:
         z = cap * tiles.tanh(x * (scale / cap))
     return z
-
-
-@triton.jit
-def _times_slope(value: tl.tensor, z: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """Carry a gradient back through the cap that gave z."""
-    if cap is not None:
-        t = z * (1 / cap)
-        value *= 1 - t * t
-    return value
 
 
 @triton.jit(do_not_specialize=["rows", "labels", "reference"])
