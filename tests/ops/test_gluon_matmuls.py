@@ -218,7 +218,7 @@ def test_a_replayed_graph_and_repeated_launches_give_the_same_bits(profile):
 def test_our_matmul_is_chosen_only_where_its_tiles_fill_the_device(tokens, is_ours, profile):
     profile("sm90", cores=132)
     x = torch.empty(tokens, 4096, device="meta")
-    assert fused._pays(dispatch.LORA.launcher("triton", DEVICE), x, 4096, 16, 4096, 2) == is_ours
+    assert bool(fused._plan(dispatch.LORA.launcher("triton", DEVICE), x, 4096, 16, 4096, 2)) == is_ours
 
 
 def test_a_triton_whose_gluon_is_unknown_runs_the_other_kernels(monkeypatch):

@@ -19,9 +19,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import rooftile
 from rooftile.ops.glu import reference
-from rooftile.runtime import operators
-from rooftile.runtime import hopper
-from rooftile.runtime.launch import Launcher, Log
+from rooftile.runtime import hopper, operators
+from rooftile.runtime.launch import Launcher
 from rooftile.runtime.profiles import PROFILES
 from rooftile.runtime.tiling import Plan
 
@@ -59,19 +58,20 @@ def test_only_a_launch_of_the_same_variant_skips_tritons_dispatch(first, second,
     assert len(seen) == dispatches
 
 
-def test_a_descriptor_is_told_apart_by_its_block_and_is_never_taped(monkeypatch):
+def test_a_descriptor_is_told_apart_by_its_block(monkeypatch):
     class Kernel:
         fn, arg_names = lambda x, BLOCK: None, ("x", "BLOCK")
 
     seen, repeated, x = [], [], randn(128, 128, dtype=torch.bfloat16)
     monkeypatch.setattr(Launcher, "_dispatch", lambda *args: seen.append(args) or "compiled")
-    monkeypatch.setattr("rooftile.runtime.launch._repeater", lambda *_: lambda _, operands: repeated.append(operands[0]))
-    launcher = Launcher(None, DEVICE, PROFILES["sm90"], None, log := Log([], []))
+    monkeypatch.setattr(
+        "rooftile.runtime.launch._repeater", lambda *_: lambda _, operands: repeated.append(operands[0])
+    )
+    launcher = Launcher(None, DEVICE, PROFILES["sm90"], None)
     descriptors = [hopper.described(x), hopper.described(x, 128), hopper.described(x.half()), hopper.described(x[8:])]
     for descriptor in descriptors:
         launcher.launch(Kernel, Plan(1, 16, 1), descriptor)
     assert len(seen) == 3 and len(repeated) == 1 and repeated[0] is descriptors[3]
-    assert all(repeat is None for repeat, _, _ in log.launches)
 
 
 def test_just_the_constants_are_in_capitals():

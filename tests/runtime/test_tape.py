@@ -1,5 +1,6 @@
 """A taped call must give the driver just what its function would."""
 
+import math
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -12,9 +13,10 @@ from specs import SPECS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rooftile
+from rooftile.ops.lora import plans as lora
 from rooftile.ops.rope.launches import HeadNorm, NormedHeads
 from rooftile.ops.rope.normed import normed_rope
-from rooftile.runtime import backends, devices, launch, records, tape
+from rooftile.runtime import backends, devices, hopper, launch, records, tape
 from rooftile.runtime.profiles import PROFILES
 
 TAPED = "rms_norm", "add_rms_norm", "dyt", "poly_norm", "layer_norm", "swiglu", "relu_squared", "rope", "attention"
@@ -44,11 +46,18 @@ def played(monkeypatch):
         notes.clear()
         with Watcher() as watcher:
             outputs = records.leaves(run())
-        tensors = records.tensors(args) + records.tensors(tuple(outputs)) + watcher.new
+        tape._described(args, given := [])
+        tensors = given + records.tensors(tuple(outputs)) + watcher.new
         names = {x.data_ptr(): f"tensor {number}" for number, x in reversed([*enumerate(tensors)]) if x.numel()}
         scratch = [x for x in watcher.new if not any(x.is_set_to(y) for y in outputs if y is not None)]
         layouts = [x if x is None else (x.shape, x.stride(), x.dtype) for x in outputs + scratch]
-        return [[names.get(x, x) for x in note] for note in notes], layouts, watcher.others
+
+        def named(x):
+            if launch.is_descriptor(type(x)):
+                return names[x.base.data_ptr()], *x.shape, *x.strides, *x.block_shape
+            return names.get(x, x)
+
+        return [[*map(named, note)] for note in notes], layouts, watcher.others
 
     def compared(function, launcher, args):
         outputs, ran = call(function, launcher, args), []
@@ -86,6 +95,14 @@ def test_every_op(strategy, played, monkeypatch):
     for width in 320, 4099:
         offline.every_op(width, rows=(3, 50))
     assert {"_cast", "_sum_partials", "_normed_rope", "_layer_forward", "_key_gradients"} <= set(played)
+
+
+def test_matmuls_that_take_descriptors(played, monkeypatch):
+    monkeypatch.setattr(hopper, "_can_compile", lambda device: True)
+    tiles = lora.TUNING.triton["sm90"]._replace(large_work=0, vendors_waste=math.inf)
+    monkeypatch.setitem(lora.TUNING.triton, "sm90", tiles)
+    offline.large_matmuls()
+    assert {"_adapted_outputs", "_gated_outputs", "_input_gradient", "_lora_operands"} <= set(played)
 
 
 def test_options_tell_calls_apart(played):

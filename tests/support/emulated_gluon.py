@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from rooftile.runtime import hopper
-from rooftile.runtime.launch import Launcher
+from rooftile.runtime.launch import Launcher, is_descriptor
 
 
 def _activated(gate, up, gelu):
@@ -56,6 +56,10 @@ def _sorted_outer_products(starts, tasks, left, right, out, height):
     _write(out.split(height), [left[a:b].float().T @ right[a:b].float() for a, b in pairwise(starts.tolist())])
 
 
+def _tensor_of(x):
+    return x.base.flatten(0, -2) if is_descriptor(type(x)) else x
+
+
 def install(monkeypatch):
     launch = Launcher.launch
 
@@ -64,7 +68,7 @@ def install(monkeypatch):
             return launch(launcher, kernel, plan, *args, **constants)
         assert plan.programs > 0 and len(args) == len(kernel.arg_names)
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            globals()[kernel.fn.__name__](*[getattr(x, "base", x) for x in args])
+            globals()[kernel.fn.__name__](*map(_tensor_of, args))
 
     monkeypatch.setattr(hopper, "_can_compile", lambda device: True)
     monkeypatch.setattr(Launcher, "launch", emulating)

@@ -1,5 +1,6 @@
 """The host's side of the matmuls in Gluon: their tile, where they run, and the descriptors of their operands."""
 
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.runtime.launch import Launcher
+from rooftile.runtime.launch import Launcher, descriptor_like
 from rooftile.runtime.tiling import Plan, ceil_div
 
 #: A tile's rows and columns, a warpgroup's share of the rows, the terms of one step, and an epilogue's columns.
@@ -28,20 +29,25 @@ def _can_compile(device: torch.device) -> bool:
     return triton.__version__.startswith(_KNOWN_TRITONS) and not triton.knobs.runtime.interpret
 
 
-def are_describable(dtype: torch.dtype, *matrices: Tensor) -> bool:
-    """Whether the matrices have this 16-bit dtype, and contiguous rows that each start at a multiple of 16 bytes."""
-    for x in matrices:
-        (rows, cols), (pitch, step) = x.shape, x.stride()
-        if x.dtype != dtype or step != 1 or (pitch | cols) % 8 or x.data_ptr() % 16 or not 0 < cols <= pitch:
+def are_describable(dtype: torch.dtype, *tensors: Tensor) -> bool:
+    """Whether the tensors have this 16-bit dtype, and evenly spaced rows that each start at a multiple of 16 bytes."""
+    for x in tensors:
+        (rows, cols), (pitch, step) = _as_matrix(x)
+        if x.dtype != dtype or (x.dim() != 2 and not x.is_contiguous()) or not 0 < rows < 2**30:
             return False
-        if not 0 < rows < 2**30:
+        if step != 1 or (pitch | cols) % 8 or x.data_ptr() % 16 or not 0 < cols <= pitch:
             return False
     return dtype in _DTYPES
 
 
+def _as_matrix(x: Tensor) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the shape and strides of a matrix, or of all the rows of a contiguous tensor."""
+    return (x.shape, x.stride()) if x.dim() == 2 else ((x.shape[:-1].numel(), x.shape[-1]), (x.shape[-1], 1))
+
+
 def described(x: Tensor | None, rows: int = HALF, cols: int = STRIP) -> Any:
     """Return a descriptor through which a kernel copies blocks of this size, or None for None."""
-    return None if x is None else _descriptor(x, x.shape, x.stride(), (rows, cols))
+    return None if x is None else _descriptor(x, *_as_matrix(x), (rows, cols))
 
 
 def described_in_runs(x: Tensor, rows: int, cols: int) -> Any:
@@ -51,21 +57,16 @@ def described_in_runs(x: Tensor, rows: int, cols: int) -> Any:
 
 
 def _descriptor(x: Tensor, shape: Any, strides: Any, block: tuple[int, ...]) -> Any:
-    """Copy a descriptor of the same kind. Its constructor's checks would take longer than the launch."""
-    kind, fields = _descriptor_for(x.dtype, block)
-    descriptor = object.__new__(kind)
-    vars(descriptor).update(fields, base=x, shape=shape, strides=strides)
-    return descriptor
+    return descriptor_like(_example(x.dtype, block), base=x, shape=shape, strides=strides)
 
 
 @cache
-def _descriptor_for(dtype: torch.dtype, block: tuple[int, ...]) -> tuple[type[Any], dict[str, Any]]:
+def _example(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=len(block))
-    example = TensorDescriptor.from_tensor(torch.empty(block, dtype=dtype, device="cpu"), list(block), layout)
-    return TensorDescriptor, vars(example)
+    return TensorDescriptor.from_tensor(torch.empty(block, dtype=dtype, device="cpu"), list(block), layout)
 
 
 def plan(launcher: Launcher[Any], tiles: int) -> Plan:

@@ -115,8 +115,7 @@ class Launcher(Generic[T]):
             known[0](plan.programs, form.operands(values + addresses))
         elif compiled := self._dispatch(kernel, plan, values, asserts):
             known.append(_repeater(compiled, self.device))
-        # A tape would not know the addresses inside a descriptor.
-        return known[0] if known and not descriptors else None
+        return known[0] if known else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +142,7 @@ def _form_of(function: Any, *kinds: type) -> _Form | None:
         if issubclass(kind, Tensor):
             operands[position] = len(kinds) + len(tensors)
             tensors.append(position)
-        elif kind.__name__ == "TensorDescriptor":
+        elif is_descriptor(kind):
             descriptors.append(position)
         elif kind not in SCALARS:
             return None
@@ -152,6 +151,18 @@ def _form_of(function: Any, *kinds: type) -> _Form | None:
         elif kind is int:
             sizes.append(position)
     return _Form(*map(picker, (tensors, descriptors, sizes, constants, operands)))
+
+
+def is_descriptor(kind: type) -> bool:
+    """Triton and Gluon each have a class of this name."""
+    return kind.__name__ == "TensorDescriptor"
+
+
+def descriptor_like(example: Any, **fields: Any) -> Any:
+    """Copy a descriptor with some changes. Its constructor's checks, or `copy.copy`, would outlast the launch."""
+    descriptor = object.__new__(type(example))
+    descriptor.__dict__ = example.__dict__ | fields
+    return descriptor
 
 
 def picker(positions: list[int]) -> Picker:

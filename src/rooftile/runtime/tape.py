@@ -13,7 +13,17 @@ import torch
 from torch import Tensor
 
 from rooftile.runtime import records
-from rooftile.runtime.launch import ALIGNMENT, SCALARS, Launcher, Log, Picker, Repeater, picker
+from rooftile.runtime.launch import (
+    ALIGNMENT,
+    SCALARS,
+    Launcher,
+    Log,
+    Picker,
+    Repeater,
+    descriptor_like,
+    is_descriptor,
+    picker,
+)
 
 
 class _Tape(NamedTuple):
@@ -24,6 +34,8 @@ class _Tape(NamedTuple):
 
     allocations: list[Callable[[], Tensor]]
     constants: list[Any]
+    #: For each descriptor: its index among the operands, the number of its tensor, and a copy that has no tensor.
+    descriptors: list[tuple[int, int, Any]]
     #: Each launch's `Picker` selects its operands from a list of the tensors' addresses followed by the constants.
     launches: list[tuple[Repeater, int, Picker]]
     #: The call's outputs, with each tensor replaced by its number.
@@ -32,6 +44,8 @@ class _Tape(NamedTuple):
     def play(self, tensors: list[Tensor], device: torch.device) -> Any:
         tensors += [allocate() for allocate in self.allocations]
         operands = [*map(Tensor.data_ptr, tensors), *self.constants]
+        for index, number, example in self.descriptors:
+            operands[index] = descriptor_like(example, base=tensors[number])
         with torch.accelerator.device_index(device.index):
             for repeat, programs, pick in self.launches:
                 repeat(programs, pick(operands))
@@ -88,20 +102,25 @@ def _tape_of(log: Log, arguments: list[Tensor], outputs: Any) -> _Tape | None:
     numbers = {id(x): number for number, x in enumerate(arguments + new)}
     allocations: Any = [partial(torch.empty_strided, x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in new]
     constants: list[Any] = []
-    launches = []
+    launches, descriptors = [], []
     for repeat, programs, values in log.launches:
         picks = []
         for x in values:
-            if not isinstance(x, Tensor):
-                picks.append(len(arguments) + len(new) + len(constants))
-                constants.append(x)
-            elif id(x) in numbers:
+            tensor = x.base if is_descriptor(type(x)) else x
+            if isinstance(tensor, Tensor) and id(tensor) not in numbers:
+                return None
+            if isinstance(x, Tensor):
                 picks.append(numbers[id(x)])
-        if repeat is None or len(picks) < len(values):
+                continue
+            picks.append(len(arguments) + len(new) + len(constants))
+            constants.append(x if tensor is x else None)
+            if tensor is not x:
+                descriptors.append((picks[-1], numbers[id(tensor)], descriptor_like(x, base=None)))
+        if repeat is None:
             return None
         launches.append((repeat, programs, picker(picks)))
     places = [None if x is None else numbers[id(x)] for x in records.leaves(outputs)]
-    return _Tape(allocations, constants, launches, records.refill(outputs, iter(places)))
+    return _Tape(allocations, constants, descriptors, launches, records.refill(outputs, iter(places)))
 
 
 def _filled(outputs: Any, tensors: list[Tensor]) -> Any:

@@ -199,7 +199,11 @@ def test_a_dropout_that_was_off_in_the_references_pass():
         config = peft.LoraConfig(target_modules=["fc1"], lora_dropout=0.3, init_lora_weights=False)
         return peft.get_peft_model(tiny("gemma3"), config).train()
 
-    batch, report = with_images(tiny("gemma3"), [0, 1, 0]), rooftile.patch(model := adapted())
+    # On a GPU, our adapters would draw other masks than PEFT's.
+    batch, report = (
+        with_images(tiny("gemma3"), [0, 1, 0]),
+        rooftile.patch(model := adapted(), lora=DEVICE.type == "cpu"),
+    )
     with torch.no_grad(), model.disable_adapter():
         model(**batch)
     same(results(model, batch), results(adapted(), batch))

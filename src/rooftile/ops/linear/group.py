@@ -109,7 +109,7 @@ def forward(
     count, recipe, adapters = len(group.order), group.recipe, _adapters(group, input, tensors)
     weights, biases = list(tensors[:count]), list(tensors[count : 2 * count])
     in_fp8: list[Any] = []
-    outputs: list[Tensor] = []
+    outputs: Any = []
     if recipe is not None:
         outputs, in_fp8 = _forward_in_fp8(group, recipe, input, weights, biases, keeps_input, needs_outputs, cast)
     if not needs_outputs or (recipe is not None and not adapters.a):
@@ -126,7 +126,7 @@ def forward(
     reads_input = group.adapters_train or (group.weights_train and recipe is None)
     kept_weights = weights if recipe is None else [None] * count
     saved = [input if keeps_input and reads_input else None, reduced, *kept_weights, *tensors[count:], *adapters.kept]
-    return [outputs[group.order.index(i)] for i in range(len(outputs[:count]))] + outputs[count:], saved + in_fp8
+    return [outputs[group.order.index(i)] for i in range(len(outputs[:count]))] + [*outputs[count:]], saved + in_fp8
 
 
 def _forward_in_fp8(
@@ -202,7 +202,7 @@ class Backward:
         self._grads = [grads[i].contiguous() for i in group.order]
         self.d_input: Tensor | None = None
         #: The activation's result if that was asked for, and the gradients of the gate and of `up`.
-        self.through_gate: list[Any] | None = None
+        self.through_gate: tuple[Any, ...] | None = None
         if group.recipe is None:
             weights = _matrices(group, saved[2 : 2 + count]) if input_needs else []
             operands = group.backend, saved[1], self._grads, weights, adapters

@@ -77,8 +77,9 @@ def operands(
         widths.append(a.shape[1] if backward else b.shape[0])
         matrices += a if backward else b, scale, widths[-1], a.shape[0]
     matrices += [None, 0.0, 0, 0] * (plans.TOGETHER - count)
-    narrow = reduced.new_empty(tokens, count * padded)
-    expansion = reduced.new_empty((count * padded, widths[0]) if backward else (sum(widths), count * padded))
+    narrow = launcher.scratch((tokens, count * padded), reduced.dtype)
+    shape = (count * padded, widths[0]) if backward else (sum(widths), count * padded)
+    expansion = launcher.scratch(shape, reduced.dtype)
     args = [partials, partials.shape[1], reduced, narrow, expansion, tokens, *matrices, count, widest, padded, backward]
     launcher.launch(launcher.kernels._lora_operands, plans.operands(launcher.profile, max(tokens, *widths)), *args)
     return narrow, expansion

@@ -32,7 +32,7 @@ def forward(
     Each base layer's sums are made in the order of its own matmul, so that a B of zeros leaves its output unchanged.
     """
     if all(x is None for x in biases) and (found := fused.outputs(backend, input, weights, adapters, dtype)):
-        return found
+        return list(found[0]), found[1]
     outputs = [dense.linear(input, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     reduced = unfilled_reduced(input, adapters, dtype)
     _update(backend, reduced, input, outputs, adapters, False)
