@@ -181,6 +181,7 @@ def gluon_samples():
     """Collect the launches of the matmuls in Gluon, and of the kernel that a Triton of unknown Gluon runs instead."""
     with forced("sm90", **ALL_IN_GLUON) as profile:
         found = launches_of(large_matmuls, "triton", profile)
+        found += launches_of(large_head, "triton", profile)
     found += launches_of(large_head, "triton", replace(profile, gluon=False))
     return [one for one in found if one.name in SM90_KERNELS]
 

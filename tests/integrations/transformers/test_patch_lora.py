@@ -23,9 +23,12 @@ EVERY_BLOCK = {3: 2, 2: 2, 1: 4}
 def blocks(monkeypatch):
     """The report cannot tell which layers ran together."""
     seen, forward = Counter(), group.forward
-    monkeypatch.setattr(
-        group, "forward", lambda x, *args: seen.update([len(x.scales)] * bool(x.scales)) or forward(x, *args)
-    )
+
+    def counting(x, *args, **options):
+        seen.update([len(x.scales)] * bool(x.scales))
+        return forward(x, *args, **options)
+
+    monkeypatch.setattr(group, "forward", counting)
     return seen
 
 

@@ -187,10 +187,12 @@ class Steps:
     def _ended(self, loss: Tensor) -> Tensor:
         if len(self._prepared) == len(self._batches):
             self._forget_step()
+            self._walks.clear_gradients_quickly(self._trainer.model)
         return loss
 
     def _forget_step(self) -> None:
         self._step.end()
+        self._walks.end_step()
         self._batches, self._prepared, self._window = [], [], None
 
 

@@ -20,6 +20,7 @@ class Walks:
         self._modules: list[Module] = []
         self._roots: list[Module] = []
         self._listed: dict[tuple[Module, bool], list[tuple[str, Module]]] = {}
+        self._clearing = ExitStack()
 
     def begin_step(self, modules: list[Module]) -> None:
         """Start a step. Pass all the model's modules, or an empty list if they may change within the step."""
@@ -41,6 +42,22 @@ class Walks:
                     status = partial(_AdapterStatus, partial(describe, root), self._modules)
                     replaced.enter_context(_compat.replacing(root, get_model_status=status))
             yield
+
+    def clear_gradients_quickly(self, model: Module) -> None:
+        """Have the model's next `zero_grad` go through the step's modules, and not walk the tree."""
+        self.end_step()
+        if model in self._roots and type(model).zero_grad is Module.zero_grad and "zero_grad" not in vars(model):
+            self._clearing.enter_context(_compat.replacing(model, zero_grad=partial(self._zero_grad, model)))
+
+    def end_step(self) -> None:
+        self._clearing.close()
+
+    def _zero_grad(self, model: Module, set_to_none: bool = True) -> None:
+        self.end_step()
+        if not set_to_none:
+            return model.zero_grad(False)
+        for parameter in [x for module in self._modules for x in _compat.parameters(module).values() if x is not None]:
+            parameter.grad = None
 
     def _list(self, root: Module, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         walk: Iterator[Any] = Module.named_modules(root, memo, prefix, remove_duplicate)

@@ -65,8 +65,6 @@ def walked(profile: Profile, tile: Walk, tokens: int, channels: int, element_byt
     run = min(max(ceil_div(tokens, wanted), tile.shortest), _LONGEST_RUN)
     groups = ceil_div(tokens, height * run)
     room = profile.prefetch_bytes // (tile.per_core * tile.unroll * tile.block * element_bytes)
-    # Triton 3.6 gives wrong gradients if it prefetches in a loop that carries a token through more than one iteration.
-    room *= tile.unroll >= WINDOW - 1
     # Without a cap, the compiler may use so many registers that `per_core` programs no longer fit on a core.
     registers = min(255, profile.lane_registers // (tile.per_core * tile.warps) // 8 * 8)
     programs = min(groups * blocks, profile.max_programs)

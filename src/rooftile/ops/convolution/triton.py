@@ -116,6 +116,15 @@ def _along(
     return x + (start * stride + cols) + step * stride
 
 
+@triton.jit
+def _no_tokens(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return three separate tiles of zeros.
+
+    If they were one value, Triton 3.6 would find that `x3 = x2` changes nothing, and not carry `x3` through the loop.
+    """
+    return tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32), tl.zeros([ROWS, BLOCK], tl.float32)
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def _convolve(
     x: tl.tensor, x_stride: tl.tensor, weight: tl.tensor, bias: tl.tensor, positions: tl.tensor, out: tl.tensor,
@@ -130,8 +139,7 @@ def _convolve(
         w0, w1 = _tap(weight, cols, live, 0, TAPS), _tap(weight, cols, live, 1, TAPS)
         w2, w3 = _tap(weight, cols, live, 2, TAPS), _tap(weight, cols, live, 3, TAPS)
         b = _by_channel(bias, cols, live)
-        x1 = tl.zeros([ROWS, BLOCK], tl.float32)
-        x2, x3 = x1, x1
+        x1, x2, x3 = _no_tokens(ROWS, BLOCK)
         for turn in tl.range(0, tl.cdiv(tl.minimum(run, tokens).to(tl.int32) + _HALO, UNROLL), num_stages=STAGES):
             for i in tl.static_range(UNROLL):
                 step = turn * UNROLL + i
@@ -166,7 +174,8 @@ def _convolve_backward(
         w2, w3 = _tap(weight, cols, live, 2, TAPS), _tap(weight, cols, live, 3, TAPS)
         b = _by_channel(bias, cols, live)
         zeros = tl.zeros([ROWS, BLOCK], tl.float32)
-        x1, x2, x3, dx1, dx2, dx3 = zeros, zeros, zeros, zeros, zeros, zeros
+        x1, x2, x3 = _no_tokens(ROWS, BLOCK)
+        dx1, dx2, dx3 = _no_tokens(ROWS, BLOCK)
         dw0, dw1, dw2, dw3, db = zeros, zeros, zeros, zeros, zeros
         for turn in tl.range(0, tl.cdiv(tl.minimum(run, tokens).to(tl.int32) + 2 * _HALO, UNROLL), num_stages=STAGES):
             for i in tl.static_range(UNROLL):
