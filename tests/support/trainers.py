@@ -123,7 +123,9 @@ def plans_of(build, prepare=lambda trainer: None, **options):
     same({"moves": moves}, {"moves": expected_moves}, 1e-3)
     replaced = {name for name in vars(trainer) if callable(getattr(type(trainer), name, None))}
     assert replaced <= {"get_optimizer_cls_and_kwargs"}
-    assert not any({"named_modules", "get_model_status", "train"} & vars(x).keys() for x in trainer.model.modules())
+    assert not any(
+        {"named_modules", "get_model_status", "train", "zero_grad"} & vars(x).keys() for x in trainer.model.modules()
+    )
     return plans.said
 
 

@@ -1,5 +1,6 @@
 """Steps that the callback has planned, against those of the plain trainer."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -310,6 +311,26 @@ def test_pefts_status_is_its_own_within_a_step(disabled, monkeypatch):
         status = model.get_model_status()
         assert (status.enabled, describe.called) == (expected.enabled, bool(disabled))
         assert status.trainable_params == expected.trainable_params
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_gradients_are_cleared_with_no_walk_unless_a_callback_may_see_the_model(is_watched, tmp_path, monkeypatch):
+    class Copying(transformers.TrainerCallback):
+        def on_optimizer_step(self, *args, model, **kwargs):
+            assert "zero_grad" not in vars(copy.deepcopy(model))
+
+    class Checking(transformers.TrainerCallback):
+        def on_step_end(self, *args, model, **kwargs):
+            assert "zero_grad" not in vars(model) and all(x.grad is None for x in model.parameters())
+
+    def prepare(trainer):
+        monkeypatch.setattr(Walks, "_zero_grad", lambda *args: quick.append(zero_grad(*args)))
+        for callback in [Checking()] + [Copying()] * is_watched:
+            trainer.add_callback(callback)
+
+    quick, zero_grad = [], Walks._zero_grad
+    plans_of(lambda: plain_trainer(tmp_path), prepare)
+    assert len(quick) == (0 if is_watched else 2)
 
 
 class Swapping(transformers.TrainerCallback):

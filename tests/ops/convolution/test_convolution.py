@@ -14,8 +14,7 @@ from specs import filtered
 import rooftile
 from rooftile.ops.convolution import reference
 from rooftile.ops.convolution.op import convolve
-from rooftile.ops.convolution.plans import Walk, walked
-from rooftile.runtime.profiles import PROFILES
+from rooftile.ops.convolution.plans import Walk
 from rooftile.runtime.tiling import Tile
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -93,6 +92,15 @@ def test_many_short_runs(length, run, taps, packed, profile):
     tile = Walk(128, 1, 64, run, unroll=3)
     profile("sm90", max_programs=3, walk=tile, walk_backward=tile, long_filter=Tile(128, 1))
     compare(filtered((23 // length, length), 20, torch.float32, taps, packed))
+
+
+@kernels_only
+@pytest.mark.parametrize(("unroll", "stages"), [(1, 1), (1, 4), (2, 4)])
+def test_a_loop_carries_the_tokens_that_an_iteration_does_not_replace(unroll, stages, profile):
+    """Only a compiler can get this wrong, so the interpreter proves little."""
+    tile = Walk(128, 1, 4, 16, unroll, stages)
+    profile("sm90", walk=tile, walk_backward=tile)
+    compare(filtered((1, 23), 32, torch.float32, 4, True))
 
 
 @pytest.mark.parametrize("frozen", [["input"], ["weight"], ["input", "weight"], ["weight", "bias"]], ids="-".join)
@@ -217,9 +225,3 @@ def test_bad_cuts_raise_and_are_harmless_until_then(cuts, monkeypatch):
     monkeypatch.setattr("rooftile.runtime.checks.require_when_run", lambda *_: None)
     mended = inputs | {"cu_seqlens": tensor(cuts).clamp(0, 5).cummax(0).values}
     equal(rooftile.causal_conv1d(**inputs), rooftile.causal_conv1d(**mended))
-
-
-@pytest.mark.parametrize(("unroll", "stages"), [(1, 1), (2, 1), (3, 4)])
-def test_only_a_loop_that_replaces_all_its_earlier_tokens_prefetches(unroll, stages):
-    tile = Walk(256, 1, 8, 32, unroll, stages=4)
-    assert walked(PROFILES["sm90"], tile, 4096, 2048, 4).plan.stages == stages

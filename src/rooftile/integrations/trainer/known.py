@@ -58,6 +58,12 @@ def why_micro_batches_are_watched(trainer: Any) -> str | None:
     return None
 
 
+def clears_gradients_unwatched(trainer: Any) -> bool:
+    """Whether the step ends in the model's own `zero_grad`, with no callback between that and the last backward."""
+    events = "on_pre_optimizer_step", "on_optimizer_step"
+    return trainer.model_wrapped is trainer.model and not any(has_callback_for(trainer, x) for x in events)
+
+
 def why_forwards_are_unknown(modules: Sequence[Module]) -> str | None:
     """Name any forward that is user code, which may change a weight through `.data` or run a backward of its own."""
     own = [kind for kind in {type(x) for x in modules} if not _compat.is_library_code(kind.forward)]

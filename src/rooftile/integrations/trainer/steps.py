@@ -187,7 +187,8 @@ class Steps:
     def _ended(self, loss: Tensor) -> Tensor:
         if len(self._prepared) == len(self._batches):
             self._forget_step()
-            self._walks.clear_gradients_quickly(self._trainer.model)
+            if known.clears_gradients_unwatched(self._trainer):
+                self._walks.clear_gradients_quickly(self._trainer.model)
         return loss
 
     def _forget_step(self) -> None:

@@ -1,4 +1,4 @@
-"""Launches the LoRA kernels: once in forward and twice in backward for a group's adapters. cuBLAS does the layers.
+"""Launches the LoRA kernels: once in forward and twice in backward for a group's adapters.
 
 Every tile of tokens reads all of each adapter, so tall tiles read the least. Tall tiles fill the device only if their
 columns are split among programs, which takes one more launch in each direction. Large layers and decoding do that.

@@ -1,4 +1,4 @@
-"""Computes the experts' weight gradients with PyTorch's grouped matmul, which is faster even after copying the rows."""
+"""Computes the experts' weight gradients with PyTorch's grouped matmul, which beats our Triton kernel on Hopper."""
 
 import torch
 from torch import Tensor
