@@ -48,7 +48,8 @@ def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     assert tile is not None
     check_labels(targets, classes, profile.asserts)
 
-    out, parts = allocate_rows(hidden, rows, Extras()), tiling.ceil_div(classes, tile.cols)
+    multiply, cols = (_in_gluon, hopper.COLS) if hopper.runs_on(launcher) else (_in_triton, tile.cols)
+    out, parts = allocate_rows(hidden, rows, Extras()), tiling.ceil_div(classes, cols)
     grad = chunk.projection.workspace(rows) if chunk.backward_follows else None
     chosen, reference, chunk.row_factors = hidden.new_empty((3, rows), dtype=torch.float32).unbind()
     totals, peaks = hidden.new_empty((2, parts, rows), dtype=torch.float32)
@@ -60,7 +61,6 @@ def project(chunk: Chunk, targets: LossTargets) -> LossRows:
     inputs = hidden, hidden.stride(0), head, head.stride(0), labels, rows, classes, depth, scale, cap
     plan = tiling.per_row(profile, scan, rows, depth)
     launcher.launch(kernels._label_logits, plan, *inputs, chosen, reference, pending)
-    multiply = _in_gluon if hopper.runs_on(launcher) else _in_triton
     settle = tiling.per_row(profile, scan, tiling.ceil_div(rows, _SETTLE_ROWS), parts * _SETTLE_ROWS)
     results = options.ignore_index, options.logit_scale, cap, *out[:2], chunk.row_factors, grad, layout.step(grad)
     for attempt in 0, 1:
@@ -86,11 +86,8 @@ def _in_triton(
     # Some vendors' builds of Triton lack this module.
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    kernels, tile, profile = (
-        import_module("rooftile.ops.cross_entropy.triton_head"),
-        launcher.tiles.matmul,
-        launcher.profile,
-    )
+    kernels = import_module("rooftile.ops.cross_entropy.triton_head")
+    tile, profile = launcher.tiles.matmul, launcher.profile
     descriptors = (
         TensorDescriptor.from_tensor(hidden, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(head, [tile.cols, tile.depth]),
