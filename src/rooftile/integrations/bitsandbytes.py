@@ -23,18 +23,21 @@ class FourBits:
     def __init__(self, state: Any) -> None:
         self.state, self.shape = state, (state.shape[0], state.shape[1])
 
-    def dequantize(self, packed: Tensor) -> Tensor:
-        return dequantize(packed, self.state)
+    def dequantize(self, packed: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return dequantize(packed, self.state, dtype)
 
     def tensors(self) -> list[Tensor]:
         state, outer = self.state, self.state.state2
         return [state.code, state.absmax, *([outer.code, outer.absmax, state.offset] if state.nested else [])]
 
 
-def dequantize(packed: Tensor, state: Any) -> Tensor:
+def dequantize(packed: Tensor, state: Any, dtype: torch.dtype | None = None) -> Tensor:
     """Dequantise as bitsandbytes' `dequantize_4bit` does. Call that on the `torch` back end or for an unusual state."""
-    backend = dispatch.select("lora_linear", packed)
-    if backend == "torch" or (form := _format(packed, state)) is None:
+    backend, dtype = dispatch.select("lora_linear", packed), dtype or state.dtype
+    if backend == "torch" or (form := _format(packed, state, dtype)) is None:
+        if dtype != state.dtype:
+            settings = state.code, state.blocksize, state.quant_type, dtype, state.offset, state.state2
+            state = type(state)(state.absmax, state.shape, *settings)
         matrix: Tensor = sys.modules["bitsandbytes.functional"].dequantize_4bit(packed, state)
         return matrix
     # For FSDP's sake, the bytes may be stored in a floating-point dtype.
@@ -60,12 +63,12 @@ def in_nf4(stack: Tensor) -> PackedStack:
     return PackedStack(Packing(codes.flatten(), form, (experts, rows, cols)))
 
 
-def _format(packed: Tensor, state: Any) -> Format | None:
+def _format(packed: Tensor, state: Any, dtype: torch.dtype) -> Format | None:
     (rows, cols), group, outer = state.shape, state.blocksize, state.state2
     groups, rest = divmod(rows * cols, group)
     if rest or not groups or packed.shape[1:] != (1,) or 2 * packed.numel() * packed.itemsize != rows * cols:
         return None
-    form = Format(rows, cols, state.dtype, Codebook(group, state.code, state.absmax))
+    form = Format(rows, cols, dtype, Codebook(group, state.code, state.absmax))
     expected = [(torch.float32, 16), (torch.uint8 if state.nested else torch.float32, groups)]
     if state.nested:
         form = form._replace(scales=Codebook(outer.blocksize, outer.code, outer.absmax), offset=state.offset)

@@ -280,6 +280,17 @@ def test_four_bit_weights_of_three_dtypes(double, tmp_path, blocks, kernels):
     assert blocks[3] == 6
 
 
+def test_four_bit_weights_that_were_bf16_and_compute_in_fp32(tmp_path, blocks, backend):
+    """bitsandbytes dequantises these to fp32 in forward, and to bf16 in backward."""
+    model = peft.prepare_model_for_kbit_training(four_bit(tmp_path, torch.bfloat16).unload())
+    model = adapted(model).train()
+    for layer in [x for x in model.modules() if hasattr(x, "compute_dtype")]:
+        layer.compute_dtype = torch.float32
+    expected = results(model)
+    same(results(patched(model)), expected, 1e-5)
+    assert blocks[3] == 4
+
+
 def test_four_bit_weights_as_peft_prepares_them(tmp_path, blocks):
     model = peft.prepare_model_for_kbit_training(four_bit(tmp_path, torch.bfloat16).unload())
     model = adapted(model).train()

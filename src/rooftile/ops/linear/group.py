@@ -117,7 +117,8 @@ def forward(
     elif recipe is not None:
         outputs, reduced = operators.added_to(group.backend, input, outputs, adapters, group.adapter_dtype)
     else:
-        matrices, shifts = _matrices(group, weights), [None if x is None else x.to(group.dtype) for x in biases]
+        matrices = _matrices(group, weights, group.dtype)
+        shifts = [None if x is None else x.to(group.dtype) for x in biases]
         operands = input, matrices, adapters, group.adapter_dtype
         found = activation and fused.gated_outputs(group.backend, *operands, activation, keeps_outputs)
         outputs, reduced = found or operators.forward(group.backend, input, matrices, shifts, *operands[2:])
@@ -168,8 +169,10 @@ def _adapters(group: Group, input: Tensor, tensors: Sequence[Any]) -> Adapters:
     return Adapters(list(tensors[start::2]), list(tensors[start + 1 :: 2]), kept, group.scales)
 
 
-def _matrices(group: Group, weights: Sequence[Tensor]) -> list[Tensor]:
-    plain = [x if how is None else how.dequantize(x) for how, x in zip(group.quantizations, weights, strict=True)]
+def _matrices(group: Group, weights: Sequence[Tensor], dequantized_as: torch.dtype | None) -> list[Tensor]:
+    """Return the weights in the group's dtype. Like bitsandbytes, only forward dequantises straight to that dtype."""
+    quantized = zip(group.quantizations, weights, strict=True)
+    plain = [x if how is None else how.dequantize(x, dequantized_as) for how, x in quantized]
     dtype, pairs = group.dtype, zip(plain, group.leases, strict=True)
     return [x if x.dtype == dtype else x.to(dtype) if lease is None else lease.cast(dtype) for x, lease in pairs]
 
@@ -204,7 +207,7 @@ class Backward:
         #: The activation's result if that was asked for, and the gradients of the gate and of `up`.
         self.through_gate: tuple[Any, ...] | None = None
         if group.recipe is None:
-            weights = _matrices(group, saved[2 : 2 + count]) if input_needs else []
+            weights = _matrices(group, saved[2 : 2 + count], None) if input_needs else []
             operands = group.backend, saved[1], self._grads, weights, adapters
             if found := gated and fused.input_gradient(*operands, gated):
                 self.through_gate, self._d_reduced = found

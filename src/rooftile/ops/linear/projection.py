@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from rooftile.ops.fp8.scaling import Scaling
@@ -15,7 +16,8 @@ class Quantization(Protocol):
     @property
     def shape(self) -> tuple[int, int]: ...
 
-    def dequantize(self, packed: Tensor) -> Tensor: ...
+    def dequantize(self, packed: Tensor, dtype: torch.dtype | None) -> Tensor:
+        """Return the matrix in this dtype, or for None in the dtype from which it was quantised."""
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors that `dequantize` reads beside the packed weight."""
