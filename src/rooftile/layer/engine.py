@@ -60,7 +60,8 @@ def run_layer(spec: LayerSpec, context: Context, hidden: Tensor) -> Tensor:
     output = output if spec.scale is None else output.mul_(spec.scale)
     if context.wanted is None:
         return output
-    return output.new_zeros(shape[:2].numel(), shape[2]).index_copy_(0, context.wanted, output[0]).view(shape)
+    rows = output.new_zeros(shape[:2].numel(), shape[2])
+    return library.reshape_unshared(rows.index_copy_(0, context.wanted, output[0]), shape)
 
 
 def _inject(spec: Injection, context: Context, hidden: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from rooftile.layer.packing import Document
 from rooftile.layer.survey import Survey
 from rooftile.ops.attention import forest
 from rooftile.ops.attention.reach import Reach
+from rooftile.runtime.library import reshape_unshared
 from rooftile.runtime.tiling import next_power_of_2
 
 _FEWEST_BOUNDS = 16
@@ -68,13 +69,14 @@ class Layout(NamedTuple):
     def unpack(self, x: Tensor) -> Tensor:
         """Undo `pack`, with zeros for the tokens that it left out."""
         rows = x.flatten(0, 1) if self.size == self.tokens else x.flatten(0, 1)[: self.tokens]
+        shape = *self.shape, *x.shape[2:]
         if self.sources is not None:
             # Unlike indexing, `F.embedding` sums a shared token's gradients without atomics.
             table = F.pad(rows.reshape(self.tokens, -1), (0, 0, 0, 1))
-            rows = F.embedding(self.sources.to(x.device), table, self.tokens).view(-1, *x.shape[2:])
-        elif self.places is not None:
+            return reshape_unshared(F.embedding(self.sources.to(x.device), table, self.tokens), shape)
+        if self.places is not None:
             batch = x.new_zeros(self.shape[0] * self.shape[1], *x.shape[2:])
-            rows = batch.index_copy_(0, self.places.to(x.device), rows)
+            return reshape_unshared(batch.index_copy_(0, self.places.to(x.device), rows), shape)
         return torch.unflatten(rows, 0, self.shape)
 
     def filled_to(self, size: int, device: torch.device) -> "Layout":

@@ -1,6 +1,6 @@
 """How ops fit into PyTorch: their outputs, backward passes and dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +27,15 @@ def allocate_heads(like: Tensor, channels: int | None = None, dtype: torch.dtype
     if like.stride(1) < like.stride(2):
         return like.new_empty_strided(shape, (length * heads * channels, channels, heads * channels, 1), dtype=dtype)
     return like.new_empty(shape, dtype=dtype)
+
+
+def reshape_unshared(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a contiguous tensor that nothing else holds, so that autograd does not take the result for a view.
+
+    FSDP2 loses its hook on a layer's output if that is a view and the model changes it in place.
+    """
+    reshaped: Tensor = torch.ops.aten._unsafe_view.default(x, shape)
+    return reshaped
 
 
 def needs_gradients(*tensors: Tensor | None) -> list[bool]:

@@ -1,6 +1,7 @@
 """Steps that the callback has planned on two ranks, against those of the plain trainer on two ranks."""
 
 import os
+import warnings
 from functools import partial
 
 import pytest
@@ -31,7 +32,9 @@ MERGED = ["4 micro-batches run as 2", "3 micro-batches run as 1"]
 
 def as_a_rank(check, *args):
     rank = str(dist.get_rank())
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        # FSDP2 loses its hook on a view that the model then changes in place.
+        warnings.filterwarnings("error", "FSDP2-wrapped module .* returned a view")
         # The group exists already, so nothing connects to this address.
         environment = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
         patch.setattr(os, "environ", dict(os.environ) | environment)
