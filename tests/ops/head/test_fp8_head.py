@@ -177,6 +177,9 @@ def test_compiled():
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_only_one_chunks_logits_are_held(reduction, monkeypatch):
     monkeypatch.setattr(fp8, "CLASSES_AT_ONCE", 256)
+    if DEVICE.type == "cpu":
+        # A CPU's FP8 matmul makes a second copy of its result.
+        monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, *_, out_dtype, **__: a.to(out_dtype) @ b.to(out_dtype))
     inputs, workspace = head(1024, 16, 4096), 256 * 4096 * 4
     del inputs["linear_bias"]
     options = {"recipe": "tensor", "reduction": reduction, "max_workspace_bytes": workspace, "skip_ignored": False}
