@@ -122,7 +122,7 @@ def test_a_trl_that_differs_is_refused(forward, message, monkeypatch):
 
 
 def test_without_trl(monkeypatch):
-    monkeypatch.setattr(hooks._compat, "TRL_HEAD", ("trl.absent", "Function"))
+    monkeypatch.setattr(hooks._trl, "TRL_HEAD", ("trl.absent", "Function"))
     with pytest.raises(RuntimeError, match="patch_trl needs TRL"):
         rooftile.patch_trl()
     monkeypatch.undo()

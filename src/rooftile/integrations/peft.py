@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Dropout, Identity
 
-from rooftile.integrations import _compat, bitsandbytes
+from rooftile.integrations import bitsandbytes
+from rooftile.integrations.compat import _modules, _peft
 from rooftile.integrations.transformers import forwards, fp8
 from rooftile.ops import dispatch
 from rooftile.ops.linear.projection import Projection
@@ -73,11 +74,11 @@ def projections_on(input: Any, layers: list[Any]) -> list[Projection | str]:
 
 
 def _base(layer: Any) -> Any:
-    return _compat.children(layer).get("base_layer", layer)
+    return _modules.children(layer).get("base_layer", layer)
 
 
 def _lora(layer: Any) -> Projection | str:
-    base, (merged, disabled, active) = _compat.children(layer)["base_layer"], _compat.lora_state(layer)
+    base, (merged, disabled, active) = _modules.children(layer)["base_layer"], _peft.lora_state(layer)
     if merged and disabled:
         return "PEFT is about to unmerge its adapters"
     if merged or disabled or not active:
@@ -128,7 +129,7 @@ def factors_of(wrapper: Any) -> tuple[Tensor, Tensor, float] | str | None:
     """
     if not wraps_parameter(wrapper) or not forwards.runs_own_forward(wrapper):
         return _WATCHED
-    merged, disabled, active = _compat.lora_state(wrapper)
+    merged, disabled, active = _peft.lora_state(wrapper)
     if merged and disabled:
         return "PEFT is about to unmerge its adapters"
     if merged or disabled or not active:

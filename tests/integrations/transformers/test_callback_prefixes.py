@@ -4,7 +4,7 @@ import pytest
 import torch
 from trainers import MERGED, TEXTS, merges, plans_of, trained, trl_trainer
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _trl
 from rooftile.integrations.trainer import RooftileCallback
 from rooftile.integrations.transformers.planning import Planner
 
@@ -84,7 +84,7 @@ def test_rows_with_no_advantage_skip_backward(kind, groups, settings, idle, tmp_
 
 
 def test_a_gradient_that_was_not_foreseen_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(_compat, "learns_only_from_advantages", lambda trainer: True)
+    monkeypatch.setattr(_trl, "learns_only_from_advantages", lambda trainer: True)
     trainer = _with_equal_rewards(trl_trainer("GRPO", tmp_path, prompts=PROMPTS, beta=0.1), 2)
     with torch.no_grad():
         trainer.ref_model.lm_head.weight.mul_(2)

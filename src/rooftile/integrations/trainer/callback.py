@@ -8,7 +8,7 @@ from weakref import WeakSet
 from torch.nn import Module
 from transformers import TrainerCallback
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _trainer, _trl
 from rooftile.integrations.trainer import known, optimizers, rollouts
 from rooftile.integrations.trainer.steps import Steps
 from rooftile.integrations.transformers import checkpointing, forwards, fp8
@@ -65,18 +65,18 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
             raise ValueError(f"pass optimizer={self.optimizer!r} to the RooftileCallback that the trainer already has")
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
-        self._join(_compat.running_trainer())
+        self._join(_trainer.running_trainer())
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # By now the trainer may have built a new model or a reference, or applied Liger.
-        self._patch(trainer := _compat.running_trainer())
+        self._patch(trainer := _trainer.running_trainer())
         if _callbacks_of(trainer)[-1] is self:
             self._stepping = optimizers.Stepping(trainer, self.optimizer)
             self._notes += self._stepping.notes()
         if self.report is not None and (planner := checkpointing.planner_of(trainer.model)) is not None:
             self._plan_steps(trainer, planner)
         if self.report is not None and (wrapper := rollouts.wrapper_for(trainer, self.sampling)) is not None:
-            self._generating.enter_context(_compat.replacing(trainer, **{_compat.GENERATING_METHOD: wrapper}))
+            self._generating.enter_context(_modules.replacing(trainer, **{_trl.GENERATING_METHOD: wrapper}))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._print_once(args, state)
@@ -133,7 +133,7 @@ class RooftileCallback(TrainerCallback):  # type: ignore[misc]
         self.report = _patched(trainer.model, options)
         done = "patched" if self.report else "left alone, as the program has patched it"
         self._notes.append(f"rooftile: the model of this {type(trainer).__name__} is {done}")
-        for name, model in _compat.frozen_models(trainer).items():
+        for name, model in _trl.frozen_models(trainer).items():
             # A reference model must round as the trained model does. A teacher is a different model, to which lower
             # precision would only add noise.
             if name == "ref_model" and self.optimizer == "compact":

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Linear, Module, Parameter
 from transformers import TrainerCallback
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _origins, _trainer, _trl
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
 
@@ -23,8 +23,8 @@ def own_code_among(trainer: Any, methods: Sequence[str]) -> str | None:
     """Return a reason if the user has overridden or replaced one of these methods of the trainer."""
     for name in methods:
         if hasattr(trainer, name):
-            replaced = name in vars(trainer) and not _compat.is_our_wrapper(vars(trainer)[name])
-            if replaced or _compat.home(getattr(type(trainer), name, None)) not in _TRAINERS:
+            replaced = name in vars(trainer) and not _origins.is_our_wrapper(vars(trainer)[name])
+            if replaced or _origins.home(getattr(type(trainer), name, None)) not in _TRAINERS:
                 return f"the trainer has its own {name}"
     return None
 
@@ -36,19 +36,19 @@ def has_callback_for(trainer: Any, event: str) -> bool:
 
 def why_steps_are_unknown(trainer: Any) -> str | None:
     """Say why we cannot plan this trainer's steps. The layers must then keep no more than the trainer asked for."""
-    if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or _compat.uses_first_fsdp(trainer):
+    if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1 or _trainer.uses_first_fsdp(trainer):
         return "DeepSpeed, DataParallel or FSDP1 runs the step"
     if getattr(trainer.args, "activation_offloading", False):
         return "the trainer offloads its activations"
-    if (own := own_code_among(trainer, _compat.STEP_METHODS)) is not None:
+    if (own := own_code_among(trainer, _trainer.STEP_METHODS)) is not None:
         return own
     # With several ranks only a model's forward can be redone, so a loss must be known not to need much memory.
-    return own_code_among(trainer, _compat.LOSS_METHODS) if trainer.args.world_size > 1 else None
+    return own_code_among(trainer, _trainer.LOSS_METHODS) if trainer.args.world_size > 1 else None
 
 
 def why_micro_batches_are_watched(trainer: Any) -> str | None:
     """Name any user code that runs within a step, and so may read the gradients or change the weights."""
-    if own := own_code_among(trainer, _compat.LOSS_METHODS):
+    if own := own_code_among(trainer, _trainer.LOSS_METHODS):
         return own
     # GRPO sets `compute_loss_func` to a string, only so that Trainer does not scale the loss.
     if callable(trainer.compute_loss_func):
@@ -66,9 +66,9 @@ def clears_gradients_unwatched(trainer: Any) -> bool:
 
 def why_forwards_are_unknown(modules: Sequence[Module]) -> str | None:
     """Name any forward that is user code, which may change a weight through `.data` or run a backward of its own."""
-    own = [kind for kind in {type(x) for x in modules} if not _compat.is_library_code(kind.forward)]
+    own = [kind for kind in {type(x) for x in modules} if not _origins.is_library_code(kind.forward)]
     for module in (x for x in modules if "forward" in vars(x)):
-        if not all(_compat.is_library_code(x) or _compat.is_trls(x) for x in forwards.all_given_to(module)):
+        if not all(_origins.is_library_code(x) or _origins.is_trls(x) for x in forwards.all_given_to(module)):
             own.append(type(module))
     return f"{own[0].__name__} has a user-defined forward, which may change the weights" if own else None
 
@@ -90,7 +90,7 @@ def why_gradients_are_watched(parameters: Sequence[Tensor]) -> str | None:
     Redoing a step clears the gradients, and merging adds up several micro-batches' gradients in one backward.
     """
     trained = [x for x in parameters if x.requires_grad]
-    if any(map(_compat.has_gradient_hooks, trained)):
+    if any(map(_hooks.has_gradient_hooks, trained)):
         return "a hook watches a parameter's gradient"
     return "the step begins with gradients" if any(x.grad is not None for x in trained) else None
 
@@ -108,8 +108,8 @@ def weights_to_lend(trainer: Any) -> list[Tensor]:
 
 def upcoming(trainer: Any, batches: Sequence[Any]) -> list[MicroBatch]:
     """Predict the decoder's inputs for as many of these batches as possible. The first batch is already prepared."""
-    if (generated := _compat.generated_batches(trainer)) is not None:
-        return [_sampled(x, _compat.learns_only_from_advantages(trainer)) for x in generated[: len(batches)]]
+    if (generated := _trl.generated_batches(trainer)) is not None:
+        return [_sampled(x, _trl.learns_only_from_advantages(trainer)) for x in generated[: len(batches)]]
     return [MicroBatch(Tokens(*map(x.get, Tokens._fields)), _labels(x)) for x in takewhile(_has_tokens, batches)]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _torch, _trainer, _transformers
 from rooftile.integrations.trainer import known
 from rooftile.ops import dispatch
 from rooftile.optim import AdamW
@@ -52,7 +52,7 @@ def offer(trainer: Any, choice: Choice) -> None:
 
 
 def _why_not(trainer: Any) -> str | None:
-    if trainer.is_deepspeed_enabled or _compat.uses_first_fsdp(trainer) or trainer.args.device.type == "xla":
+    if trainer.is_deepspeed_enabled or _trainer.uses_first_fsdp(trainer) or trainer.args.device.type == "xla":
         return "DeepSpeed, XLA or FSDP1 handles the optimiser"
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
         return "the trainer has an optimiser already"
@@ -96,7 +96,7 @@ class _Offer:
 
 def narrow_weights(model: Module) -> None:
     """Round the fp32 weights to bf16, except in quantised modules and where transformers keeps them in fp32."""
-    kept = _compat.kept_in_fp32(model)
+    kept = _transformers.kept_in_fp32(model)
     for prefix, module in model.named_modules():
         own = dict(module.named_parameters(prefix, recurse=False))
         if all(type(x) is torch.nn.Parameter and x.is_floating_point() and x.itemsize > 1 for x in own.values()):
@@ -119,13 +119,13 @@ class Stepping:
         if not self.is_ours:
             return
         # With PyTorch's unfused AdamW, an overflow also skips the scheduler's step. Ours must behave the same.
-        _compat.set_handles_loss_scaling(self._optimizer, bool(self._optimizer.defaults["fused"]))
+        _torch.set_handles_loss_scaling(self._optimizer, bool(self._optimizer.defaults["fused"]))
         if self._may_clip_later():
             trained = {id(x) for group in self._optimizer.param_groups for x in group["params"]}
             self._others = [x for x in trainer.model.parameters() if id(x) not in trained]
             self._hook = self._optimizer.register_step_post_hook(self._note_norm)
-            self._method = vars(trainer)[_compat.CLIPPING_METHOD] = partial(
-                self._clip, getattr(trainer, _compat.CLIPPING_METHOD)
+            self._method = vars(trainer)[_trainer.CLIPPING_METHOD] = partial(
+                self._clip, getattr(trainer, _trainer.CLIPPING_METHOD)
             )
 
     def notes(self) -> list[str]:
@@ -139,12 +139,12 @@ class Stepping:
         if self._hook is not None:
             self._hook.remove()
             self._optimizer.max_grad_norm = None
-            if vars(self._trainer).get(_compat.CLIPPING_METHOD) is self._method:
-                del vars(self._trainer)[_compat.CLIPPING_METHOD]
+            if vars(self._trainer).get(_trainer.CLIPPING_METHOD) is self._method:
+                del vars(self._trainer)[_trainer.CLIPPING_METHOD]
 
     def _may_clip_later(self) -> bool:
         trainer = self._trainer
-        if known.own_code_among(trainer, _compat.CLIPPING_METHODS) or not hasattr(trainer, _compat.CLIPPING_METHOD):
+        if known.own_code_among(trainer, _trainer.CLIPPING_METHODS) or not hasattr(trainer, _trainer.CLIPPING_METHOD):
             return False
         return trainer.accelerator.scaler is None and not trainer.accelerator.parallelism_config
 
@@ -154,7 +154,7 @@ class Stepping:
         If any other code could see the gradients before then, clip them now.
         """
         watched = any(known.has_callback_for(self._trainer, name) for name in _WATCHING)
-        if watched or _compat.count_of_step_hooks(self._optimizer) > 1 or any(x.grad is not None for x in self._others):
+        if watched or _hooks.count_of_step_hooks(self._optimizer) > 1 or any(x.grad is not None for x in self._others):
             return clip(*args, **kwargs)
         self._optimizer.max_grad_norm = self._trainer.args.max_grad_norm
         self._norm = torch.full((), torch.nan, dtype=torch.float32, device=self._trainer.args.device)

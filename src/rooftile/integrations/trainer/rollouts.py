@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _origins, _transformers, _trl
 from rooftile.integrations.transformers import decoder
 from rooftile.integrations.transformers.sampler import Sampler
 from rooftile.integrations.transformers.sampling import checked_ends, checked_filters, sample
@@ -23,9 +23,9 @@ _HARMLESS |= {"transformers_version", "length_penalty", "early_stopping", "renor
 
 def wrapper_for(trainer: Any, samples: bool) -> Callable[..., Any] | None:
     """Return what should take the place of the trainer's method for generating, if anything."""
-    if not hasattr(trainer.args, "num_generations") or not hasattr(trainer, _compat.GENERATING_METHOD):
+    if not hasattr(trainer.args, "num_generations") or not hasattr(trainer, _trl.GENERATING_METHOD):
         return None
-    generate = getattr(trainer, _compat.GENERATING_METHOD)
+    generate = getattr(trainer, _trl.GENERATING_METHOD)
     if getattr(trainer, "use_vllm", False):
         return partial(_after_making_room, trainer, generate) if trainer.args.vllm_mode == "colocate" else None
     return partial(_with_our_sampling, trainer.model, generate) if samples else None
@@ -49,7 +49,7 @@ _GRAPHS_SHARE = 0.05
 
 
 def _with_our_sampling(model: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with _compat.replacing(model, generate=partial(_generate, model, model.generate)):
+    with _modules.replacing(model, generate=partial(_generate, model, model.generate)):
         return generate(*args, **kwargs)
 
 
@@ -60,11 +60,13 @@ def _generate(model: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any)
         # The report already says why attention is not patched.
         return own(*args, **kwargs)
     try:
-        if not (_compat.is_library_code(own) and _compat.is_library_code(type(sampler.language_model).generate)):
+        if not (_origins.is_library_code(own) and _origins.is_library_code(type(sampler.language_model).generate)):
             raise CannotSample("the model has its own generate")
         if others := sorted(kwargs.keys() ^ {"input_ids", "attention_mask", "generation_config"}) or args:
             raise CannotSample(f"generate is called with other arguments ({', '.join(map(str, others))[:60]})")
-        return _sampled(model, _compat.generation_settings(sampler.language_model, kwargs["generation_config"]), kwargs)
+        return _sampled(
+            model, _transformers.generation_settings(sampler.language_model, kwargs["generation_config"]), kwargs
+        )
     except CannotSample as reason:
         sampler.activity.fell_back(f"{reason}, so generate runs")
     return own(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _origins, _trainer, _trl
 from rooftile.integrations.trainer import known
 from rooftile.integrations.trainer.walks import Walks
 from rooftile.integrations.transformers import decoder, ranks, readers
@@ -45,11 +45,11 @@ class Steps:
         #: A cached version of the model's `num_parameters`, so that it walks the modules only once in a step.
         self._count_parameters: Any = None
         wrappers: list[Any] = [self._get_batch_samples, self._training_step, self._prepare_inputs]
-        pairs = list(zip(_compat.WRAPPED_METHODS, wrappers, strict=True))
+        pairs = list(zip(_trainer.WRAPPED_METHODS, wrappers, strict=True))
         if "floating_point_ops" not in vars(trainer) and hasattr(trainer.model, "num_parameters"):
             pairs.append(("floating_point_ops", self._floating_point_ops))
-        if _compat.CLIPPING_METHOD not in vars(trainer) and hasattr(trainer, _compat.CLIPPING_METHOD):
-            pairs.append((_compat.CLIPPING_METHOD, self._clip))
+        if _trainer.CLIPPING_METHOD not in vars(trainer) and hasattr(trainer, _trainer.CLIPPING_METHOD):
+            pairs.append((_trainer.CLIPPING_METHOD, self._clip))
         self._methods: dict[str, Any] = {name: partial(wrapper, getattr(trainer, name)) for name, wrapper in pairs}
         vars(trainer).update(self._methods)
 
@@ -91,7 +91,7 @@ class Steps:
     def _floating_point_ops(self, count: Any, inputs: Any) -> Any:
         model = self._trainer.model
         self._count_parameters = self._count_parameters or cache(model.num_parameters)
-        with _compat.replacing(model, num_parameters=self._count_parameters), self._walks.remembered():
+        with _modules.replacing(model, num_parameters=self._count_parameters), self._walks.remembered():
             return count(inputs)
 
     def _clip(self, clip: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,12 +104,12 @@ class Steps:
         planner.forced = "inputs" if watched and not self._was_asked_for_auto else None
         has_state = bool(getattr(self._trainer.optimizer, "state", None))
         planner.awaited = 0 if has_state else _STATE_BYTES * sum(x.numel() for x in self._parameters if x.requires_grad)
-        modules = _compat.within(self._trainer.model)
+        modules = _modules.within(self._trainer.model)
         watched = watched or known.why_forwards_are_unknown(modules)
         obstacle = (self._not_merged or watched or "") if self._merges else ""
         all_merge, planner.trust = self._ranks.least(self._merges and not obstacle, planner.trust)
         obstacle = obstacle or ranks.ELSEWHERE * (self._merges and not all_merge)
-        sharded = self._trainer.model if any(map(_compat.is_sharded, modules)) else None
+        sharded = self._trainer.model if any(map(_modules.is_sharded, modules)) else None
         self._window = Window(planner, sharded, self._ranks) if all_merge else None
         planner.plan.begin_step(0 if self._window else len(self._batches), obstacle)
         # User code may change the modules, or change a weight through `.data`, which leaves no trace.
@@ -122,11 +122,11 @@ class Steps:
             with self._step.running(number == 0, number + 1 == len(self._batches)), ExitStack() as micro_batch:
                 has_run_ahead = self._window is not None and self._window.has_run_ahead
                 micro_batch.enter_context(
-                    _compat.replacing(model, train=partial(_train, model, model.train, has_run_ahead))
+                    _modules.replacing(model, train=partial(_train, model, model.train, has_run_ahead))
                 )
                 if isinstance(model, DistributedDataParallel):
-                    forward = partial(self._forward_within_ddp, getattr(model, _compat.DDP_FORWARD))
-                    micro_batch.enter_context(_compat.replacing(model, **{_compat.DDP_FORWARD: forward}))
+                    forward = partial(self._forward_within_ddp, getattr(model, _modules.DDP_FORWARD))
+                    micro_batch.enter_context(_modules.replacing(model, **{_modules.DDP_FORWARD: forward}))
                 self._preparing = partial(preparing, micro_batch)
                 return step()
         finally:
@@ -141,7 +141,7 @@ class Steps:
         following = self._batches[len(self._prepared) + 1 :]
         self._prepared.append(_copy(prepared))
         micro_batch.enter_context(self._walks.remembered())
-        self._counters = _compat.counters(self._trainer)
+        self._counters = _trl.counters(self._trainer)
         if self._window is not None:
             foresee = partial(known.upcoming, self._trainer, [prepared, *following])
             micro_batch.enter_context(self._window.running(foresee))
@@ -180,7 +180,7 @@ class Steps:
         self._planner.plan.begin_step(len(self._batches), "memory ran out")
         loss = None
         for number, prepared in enumerate(self._prepared):
-            _compat.set_counters(self._trainer, self._counters)
+            _trl.set_counters(self._trainer, self._counters)
             loss = run(number, lambda *_, inputs=prepared: _copy(inputs))
         return loss
 
@@ -204,9 +204,9 @@ def _train(model: Any, train: Callable[[bool], Any], has_run_ahead: bool, mode: 
     """
     if not (mode and model.training):
         return train(mode)
-    modules = [] if has_run_ahead else _compat.within(model)
+    modules = [] if has_run_ahead else _modules.within(model)
     methods = {train, *(type(x).train for x in modules)}
-    return model if all(x.training for x in modules) and all(map(_compat.is_library_code, methods)) else train(mode)
+    return model if all(x.training for x in modules) and all(map(_origins.is_library_code, methods)) else train(mode)
 
 
 def _copy(inputs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _peft
 
 
 class Walks:
@@ -25,7 +25,7 @@ class Walks:
     def begin_step(self, modules: list[Module]) -> None:
         """Start a step. Pass all the model's modules, or an empty list if they may change within the step."""
         if modules != self._modules:
-            large = [x for x in modules if 2 * len(_compat.within(x)) > len(modules)]
+            large = [x for x in modules if 2 * len(_modules.within(x)) > len(modules)]
             usual = [x for x in large if type(x).named_modules is Module.named_modules]
             self._modules, self._roots, self._listed = modules, [x for x in usual if "named_modules" not in vars(x)], {}
 
@@ -37,17 +37,17 @@ class Walks:
         """
         with ExitStack() as replaced:
             for root in self._roots:
-                replaced.enter_context(_compat.replacing(root, named_modules=partial(self._list, root)))
+                replaced.enter_context(_modules.replacing(root, named_modules=partial(self._list, root)))
                 if (describe := getattr(type(root), "get_model_status", None)) is not None:
                     status = partial(_AdapterStatus, partial(describe, root), self._modules)
-                    replaced.enter_context(_compat.replacing(root, get_model_status=status))
+                    replaced.enter_context(_modules.replacing(root, get_model_status=status))
             yield
 
     def clear_gradients_quickly(self, model: Module) -> None:
         """Have the model's next `zero_grad` go through the step's modules, and not walk the tree."""
         self.end_step()
         if model in self._roots and type(model).zero_grad is Module.zero_grad and "zero_grad" not in vars(model):
-            self._clearing.enter_context(_compat.replacing(model, zero_grad=partial(self._zero_grad, model)))
+            self._clearing.enter_context(_modules.replacing(model, zero_grad=partial(self._zero_grad, model)))
 
     def end_step(self) -> None:
         self._clearing.close()
@@ -56,7 +56,7 @@ class Walks:
         self.end_step()
         if not set_to_none:
             return model.zero_grad(False)
-        for parameter in [x for module in self._modules for x in _compat.parameters(module).values() if x is not None]:
+        for parameter in [x for module in self._modules for x in _modules.parameters(module).values() if x is not None]:
             parameter.grad = None
 
     def _list(self, root: Module, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
@@ -73,7 +73,7 @@ class _AdapterStatus:
 
     def __init__(self, describe: Callable[[], Any], modules: list[Module]) -> None:
         self._describe = cache(describe)
-        if _compat.all_adapters_are_enabled(modules):
+        if _peft.all_adapters_are_enabled(modules):
             self.enabled = True
 
     def __getattr__(self, name: str) -> Any:

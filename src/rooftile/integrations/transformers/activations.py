@@ -5,7 +5,7 @@ from typing import Any, get_args
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules
 from rooftile.integrations.transformers import forwards, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.experts import ExpertsPatch
@@ -36,7 +36,7 @@ class ActivationPatch(forwards.Patch):
 def read(module: Module) -> Name | Module:
     """Return the activation's name, or the module itself if it must be called."""
     patch = forwards.outermost(module)
-    if not isinstance(patch, ActivationPatch) or _compat.has_hooks(module) or patch.obstacle(module):
+    if not isinstance(patch, ActivationPatch) or _hooks.has_hooks(module) or patch.obstacle(module):
         return module
     patch.activity.ran(patch.name)
     return patch.name
@@ -50,7 +50,7 @@ def _probe(module: Module, request: Request) -> ActivationPatch | None:
     x = trials.rows_of_every_scale(64)
     found = trials.run(trials.replica(module, {}).forward, x.clone())
     for name in get_args(Name):
-        if trials.agrees(found, reference.activate(x, name)) and not _compat.parameters(module):
+        if trials.agrees(found, reference.activate(x, name)) and not _modules.parameters(module):
             return ActivationPatch(module, name)
     raise Unsuited("its results differ from relu_squared's and from each form of GELU")
 

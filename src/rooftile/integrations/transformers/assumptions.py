@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _hub, _modules, _origins
 from rooftile.integrations.transformers import closures, forwards
 
 
@@ -63,10 +63,10 @@ class Assumptions:
             if _differs(settings[name] if name in settings else _setting(module.config, name), value):
                 return f"its config's {name} has changed"
         for name, assumptions in self.children.items():
-            child = _compat.children(module).get(name)
+            child = _modules.children(module).get(name)
             if child is None or forwards.foreign_forward(child) is not None or assumptions.broken(child):
                 return f"its {name} has changed"
-            if _compat.has_hooks(child):
+            if _hooks.has_hooks(child):
                 return f"a hook watches its {name}"
         return None
 
@@ -134,7 +134,7 @@ class Code:
                 self.globals.append((owner, name, value))
                 if isinstance(value, Module):
                     self.modules.append(value)
-                    value = closures.captured(type(value).forward).get(_compat.HUB_INNER_FUNCTION)
+                    value = closures.captured(type(value).forward).get(_hub.HUB_INNER_FUNCTION)
                 if closures.globals_of(value) is scope:
                     self._follow(value)
 
@@ -147,7 +147,7 @@ class Code:
                 self._follow_pytorch(value, names - {name})
             elif (namespace, name) not in [entry[:2] for entry in self.globals]:
                 self.globals.append((namespace, name, value))
-                self.already_changed |= not _compat.is_pytorchs(value)
+                self.already_changed |= not _origins.is_pytorchs(value)
 
 
 _PYTORCH = torch, torch.nn, torch.nn.functional

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.checkpointing import replay
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _origins, _transformers
 from rooftile.integrations.transformers import attention_forms, closures, flash, forwards, lora, norm, trials
 from rooftile.integrations.transformers.assumptions import Assumptions, Code
 from rooftile.integrations.transformers.attention_forms import MASK, PASSED_ON, SHARED, TABLES, AttentionForm
@@ -64,7 +64,7 @@ class AttentionPatch(forwards.Patch):
         #: The module's formula, which the "rope" part finds. Without one, the engine does not run the module.
         self.form: AttentionForm | None = None
         # Only a cache needs `layer_idx`. Checking it would make `torch.compile` compile each layer separately.
-        ignored = *_compat.children(attention), _compat.IMPLEMENTATION, "layer_idx"
+        ignored = *_modules.children(attention), _transformers.IMPLEMENTATION, "layer_idx"
         self.assumptions = Assumptions(attention, ignoring=ignored)
 
     def forward(self, attention: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -86,12 +86,12 @@ class AttentionPatch(forwards.Patch):
             return "its hidden states are not a plain (batch, length, channels)"
         if broken := self.assumptions.broken(attention):
             return broken
-        if _compat.has_global_hooks() or any(_compat.has_hooks(x) for x in self.code.modules):
+        if _hooks.has_global_hooks() or any(_hooks.has_hooks(x) for x in self.code.modules):
             return "a hook watches its RoPE function"
-        children, layers = _compat.children(attention), lora.read(attention, (*form.qkv, form.output), like)
+        children, layers = _modules.children(attention), lora.read(attention, (*form.qkv, form.output), like)
         norms = tuple([norm.read(children[name], like) for name in form.norms])
         # The engine may call the children in another order than the module does.
-        if any(isinstance(x, Module) and _compat.has_foreign_hooks(x) for x in (*layers, *norms)):
+        if any(isinstance(x, Module) and _hooks.has_foreign_hooks(x) for x in (*layers, *norms)):
             return "a hook watches one of its projections or norms"
         return Attention(
             layers[:-1], layers[-1], form.widths, form.channels, norms, form.norm_input, form.gated, form.shares
@@ -228,19 +228,19 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
 
 def _implementation(attention: Any) -> Any:
     config = attention.config
-    return getattr(config.own if isinstance(config, ConfigView) else config, _compat.IMPLEMENTATION)
+    return getattr(config.own if isinstance(config, ConfigView) else config, _transformers.IMPLEMENTATION)
 
 
 def making(config: Any, make_mask: Any) -> ConfigView:
     """Return a view of the config under which `make_mask` makes the masks."""
-    name = NAME_FOR_FLASH if flash.is_flash(getattr(config, _compat.IMPLEMENTATION)) else NAME
-    return ConfigView(config, make_mask=make_mask, **{_compat.IMPLEMENTATION: name})
+    name = NAME_FOR_FLASH if flash.is_flash(getattr(config, _transformers.IMPLEMENTATION)) else NAME
+    return ConfigView(config, make_mask=make_mask, **{_transformers.IMPLEMENTATION: name})
 
 
 def with_our_interfaces(patch: forwards.Patch, module: Any, make_mask: Any, args: Any, kwargs: Any) -> Any:
     """Run the module's own code under a config that names our attention function and our mask function."""
     view = (
-        ConfigView(module.config, **{_compat.IMPLEMENTATION: NAME})
+        ConfigView(module.config, **{_transformers.IMPLEMENTATION: NAME})
         if make_mask is None
         else making(module.config, make_mask)
     )
@@ -266,13 +266,13 @@ def why_replaced(config: Any) -> str | None:
     """Say why we cannot replace the config's attention: it is an unknown implementation, or has been overridden."""
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-    name = getattr(config, _compat.IMPLEMENTATION)
+    name = getattr(config, _transformers.IMPLEMENTATION)
     if name not in _HOMES and not flash.is_flash(name):
         return f"it runs {name}. Load it with attn_implementation='sdpa'"
-    replaced = ALL_MASK_ATTENTION_FUNCTIONS[name].__module__ != _compat.MASKS_MODULE
+    replaced = ALL_MASK_ATTENTION_FUNCTIONS[name].__module__ != _transformers.MASKS_MODULE
     if name != "eager":
         home = f"transformers.integrations.{_HOMES.get(name, 'flash_attention')}"
-        replaced |= _compat.home(interface()[name]) != home
+        replaced |= _origins.home(interface()[name]) != home
     if replaced or not inspect.isbuiltin(F.scaled_dot_product_attention):
         return f"something has replaced {name}, as context parallelism does"
     return None
@@ -317,7 +317,7 @@ def _rotates(module: Module) -> bool:
 
 def _probe_rope(attention: Module, patch: AttentionPatch, request: Request) -> str:
     functions = closures.globals_of(type(attention).forward)
-    if any(_compat.home(functions.get(name)).startswith("liger_kernel.") for name in patch.code.names):
+    if any(_origins.home(functions.get(name)).startswith("liger_kernel.") for name in patch.code.names):
         raise Unsuited("Liger-Kernel already runs it")
     patch.form = attention_forms.form_of(attention, request)
     return "rope" if any(patch.form.rotations.values()) else ""

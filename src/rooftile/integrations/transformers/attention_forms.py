@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import hollow, trials
 from rooftile.integrations.transformers.calls import Forwarding, Signature
 from rooftile.integrations.transformers.rule import Request, Unsuited
@@ -49,19 +49,19 @@ def form_of(module: Any, request: Request) -> AttentionForm:
 
     The children's roles are guessed from their names, and then checked by running the module.
     """
-    children, signature = set(_compat.children(module)), Signature(module)
+    children, signature = set(_modules.children(module)), Signature(module)
     qkv = next((names for names in _PROJECTIONS if children.issuperset(names)), ())
     output = next((name for name in _OUTPUTS if name in children), "")
     norms = next((names for names in _NORMS if children.issuperset(names)), ())
     if not (qkv and output and type(getattr(module, "head_dim", None)) is int and {TABLES, MASK} <= {*signature.names}):
         raise Unsuited("it does not have the usual projections and arguments")
-    if request.shapes_of(module).keys() - {"sinks"} or _compat.buffers(module):
+    if request.shapes_of(module).keys() - {"sinks"} or _modules.buffers(module):
         raise Unsuited("it has tensors of its own")
     form, rotations = AttentionForm(qkv, output, norms, module.head_dim), {}
     for width in _table_widths(module):
         with suppress(Unsuited):
             runs = [_AttentionRun(module, request, form, width, training) for training in (False, True)]
-            gated = len(qkv) == 3 and _compat.children(module)[qkv[0]].out_features == 2 * runs[0].widths[0]
+            gated = len(qkv) == 3 and _modules.children(module)[qkv[0]].out_features == 2 * runs[0].widths[0]
             found = form._replace(widths=runs[0].widths, norm_input=runs[0].norm_input, gated=gated)
             found = found._replace(shares=runs[0].shared.use, shared_as=runs[0].shared.key)
             rotations[width] = _rotation_of(found, runs)

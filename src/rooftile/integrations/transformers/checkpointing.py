@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleList
 
 from rooftile.checkpointing.offload import Offloader
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _torch, _transformers
 from rooftile.integrations.transformers import calls, forwards, snapshots
 from rooftile.integrations.transformers.planning import Load, Planner
 from rooftile.integrations.transformers.rule import Request, Rule
@@ -23,7 +23,7 @@ NOTES = {
     "offload": "keeps each layer's input and attention output on the host",
     "auto": "recomputes only what does not fit",
 }
-_FUNCTION = _compat.CHECKPOINTING[1]
+_FUNCTION = _transformers.CHECKPOINTING[1]
 #: A level, or "auto" for one that is still to be chosen.
 Asked = Level | Literal["auto"]
 
@@ -70,7 +70,7 @@ class StackPatch(forwards.Patch):
             return self.original(stack)(*args, **kwargs)
         return self._forward(stack, args, kwargs)
 
-    @_compat.never_compiled
+    @_torch.never_compiled
     def _forward(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for layer in (layers := _layers(stack)):
             take_over(layer)
@@ -154,7 +154,7 @@ class _Handover:
 
     def is_replaceable(self, layer: Module, args: tuple[Any, ...]) -> bool:
         """Whether keeping the layer's input, in our own way, gives the gradients that transformers' function would."""
-        if not _compat.is_plain_checkpoint(self.theirs) or _compat.is_compiled(layer):
+        if not _transformers.is_plain_checkpoint(self.theirs) or _modules.is_compiled(layer):
             return False
         if getattr(self.theirs, "keywords", {}).get("use_reentrant") is False:
             return True
@@ -163,14 +163,14 @@ class _Handover:
         return (
             bool(args)
             and getattr(args[0], "requires_grad", False)
-            and not _compat.any_has_own_hooks(*_compat.within(layer)[1:])
+            and not _hooks.any_has_own_hooks(*_modules.within(layer)[1:])
         )
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.theirs(function, *args, **kwargs)
         taken = _TAKEN.get()
-        if _compat.checkpoints_around_forward(function):
+        if _transformers.checkpoints_around_forward(function):
             patch = forwards.outermost(layer := self.layer.get())
             taken = isinstance(patch, Checkpointing) and bool(patch.level_for(layer, args, function.keywords))
         # With no gradients there is nothing to keep, and PyTorch's checkpoint could not be captured in a graph.
@@ -198,7 +198,7 @@ def _why_not_on(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     return None
 
 
-@_compat.never_compiled
+@_torch.never_compiled
 def _taken(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     token = _TAKEN.set(True)
     try:
@@ -208,12 +208,12 @@ def _taken(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _layers(stack: Module) -> list[Module]:
-    lists = [x for x in _compat.children(stack).values() if isinstance(x, ModuleList)]
+    lists = [x for x in _modules.children(stack).values() if isinstance(x, ModuleList)]
     return [layer for found in lists for layer in _layers_within(found)]
 
 
 def _layers_within(module: Module) -> list[Module]:
-    if forwards.find(module, Checkpointing) is not None and _compat.is_layer(module):
+    if forwards.find(module, Checkpointing) is not None and _transformers.is_layer(module):
         return [module]
     return [layer for child in module.children() for layer in _layers_within(child)]
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _modules, _origins, _transformers, _trl
 from rooftile.integrations.transformers import forwards, readers, trials
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.calls import Signature
@@ -35,7 +36,7 @@ class ClassifierPatch(forwards.Patch):
         if not isinstance(mask := arguments.get("attention_mask"), Tensor) or mask.dim() != 2:
             return self.original(model)(*args, **kwargs)
         ids, trains = arguments.get("input_ids"), model.training and arguments.get("labels") is not None
-        if len(args) < 3 and (trains or _compat.called_for_rewards()) and readers.only_config_caches(model, kwargs):
+        if len(args) < 3 and (trains or _trl.called_for_rewards()) and readers.only_config_caches(model, kwargs):
             kwargs["use_cache"] = False
         padding = None if ids is None else getattr(model.config.get_text_config(), "pad_token_id", None)
         labels = _read_positions(mask if ids is None else ids, padding).long() * 100 - 100
@@ -47,7 +48,7 @@ class ClassifierPatch(forwards.Patch):
             return "the classifier's code has changed, and may read a padded position"
         if isinstance(peft.projection_of(model.score), str):
             return "its score has a hook or is not a plain Linear, and so may read a padded position"
-        if arguments.get("labels") is not None and not _compat.is_library_code(model.loss_function):
+        if arguments.get("labels") is not None and not _origins.is_library_code(model.loss_function):
             return "its loss gets the scores of padded positions"
         return None
 
@@ -73,13 +74,13 @@ def _reads_only_those(model: Any, padding: int | None, with_ids: bool) -> bool:
     replica.config = ConfigView(model.config, **outer, text_config=ConfigView(text, pad_token_id=padding))
     tokens = {"input_ids": ids} if with_ids else {"inputs_embeds": hidden.nan_to_num()}
     run = partial(trials.run, replica.forward, attention_mask=1 - ids.sign(), return_dict=True, **tokens)
-    with _compat.without_warnings_of(type(model).forward):
+    with _transformers.without_warnings_of(type(model).forward):
         return not any(isinstance(x, Tensor) and x.isnan().any() for x in run().values())
 
 
 def is_classifier(module: Module) -> bool:
     named = any("ForSequenceClassification" in kind.__name__ for kind in type(module).__mro__)
-    return named and "score" in _compat.children(module) and _compat.is_library_code(type(module).forward)
+    return named and "score" in _modules.children(module) and _origins.is_library_code(type(module).forward)
 
 
 def _probe(model: Module, request: Request) -> ClassifierPatch:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _transformers
 from rooftile.integrations.transformers import (
     attention,
     closures,
@@ -60,7 +60,7 @@ class MaskRequest:
     def made(self) -> Any:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        make = ALL_MASK_ATTENTION_FUNCTIONS.get(getattr(self.config, _compat.IMPLEMENTATION))
+        make = ALL_MASK_ATTENTION_FUNCTIONS.get(getattr(self.config, _transformers.IMPLEMENTATION))
         return make and make(config=self.config, **self.arguments)
 
 
@@ -142,7 +142,7 @@ class DecoderPatch(forwards.Patch):
 
     def why_masks_are_not_handed_on(self, decoder: Module) -> str | None:
         """Say why a `Mask` might no longer reach attention untouched, as it did when the decoder was patched."""
-        return "a hook watches every module" if _compat.has_global_hooks() else _why_not_along(decoder, self.routes)
+        return "a hook watches every module" if _hooks.has_global_hooks() else _why_not_along(decoder, self.routes)
 
     def why_mixers_are_unknown(self, decoder: Module) -> str | None:
         """Say why some layer's tokens may meet in a way that no layout describes."""
@@ -151,7 +151,7 @@ class DecoderPatch(forwards.Patch):
             patch = None if mixer is None else mixers.patch_of(mixer)
             if patch is not None and (obstacle := patch.obstacle(mixer)):
                 return f"a recurrent mixer runs its own code: {obstacle}"
-            if patch is None and any(map(mixers.patch_of, _compat.children(_compat.unwrapped(layer)).values())):
+            if patch is None and any(map(mixers.patch_of, _modules.children(_modules.unwrapped(layer)).values())):
                 return "a layer does not only hand its mask on to its recurrent mixer"
             if patch is None and not _has_attention(layer):
                 return "a layer has no attention, and may mix tokens in another way"
@@ -180,7 +180,7 @@ class DecoderPatch(forwards.Patch):
 
 
 def _has_attention(layer: Module) -> bool:
-    return any(map(is_attention, _compat.children(layer).values())) or any(map(is_attention, _compat.within(layer)))
+    return any(map(is_attention, _modules.children(layer).values())) or any(map(is_attention, _modules.within(layer)))
 
 
 class _Route:
@@ -188,7 +188,7 @@ class _Route:
 
     def __init__(self, module: Module) -> None:
         self.code = None if isinstance(module, ModuleList) else Code(type(module))
-        self.is_end, self.count = _takes_a_mask(module), len(_compat.children(module))
+        self.is_end, self.count = _takes_a_mask(module), len(_modules.children(module))
         self.onward = {} if self.is_end else _routes(module)
 
 
@@ -197,21 +197,21 @@ def _takes_a_mask(module: Module) -> bool:
 
 
 def _routes(module: Module) -> dict[str, _Route]:
-    children = [(name, _compat.unwrapped(x)) for name, x in module.named_children()]
+    children = [(name, _modules.unwrapped(x)) for name, x in module.named_children()]
     return {name: _Route(x) for name, x in children if any(map(_takes_a_mask, x.modules()))}
 
 
 def _why_not_along(module: Module, routes: dict[str, _Route]) -> str | None:
     for name, route in routes.items():
-        child = _compat.children(module).get(name)
-        inner = None if child is None else _compat.unwrapped(child)
+        child = _modules.children(module).get(name)
+        inner = None if child is None else _modules.unwrapped(child)
         if child is None or inner is None or (route.code is not None and route.code.changed(inner)):
             return "a layer or an attention module has been replaced"
         if route.is_end and not isinstance(forwards.outermost(inner), AttentionPatch | mixers.MixerPatch):
             return "an attention module has been replaced"
-        if route.code is None and len(_compat.children(inner)) > route.count:
+        if route.code is None and len(_modules.children(inner)) > route.count:
             return "it has gained layers"
-        if _compat.has_foreign_hooks(child, keywords_only=True) or _compat.has_foreign_hooks(inner, keywords_only=True):
+        if _hooks.has_foreign_hooks(child, keywords_only=True) or _hooks.has_foreign_hooks(inner, keywords_only=True):
             return "a hook watches its mask"
         if route.onward and (obstacle := _why_not_along(inner, route.onward)):
             return obstacle
@@ -223,7 +223,7 @@ def _tokens_of_a_bare_batch(kwargs: dict[str, Any]) -> Tensor | None:
     tokens, described = kwargs.get("input_ids"), ("attention_mask", "position_ids", "inputs_embeds")
     if type(tokens) is not Tensor or tokens.dim() != 2 or any(kwargs.get(x) is not None for x in described):
         return None
-    return None if _compat.passes_cache(kwargs) else tokens
+    return None if _transformers.passes_cache(kwargs) else tokens
 
 
 def _with_router_logits_unpacked(output: Any, layout: Layout) -> Any:
@@ -270,7 +270,7 @@ def _probe(decoder: Any, request: Request) -> DecoderPatch:
     attentions = [attention.require_usual_formula(x) for x in decoder.modules() if is_attention(x)]
     if not attentions:
         raise Unsuited("its layers do not use transformers' attention interface")
-    if _compat.IMPLEMENTATION in closures.names_in(type(decoder).forward):
+    if _transformers.IMPLEMENTATION in closures.names_in(type(decoder).forward):
         raise Unsuited("it treats each attention implementation in its own way")
     patch = DecoderPatch(decoder, attentions, mask_trial.findings(decoder, layers.of(decoder), request))
     for inner in attentions:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _torch, _transformers, _trl
 from rooftile.integrations.transformers import flash, layers, masks, mixers, mixing, readers, sharing
 from rooftile.integrations.transformers.attention_forms import SHARED
 from rooftile.integrations.transformers.masks import Mask
@@ -68,7 +68,7 @@ class DecoderCall:
         """Answer transformers' request for a mask. A decoder makes one for each kind of layer."""
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-        self.made_a_mask, implementation = True, getattr(config, _compat.IMPLEMENTATION)
+        self.made_a_mask, implementation = True, getattr(config, _transformers.IMPLEMENTATION)
         present = None if attention_mask is self.all_present else attention_mask
         make = ALL_MASK_ATTENTION_FUNCTIONS[implementation]
         own = cache(partial(make, config=config, mask_function=mask_function, attention_mask=present, **sizes))
@@ -155,7 +155,7 @@ class DecoderCall:
 
     @cached_property
     def _is_compiled(self) -> bool:
-        return any(_compat.is_compiled(x) for x in self.layers)
+        return any(_modules.is_compiled(x) for x in self.layers)
 
     def _lay_out(self, config: Any, shape: Any, present: Tensor | None, documents: Tensor | None) -> Layout | str:
         assert self.like is not None
@@ -169,10 +169,10 @@ class DecoderCall:
             self._has_padding = survey is None or not survey.present.all()
             if not self._has_padding:
                 # A row must get the same kernel whether or not its batch has padding, or KL would start above 0.
-                present = present if self.model_call.by_trl and _compat.compares_log_probabilities() else None
+                present = present if self.model_call.by_trl and _trl.compares_log_probabilities() else None
             elif self._has_no_formula(config, survey):
                 return "some padding sees no token, where eager attention reads the future, and its result may be read"
-        if flash.is_flash(getattr(config, _compat.IMPLEMENTATION)) and (
+        if flash.is_flash(getattr(config, _transformers.IMPLEMENTATION)) and (
             obstacle := self._why_flash_differs(config, shape, survey, documents)
         ):
             return obstacle
@@ -196,7 +196,7 @@ class DecoderCall:
         """
         several = (shape[0] > 1 or documents is not None) and shape[1] >= packing.SHORTEST
         columns = sharing.identifying(self.patch, self._arguments, shape) if several and self._may_stay_packed else {}
-        if present is None and (not columns or _compat.is_faking()):
+        if present is None and (not columns or _torch.is_faking()):
             return None
         last = None if present is not None else self.patch.last_unmasked
         waits = last is None or bool(sharing.worth_sharing(self.decoder, last.survey, last.survey.all_spans()))
@@ -219,7 +219,7 @@ class DecoderCall:
 
         Our kernel gives such a query zeros, but eager attention with no sinks gives it the mean of the whole row.
         """
-        if getattr(config, _compat.IMPLEMENTATION) != "eager" or self.patch.has_sinks:
+        if getattr(config, _transformers.IMPLEMENTATION) != "eager" or self.patch.has_sinks:
             return False
         if survey is None:
             return True
@@ -297,10 +297,10 @@ class DecoderCall:
         if self._arguments.get(SHARED) is not None or self._arguments.get(f"return_{SHARED}"):
             return "the keys and values that its layers share are given or returned"
         for layer in [x for x in self.layers if x not in self.closed]:
-            if any(map(_compat.is_compiled, _compat.within(layer))):
+            if any(map(_modules.is_compiled, _modules.within(layer))):
                 return "its layers are compiled, and each batch would have a new size"
             # What a wrapper or a hook on the layer itself sees is still padded.
-            if any(map(readers.is_watched, _compat.within(_compat.unwrapped(layer))[1:])):
+            if any(map(readers.is_watched, _modules.within(_modules.unwrapped(layer))[1:])):
                 return "a hook or another forward watches the inside of a layer"
         return (
             self.patch.why_mixers_are_unknown(self.decoder) if self.patch.is_hybrid else None
@@ -322,7 +322,7 @@ class DecoderCall:
             return
         if not capture.is_available(like.device) or is_capturing(like.device):
             return
-        if any(_compat.is_sharded(x) for x in self.layers):
+        if any(_modules.is_sharded(x) for x in self.layers):
             activity.fell_back("the weights are sharded, and so move in memory", expected=True)
         elif len(self.closed) < max(1, len(self.layers)):
             activity.fell_back("a layer calls modules of its own, such as experts or hooked ones", expected=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules
 from rooftile.integrations.transformers import attention, closures, decoder, forwards, masks, trials
 from rooftile.integrations.transformers.config_view import ConfigView, with_config
 from rooftile.integrations.transformers.rule import Request, Rule
@@ -55,7 +55,7 @@ def _has_patched_decoder(model: Module) -> bool:
 def _reaches_our_patch(model: Module) -> bool:
     """Whether only the decoder's patch will see the stand-ins for the masks."""
     found = [x for x in model.children() if forwards.find(x, decoder.DecoderPatch) is not None]
-    seen = (_compat.is_compiled(x) or _compat.has_foreign_hooks(x, keywords_only=True) for x in found)
+    seen = (_modules.is_compiled(x) or _hooks.has_foreign_hooks(x, keywords_only=True) for x in found)
     return bool(found) and all(map(forwards.outermost, found)) and not any(seen)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import experts, forwards
 from rooftile.integrations.transformers.report import Activity
 from rooftile.integrations.transformers.rule import Request, Rule
@@ -24,14 +25,14 @@ class _OwnerPatch(forwards.Patch):
     def __init__(self, owner: Module, name: str) -> None:
         super().__init__()
         self.name = name
-        self.dormant = not peft.wraps_parameter(_compat.children(owner)[name])
+        self.dormant = not peft.wraps_parameter(_modules.children(owner)[name])
 
     def forward(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.patch_wrapper(owner)
         return self.original(owner)(*args, **kwargs)
 
     def patch_wrapper(self, owner: Module) -> None:
-        wrapper = _compat.children(owner).get(self.name)
+        wrapper = _modules.children(owner).get(self.name)
         if wrapper is None or not peft.wraps_parameter(wrapper) or forwards.find(wrapper, _WrapperPatch):
             return
         if torch.compiler.is_compiling():
@@ -79,7 +80,7 @@ def _adapters(wrapper: Any, module: Any, hidden: Any) -> dict[str, Lora] | str:
 
 
 def _experts_name(owner: Module) -> str | None:
-    for name, child in _compat.children(owner).items():
+    for name, child in _modules.children(owner).items():
         if forwards.find(child.get_base_layer() if peft.wraps_parameter(child) else child, experts.ExpertsPatch):
             return name
     return None

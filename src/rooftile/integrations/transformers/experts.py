@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _transformers
 from rooftile.integrations.transformers import closures, forwards, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.config_view import NAME, ConfigView
@@ -39,10 +39,10 @@ class ExpertsPatch(forwards.Patch):
             self.gains_from_fp8 = fp8.is_large_enough(*request.shapes_of(experts)["down_proj"][1:])
             in_fp8 = f"moe, in FP8 from {fp8.FEWEST_ROWS} tokens an expert on"
             self.note = in_fp8 if self.gains_from_fp8 else "moe, in 16 bits, since FP8 gains nothing at its sizes"
-        self.assumptions = Assumptions(experts, ignoring=_NOT_ASSUMED, methods=[_compat.APPLY_GATE])
+        self.assumptions = Assumptions(experts, ignoring=_NOT_ASSUMED, methods=[_transformers.APPLY_GATE])
 
     def obstacle(self, experts: Any) -> str | None:
-        name = getattr(experts.config, _compat.EXPERTS_IMPLEMENTATION)
+        name = getattr(experts.config, _transformers.EXPERTS_IMPLEMENTATION)
         return self.assumptions.broken(experts) if name in _REPLACED else f"it runs {name}"
 
     def forward(self, experts: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +119,7 @@ def _operands(experts: Any, gating: Gating) -> dict[str, Any]:
 
 
 def _naming(config: Any, implementation: str) -> ConfigView:
-    return ConfigView(config, **{_compat.EXPERTS_IMPLEMENTATION: implementation})
+    return ConfigView(config, **{_transformers.EXPERTS_IMPLEMENTATION: implementation})
 
 
 def _interface() -> Any:
@@ -138,7 +138,7 @@ def is_experts(module: Module) -> bool:
 
 
 def _probe(experts: Any, request: Request) -> ExpertsPatch:
-    interface = closures.captured(type(experts).forward).get(_compat.EXPERTS_INTERFACE)
+    interface = closures.captured(type(experts).forward).get(_transformers.EXPERTS_INTERFACE)
     if interface is None or type(interface) is not _interface():
         raise Unsuited("it does not use transformers' experts interface")
     wrapper = forwards.foreign_forward(experts)
@@ -171,12 +171,12 @@ def _small_replica(experts: Any) -> Any:
 
 def _gates_so(replica: Any, gating: Gating) -> bool:
     x = trials.rows_of_every_scale(32)
-    return trials.agrees(trials.run(getattr(replica, _compat.APPLY_GATE), x), activation.apply(x, gating))
+    return trials.agrees(trials.run(getattr(replica, _transformers.APPLY_GATE), x), activation.apply(x, gating))
 
 
 def _candidates(experts: Any) -> list[Gating]:
     """List the gatings to try. Models name their constants freely, so each number is tried in each role."""
-    names = sorted(closures.names_in(getattr(type(experts), _compat.APPLY_GATE)))
+    names = sorted(closures.names_in(getattr(type(experts), _transformers.APPLY_GATE)))
     values: list[Any] = [getattr(experts, name, None) for name in names]
     numbers = [float(x) for x in values if type(x) in (int, float) and 0 < x < 1e9]
     interleaved = experts.has_gate and not experts.is_concatenated

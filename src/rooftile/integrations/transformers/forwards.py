@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _hub, _modules, _torch
 from rooftile.integrations.transformers.report import Activity
 
 P = TypeVar("P", bound="Patch")
@@ -30,7 +30,7 @@ def in_use(module: Module) -> bool:
     """Whether patches should run. They do not during generation, nor under a tracer that cannot follow our kernels."""
     if torch.compiler.is_compiling():
         return module.training
-    return not GENERATING.get() and (module.training or not _compat.is_traced())
+    return not GENERATING.get() and (module.training or not _torch.is_traced())
 
 
 class Owner:
@@ -110,16 +110,16 @@ def install(module: Module, patch: Patch) -> None:
     parameters = {"self": inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)}
     parameters |= inspect.signature(module.forward).parameters
     signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
-    vars(module)[_compat.forward_slot(module)] = _method(module, len(patches) - 1, signature)
+    vars(module)[_modules.forward_slot(module)] = _method(module, len(patches) - 1, signature)
     vars(module)["__getstate__"] = partial(_state, Owner(module))
-    vars(module)[_compat.REPLICATE] = partial(_unpatched_replica, Owner(module))
+    vars(module)[_modules.REPLICATE] = partial(_unpatched_replica, Owner(module))
 
 
 def uninstall(module: Module) -> None:
     patches = vars(module).get("_rooftile_patches", [])
     for patch in reversed(patches):
         patch.undo(module)
-    slot = _compat.forward_slot(module)
+    slot = _modules.forward_slot(module)
     while patches and outermost(module) is patches[-1]:
         vars(module)[slot] = patches.pop().previous
     if vars(module).get(slot) is None:
@@ -133,7 +133,7 @@ def uninstall(module: Module) -> None:
         patches[index].previous = patch.previous
     if not patches:
         vars(module).pop("_rooftile_patches", None)
-        vars(module).pop(_compat.REPLICATE, None)
+        vars(module).pop(_modules.REPLICATE, None)
         if getattr(vars(module).get("__getstate__"), "func", None) is _state:
             del vars(module)["__getstate__"]
 
@@ -152,7 +152,7 @@ def outermost(module: Module) -> Patch | None:
 
 
 def instance_forward(module: Module) -> Any:
-    return module.__dict__.get(_compat.forward_slot(module))
+    return module.__dict__.get(_modules.forward_slot(module))
 
 
 def find(module: Any, kind: type[P]) -> P | None:
@@ -183,13 +183,13 @@ def all_given_to(module: Module) -> list[Any]:
     """List the forwards that the instance has been given, whatever has wrapped them since."""
     state = vars(module)
     wrapped = [patch.previous for patch in state.get("_rooftile_patches", ())]
-    return [x for x in (state.get("forward"), state.get(_compat.UNWRAPPED_FORWARD), *wrapped) if x is not None]
+    return [x for x in (state.get("forward"), state.get(_modules.UNWRAPPED_FORWARD), *wrapped) if x is not None]
 
 
 def foreign_forward(module: Module) -> Any:
     """Return the instance's forward, or None if that is its class's forward or the Hub kernel that replaces it."""
     forward = instance_forward(module)
-    if forward is None or _compat.is_hub_forward(module, forward):
+    if forward is None or _hub.is_hub_forward(module, forward):
         return None
     return None if isinstance(forward, MethodType) and forward.__func__ is type(module).forward else forward
 
@@ -202,7 +202,7 @@ def runs_own_forward(*modules: Module) -> bool:
             patch = patch_behind(module, forward)
             if (patch is None or patch.previous is not None) and beneath_patches(module) is not None:
                 return False
-    return not (_compat.any_has_own_hooks(*modules) or _compat.has_global_hooks())
+    return not (_hooks.any_has_own_hooks(*modules) or _hooks.has_global_hooks())
 
 
 def plain_parameters(module: Any) -> dict[str, Any] | None:
@@ -212,10 +212,10 @@ def plain_parameters(module: Any) -> dict[str, Any] | None:
     """
     if type(module) is not _LINEAR or _LINEAR.forward is not _LINEAR_FORWARD:
         return None
-    found = _compat.parameters(module)
+    found = _modules.parameters(module)
     # FSDP1 keeps views of its flat parameter as plain attributes.
     found = found if "weight" in found else {"weight": module.__dict__.get("weight"), "bias": module.bias}
-    return found if is_whole(found["weight"]) and F.linear is _compat.LINEAR else None
+    return found if is_whole(found["weight"]) and F.linear is _torch.LINEAR else None
 
 
 def is_whole(weight: Any) -> bool:
@@ -238,7 +238,7 @@ def _method(module: Any, index: int, signature: inspect.Signature) -> MethodType
     rooftile_forward.__name__ = "forward"
     vars(rooftile_forward).update(index=index, __signature__=signature)
     # With `use_kernels`, transformers would replace the forward at each change between training and evaluation.
-    _compat.exempt_from_hub(type(module), _is_patched)
+    _hub.exempt_from_hub(type(module), _is_patched)
     return MethodType(rooftile_forward, Owner(module))
 
 
@@ -260,7 +260,7 @@ def _unpatched_replica(owner: Owner) -> Module:
     A replica copies the module's attributes, so our forward would run on the original's weights.
     """
     module = owner.get()
-    replica: Module = getattr(type(module), _compat.REPLICATE)(module)
+    replica: Module = getattr(type(module), _modules.REPLICATE)(module)
     patches = vars(replica)["_rooftile_patches"] = list(vars(module).get("_rooftile_patches", ()))
     for patch in patches:
         if patch.note and not patch.dormant:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Linear, Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import forwards, readers
 from rooftile.integrations.transformers.experts import ExpertsPatch, is_experts
 from rooftile.integrations.transformers.rule import Request, Rule, Unsuited
@@ -134,7 +134,7 @@ def _why_not_worth_it(layer: Any, request: Request) -> str | None:
 
 
 def _require_a_place_for_fp8(layer: Module, holders: list[Any], recipe: Fp8Recipe) -> None:
-    if any("base_layer" in _compat.children(x) and x.get_base_layer() is not layer for x in holders):
+    if any("base_layer" in _modules.children(x) and x.get_base_layer() is not layer for x in holders):
         raise Unsuited("it is part of an adapter")
     heads = [x.get_output_embeddings() for x in holders if hasattr(type(x), "get_output_embeddings")]
     if any(head is layer or head in holders for head in heads):
@@ -144,7 +144,7 @@ def _require_a_place_for_fp8(layer: Module, holders: list[Any], recipe: Fp8Recip
     kinds = {name for x in holders for name in getattr(type(x), "_no_split_modules", None) or ()}
     if not any(kind.__name__ in kinds for x in holders for kind in type(x).__mro__):
         raise Unsuited("it lies outside the model's layers")
-    owner = next(x for x in reversed(holders) if "base_layer" not in _compat.children(x))
+    owner = next(x for x in reversed(holders) if "base_layer" not in _modules.children(x))
     beside_experts = any(name == "experts" or is_experts(x) for name, x in owner.named_children())
     if beside_experts or type(owner).__name__.endswith(("Router", "Gate", "Gating")):
         raise Unsuited("it routes tokens to experts")

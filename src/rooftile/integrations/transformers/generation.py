@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _transformers
 from rooftile.integrations.transformers import forwards
 
 
@@ -15,8 +15,8 @@ class _Watch(forwards.Patch):
     def forward(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or forwards.GENERATING.get() is not None:
             return self.original(model)(*args, **kwargs)
-        decodes = bool(kwargs.get("use_cache") or _compat.passes_cache(kwargs)) and kwargs.get("labels") is None
-        token = forwards.GENERATING.set(decodes or _compat.called_by_generate())
+        decodes = bool(kwargs.get("use_cache") or _transformers.passes_cache(kwargs)) and kwargs.get("labels") is None
+        token = forwards.GENERATING.set(decodes or _transformers.called_by_generate())
         try:
             return self.original(model)(*args, **kwargs)
         finally:

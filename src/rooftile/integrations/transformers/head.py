@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _hooks, _modules, _origins, _peft, _trainer, _transformers
 from rooftile.integrations.transformers import closures, forwards, fp8, head_trial, outputs, readers, sharding, trials
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.calls import parameter_names
@@ -28,7 +29,7 @@ from rooftile.runtime.checks import is_dtensor
 # Holds the head that this thread's call has deferred, and its count of labels. The compiler cannot trace a ContextVar.
 _THIS_THREAD = threading.local()
 # A program may have replaced `F.cross_entropy` even before rooftile was imported.
-_CROSS_ENTROPY = F.cross_entropy if _compat.is_pytorchs(F.cross_entropy) else None
+_CROSS_ENTROPY = F.cross_entropy if _origins.is_pytorchs(F.cross_entropy) else None
 
 
 class ModelPatch(forwards.Patch):
@@ -50,7 +51,7 @@ class ModelPatch(forwards.Patch):
         if model.loss_function is not self.loss or self.loss.replacement() is not None:
             return "the model's loss has changed"
         for name in self.holders:
-            if _compat.has_hooks(model.get_submodule(name)):
+            if _hooks.has_hooks(model.get_submodule(name)):
                 return f"a hook watches its {name}, so cross_entropy gets the logits"
         head = model.get_output_embeddings()
         if _is_whole_linear(head) or (not torch.compiler.is_compiling() and sharding.is_sharded_linear(head)):
@@ -94,21 +95,21 @@ class ModelPatch(forwards.Patch):
                 self.activity.fell_back(reason)
             return False
         # CPT passes embeddings and labels, and then computes a loss of its own from the logits.
-        if kwargs.get("inputs_embeds") is not None and _compat.called_by_cpt():
+        if kwargs.get("inputs_embeds") is not None and _peft.called_by_cpt():
             return False
         if not model.training:
             return self.skip_eval_logits
-        if self.only_for_trainer and not _compat.trainer_takes_only_the_loss():
+        if self.only_for_trainer and not _trainer.trainer_takes_only_the_loss():
             self.activity.fell_back("other code than Trainer's gets its output. If none reads logits, pass head=True")
             return False
-        if _compat.has_foreign_hooks(model, outputs_only=True):
+        if _hooks.has_foreign_hooks(model, outputs_only=True):
             self.activity.fell_back("a hook watches the model's output, so cross_entropy gets the logits")
             return False
         return True
 
     def _with_stand_in(self, model: Any, head: Any, args: Any, kwargs: Any) -> Any:
         if not _is_whole_linear(head):
-            with _compat.replacing_call(head, lambda x: Logits(HeadCall(head, x, self.activity, sharded=True))):
+            with _modules.replacing_call(head, lambda x: Logits(HeadCall(head, x, self.activity, sharded=True))):
                 return self.original(model)(*args, **kwargs)
         before, _THIS_THREAD.deferred = getattr(_THIS_THREAD, "deferred", None), (head, self.activity)
         try:
@@ -118,7 +119,7 @@ class ModelPatch(forwards.Patch):
 
     def undo(self, model: Any) -> None:
         if model.loss_function is self.loss:
-            del vars(model)[_compat.LOSS_FUNCTION]
+            del vars(model)[_transformers.LOSS_FUNCTION]
             if self.loss.explicit is not None:
                 model.loss_function = self.loss.explicit
 
@@ -171,7 +172,7 @@ class _LossFunction:
     def __init__(self, model: Any, activity: Activity) -> None:
         self.model, self.activity = forwards.Owner(model), activity
         #: The loss that the model had been assigned, as opposed to the one that its `loss_type` names.
-        self.explicit = vars(model).get(_compat.LOSS_FUNCTION)
+        self.explicit = vars(model).get(_transformers.LOSS_FUNCTION)
         self.equivalent = model.loss_function, _loss_utils().fixed_cross_entropy
         self.code = Code(type(model))
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _origins
 from rooftile.integrations.transformers import trials
 from rooftile.integrations.transformers.logits import USES_LOGITS, HeadCall, Logits
 from rooftile.integrations.transformers.rule import Unsuited
@@ -61,7 +61,7 @@ def _head_stub(call: HeadCall, leaks: list[str], hidden: Tensor, *_: Any) -> Log
 
 
 def _other_stub(kind: type[Module], leaks: list[str], x: Any, *_: Any) -> Any:
-    if _holds_nan(x) and not _compat.is_library_code(kind.forward):
+    if _holds_nan(x) and not _origins.is_library_code(kind.forward):
         leaks.append(f"the model hands its hidden states to {kind.__name__}")
     return x
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _modules, _origins, _transformers
 from rooftile.integrations.transformers import trials
 from rooftile.integrations.transformers.rule import Request, Unsuited
 
@@ -36,7 +37,7 @@ def copies(decoder: Module, request: Request, attend: Callable[..., Any], mask: 
 def signature(module: Module) -> Hashable:
     """Describe what decides a module's arithmetic. Modules with equal signatures need only one trial."""
     described = []
-    for x in _compat.within(module):
+    for x in _modules.within(module):
         kind: Any = type(x)
         noted = _kinds_of_setting(kind.forward)
         settings = [i for i in vars(x).items() if type(i[1]) in noted and i[0] not in _NOT_SETTINGS] if noted else []
@@ -51,11 +52,11 @@ def _kinds_of_setting(forward: Any) -> tuple[type, ...]:
     Integers do not count for transformers' modules, which differ in those, such as `layer_idx`, and yet run the same
     code.
     """
-    if not _compat.is_library_code(forward):
+    if not _origins.is_library_code(forward):
         return bool, str, int, float
-    if _compat.home(forward) == torch.nn.Dropout.__module__:
+    if _origins.home(forward) == torch.nn.Dropout.__module__:
         return int, float
-    return (bool, str, float) if _compat.home(forward).startswith("transformers.") else ()
+    return (bool, str, float) if _origins.home(forward).startswith("transformers.") else ()
 
 
 def attend_alone(module: Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
@@ -65,23 +66,23 @@ def attend_alone(module: Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **opt
 
 
 def _copy(module: Module, request: Request, view: Callable[[Any], Any], made: dict[Module, Any]) -> Any:
-    inner: Any = _compat.unwrapped(module)
+    inner: Any = _modules.unwrapped(module)
     # An adapter on a parameter only changes that parameter's values.
     inner = inner.get_base_layer() if peft.wraps_parameter(inner) else inner
     shapes = request.shapes_of(inner) | {name: x.shape for name, x in vars(inner).items() if type(x) is Tensor}
     replacements: dict[str, Any] = {
         name: request.once(("random", *shape), partial(_random, tuple(shape))) for name, shape in shapes.items()
     }
-    children = _compat.children(inner).items()
+    children = _modules.children(inner).items()
     replacements |= {name: _copy(x, request, view, made) for name, x in children if x is not None}
     copy = made[module] = made[inner] = trials.replica(inner, replacements)
-    if hasattr(vars(inner).get("config"), _compat.IMPLEMENTATION):
+    if hasattr(vars(inner).get("config"), _transformers.IMPLEMENTATION):
         copy.config = view(inner.config)
     if isinstance(outputs := getattr(inner, "out_features", None), int) and not children:
         copy.forward = partial(
-            _linear_stub, outputs, None if _compat.home(type(inner).forward).startswith(_LINEARS) else copy.forward
+            _linear_stub, outputs, None if _origins.home(type(inner).forward).startswith(_LINEARS) else copy.forward
         )
-    elif _compat.is_library_code(type(inner).forward) and "is_concatenated" in vars(inner):
+    elif _origins.is_library_code(type(inner).forward) and "is_concatenated" in vars(inner):
         copy.forward = _experts_stub
     return copy
 

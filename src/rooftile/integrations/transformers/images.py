@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _origins, _peft, _torch
 from rooftile.integrations.transformers import forwards, hollow, readers, trials
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS, Signature, parameter_names
 from rooftile.integrations.transformers.rule import Request, Rule
@@ -50,7 +50,7 @@ class TowerPatch(forwards.Patch):
             self.activity.fell_back(obstacle or _DRAWS, expected=True)
             return self.original(tower)(*args, **kwargs)
         self.activity.ran("each image once")
-        return _compat.tree_map_only(Tensor, partial(_repeated, kept, [distinct.index(i) for i in firsts]), output)
+        return _torch.tree_map_only(Tensor, partial(_repeated, kept, [distinct.index(i) for i in firsts]), output)
 
     def _images(self, arguments: dict[str, Any]) -> list[_Image]:
         """List the call's images, if no other argument tells them apart."""
@@ -59,7 +59,7 @@ class TowerPatch(forwards.Patch):
         pixels, plain = arguments.get(name), all(isinstance(x, bool | int | str | None) for x in others)
         if not plain or type(pixels) is not Tensor or pixels.requires_grad or not pixels.numel():
             return []
-        if is_capturing(pixels.device) or _compat.is_faking():
+        if is_capturing(pixels.device) or _torch.is_faking():
             return []
         if grid is None:
             return [_Image(x) for x in pixels.split(1)] if pixels.dim() == 4 else []
@@ -75,8 +75,8 @@ class TowerPatch(forwards.Patch):
 
     def _tried(self, tower: Any, run: Callable[..., Any], images: list[_Image]) -> str | None:
         small, large = (choose(images, key=lambda x: len(x.pixels)) for choose in (min, max))
-        modes = tuple(x.training for x in _compat.within(tower))
-        key = hollow.signature(tower), modes, _compat.adapters_at_work(tower), len(small.pixels) == len(large.pixels)
+        modes = tuple(x.training for x in _modules.within(tower))
+        key = hollow.signature(tower), modes, _peft.adapters_at_work(tower), len(small.pixels) == len(large.pixels)
         if key not in self._obstacles:
             self._obstacles[key] = _why_images_meet(run, small, large)
         return self._obstacles[key]
@@ -97,14 +97,14 @@ def _firsts(images: list[_Image]) -> list[int]:
 
 
 def _why_not(tower: Module) -> str | None:
-    modules = _compat.within(tower)
-    if any(map(_compat.is_sharded, modules)):
+    modules = _modules.within(tower)
+    if any(map(_modules.is_sharded, modules)):
         return "the tower is sharded, and every rank must call it alike"
-    if _compat.has_global_hooks() or any(readers.has_own_hooks(x) for x in modules[1:] if readers.is_watched(x)):
+    if _hooks.has_global_hooks() or any(readers.has_own_hooks(x) for x in modules[1:] if readers.is_watched(x)):
         return "a hook or another forward would see that an image is missing"
-    if not all(_compat.is_library_code(type(x).forward) for x in modules):
+    if not all(_origins.is_library_code(type(x).forward) for x in modules):
         return "the tower has a user-defined module"
-    return "it keeps statistics of its batches" if any("running_mean" in _compat.buffers(x) for x in modules) else None
+    return "it keeps statistics of its batches" if any("running_mean" in _modules.buffers(x) for x in modules) else None
 
 
 def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> str | None:
@@ -118,7 +118,7 @@ def _why_images_meet(run: Callable[..., Any], image: _Image, other: _Image) -> s
         with torch.no_grad():
             if (output := _unless_it_draws(run, [image, other._replace(pixels=pixels), image])) is None:
                 return _DRAWS
-        _compat.tree_map_only(Tensor, found.append, output)
+        _torch.tree_map_only(Tensor, found.append, output)
     for first, second in zip(*outputs, strict=True):
         parts, changed = _parts(images, first), _parts(images, first != second)
         if parts is None or changed is None or not changed[1].reshape(len(changed[1]), -1).any(1).all():

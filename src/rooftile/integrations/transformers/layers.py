@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _torch, _transformers
 from rooftile.integrations.transformers import (
     activations,
     attention,
@@ -54,7 +54,7 @@ class LayerPatch(checkpointing.Checkpointing):
     def __init__(self, layer: Module, request: Request) -> None:
         super().__init__(request.checkpoint)
         self.signature = Signature(layer)
-        self.assumptions = Assumptions(layer, ignoring=[*_compat.children(layer), *_compat.CHECKPOINTING])
+        self.assumptions = Assumptions(layer, ignoring=[*_modules.children(layer), *_transformers.CHECKPOINTING])
         #: The keywords that any forward within the layer names. Other keywords only pass through.
         self.keywords_read = {name for x in layer.modules() for name in calls.parameter_names(type(x).forward)}
         self.keywords_read.add(_UNNAMED)
@@ -80,7 +80,7 @@ class LayerPatch(checkpointing.Checkpointing):
         bound = self._bound(layer, spec, args, kwargs)
         return self.original(layer)(*args, **kwargs) if bound is None else run_layer(*bound, args[0])
 
-    @_compat.never_compiled
+    @_torch.never_compiled
     def _outside_the_compiler(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._in_its_layout(layer, args, kwargs)
 
@@ -94,7 +94,7 @@ class LayerPatch(checkpointing.Checkpointing):
             self.work.add(given, tokens if layout is None else layout.tokens)
         if call is None or layout is None:
             return self._run(layer, call, args, kwargs)
-        arrives_packed = call.chained and layer is not _compat.unwrapped(call.layers[0])
+        arrives_packed = call.chained and layer is not _modules.unwrapped(call.layers[0])
         if not arrives_packed and (obstacle := self._why_not_packed(layout.shape, args, kwargs)):
             call.patch.features.get("unpad", self.activity).fell_back(obstacle)
             call.unchain()
@@ -107,7 +107,7 @@ class LayerPatch(checkpointing.Checkpointing):
 
         args = args[0] if arrives_packed else layout.pack(args[0]), *itertools.starmap(packed, self._named(args))
         output = self._run(layer, call, args, {name: packed(name, x) for name, x in kwargs.items()})
-        if call.chained and layer is not _compat.unwrapped(call.layers[-1]):
+        if call.chained and layer is not _modules.unwrapped(call.layers[-1]):
             return output
         return layout.unpack(output) if isinstance(output, Tensor) else (layout.unpack(output[0]), *output[1:])
 
@@ -132,7 +132,7 @@ class LayerPatch(checkpointing.Checkpointing):
         if asked is None and checkpointing.is_asked_of(layer):
             return self.original(layer)(*args, **kwargs)
         known = None if call is None else call.closed.get(layer)
-        if known is not None and (_compat.has_hooks(layer, recorders=False) or not is_like(hidden, call.like)):
+        if known is not None and (_hooks.has_hooks(layer, recorders=False) or not is_like(hidden, call.like)):
             known = None
         bound = self._bound(layer, known or self.read(layer, hidden), args, kwargs)
         runs_closed = known is not None and bound is not None and not callable(bound[0].mixer.body)
@@ -165,11 +165,11 @@ class LayerPatch(checkpointing.Checkpointing):
             return "" if self.wiring is None else "its hidden states are not a plain tensor"
         if broken := self.assumptions.broken(layer):
             return broken
-        children = _compat.children(layer)
+        children = _modules.children(layer)
         mixer = _read_branch(children, self.wiring[0], like, self.mixer is not None)
         other = _read_branch(children, self.wiring[1], like, False)
         injection = _read_injection(layer, children[self.wiring[1].body], like) if self.injects else None
-        return LayerSpec(mixer, other, injection, _compat.buffers(layer).get(wiring.SCALE))
+        return LayerSpec(mixer, other, injection, _modules.buffers(layer).get(wiring.SCALE))
 
     def _bound(
         self, layer: Any, spec: LayerSpec | str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -182,7 +182,7 @@ class LayerPatch(checkpointing.Checkpointing):
             for part in ("layer", "residual") if spec else ():
                 self.features.get(part, self.activity).fell_back(str(spec), expected=part == "residual")
             return None
-        children, extras, context = _compat.children(layer), self.signature.extras(arguments), Context()
+        children, extras, context = _modules.children(layer), self.signature.extras(arguments), Context()
         branches = []
         for branch, wired in zip(spec[:2], self.wiring, strict=True):
             module, body = children[wired.body], branch.body
@@ -223,7 +223,7 @@ def _load(hidden: Tensor, call: Any, runs_closed: bool, layers: list[Module]) ->
 def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor, is_recurrent: bool) -> Branch:
     before, body = None if wired.before is None else norm.read(children[wired.before], like), children[wired.body]
     # A module that we cannot read may return any dtype. The body's own patch then looks at what it really gets.
-    if (before is None or isinstance(before, Norm)) and not _compat.has_hooks(body, recorders=not is_attention(body)):
+    if (before is None or isinstance(before, Norm)) and not _hooks.has_hooks(body, recorders=not is_attention(body)):
         patch = forwards.outermost(body)
         found: Any = patch.read(body, like) if isinstance(patch, AttentionPatch | mlp.MlpPatch) else ""
         found = patch.read(body, like) if is_recurrent and isinstance(patch, mixers.MixerPatch) else found
@@ -233,7 +233,7 @@ def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor, is
 
 
 def _read_injection(layer: Module, feed_forward: Module, like: Tensor) -> Injection:
-    children, (_, activation, _, last) = _compat.children(layer), wiring.INJECTION
+    children, (_, activation, _, last) = _modules.children(layer), wiring.INJECTION
     gate, output = lora.read(layer, wiring.INJECTION[::2], like, under=feed_forward)
     return Injection(gate, activations.read(children[activation]), output, norm.read(children[last], like))
 
@@ -292,20 +292,20 @@ def _is_table(x: Any, shape: tuple[int, ...], name: str) -> bool:
 
 def of(decoder: Module) -> list[Module]:
     """Return the decoder's layers: the members of each `ModuleList` child in which some module has a `LayerPatch`."""
-    lists = [x for x in _compat.children(decoder).values() if isinstance(x, ModuleList)]
-    return [x for found in lists if any(forwards.find(_compat.unwrapped(x), LayerPatch) for x in found) for x in found]
+    lists = [x for x in _modules.children(decoder).values() if isinstance(x, ModuleList)]
+    return [x for found in lists if any(forwards.find(_modules.unwrapped(x), LayerPatch) for x in found) for x in found]
 
 
 def recurrent_mixer(layer: Module) -> Module | None:
     """Return the layer's recurrent mixer, if it can take a `Mask`."""
-    layer = _compat.unwrapped(layer)
+    layer = _modules.unwrapped(layer)
     patch = forwards.find(layer, LayerPatch)
-    return None if patch is None or patch.mixer is None else _compat.children(layer).get(patch.mixer)
+    return None if patch is None or patch.mixer is None else _modules.children(layer).get(patch.mixer)
 
 
 def asked_level(layer: Module) -> checkpointing.Asked | None:
     """Return the checkpointing level that `patch` or transformers was given for the layer."""
-    patch = forwards.find(_compat.unwrapped(layer), LayerPatch)
+    patch = forwards.find(_modules.unwrapped(layer), LayerPatch)
     return (patch and patch.level) or ("inputs" if getattr(layer, "gradient_checkpointing", False) else None)
 
 
@@ -326,14 +326,14 @@ def runs_our_attention(layer: Any, spec: LayerSpec, like: Tensor) -> bool:
     if not isinstance(spec.mixer.body, Attention):
         return False
     wired = forwards.find(layer, LayerPatch).wiring[0]  # type: ignore[union-attr, index]
-    patch = forwards.find(module := _compat.children(layer)[wired.body], AttentionPatch)
+    patch = forwards.find(module := _modules.children(layer)[wired.body], AttentionPatch)
     assert patch is not None
     _, options = patch.options(module, patch.signature.defaults)
     return patch.why_not(module, spec.mixer.body.channels, like, None, options) is None
 
 
 def _match(module: Module) -> bool:
-    return _compat.is_layer(module) or type(module).__name__.endswith(("DecoderLayer", "Block"))
+    return _transformers.is_layer(module) or type(module).__name__.endswith(("DecoderLayer", "Block"))
 
 
 def _is_patched(module: Module) -> bool:
@@ -341,13 +341,15 @@ def _is_patched(module: Module) -> bool:
 
     A wrapper exposes its layer's attributes, and so seems to have one.
     """
-    return _compat.unwrapped(module) is module and forwards.find(module, LayerPatch) is not None
+    return _modules.unwrapped(module) is module and forwards.find(module, LayerPatch) is not None
 
 
 def _probe(layer: Module, request: Request) -> LayerPatch | None:
     holders = request.holders_of(layer)
-    listed = any(isinstance(x, ModuleList) and layer in map(_compat.unwrapped, x) for x in holders)
-    if not (_compat.is_layer(layer) or listed) or any(_compat.is_layer(x) for x in _compat.within(layer)[1:]):
+    listed = any(isinstance(x, ModuleList) and layer in map(_modules.unwrapped, x) for x in holders)
+    if not (_transformers.is_layer(layer) or listed) or any(
+        _transformers.is_layer(x) for x in _modules.within(layer)[1:]
+    ):
         return None
     patch = LayerPatch(layer, request)
     patch.work = request.work if layer is request.first_layer else None
@@ -358,14 +360,18 @@ def _probe_wiring(layer: Module, patch: LayerPatch, request: Request) -> str:
     if patch.previous is not None:
         raise Unsuited("something else has replaced its forward")
     mixer, other = patch.wiring = wiring.wiring_of(layer, request)
-    if mixers.patch_of(_compat.children(layer)[mixer.body]) and mixer.call.passes(MASK) and not other.call.passes(MASK):
+    if (
+        mixers.patch_of(_modules.children(layer)[mixer.body])
+        and mixer.call.passes(MASK)
+        and not other.call.passes(MASK)
+    ):
         patch.mixer = mixer.body
     return "engine"
 
 
 def _probe_residual(layer: Module, patch: LayerPatch, request: Request) -> str:
     name = None if patch.wiring is None else patch.wiring[1].before
-    following = None if name is None else forwards.find(_compat.children(layer)[name], norm.NormPatch)
+    following = None if name is None else forwards.find(_modules.children(layer)[name], norm.NormPatch)
     if following is None or not following.adds:
         raise Unsuited("the engine does not run it, or none of its additions is followed by a patched norm")
     return f"add_{following.form.op}"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _torch
 from rooftile.integrations.transformers.report import Activity
 
 USES_LOGITS = "the model uses its logits beyond its loss"
@@ -23,7 +23,7 @@ class HeadCall:
     def run(self) -> Any:
         self.activity.fell_back(USES_LOGITS)
         if self.sharded:
-            return _compat.call_with_hooks(self.head, self.hidden)
+            return _modules.call_with_hooks(self.head, self.hidden)
         return type(self.head).forward(self.head, self.hidden)
 
 
@@ -87,7 +87,7 @@ class Logits:
 
 
 def computed(tree: Any) -> Any:
-    return tree.compute() if isinstance(tree, Logits) else _compat.tree_map_only(Logits, Logits.compute, tree)
+    return tree.compute() if isinstance(tree, Logits) else _torch.tree_map_only(Logits, Logits.compute, tree)
 
 
 def _computing(name: str) -> Callable[..., Any]:

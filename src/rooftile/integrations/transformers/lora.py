@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import closures, forwards, mixer_forms
 from rooftile.integrations.transformers.experts import is_experts
 from rooftile.integrations.transformers.report import Activity
@@ -37,7 +38,7 @@ class LoraPatch(forwards.Patch):
         return self.original(owner)(*args, **kwargs)
 
     def adapted(self, owner: Module) -> list[Module]:
-        children = _compat.children(owner)
+        children = _modules.children(owner)
         return [children[name] for name in self.names if peft.is_adapted(children.get(name))]
 
     def patch_layers(self, layers: list[Module]) -> None:
@@ -72,7 +73,7 @@ def read(owner: Module, names: Sequence[str], like: Tensor, under: Module | None
 
     If the owner has no `LoraPatch` of its own, `under` is the module whose patch to use.
     """
-    children, patch = _compat.children(owner), forwards.find(owner if under is None else under, LoraPatch)
+    children, patch = _modules.children(owner), forwards.find(owner if under is None else under, LoraPatch)
     modules, any_fused = [children[name] for name in names], False
     layers: list[Any] = []
     for module, found in zip(modules, peft.projections_on(like, modules), strict=True):
@@ -88,7 +89,7 @@ def read(owner: Module, names: Sequence[str], like: Tensor, under: Module | None
 
 
 def _linear_names(owner: Module) -> list[str]:
-    children = _compat.children(owner).items()
+    children = _modules.children(owner).items()
     return [name for name, x in children if isinstance(x, torch.nn.Linear) or _has_adapters(x)]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import hollow, mixers, trials
 from rooftile.integrations.transformers.attention import is_attention
 from rooftile.integrations.transformers.attention_forms import MASK
@@ -67,7 +67,7 @@ class _DecoderRun(TorchDispatchMode):
         for module, copy in copies.items():
             if (mixer := mixers.patch_of(module)) is not None:
                 copy.forward = partial(mixer.run_alone, copy)
-        for layer in map(_compat.unwrapped, layers):
+        for layer in map(_modules.unwrapped, layers):
             for child in layer.children():
                 if not any(map(is_attention, child.modules())):
                     copies[child].forward = partial(self._other_mixer, copies[child].forward)

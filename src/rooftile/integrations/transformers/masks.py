@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _origins, _transformers
 from rooftile.integrations.transformers import closures
 from rooftile.layer.layout import Layout
 from rooftile.ops.attention.reach import Reach
@@ -72,33 +72,33 @@ def mask_function(*, config: Any, **arguments: Any) -> Any:
 
 def pattern_of(function: Any, pattern: Pattern) -> Pattern | None:
     """Return the pattern narrowed by one of transformers' mask functions, or None if that function is unknown."""
-    if getattr(function, "__module__", None) != _compat.MASKS_MODULE:
+    if getattr(function, "__module__", None) != _transformers.MASKS_MODULE:
         return None
     maker, inside = function.__qualname__.partition(".")[0], closures.captured(function)
     if maker == "causal_mask_function":
         return pattern._replace(causal=True)
     if maker == "sliding_window_overlay" and pattern.window is None:
-        return pattern._replace(window=inside[_compat.MASK_WINDOW])
+        return pattern._replace(window=inside[_transformers.MASK_WINDOW])
     if maker == "packed_sequence_mask_function" and pattern.documents is None:
-        return pattern._replace(documents=inside[_compat.MASK_DOCUMENTS])
+        return pattern._replace(documents=inside[_transformers.MASK_DOCUMENTS])
     if maker == "remap_positions_for_packed_sequence":
         # Within a document, positions are as far apart as tokens.
-        return pattern_of(inside[_compat.MASK_INNER], pattern)
+        return pattern_of(inside[_transformers.MASK_INNER], pattern)
     if maker == "or_masks":
         # The tokens of an image see one another. A batch of text has no such block.
-        parts = [x for x in inside[_compat.MASK_PARTS] if not _has_no_blocks(x)]
+        parts = [x for x in inside[_transformers.MASK_PARTS] if not _has_no_blocks(x)]
         return pattern_of(parts[0], pattern) if len(parts) == 1 else None
     if maker != "and_masks":
         return None
     narrowed: Pattern | None = pattern
-    for part in inside[_compat.MASK_PARTS]:
+    for part in inside[_transformers.MASK_PARTS]:
         narrowed = None if narrowed is None else pattern_of(part, narrowed)
     return narrowed
 
 
 def _has_no_blocks(function: Any) -> bool:
-    is_overlay = _compat.home(function) == _compat.MASKS_MODULE and function.__qualname__.startswith(
+    is_overlay = _origins.home(function) == _transformers.MASKS_MODULE and function.__qualname__.startswith(
         "blockwise_overlay."
     )
-    blocks = closures.captured(function).get(_compat.MASK_BLOCKS) if is_overlay else None
+    blocks = closures.captured(function).get(_transformers.MASK_BLOCKS) if is_overlay else None
     return blocks is not None and not is_capturing(blocks.device) and bool((blocks < 0).all())

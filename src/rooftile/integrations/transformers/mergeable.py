@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _transformers
 from rooftile.integrations.transformers import flash, layers, readers
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, LOSS_KEYWORDS
 from rooftile.layer.spec import LayerSpec, attends
@@ -29,7 +29,7 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
                 return f"its {name} are not a plain (batch, length)"
         elif name not in ignored and not isinstance(x, bool | None) and x is not patch.signature.defaults.get(name):
             return f"the decoder is given {name}"
-    if flash.is_flash(getattr(decoder.config, _compat.IMPLEMENTATION)) and any(
+    if flash.is_flash(getattr(decoder.config, _transformers.IMPLEMENTATION)) and any(
         arguments.get(name) is not None for name in ("position_ids", *DOCUMENT_KEYWORDS)
     ):
         return "FlashAttention finds documents only in a batch of one row"
@@ -42,7 +42,7 @@ def why_not_this_call(patch: Any, decoder: Any, arguments: dict[str, Any], call:
     if (mask := arguments.get("attention_mask")) is None:
         return None
     # Eager attention gives a padded position that sees no token the mean of its row, and merging lengthens the row.
-    averages = getattr(decoder.config, _compat.IMPLEMENTATION) == "eager" and not patch.has_sinks
+    averages = getattr(decoder.config, _transformers.IMPLEMENTATION) == "eager" and not patch.has_sinks
     if call.leak:
         return "eager attention's results at the padding may be read" if averages else None
     unsafe = (mask == 0) | F.pad(mask[:, :-1] == 0, (1, 0)) if averages else mask == 0
@@ -56,11 +56,11 @@ _RECORDED = "the layers' own results are returned"
 
 def why_not_this_decoder(patch: Any, decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | None:
     all_layers, embeddings = layers.of(decoder), decoder.get_input_embeddings()
-    if any(map(_compat.is_compiled, all_layers)):
+    if any(map(_modules.is_compiled, all_layers)):
         return "the layers are compiled"
-    if _compat.has_global_hooks() or readers.is_watched_within(decoder, closed) or readers.has_own_hooks(embeddings):
+    if _hooks.has_global_hooks() or readers.is_watched_within(decoder, closed) or readers.has_own_hooks(embeddings):
         return "a hook or another forward would see them together, as NEFTune's would"
-    if any(getattr(x, "scale_grad_by_freq", False) for x in _compat.within(embeddings)):
+    if any(getattr(x, "scale_grad_by_freq", False) for x in _modules.within(embeddings)):
         return "the embeddings' gradients are scaled by each batch's counts"
     unknown = not all(attends(closed.get(x)) for x in all_layers) and patch.why_mixers_are_unknown(decoder)
     obstacle: str | None = unknown or patch.obstacle(decoder) or patch.mixing(decoder, closed).obstacle

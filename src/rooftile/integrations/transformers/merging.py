@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _peft
 from rooftile.integrations.transformers import layers, mergeable, ranks, readers
 from rooftile.integrations.transformers.grouping import Grouping
 from rooftile.integrations.transformers.micro_batches import MicroBatch, Tokens
@@ -128,7 +128,7 @@ class Window:
     def _pass_for(
         self, patch: Any, decoder: Any, arguments: dict[str, Any], call: readers.ModelCall
     ) -> MergedPass | None:
-        key = decoder, torch.is_grad_enabled(), decoder.training, _compat.adapters_at_work(decoder)
+        key = decoder, torch.is_grad_enabled(), decoder.training, _peft.adapters_at_work(decoder)
         if key in self._passes or self._number or decoder in self._refused:
             return self._passes.get(key)
         ids, embeddings = arguments["input_ids"], decoder.get_input_embeddings()
@@ -163,7 +163,7 @@ class Window:
     def _why_not_sharded_so(self, decoder: Any) -> str | None:
         if self._sharded is not None:
             return ranks.why_units_are_unknown(decoder)
-        return "the weights are sharded" if any(map(_compat.is_sharded, [decoder, *layers.of(decoder)])) else None
+        return "the weights are sharded" if any(map(_modules.is_sharded, [decoder, *layers.of(decoder)])) else None
 
     def _settle(self) -> None:
         while self._passes:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import closures
 
 
@@ -21,7 +21,7 @@ def wrappers_lifted(model: Module) -> Iterator[None]:
     """
     lifted = [(module, autocast) for module in model.modules() if (autocast := _autocast_around(module)) is not None]
     for module, _ in lifted:
-        module.forward = vars(module).pop(_compat.UNWRAPPED_FORWARD)
+        module.forward = vars(module).pop(_modules.UNWRAPPED_FORWARD)
     try:
         yield
     finally:
@@ -29,13 +29,13 @@ def wrappers_lifted(model: Module) -> Iterator[None]:
             from accelerate.utils import convert_outputs_to_fp32  # type: ignore[import-untyped]
 
             forward: Any = module.forward
-            vars(module)[_compat.UNWRAPPED_FORWARD] = forward
+            vars(module)[_modules.UNWRAPPED_FORWARD] = forward
             module.forward = MethodType(convert_outputs_to_fp32(autocast(forward.__func__)), module)
 
 
 def _autocast_around(module: Module) -> torch.autocast | None:
     """Return the autocast context in accelerate's wrapper, if the module's forward is that wrapper and nothing else."""
-    unwrapped = getattr(vars(module).get(_compat.UNWRAPPED_FORWARD), "__func__", None)
+    unwrapped = getattr(vars(module).get(_modules.UNWRAPPED_FORWARD), "__func__", None)
     converter = getattr(vars(module).get("forward"), "__wrapped__", None)
     if unwrapped is None or type(converter).__name__ != "ConvertOutputsToFp32":
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hub, _modules
 from rooftile.integrations.transformers import trials
 from rooftile.integrations.transformers.attention_forms import MASK
 from rooftile.integrations.transformers.rule import Request, Unsuited
@@ -34,7 +34,7 @@ class MixerForm(NamedTuple):
         return *self.inputs, "out_proj"
 
     def of(self, module: Any, linears: Sequence[Linear]) -> Mixer:
-        convolution = _compat.children(module)[self.filter]
+        convolution = _modules.children(module)[self.filter]
         filter = Filter(convolution.weight[:, 0], convolution.bias, self.heads is not None)
         if self.heads is None:
             return GatedConvolution(tuple(linears[:-1]), filter, linears[-1])
@@ -52,7 +52,7 @@ _FORMS = [
 
 def guessed_form(module: Module) -> MixerForm | None:
     """Guess the mixer's formula from its children's names. `form_of` checks the guess."""
-    children = _compat.children(module).keys()
+    children = _modules.children(module).keys()
     return next((x for x in _FORMS if children >= {*x.linears, x.filter}), None)
 
 
@@ -62,10 +62,10 @@ def form_of(module: Any, request: Request) -> MixerForm:
     if form.heads is not None:
         form = form._replace(heads=Heads._make(getattr(module, name, 0) for name in _HEADS))
     own = {"A_log", "dt_bias"} if form.heads else set()
-    if request.shapes_of(module).keys() != own or _compat.buffers(module):
+    if request.shapes_of(module).keys() != own or _modules.buffers(module):
         raise Unsuited("it has other tensors than our mixers do")
     settings = [x for x in vars(module).items() if type(x[1]) in (bool, int, float, str) and x[0] != "layer_idx"]
-    key = type(module), *settings, *request.shapes_of(_compat.children(module)[form.filter]).items()
+    key = type(module), *settings, *request.shapes_of(_modules.children(module)[form.filter]).items()
     if not request.once(key, lambda: all(_agrees(module, form, request, rows) for rows in (1, 2))):
         raise Unsuited("its results differ from those of our mixers")
     return form
@@ -79,7 +79,7 @@ def _agrees(module: Any, form: MixerForm, request: Request, rows: int) -> bool:
             name: trials.sample(i + 1, *x)[i].double() for i, (name, x) in enumerate(request.shapes_of(owner).items())
         }
 
-    children = _compat.children(module)
+    children = _modules.children(module)
     stubs = trials.refusing_stubs(module) | trials.linear_stubs(module, form.linears, _HIDDEN)
     stubs["norm"] = trials.Stub(_gated_norm)
     stubs[form.filter] = trials.replica(children[form.filter], random(children[form.filter]))
@@ -88,7 +88,7 @@ def _agrees(module: Any, form: MixerForm, request: Request, rows: int) -> bool:
     mask = torch.ones(hidden.shape[:2], dtype=torch.int64, device="cpu").index_fill_(
         1, torch.tensor(2, device="cpu"), 0
     )
-    own = partial(_compat.with_plain_functions(type(module).forward), replica, **{MASK: mask})
+    own = partial(_hub.with_plain_functions(type(module).forward), replica, **{MASK: mask})
     history = BatchHistory([hidden.shape[1]] * rows, None, hidden.device)
     ours = partial(_run, form.of(replica, [stubs[name] for name in form.linears]), history, mask)
     with _StayingInFp64():

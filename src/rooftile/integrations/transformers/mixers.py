@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat, peft
+from rooftile.integrations import peft
+from rooftile.integrations.compat import _hooks, _modules, _transformers
 from rooftile.integrations.transformers import forwards, lora, mixer_forms, norm, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.attention_forms import MASK
@@ -34,16 +35,16 @@ class MixerPatch(forwards.Patch):
         super().__init__()
         self.form, self.signature = form, Signature(module)
         self.note = "causal_conv1d" if form.heads is None else "causal_conv1d, gated delta rule"
-        self.assumptions = Assumptions(module, ignoring=[*_compat.children(module), "layer_idx"])
+        self.assumptions = Assumptions(module, ignoring=[*_modules.children(module), "layer_idx"])
 
     def obstacle(self, module: Any) -> str | None:
-        if type(_compat.children(module)[self.form.filter]) is not torch.nn.Conv1d:
+        if type(_modules.children(module)[self.form.filter]) is not torch.nn.Conv1d:
             return "its convolution has been replaced"
         return self.assumptions.broken(module)
 
     def keeps_zeros(self, module: Module) -> bool:
         """Whether masked tokens at the start of a row leave no state, so that they need not be computed."""
-        children = _compat.children(module)
+        children = _modules.children(module)
         inputs = [peft.projection_of(children[name]) for name in self.form.inputs]
         return all(not isinstance(x, str) and x.bias is None for x in (*inputs, children[self.form.filter]))
 
@@ -55,7 +56,7 @@ class MixerPatch(forwards.Patch):
         if obstacle := self.obstacle(module) or self._why_not_now(module, hidden, mask, arguments):
             if mask.cache is not None:
                 raise CannotSample(f"a recurrent mixer is not ours to run: {obstacle}")
-            self.activity.fell_back(obstacle, expected=_compat.passes_cache(arguments))
+            self.activity.fell_back(obstacle, expected=_transformers.passes_cache(arguments))
             own = partial(self.original(module), **arguments | {MASK: mask.own()})
             return mask.layout.pack(own(mask.layout.unpack(hidden))) if mask.layout.size else own(hidden)
         mixer = self.form.of(module, lora.read(module, self.form.linears, hidden))
@@ -63,9 +64,9 @@ class MixerPatch(forwards.Patch):
 
     def read(self, module: Module, like: Tensor) -> Mixer | str:
         """Return the mixer's spec if it is closed, or else a string."""
-        children = _compat.children(module)
+        children = _modules.children(module)
         filter = children[self.form.filter]
-        if self.obstacle(module) or _compat.has_hooks(filter) or _why_not_whole(filter, like):
+        if self.obstacle(module) or _hooks.has_hooks(filter) or _why_not_whole(filter, like):
             return "its convolution is not ours to run"
         mixer = self.form.of(module, lora.read(module, self.form.linears, like))
         if isinstance(mixer, GatedDelta):
@@ -92,7 +93,7 @@ class MixerPatch(forwards.Patch):
         return mask.call.history(mask.layout, hidden.device) if mask.cache is None else mask.cache.history(), present
 
     def _why_not_now(self, module: Any, hidden: Any, mask: Mask, arguments: dict[str, Any]) -> str | None:
-        if _compat.passes_cache(arguments):
+        if _transformers.passes_cache(arguments):
             return "it fills a cache: pass use_cache=False"
         # If the positions mark documents, the keywords for documents only repeat them.
         allowed = _HARMLESS | DOCUMENT_KEYWORDS if mask.call.has_documents else _HARMLESS
@@ -101,13 +102,13 @@ class MixerPatch(forwards.Patch):
                 return f"it is given {name}"
         if type(hidden) is not Tensor or hidden.dim() != 3 or not hidden.numel():
             return "its hidden states are not a plain (batch, length, channels)"
-        if obstacle := _why_not_whole(_compat.children(module)[self.form.filter], hidden):
+        if obstacle := _why_not_whole(_modules.children(module)[self.form.filter], hidden):
             return obstacle
         return "a CUDA graph is being captured" if mask.cache is None and is_capturing(hidden.device) else None
 
     def run_alone(self, copy: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """In a trial, run the mixer's children as if no token had a history."""
-        mixer = self.form.of(copy, [_compat.children(copy)[name] for name in self.form.linears])
+        mixer = self.form.of(copy, [_modules.children(copy)[name] for name in self.form.linears])
         return mixer.run(_NoHistory(), self.signature.bind(args, kwargs)[self.signature.names[0]])
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _torch
 from rooftile.integrations.transformers import hollow, mixers, trials
 from rooftile.integrations.transformers.attention_forms import SHARED
 from rooftile.integrations.transformers.calls import parameter_names
@@ -44,7 +44,7 @@ def findings(decoder: Module, layers: list[Module], request: Request) -> MixingF
             copy.forward = partial(mixer.run_alone, copy)
     for layer in layers:
         own = partial(type(copies[layer]).forward, copies[layer])
-        copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(_compat.unwrapped(layer)))
+        copies[layer].forward = partial(trial.layer, own, hollow.signature(layer), type(_modules.unwrapped(layer)))
     run = partial(trials.run, copies[decoder].forward, input_ids=hollow.tokens(), use_cache=False)
     try:
         with trial:
@@ -140,7 +140,7 @@ class _MixingTrial(TorchDispatchMode):
             self._stop("each layer takes more than its hidden states for each token")
         self.takes_more |= any(isinstance(x, Tensor) for name, x in kwargs.items() if name not in TABLES)
         shuffled = {
-            name: _compat.tree_map_only(Tensor, _shuffle, x) if isinstance(x, Tensor | tuple) else x
+            name: _torch.tree_map_only(Tensor, _shuffle, x) if isinstance(x, Tensor | tuple) else x
             for name, x in kwargs.items()
         }
         shuffled |= {SHARED: self._shared} if SHARED in kwargs else {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.checkpointing import replay
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import lora, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.experts import is_experts
@@ -55,12 +55,12 @@ class MlpPatch(Patch):
 
 def projections(module: Module) -> list[str]:
     """Guess the names of the gate and up projections, combined or separate, and of the down projection."""
-    return next((x for x in _NAMES if _compat.children(module).keys() >= {*x}), _NAMES[1])
+    return next((x for x in _NAMES if _modules.children(module).keys() >= {*x}), _NAMES[1])
 
 
 def is_activation(module: Module) -> bool:
     name = type(module).__name__
-    return ("GELU" in name or "ReLUSquared" in name) and not _compat.children(module)
+    return ("GELU" in name or "ReLUSquared" in name) and not _modules.children(module)
 
 
 def _match(module: Module) -> bool:
@@ -69,13 +69,13 @@ def _match(module: Module) -> bool:
 
 def _probe(module: Module, request: Request) -> MlpPatch | None:
     names = projections(module)
-    if not all(name in _compat.children(module) for name in names):
+    if not all(name in _modules.children(module) for name in names):
         if any(map(is_activation, module.children())):
             return None
         raise Unsuited("it has no gate, up and down projection modules")
     trials.require_own_forward(module, arguments=1)
     others = [x for name, child in module.named_children() if name not in names for x in child.modules()]
-    if any(request.shapes_of(x) or _compat.buffers(x) for x in (module, *others)):
+    if any(request.shapes_of(x) or _modules.buffers(x) for x in (module, *others)):
         raise Unsuited("it has parameters beside its projections")
     gate_up, down, x = trials.sample(32, 8), trials.sample(8, 16), trials.rows_of_every_scale(8)[None]
     weights = [gate_up, down] if "gate_up_proj" in names else [*gate_up.chunk(2), down]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules
 from rooftile.integrations.transformers import forwards, trials
 from rooftile.integrations.transformers.assumptions import Assumptions
 from rooftile.integrations.transformers.forwards import Patch
@@ -55,7 +55,7 @@ class NormPatch(Patch):
 
     def read(self, module: Any, like: Tensor) -> Norm | None:
         """Return the norm's spec, or None if the engine cannot take its weight or would return the wrong dtype."""
-        form, parameters = self.form, _compat.parameters(module)
+        form, parameters = self.form, _modules.parameters(module)
         # FSDP1 keeps parameters as plain attributes.
         tensors, device = parameters if "weight" in parameters else module.__dict__, like.device
         weight = tensors.get("weight") if "weight" in form.parameters else None
@@ -78,7 +78,7 @@ class NormPatch(Patch):
 
     def read_gated(self, module: Any, like: Tensor) -> GatedNorm | None:
         """Return a gated norm's spec, for an input and a gate that a projection of `like` has computed."""
-        form, weight = self.form, _compat.parameters(module).get("weight")
+        form, weight = self.form, _modules.parameters(module).get("weight")
         if not form.gated or weight is None or not forwards.is_whole(weight) or weight.device != like.device:
             return None
         rows = like.new_empty((0, len(weight)), dtype=library.autocast_dtype(like))
@@ -123,7 +123,7 @@ def _why_not_on(x: Any, gate: list[Any], form: NormForm, by_position: bool) -> s
 def read(module: Any, like: Tensor) -> Any:
     """Return a norm's spec for inputs like this one, or the module itself if the engine must call it."""
     patch = forwards.outermost(module)
-    if not isinstance(patch, NormPatch) or not patch.adds or _compat.has_hooks(module) or patch.obstacle(module):
+    if not isinstance(patch, NormPatch) or not patch.adds or _hooks.has_hooks(module) or patch.obstacle(module):
         return module
     return patch.read(module, like) or module
 
@@ -131,13 +131,13 @@ def read(module: Any, like: Tensor) -> Any:
 def read_gated(module: Any, like: Tensor) -> Any:
     """Act as `read`, for a norm that takes a gate."""
     patch = forwards.outermost(module)
-    if not isinstance(patch, NormPatch) or _compat.has_hooks(module) or patch.obstacle(module):
+    if not isinstance(patch, NormPatch) or _hooks.has_hooks(module) or patch.obstacle(module):
         return module
     return patch.read_gated(module, like) or module
 
 
 def is_norm(module: Module) -> bool:
-    return "Norm" in type(module).__name__ and not _compat.children(module)
+    return "Norm" in type(module).__name__ and not _modules.children(module)
 
 
 def _probe(module: Module, request: Request) -> NormPatch:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _torch
 from rooftile.integrations.transformers.logits import Logits
 
 _MESSAGE = (
@@ -73,7 +73,7 @@ def _output_without_logits(base: type, fields: dict[str, Any]) -> Any:
     return _SUBCLASSES[base](**fields)
 
 
-@_compat.run_while_tracing
+@_torch.run_while_tracing
 def _define_subclass(base: Any) -> None:
     """Define the subclass of an output class that hides skipped logits.
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hub
 from rooftile.integrations.transformers import (
     activations,
     attention,
@@ -152,7 +152,7 @@ def _apply(rules: list[Rule[Any]], request: Request) -> PatchReport:
             if found is None:
                 continue
             found.activity.part = rule.part
-            from_hub = _compat.is_hub_forward(module, vars(module).get("forward"))
+            from_hub = _hub.is_hub_forward(module, vars(module).get("forward"))
             rule.install(module, found)
             obstacle = found.obstacle(module)
             note = found.note if obstacle is None else f"not fused for now: {obstacle}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from rooftile.checkpointing.held import Held
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers.report import ChosenPlan
 from rooftile.layer import costs, step
 from rooftile.layer.costs import Cost
@@ -232,7 +232,12 @@ class Planner:
 
 
 def _kind(layer: Module, load: Load) -> Hashable:
-    return type(layer), *map(type, _compat.children(layer).values()), load.like.dtype, library.autocast_dtype(load.like)
+    return (
+        type(layer),
+        *map(type, _modules.children(layer).values()),
+        load.like.dtype,
+        library.autocast_dtype(load.like),
+    )
 
 
 def _size_class(load: Load) -> Hashable:

@@ -13,7 +13,8 @@ from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from rooftile.integrations import _compat, bitsandbytes
+from rooftile.integrations import bitsandbytes
+from rooftile.integrations.compat import _transformers
 from rooftile.integrations.transformers import experts
 from rooftile.ops.moe import mxfp4
 from rooftile.ops.moe.packed import REMEDY, PackedStack
@@ -101,7 +102,7 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        if not _compat.saves_only_adapters(model):
+        if not _transformers.saves_only_adapters(model):
             raise ValueError(f"a model with quantised experts cannot be saved whole. {REMEDY}")
         return None, {}
 
@@ -113,7 +114,7 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
         if self.linears:
             self.linears.dequantize(model, dtype)
         self.remove_quantization_config(model)
-        _compat.forget_conversions(model)
+        _transformers.forget_conversions(model)
         return model
 
 

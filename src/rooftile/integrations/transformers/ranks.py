@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import layers
 from rooftile.runtime.checks import is_dtensor
 
@@ -38,7 +38,7 @@ ELSEWHERE = "another rank cannot merge them"
 def why_units_are_unknown(decoder: Any) -> str | None:
     """Say why the decoder's FSDP2 units are not just its layers, and those that `call_outer_units` calls."""
     # The units of a pass with no gradients, such as a reference model's, may hold several layers.
-    if torch.is_grad_enabled() and not all(_gathers(x) or _gathers(_compat.unwrapped(x)) for x in layers.of(decoder)):
+    if torch.is_grad_enabled() and not all(_gathers(x) or _gathers(_modules.unwrapped(x)) for x in layers.of(decoder)):
         return "FSDP does not shard each layer as a unit"
     known = {decoder.get_input_embeddings(), *_last_norms(decoder), *layers.of(decoder)}
     others = (x for child in decoder.children() if child not in known for x in _outside(child, known))
@@ -83,4 +83,4 @@ def _outside(module: Module, skipped: set[Module]) -> list[Any]:
 
 
 def _gathers(module: Module) -> bool:
-    return _compat.is_sharded(module) and hasattr(module, "unshard")
+    return _modules.is_sharded(module) and hasattr(module, "unshard")

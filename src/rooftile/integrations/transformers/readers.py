@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _origins, _transformers, _trl
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.calls import parameter_names
 from rooftile.layer.spec import LayerSpec
@@ -70,7 +70,7 @@ def labels_among(*given: Any) -> tuple[Tensor, ...]:
 
 def current_call() -> ModelCall:
     call = _CURRENT.get() or ModelCall()
-    if call.first is None and (found := _compat.trl_head_call()) is not None:
+    if call.first is None and (found := _trl.trl_head_call()) is not None:
         return ModelCall(found[0], labels_among(*found[1:]), None, by_trl=True)
     return call
 
@@ -96,12 +96,12 @@ def fills_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
         getattr(decoder.config, "use_cache", False) if arguments.get("use_cache") is None else arguments["use_cache"]
     )
     checkpoints = getattr(decoder, "gradient_checkpointing", False) and decoder.training and torch.is_grad_enabled()
-    return bool(asked and not checkpoints) or _compat.passes_cache(arguments)
+    return bool(asked and not checkpoints) or _transformers.passes_cache(arguments)
 
 
 def only_config_caches(model: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the model's call would fill a cache that only its config asks for, and that can be left out."""
-    if kwargs.get("use_cache") is not None or _compat.passes_cache(kwargs):
+    if kwargs.get("use_cache") is not None or _transformers.passes_cache(kwargs):
         return False
     decoder = model.get_decoder()
     # Any further output would move up into the cache's place.
@@ -124,7 +124,7 @@ def why_result_is_read(decoder: Any, call: ModelCall) -> str | None:
     if call.leak is not None or call.model is None or call.first is not None:
         return call.leak
     holders = _path_to(decoder, call.model)[1:-1]
-    if foreign := [x for x in holders if not _compat.is_library_code(type(x).forward)]:
+    if foreign := [x for x in holders if not _origins.is_library_code(type(x).forward)]:
         return f"{type(foreign[0]).__name__} may read the hidden states at padded positions"
     return _WATCHED if any(map(is_watched, [*holders, decoder])) else None
 
@@ -134,14 +134,14 @@ def is_watched_within(decoder: Any, closed: Collection[Module]) -> bool:
     embeddings, watchable = decoder.get_input_embeddings(), list[Module]()
     for child in [x for x in decoder.children() if x is not embeddings]:
         for x in child if isinstance(child, torch.nn.ModuleList) else [child]:
-            watchable += [x] if x in closed else _compat.within(x)
+            watchable += [x] if x in closed else _modules.within(x)
     return any(map(is_watched, watchable))
 
 
 def is_watched(module: Module) -> bool:
     """Whether user code has given the module a hook or a forward."""
     forward = forwards.beneath_patches(module)
-    return _compat.has_foreign_hooks(module) or not (forward is None or _compat.is_library_code(forward))
+    return _hooks.has_foreign_hooks(module) or not (forward is None or _origins.is_library_code(forward))
 
 
 def has_own_hooks(embeddings: Any) -> bool:
@@ -149,16 +149,16 @@ def has_own_hooks(embeddings: Any) -> bool:
 
     The hook with which transformers and PEFT make the embeddings' result require a gradient does not count.
     """
-    for module in filter(is_watched, _compat.within(embeddings)):
-        hooks = [x for x in _compat.forward_hooks(module) if not _compat.is_harmless(x)]
-        if not hooks or _compat.has_backward_hooks(module) or not all(map(_compat.only_requires_grad, hooks)):
+    for module in filter(is_watched, _modules.within(embeddings)):
+        hooks = [x for x in _hooks.forward_hooks(module) if not _hooks.is_harmless(x)]
+        if not hooks or _hooks.has_backward_hooks(module) or not all(map(_hooks.only_requires_grad, hooks)):
             return True
     return False
 
 
 def any_is_hooked(modules: list[Module]) -> bool:
-    hooked = [x for x in _compat.with_own_hooks(modules) if _compat.has_foreign_hooks(x)]
-    return _compat.has_global_hooks() or any(map(has_own_hooks, hooked))
+    hooked = [x for x in _hooks.with_own_hooks(modules) if _hooks.has_foreign_hooks(x)]
+    return _hooks.has_global_hooks() or any(map(has_own_hooks, hooked))
 
 
 def _path_to(decoder: Module, module: Module) -> list[Module]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _torch
 
 
 class Entry(NamedTuple):
@@ -47,7 +47,7 @@ class Activity:
             _warn(self.part, reason)
 
 
-@_compat.run_while_tracing
+@_torch.run_while_tracing
 def _warn(part: str, reason: str) -> bool:
     outcome = "padding is computed" if part == "unpad" else f"a patched {part} is not fused"
     warnings.warn(f"rooftile: {outcome}, because {reason}", stacklevel=1)

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.nn import Module, ModuleList
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _transformers
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.planning import Planner
 from rooftile.integrations.transformers.report import Work
@@ -48,8 +48,10 @@ class Request:
         """The first layer of the language model, which comes after any tower or encoder."""
         decoder = self.model.get_decoder() if hasattr(self.model, "get_decoder") else self.model  # type: ignore[operator]
         lists = [x for x in decoder.children() if isinstance(x, ModuleList) and len(x)]
-        lists = lists or [x for x in decoder.modules() if isinstance(x, ModuleList) and any(map(_compat.is_layer, x))]
-        return _compat.unwrapped(max(lists[::-1], key=len)[0]) if lists else None
+        lists = lists or [
+            x for x in decoder.modules() if isinstance(x, ModuleList) and any(map(_transformers.is_layer, x))
+        ]
+        return _modules.unwrapped(max(lists[::-1], key=len)[0]) if lists else None
 
     def once(self, key: Any, trial: Callable[[], T]) -> T:
         """Return what a trial finds. Several parts may need it, and it runs only for the first."""
@@ -65,12 +67,12 @@ class Request:
 
     def shapes_of(self, module: Module) -> dict[str, tuple[int, ...]]:
         """Return the full shapes of the module's own parameters, as its forward sees them however they are sharded."""
-        own = {name: _compat.whole_shape(x) for name, x in _compat.parameters(module).items() if x is not None}
+        own = {name: _modules.whole_shape(x) for name, x in _modules.parameters(module).items() if x is not None}
         return own | self._flattened.get(module, {})
 
     @cached_property
     def _flattened(self) -> dict[Module, dict[str, tuple[int, ...]]]:
-        return _compat.flattened_shapes(self.model)
+        return _modules.flattened_shapes(self.model)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import checkpointing, forwards, layers, mergeable, readers
 from rooftile.integrations.transformers.calls import parameter_names
 from rooftile.integrations.transformers.decoder import SAMPLE, DecoderPatch
@@ -33,7 +33,7 @@ class Sampler:
             raise CannotSample("the model's attention is not patched: call rooftile.patch, and read its report")
         self._patch, self.activity, self._layers = patch, patch.features[SAMPLE], layers.of(self.decoder)
         self._embeddings = self.decoder.get_input_embeddings().weight
-        self.device, self.classes = self._embeddings.device, _compat.whole_shape(self._embeddings)[0]
+        self.device, self.classes = self._embeddings.device, _modules.whole_shape(self._embeddings)[0]
 
     def require_suited(self, length: int) -> None:
         """Raise `CannotSample` unless the model, as it is now, can sample rows of up to `length` tokens."""
@@ -50,10 +50,10 @@ class Sampler:
             raise CannotSample("the decoder has no usual layers")
         if "logits_to_keep" not in parameter_names(type(self.language_model).forward):
             raise CannotSample("the model cannot leave out its prompts' logits")
-        modules = _compat.within(self._model)
-        if any(map(_compat.is_sharded, modules)):
+        modules = _modules.within(self._model)
+        if any(map(_modules.is_sharded, modules)):
             raise CannotSample("the weights are sharded")
-        self._weights = [x for module in modules for x in _compat.parameters(module).values() if x is not None]
+        self._weights = [x for module in modules for x in _modules.parameters(module).values() if x is not None]
         if any(x.device != self.device or type(x).__name__ == "DTensor" for x in self._weights):
             raise CannotSample("the weights are sharded, or lie on several devices")
         if readers.any_is_hooked(modules):
@@ -113,6 +113,6 @@ class Sampler:
         self.activity.ran("from CUDA graphs" if tally.replayed else SAMPLE)
         if tally.why_not_replayed:
             self._patch.features["graphs"].fell_back(f"sampling runs eagerly: {tally.why_not_replayed}", expected=True)
-        first = forwards.find(_compat.unwrapped(self._layers[0]), layers.LayerPatch)
+        first = forwards.find(_modules.unwrapped(self._layers[0]), layers.LayerPatch)
         if first is not None and first.work is not None:
             first.work.add(tokens_given, tally.tokens_computed)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleList
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _origins, _trl
 from rooftile.integrations.transformers import readers
 from rooftile.layer import packing
 from rooftile.layer.packing import Document
@@ -38,7 +38,7 @@ def worth_sharing(decoder: Any, survey: Survey, spans: Sequence[Span]) -> list[D
     """Return the documents of the spans' common prefixes and of their remainders, if that saves enough."""
     if survey.identities is None or not packing.is_shared(found := packing.shared(spans, survey.identities)):
         return None
-    if _compat.scores_a_token_in_several_batches():
+    if _trl.scores_a_token_in_several_batches():
         found = packing.shared(spans, survey.identities, packing.EXACT_MULTIPLE)
     unmasked = survey.documents is None and bool(survey.present.all())
     return found if packing.sharing_pays(found, decoder.config.hidden_size, unmasked) else None
@@ -49,7 +49,7 @@ def why_not(patch: "DecoderPatch", decoder: Any, closed: Mapping[Module, LayerSp
     if obstacle := why_rows_differ(decoder, closed):
         return obstacle
     findings = patch.mixing(decoder, closed)
-    if findings.draws and any(x.training for x in _compat.within(decoder)):
+    if findings.draws and any(x.training for x in _modules.within(decoder)):
         return "a dropout is active, and each row needs its own random numbers. Set it to 0 to share them"
     return findings.obstacle or (None if findings.chains else "the decoder works on its rows between the layers")
 
@@ -58,6 +58,6 @@ def why_rows_differ(decoder: Any, closed: Mapping[Module, LayerSpec]) -> str | N
     """Name any user code that may treat a token by more than its id and its position, such as by its row."""
     if readers.is_watched_within(decoder, closed) or readers.has_own_hooks(decoder.get_input_embeddings()):
         return "a hook or another forward may treat each row in its own way, as NEFTune does"
-    others = [x for child in decoder.children() if not isinstance(child, ModuleList) for x in _compat.within(child)]
-    foreign = [x for x in (decoder, *others) if not _compat.is_library_code(type(x).forward)]
+    others = [x for child in decoder.children() if not isinstance(child, ModuleList) for x in _modules.within(child)]
+    foreign = [x for x in (decoder, *others) if not _origins.is_library_code(type(x).forward)]
     return f"{type(foreign[0]).__name__} may treat each row in its own way" if foreign else None

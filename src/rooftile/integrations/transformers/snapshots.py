@@ -13,12 +13,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _modules, _peft
 
 
 def with_state_of(layer: Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    modules = _compat.within(layer)
-    parameters = [x for module in modules for x in _compat.parameters(module).values() if x is not None]
+    modules = _modules.within(layer)
+    parameters = [x for module in modules for x in _modules.parameters(module).values() if x is not None]
     states, trains = [_state(module) for module in modules], [x.requires_grad for x in parameters]
     first = [True]
 
@@ -27,7 +27,7 @@ def with_state_of(layer: Module, function: Callable[..., Any]) -> Callable[..., 
             if not (first and first.pop()):
                 for module, state in zip(modules, states, strict=True):
                     if _state(module) != state:
-                        changes.enter_context(_compat.replacing(module, **_attributes(state)))
+                        changes.enter_context(_modules.replacing(module, **_attributes(state)))
                 for x, requires_grad in zip(parameters, trains, strict=True):
                     if x.requires_grad != requires_grad:
                         changes.enter_context(_flipped(x))
@@ -40,15 +40,15 @@ def _state(module: Module) -> dict[str, Any]:
     """Return the module's mode, its adapters' switches and its hooks, if it has any."""
     attributes = vars(module)
     state = {"training": attributes["training"]}
-    if _compat.PEFT_SWITCHES[0] in attributes:
-        state |= {name: copy(attributes[name]) for name in _compat.PEFT_SWITCHES if name in attributes}
-    if _compat.any_has_own_hooks(module):
-        state |= {name: copy(attributes[name]) for name in _compat.ALL_HOOK_TABLES}
+    if _peft.PEFT_SWITCHES[0] in attributes:
+        state |= {name: copy(attributes[name]) for name in _peft.PEFT_SWITCHES if name in attributes}
+    if _hooks.any_has_own_hooks(module):
+        state |= {name: copy(attributes[name]) for name in _hooks.ALL_HOOK_TABLES}
     return state
 
 
 def _attributes(state: dict[str, Any]) -> dict[str, Any]:
-    return {name: OrderedDict() for name in _compat.ALL_HOOK_TABLES} | state
+    return {name: OrderedDict() for name in _hooks.ALL_HOOK_TABLES} | state
 
 
 @contextmanager

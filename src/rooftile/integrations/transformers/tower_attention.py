@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _transformers
 from rooftile.integrations.transformers import attention, closures, forwards, hollow, trials
 from rooftile.integrations.transformers.assumptions import Code
 from rooftile.integrations.transformers.calls import DOCUMENT_KEYWORDS, Signature, parameter_names
@@ -40,7 +40,7 @@ class TowerAttentionPatch(forwards.Patch):
         hidden, bounds = arguments[self.signature.names[0]], arguments["cu_seqlens"]
         # For a single image or window, PyTorch's attention is faster.
         suits = not torch.compiler.is_compiling() and type(hidden) is Tensor and bounds is not None and len(bounds) > 2
-        suits = suits and getattr(module.config, _compat.IMPLEMENTATION) in ("eager", "sdpa")
+        suits = suits and getattr(module.config, _transformers.IMPLEMENTATION) in ("eager", "sdpa")
         if not suits or dispatch.is_declined("attention", hidden) or not self.applies(module):
             return self.original(module)(*args, **kwargs)
         self.activity.ran("attention")
@@ -56,7 +56,7 @@ def _our_view(config: Any) -> ConfigView:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_NAME, _attend)
-    return ConfigView(config, **{_compat.IMPLEMENTATION: _NAME})
+    return ConfigView(config, **{_transformers.IMPLEMENTATION: _NAME})
 
 
 def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, **options: Any) -> Any:
@@ -83,7 +83,7 @@ def _probe(module: Any, request: Request) -> TowerAttentionPatch:
     copy, hidden = hollow.copies(module, request, _attend)[module].eval(), trials.sample(_BOUNDS[-1], width).double()
     tables = tuple(trials.sample(2, _BOUNDS[-1], channels).double())
     bounds, found = torch.tensor(_BOUNDS, dtype=torch.int32, device="cpu"), []
-    for config in ConfigView(module.config, **{_compat.IMPLEMENTATION: "eager"}), _our_view(module.config):
+    for config in ConfigView(module.config, **{_transformers.IMPLEMENTATION: "eager"}), _our_view(module.config):
         copy.config = config
         output = trials.run(copy.forward, hidden, cu_seqlens=bounds, position_embeddings=tables)
         found.append(output if isinstance(output, Tensor) else output[0] if output[1:] == (None,) else None)

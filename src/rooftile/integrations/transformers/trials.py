@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _hooks, _hub, _modules, _origins, _transformers
 from rooftile.integrations.transformers import forwards
 from rooftile.integrations.transformers.config_view import ConfigView
 from rooftile.integrations.transformers.rule import Unsuited
@@ -27,7 +27,7 @@ def require_own_forward(module: Module, arguments: int | None = None) -> None:
 
 def require_no_liger(module: Module) -> None:
     for forward in type(module).forward, forwards.foreign_forward(module):
-        if _compat.home(forward).startswith("liger_kernel."):
+        if _origins.home(forward).startswith("liger_kernel."):
             raise Unsuited("Liger-Kernel already runs it")
 
 
@@ -36,13 +36,13 @@ def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
 
     The copy and its children are in training mode, have no hooks, and run their classes' forwards.
     """
-    copy = _compat.shallow_copy(module)
+    copy = _modules.shallow_copy(module)
     copy.training = True
-    for name in "forward", "_rooftile_patches", *_compat.CHECKPOINTING[1:]:
+    for name in "forward", "_rooftile_patches", *_transformers.CHECKPOINTING[1:]:
         vars(copy).pop(name, None)
     if hasattr(copy, "gradient_checkpointing"):
         vars(copy)["gradient_checkpointing"] = False
-    children, buffers = _compat.children(copy), _compat.buffers(copy)
+    children, buffers = _modules.children(copy), _modules.buffers(copy)
     buffers.update({name: _on_cpu(x) for name, x in buffers.items() if x is not None})
     children.update(
         {name: replica(x, {}) for name, x in children.items() if x is not None and name not in replacements}
@@ -50,7 +50,7 @@ def replica(module: Module, replacements: Mapping[str, Tensor | Module]) -> Any:
     for name, value in replacements.items():
         # FSDP1 keeps parameters as plain attributes.
         vars(copy).pop(name, None)
-        (children if isinstance(value, Module) else _compat.parameters(copy))[name] = value  # type: ignore[assignment]
+        (children if isinstance(value, Module) else _modules.parameters(copy))[name] = value  # type: ignore[assignment]
     return copy
 
 
@@ -71,7 +71,7 @@ def run(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
             torch.device("cpu"),
-            _compat.without_global_hooks(),
+            _hooks.without_global_hooks(),
         ):
             return function(*args, **kwargs)
     except Exception as error:
@@ -94,7 +94,7 @@ class _TrialConfig(ConfigView):
     """A config that names a trial's own attention function and mask, and counts how often it is asked for that name."""
 
     def __getattr__(self, name: str) -> Any:
-        if name != _compat.IMPLEMENTATION:
+        if name != _transformers.IMPLEMENTATION:
             return super().__getattr__(name)
         vars(self)["implementation_reads"] += 1
         return _TRIAL
@@ -157,7 +157,7 @@ class Stub(Module):
 
 def refusing_stubs(module: Module) -> dict[str, Module]:
     """Return stubs that raise if a child is called. The wrapper of a function that the Hub may replace gets none."""
-    return {name: Stub(_refuse) for name, x in _compat.children(module).items() if not _compat.is_hub_function(x)}
+    return {name: Stub(_refuse) for name, x in _modules.children(module).items() if not _hub.is_hub_function(x)}
 
 
 def _refuse(*_: Any) -> None:
@@ -166,7 +166,7 @@ def _refuse(*_: Any) -> None:
 
 def linear_stubs(module: Module, names: Sequence[str], last_width: int) -> dict[str, Module]:
     """Return stubs that multiply by random matrices. All but the last have the real children's output widths."""
-    widths = [*(getattr(_compat.children(module)[name], "out_features", None) for name in names[:-1]), last_width]
+    widths = [*(getattr(_modules.children(module)[name], "out_features", None) for name in names[:-1]), last_width]
     if not all(type(x) is int for x in widths):
         raise Unsuited("a projection does not say how wide it is")
     return {name: Stub(partial(_linear, i, widths[i])) for i, name in enumerate(names)}

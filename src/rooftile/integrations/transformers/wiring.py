@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules
 from rooftile.integrations.transformers import norm, trials
 from rooftile.integrations.transformers.calls import Forwarding, Signature
 from rooftile.integrations.transformers.rule import Request, Unsuited
@@ -55,7 +55,7 @@ class _ChildCall(NamedTuple):
 
 
 def wiring_of(layer: Module, request: Request) -> Wiring:
-    if request.shapes_of(layer) or _compat.buffers(layer).keys() - {SCALE}:
+    if request.shapes_of(layer) or _modules.buffers(layer).keys() - {SCALE}:
         raise Unsuited("it has tensors of its own")
     for pairs in itertools.product([True, False], repeat=2):
         checks = [_Conditions(pairs, *x) for x in _CHECKS]
@@ -68,7 +68,7 @@ def wiring_of(layer: Module, request: Request) -> Wiring:
 
 
 def has_injection(layer: Module) -> bool:
-    return _compat.children(layer).keys() >= {*INJECTION}
+    return _modules.children(layer).keys() >= {*INJECTION}
 
 
 _CHECKS = (), (torch.bfloat16, torch.bfloat16, False), (torch.bfloat16, torch.float32)
@@ -78,7 +78,7 @@ class _Children:
     """Gives each of a layer's children a distinct stub function, and records their calls."""
 
     def __init__(self, layer: Module, conditions: _Conditions) -> None:
-        self.names = [x for x in _compat.children(layer) if not (x in INJECTION and has_injection(layer))]
+        self.names = [x for x in _modules.children(layer) if not (x in INJECTION and has_injection(layer))]
         self.conditions, self.calls = conditions, list[_ChildCall]()
         #: The children that a branch may have before or after its body.
         self.steps = {name for name, x in layer.named_children() if norm.is_norm(x) or isinstance(x, torch.nn.Dropout)}
@@ -105,7 +105,7 @@ class _LayerRun:
         stubs = {name: trials.Stub(partial(children.call, name), with_keywords=True) for name in children.names}
         pieces = [trials.Stub(lambda x, i=i: (x + i).sin()) for i in range(len(INJECTION) * has_injection(layer))]
         self._injection, self._injected = Injection(*pieces) if pieces else None, trials.sample(3, 5, 8)
-        self._scale = trials.sample(1) if SCALE in _compat.buffers(layer) else None
+        self._scale = trials.sample(1) if SCALE in _modules.buffers(layer) else None
         others: dict[str, Any] = {} if self._scale is None else {SCALE: self._scale}
         replica = trials.replica(layer, stubs | dict(zip(INJECTION, pieces, strict=False)) | others)
         signature = Signature(layer)

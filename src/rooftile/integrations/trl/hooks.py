@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from rooftile.integrations import _compat
+from rooftile.integrations.compat import _modules, _trainer, _trl
 from rooftile.integrations.transformers import forwards, fp8
 from rooftile.integrations.transformers.head import ModelPatch
 from rooftile.integrations.transformers.report import Activity
@@ -24,7 +24,7 @@ _ADVICE = "pip install 'trl>=1.20,<1.22', which is known to work"
 def patch_trl() -> None:
     """Make TRL's trainers, in this whole process, take log-probabilities and divergences from our fused heads."""
     hooks = {}
-    for place, ours in (_compat.TRL_HEAD, logprobs), (_compat.TRL_DIVERGENCE, distillation):
+    for place, ours in (_trl.TRL_HEAD, logprobs), (_trl.TRL_DIVERGENCE, distillation):
         function = _function(*place)
         if function is None and ours is logprobs:
             raise RuntimeError(f"patch_trl needs TRL with {'.'.join(place)}: {_ADVICE}")
@@ -37,7 +37,7 @@ def patch_trl() -> None:
 
 
 def unpatch_trl() -> None:
-    for place in _compat.TRL_HEAD, _compat.TRL_DIVERGENCE:
+    for place in _trl.TRL_HEAD, _trl.TRL_DIVERGENCE:
         function = _function(*place)
         if function is not None and isinstance(function.apply, _Hook):
             del function.apply
@@ -57,7 +57,7 @@ class _Hook:
             model, activity = found
             fp8.note_16_bit_head(model, "TRL's trainers take their log-probabilities from a 16-bit head")
         # ZeRO-3 takes a parameter away before backward, and only TRL's function fetches it again.
-        sharded = any(hasattr(x, _compat.ZERO3_MARK) or is_dtensor(x) for x in args)
+        sharded = any(hasattr(x, _modules.ZERO3_MARK) or is_dtensor(x) for x in args)
         reason = "the head is sharded" if sharded else self._ours.obstacle(**arguments)
         if reason is None:
             if activity is not None:
@@ -75,8 +75,8 @@ def _patched_model() -> tuple[Module, Activity] | None:
     """Find the model whose head is running, if it is patched, and where its report notes what the head has run."""
     if torch.compiler.is_compiling():
         return None
-    call = _compat.trl_head_call()
-    model = call[0] if call else getattr(_compat.running_trainer(), "model", None)
+    call = _trl.trl_head_call()
+    model = call[0] if call else getattr(_trainer.running_trainer(), "model", None)
     for module in model.modules() if isinstance(model, Module) else ():
         if patch := forwards.find(module, ModelPatch):
             return module, patch.activity
