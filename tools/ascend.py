@@ -107,7 +107,8 @@ def main():
     failed, names = faults(found), {one.name for one, _ in found.values()}
     for one, fault in failed:
         print(one.name, {name: x for name, x in one.named.items() if name.isupper()}, fault)
-    missing = kernels_of("triton") - names - UNUSED
+    # Huawei's Triton is too old to import these files, which only NVIDIA's profiles load.
+    missing = kernels_of("triton", without=("gluon", "triton_held")) - names - UNUSED
     print(f"{len(found) - len(failed)} of {len(found)} variants of {len(names)} kernels lowered.", *missing)
     return bool(failed or missing) or not any("overflow" in fault for _, fault in caught)
 

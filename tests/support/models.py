@@ -87,6 +87,14 @@ def tiny(family="Llama", **options):
     return model.to(DEVICE).train()
 
 
+def hybrid(family="Qwen3_5Text", **options):
+    """The rates of decay are small, so that a state lasts."""
+    model = tiny(family, **HYBRIDS[family] | options)
+    for name, parameter in model.named_parameters():
+        parameter.data -= 4 * name.endswith("A_log")
+    return model
+
+
 def with_mamba():
     """Build a hybrid whose recurrent mixer rooftile does not implement."""
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4}

@@ -202,10 +202,12 @@ def samples(language, profile):
     return [*found.values(), *held, *(gluon_samples() if profile.gluon and language == "triton" else ())]
 
 
-def kernels_of(language):
-    """Return the names of all kernels. Unlike a device function, each is named by a launch."""
+def kernels_of(language, without=()):
+    """Return the names of all kernels but those in some files. Unlike a device function, each is named by a launch."""
     names, stems = set(), [f"{language}*", *["gluon"] * (language == "triton")]
     for path in (x for stem in stems for x in Path(rooftile.__file__).parent.glob(f"ops/*/{stem}.py")):
+        if path.stem in without:
+            continue
         module = importlib.import_module(f"rooftile.ops.{path.parent.name}.{path.stem}")
         launched = "".join(host.read_text() for host in path.parent.glob("*.py")).replace("kernels()", "kernels")
         kernels = [x for x in vars(module).values() if hasattr(x, "arg_names")]

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from rooftile.tiles import triton as tiles
 
-_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+# The interpreter runs no assembly.
+_IS_COMPILED = tl.constexpr(isinstance(tiles.program, triton.JITFunction))
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 from accelerate.state import AcceleratorState
 from harness import DEVICE
-from models import CLASSES, batch, same, tiny, with_experts
+from models import CLASSES, HYBRIDS, batch, hybrid, same, tiny, with_experts
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
@@ -100,16 +100,19 @@ def test_the_first_fsdp_with_checkpointing(level, ranks):
     ranks.run(first_fsdp, "Llama", False, False, level)
 
 
+def zero_config(stage):
+    # By default ZeRO-3 would leave such small parameters whole.
+    partitioning = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
+    return {"train_micro_batch_size_per_gpu": 2, "zero_optimization": partitioning, "gradient_clipping": 0}
+
+
 def zero(stage, kind, when, checkpoint=None):
     as_launched()
     import deepspeed
     from deepspeed.utils import safe_get_full_grad
     from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-    # By default ZeRO-3 would leave such small parameters whole.
-    partitioning = {"stage": stage, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": 10**5}
-    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": partitioning, "gradient_clipping": 0}
-    expected, model = expected_gradients(MODELS[kind]()), MODELS[kind]()
+    config, expected, model = zero_config(stage), expected_gradients(MODELS[kind]()), MODELS[kind]()
     if when == "loaded in parts":
         with tempfile.TemporaryDirectory() as folder:
             model.config.save_pretrained(folder)
@@ -146,6 +149,64 @@ def test_deepspeed(stage, kind, when, ranks):
 @pytest.mark.parametrize("checkpoint", [None, "mlp", "layers", "offload"])
 def test_a_model_that_deepspeed_loads_in_parts(checkpoint, ranks):
     ranks.run(zero, 3, "Llama", "loaded in parts", checkpoint)
+
+
+UNLIKE = {name: partial(hybrid, name) for name in HYBRIDS} | {
+    "Llama": tiny,
+    "LoRA": MODELS["LoRA"],
+    "Gemma3": partial(tiny, "Gemma3Text", sliding_window=8),
+    "experts": partial(with_experts, "GptOss", output_router_logits=False),
+}
+
+
+def unlike_batch(turn):
+    """Return in turn a full batch, a padded one, and one whose rows begin alike."""
+    tokens = torch.randint(3, CLASSES, (2, 48), generator=torch.Generator().manual_seed(turn))
+    mask = torch.ones_like(tokens)
+    if turn % 3 == 1:
+        mask[0, 9:] = 0
+    if turn % 3 == 2:
+        tokens[1, :40] = tokens[0, :40]
+    return {"input_ids": tokens, "attention_mask": mask, "labels": tokens.where(mask > 0, -100), "use_cache": False}
+
+
+def on_unlike_batches(kind, has_deepspeed):
+    as_launched()
+    plain, model = UNLIKE[kind](), UNLIKE[kind]()
+    report = rooftile.patch(model)
+    if has_deepspeed:
+        import deepspeed
+        from deepspeed.utils import safe_get_full_grad as gradient_of
+
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.0)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=zero_config(3))
+        backward, step = engine.backward, engine.step
+    else:
+        for unit in *[x for x in model.modules() if type(x).__name__.endswith("DecoderLayer")], model:
+            fully_shard(unit)
+        engine, backward, step = model, torch.Tensor.backward, model.zero_grad
+
+        def gradient_of(parameter):
+            return parameter.grad.full_tensor()
+
+    for turn in range(3):
+        plain.zero_grad()
+        (sum(plain(**unlike_batch(turn + rank)).loss for rank in range(2)) / 2).backward()
+        backward(engine(**unlike_batch(turn + dist.get_rank())).loss)
+        found = {name: gradient_of(p) for name, p in model.named_parameters() if p.requires_grad}
+        same(found, {name: p.grad for name, p in plain.named_parameters() if p.requires_grad})
+        step()
+    if has_deepspeed:
+        # A parameter that is read outside its own module stays gathered for longer.
+        assert not model._external_params
+        engine.destroy()
+    assert {"head", "unpad", "share_prefixes"} <= {entry.part for entry in report.ran}, report
+
+
+@pytest.mark.parametrize("kind", UNLIKE)
+@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("deepspeed", marks=needs_deepspeed)])
+def test_ranks_whose_batches_take_different_paths_make_the_same_collectives(engine, kind, ranks):
+    ranks.run(on_unlike_batches, kind, engine == "deepspeed", backend="torch")
 
 
 def accelerated(patch_first):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import DEVICE, equal, error, errors, tensor
-from models import CLASSES, HYBRIDS, patch_and_compare, same, tiny, with_mamba
+from models import CLASSES, HYBRIDS, hybrid, patch_and_compare, same, with_mamba
 from trainers import MERGED, merges, plans_of, trl_trainer
 
 import rooftile
@@ -23,14 +23,6 @@ pytestmark = [pytest.mark.filterwarnings("ignore:rooftile"), pytest.mark.usefixt
 # A chunk of the delta rule has 64 tokens.
 LENGTH = 70
 SPANS = {"right": [(0, 70), (0, 2), (0, 30)], "left": [(0, 70), (68, 70), (20, 50)]}
-
-
-def hybrid(family="Qwen3_5Text", **options):
-    """The rates of decay are small, so that a state lasts."""
-    model = tiny(family, **HYBRIDS[family] | options)
-    for name, parameter in model.named_parameters():
-        parameter.data -= 4 * name.endswith("A_log")
-    return model
 
 
 def tokens(*shape):

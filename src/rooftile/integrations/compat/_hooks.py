@@ -24,7 +24,7 @@ ZERO3_HOOKS = "deepspeed.runtime.zero.", "deepspeed.utils.nvtx"
 #: The prefix of the names of the functions that the hooks of PyTorch's `ColwiseParallel` call.
 COLWISE_HOOK_PREFIX = "ColwiseParallel._prepare_"
 _RECORDERS = "transformers.utils.output_capturing"
-_HARMLESS_HOOKS = "torch.distributed.fsdp.", _RECORDERS, *ZERO3_HOOKS
+_HARMLESS_HOOKS = "torch.distributed.fsdp.", "deepspeed.runtime.engine", _RECORDERS, *ZERO3_HOOKS
 
 
 def has_global_hooks() -> bool:
@@ -82,7 +82,7 @@ def forward_hooks(module: Module) -> list[Callable[..., Any]]:
 
 
 def has_foreign_hooks(module: Module, keywords_only: bool = False, outputs_only: bool = False) -> bool:
-    """Whether the module has a hook other than those of FSDP, ZeRO-3 and transformers' output recording.
+    """Whether the module has a hook other than those of FSDP, DeepSpeed and transformers' output recording.
 
     `keywords_only` counts only the hooks that get the call's keywords, and `outputs_only` only those that run after
     forward.
@@ -98,7 +98,7 @@ def has_foreign_hooks(module: Module, keywords_only: bool = False, outputs_only:
 
 
 def is_harmless(hook: Any) -> bool:
-    """Whether the hook only gathers sharded weights, or records an output for transformers."""
+    """Whether the hook only gathers sharded weights, runs DeepSpeed's timers, or records an output for transformers."""
     return home(hook).startswith(_HARMLESS_HOOKS)
 
 

@@ -33,7 +33,14 @@ def within(module: Module) -> list[Module]:
 
 
 def parameters(module: Module) -> dict[str, Tensor | None]:
+    """Return the module's own dict of parameters. Read it with `get` or `items`, since ZeRO-3 gathers at `[name]`."""
     return module._parameters  # type: ignore[return-value]
+
+
+def weight_of(module: Any) -> Any:
+    """Return the module's weight as it is. Under ZeRO-3, reading the attribute is a collective that gathers it."""
+    found = module._parameters.get("weight")
+    return module.weight if found is None else found
 
 
 def buffers(module: Module) -> dict[str, Tensor | None]:
@@ -91,7 +98,7 @@ def shallow_copy(module: Module) -> Module:
     # `copy.copy` fails on FSDP's classes.
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), _compiled_call_impl=None)
-    vars(copy).update({name: dict(vars(module)[name]) for name in ("_modules", "_parameters", "_buffers")})
+    vars(copy).update({name: dict(vars(module)[name].items()) for name in ("_modules", "_parameters", "_buffers")})
     vars(copy).update({name: OrderedDict() for name in HOOK_TABLES})
     return copy
 

@@ -23,8 +23,14 @@ def is_trls(function: Any) -> bool:
 
 
 def is_pytorchs(function: Any) -> bool:
-    """Whether something that is found in one of PyTorch's namespaces is what PyTorch put there."""
-    return not callable(function) or package_of(function) in ("torch", "builtins", "None")
+    """Whether something that is found in one of PyTorch's namespaces computes what PyTorch put there."""
+    is_own = not callable(function) or package_of(function) in ("torch", "builtins", "None")
+    return is_own or is_zero3s_linear(function)
+
+
+def is_zero3s_linear(function: Any) -> bool:
+    """Whether this is the function that ZeRO-3 puts in place of `F.linear`. It only saves its weight differently."""
+    return home(function) == "deepspeed.runtime.zero.linear"
 
 
 def package_of(function: Any) -> str:

@@ -95,7 +95,7 @@ class Code:
             if name != "forward" and module is not None and name in vars(module):
                 return True
         for owner, name, value in self.globals:
-            if getattr(owner, name, None) is not value:
+            if (found := getattr(owner, name, None)) is not value and not _origins.is_zero3s_linear(found):
                 return True
         return self.already_changed
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn import Module
 
-from rooftile.integrations.compat import _hooks, _hub, _modules, _torch
+from rooftile.integrations.compat import _hooks, _hub, _modules, _origins, _torch
 from rooftile.integrations.transformers.report import Activity
 
 P = TypeVar("P", bound="Patch")
@@ -215,7 +215,8 @@ def plain_parameters(module: Any) -> dict[str, Any] | None:
     found = _modules.parameters(module)
     # FSDP1 keeps views of its flat parameter as plain attributes.
     found = found if "weight" in found else {"weight": module.__dict__.get("weight"), "bias": module.bias}
-    return found if is_whole(found["weight"]) and F.linear is _torch.LINEAR else None
+    is_usual = F.linear is _torch.LINEAR or _origins.is_zero3s_linear(F.linear)
+    return found if is_usual and is_whole(found.get("weight")) else None
 
 
 def is_whole(weight: Any) -> bool:

@@ -4,6 +4,7 @@ While a model computes a loss, its head returns a stand-in for the logits, which
 model's own code applies. Our `loss_function` then runs `linear_cross_entropy` on what the head was given.
 """
 
+import math
 import threading
 from typing import Any
 
@@ -75,7 +76,8 @@ class ModelPatch(forwards.Patch):
             return self.original(model)(*args, **kwargs)
         if torch.compiler.is_compiling():
             return outputs.without_stand_ins(self._with_stand_in(model, head, args, kwargs))
-        _THIS_THREAD.census = census.begun(*_unshifted(labels, kwargs.get("shift_labels")), head.weight)
+        size = math.prod(_modules.whole_shape(_modules.weight_of(head)))
+        _THIS_THREAD.census = census.begun(*_unshifted(labels, kwargs.get("shift_labels")), size)
         leak = self.leak or ("its code has changed" if self.loss.code.changed(model) else None)
         call = readers.ModelCall(model, readers.labels_among(labels, kwargs.get("shift_labels")), leak)
         with readers.announced(call):

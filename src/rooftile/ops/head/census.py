@@ -29,10 +29,10 @@ class Census:
         return int(self._count)
 
 
-def begun(labels: object, first: int, weight: Tensor) -> Census | None:
+def begun(labels: object, first: int, weight_size: int) -> Census | None:
     """Start a count, or return None if the head will not use one, or if a change to the labels would go unnoticed."""
     if type(labels) is not Tensor or not labels.dim():
         return None
     if labels.is_meta or labels.is_inference() or is_capturing(labels.device):
         return None
-    return Census(labels, first) if labels.numel() * weight.numel() >= projection.SMALL_WORK else None
+    return Census(labels, first) if labels.numel() * weight_size >= projection.SMALL_WORK else None
