@@ -44,8 +44,8 @@ COMPILER = Path(ascendnpuir.__file__).parent / "bin" / "bishengir-compile"
 STEPS = "auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile"
 # These widths are a head's channels, three hidden sizes, an MLP's width and two vocabularies.
 WIDTHS = 128, 896, 4096, 5120, 14336, 50257, 128256
-# The profile has neither FP8 nor tensor descriptors.
-UNUSED = FP8_KERNELS | SM90_KERNELS | NVIDIA_KERNELS
+# The profile has neither FP8 nor tensor descriptors, and declines the optimiser.
+UNUSED = FP8_KERNELS | SM90_KERNELS | NVIDIA_KERNELS | {f"adamw._adamw{x}" for x in ("", "_squares", "_count")}
 
 
 def front_end(source, target, options):
