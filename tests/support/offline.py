@@ -152,6 +152,11 @@ def long_rows(rows, width):
     differentiate(partial(rooftile.cross_entropy, consume_input=True), specs.logits((rows,), width, torch.bfloat16))
 
 
+def long_ragged_channels():
+    """Run a group norm whose tile is one channel of an odd length, a shape at which Triton 3.9's compiler is frail."""
+    differentiate(partial(rooftile.group_norm, num_groups=2), {"input": randn(1, 2, 4900)})
+
+
 def large_matmuls():
     """Run what the matmuls in Gluon serve. They take such small sizes only under `ALL_IN_GLUON`."""
     leaf = partial(torch.empty, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
@@ -199,7 +204,10 @@ def samples(language, profile):
                 found.setdefault((one.name, width, *kind), one)
     held = launches_of(partial(long_rows, 70, 33001), language, replace(profile, cores=132)) if profile.teams else []
     held = [one for one in held if "QUEUED" in one.named]
-    return [*found.values(), *held, *(gluon_samples() if profile.gluon and language == "triton" else ())]
+    if language != "triton":
+        return [*found.values(), *held]
+    ragged = launches_of(long_ragged_channels, language, profile)
+    return [*found.values(), *held, *ragged, *(gluon_samples() if profile.gluon else ())]
 
 
 def kernels_of(language, without=()):

@@ -25,9 +25,9 @@ def _load(x: tl.tensor, at: tl.tensor, mask: tl.tensor, AGAIN: tl.constexpr) -> 
 
 
 @triton.jit
-def _eighths(tile: tl.tensor) -> tl.tensor:
-    """Sum each thread's eight adjacent elements, so that an accumulator needs an eighth of the registers."""
-    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 8, 8]), 2)
+def _vector_sums(tile: tl.tensor, VEC: tl.constexpr) -> tl.tensor:
+    """Sum the `VEC` adjacent elements that a thread loads at once, so that an accumulator needs fewer registers."""
+    return tl.sum(tl.reshape(tile, [tile.shape[0], tile.shape[1] // VEC, VEC]), 2)
 
 
 @triton.jit(do_not_specialize=["count", "groups", "rows"])
@@ -44,14 +44,14 @@ def _group_forward(
         row0, cols0, mask0 = tiles.place(0, 0, rows, width, ROWS, BLOCK, VEC)
         near = tl.sum(tl.where(mask0, _load(x + start, row0 * stride + cols0, mask0, True), 0.0))
         near /= tl.minimum(rows, ROWS) * tl.minimum(width, BLOCK)
-        total = tl.zeros([ROWS, BLOCK // 8], tl.float32)
+        total = tl.zeros([ROWS, BLOCK // VEC], tl.float32)
         squares = total
         for step in range(steps):
             for block in tl.range(blocks, num_stages=STAGES):
                 row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - near, 0.0)
-                total += _eighths(v)
-                squares += _eighths(v * v)
+                total += _vector_sums(v, VEC)
+                squares += _vector_sums(v * v, VEC)
         # Reduce one axis at a time. Otherwise threads would hold differently rounded sums, and race to store them.
         drift = tl.sum(tl.sum(total, 1), 0) / size
         mean, r = near + drift, tl.rsqrt(tl.abs(tl.sum(tl.sum(squares, 1), 0) / size - drift * drift) + eps)
@@ -80,14 +80,14 @@ def _group_backward(
         along = tl.zeros([ROWS, 1], tl.float32)
         total = along
         for step in range(steps):
-            weight_sum = tl.zeros([ROWS, BLOCK // 8], tl.float32)
+            weight_sum = tl.zeros([ROWS, BLOCK // VEC], tl.float32)
             bias_sum = weight_sum
             for block in tl.range(blocks, num_stages=STAGES):
                 row, cols, mask = tiles.place(step, block, rows, width, ROWS, BLOCK, VEC)
                 g = tl.where(mask, _load(grad + start, row * stride + cols, mask, True), 0.0)
                 v = tl.where(mask, _load(x + start, row * stride + cols, mask, True) - mean, 0.0)
-                weight_sum += _eighths(g * v)
-                bias_sum += _eighths(g)
+                weight_sum += _vector_sums(g * v, VEC)
+                bias_sum += _vector_sums(g, VEC)
             channel = tl.cast(step, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
             d_weight, d_bias = tl.sum(weight_sum, 1)[:, None] * r, tl.sum(bias_sum, 1)[:, None]
             if weight_shares is not None:
