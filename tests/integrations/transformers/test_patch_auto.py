@@ -74,6 +74,9 @@ def test_any_plan_equals_the_unpatched_model(name, limit, theirs):
 
 def test_a_long_batch_after_short_ones_is_planned_anew():
     model = MODELS["Qwen3"]()
+    # A first step allocates cuBLAS's workspaces, which are larger than the limit's margin.
+    model(**batch()).loss.backward()
+    model.zero_grad()
     report = rooftile.patch(model, memory_limit=(memory.of(DEVICE).used or 0) + 18 * 2**20)
     for inputs, recomputes in (batch(), False), (long_batch(), True), (batch(), False):
         model(**inputs).loss.backward()

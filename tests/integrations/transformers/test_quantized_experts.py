@@ -11,7 +11,7 @@ import safetensors.torch
 import specs
 import torch
 import transformers
-from harness import DEVICE, close, equal, errors, memory_of
+from harness import DEVICE, KERNELS, close, equal, errors, memory_of
 from models import EXPERT_FAMILIES, batch, results, same, tiny, trainer, with_experts
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -151,9 +151,11 @@ def test_in_16_bits(form, how, tmp_path):
     pair = load(folder, dtype), dequantized(folder, dtype)
     model, plain = (adapted(peft.prepare_model_for_kbit_training(x) if how == "prepared" else x) for x in pair)
     assert all(x.stored_bytes and x.dtype == stacks_of(plain)[0].dtype for x in stacks_of(model))
-    exact, autocast = results(copy.deepcopy(plain).double()), torch.autocast(DEVICE.type, torch.bfloat16, how != "bf16")
-    theirs, report = errors(results(plain, autocast(plain.__call__)), exact), rooftile.patch(model)
-    for name, gap in errors(results(model, autocast(model.__call__)), exact).items():
+    # With a few tokens, a small adapter's error is a few roundings, and differs twofold by chance.
+    inputs, autocast = batch(96), torch.autocast(DEVICE.type, torch.bfloat16, how != "bf16")
+    exact = results(copy.deepcopy(plain).double(), **inputs)
+    theirs, report = errors(results(plain, autocast(plain.__call__), **inputs), exact), rooftile.patch(model)
+    for name, gap in errors(results(model, autocast(model.__call__), **inputs), exact).items():
         assert gap <= 2 * theirs[name] or (name == "loss" and gap < 2**-8), name
     assert ran_moe(report, "lora") == 1
 
@@ -317,7 +319,7 @@ def _under_ddp(folder):
 @either_format
 @pytest.mark.parametrize("ranks", [2], indirect=True)
 def test_under_ddp(form, ranks, tmp_path):
-    ranks.run(_under_ddp, save(tmp_path, form), backend="torch")
+    ranks.run(_under_ddp, save(tmp_path, form), backend="torch" if DEVICE.type == "cpu" else KERNELS)
 
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_local_experts": 32, "num_hidden_layers": 4}
