@@ -67,7 +67,7 @@ JOBS = {
     "sft-full": TrainerJob("SFT", architectures.QWEN3_17B, "full", 400, 500, 8, 2, 3, 36, 100, "compile"),
     "dpo": TrainerJob("DPO", architectures.QWEN3_4B, "LoRA", 500, 200, 8, 1, 2, 21, 78, "unsloth"),
     "grpo": TrainerJob("GRPO", architectures.QWEN3_17B, "LoRA", 800, 128, 8, 4, 1, 14, 62, "unsloth"),
-    "hybrid": TrainerJob("SFT", architectures.QWEN35_4B, "LoRA", 400, 500, 4, 1, 4, 15, 48, "unsloth", fewest_layers=4),
+    "hybrid": TrainerJob("SFT", architectures.QWEN35_4B, "LoRA", 400, 500, 4, 1, 4, 15, 60, "unsloth", fewest_layers=4),
     "gemma4": TrainerJob(
         "SFT", architectures.GEMMA4_E2B, "LoRA", 400, 500, 4, 1, 4, 16, 44, "compile", fewest_layers=10
     ),
