@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,12 @@ def test_a_captured_step_follows_the_eager_one(lora):
     eager, captured = (train(30, lora, graphed)[0] for graphed in (False, True))
     assert captured == pytest.approx(eager, rel=0.02)
     assert captured[-1] < 0.9 * captured[0]
+
+
+@pytest.mark.gpu
+def test_a_step_is_captured_in_a_process_that_has_never_used_cudnn():
+    run = subprocess.run([sys.executable, EXAMPLES / "cuda_graph.py", "--steps", "3"], capture_output=True, text=True)
+    assert run.returncode == 0 and "captured" in run.stdout, run.stderr
 
 
 @pytest.mark.gpu

@@ -202,6 +202,6 @@ def _attend(spec: Attention, reach: Reach, plain: bool, q: Tensor, k: Tensor, v:
     q, k, v = library.autocast(q), library.autocast(k), library.autocast(v)
     q, k = library.cast(q, v.dtype), library.cast(k, v.dtype)
     with replay.attention_kept():
-        if plain and replay.leaves_attention_to_pytorch(q):
+        if plain and replay.leaves_attention_to_pytorch(q) and vendor.may_run(q, k):
             return vendor.attend(q, k, v, True, spec.scale).transpose(1, 2)
         return attention.attend((q, k, v), spec.sinks, reach, spec.scale, spec.softcap).transpose(1, 2)

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import emulated_graphs
 import peft
@@ -20,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import rooftile
 from rooftile.bench.training import in_four_bits
 from rooftile.layer import graphs
+from rooftile.ops.attention import vendor
 
 pytestmark = pytest.mark.filterwarnings("error:rooftile(?!.*save nothing)")
 
@@ -353,3 +355,18 @@ def under_ddp(name, as_views):
 @pytest.mark.thin
 def test_ddp_with_accumulation_and_a_size_for_each_rank(name, as_views, ranks):
     ranks.run(under_ddp, name, as_views, backend="torch" if DEVICE.type == "cpu" else "triton")
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+def test_a_users_capture_runs_pytorchs_attention_only_if_the_warm_up_did(with_graphs, monkeypatch):
+    model, inputs = tiny(), batch(9, 9, kind="plain")
+    expected = results(model, inputs)
+    monkeypatch.setattr(vendor, "_warm_calls", set())
+    monkeypatch.setattr(vendor, "attend", attend := Mock(wraps=vendor.attend))
+    rooftile.patch(model, graphs=with_graphs)
+    results(model, inputs)
+    assert attend.called != with_graphs
+    attend.reset_mock()
+    monkeypatch.setattr(torch.get_device_module(DEVICE), "is_current_stream_capturing", lambda: True, raising=False)
+    same(results(model, inputs), expected)
+    assert attend.called != with_graphs

@@ -25,7 +25,7 @@ from rooftile.integrations.transformers.rule import Request, Rule, Unsuited, fea
 from rooftile.layer.engine import Context, run_attention
 from rooftile.layer.spec import Attention
 from rooftile.ops import dispatch
-from rooftile.ops.attention import op, reference
+from rooftile.ops.attention import op, reference, vendor
 from rooftile.ops.attention.launches import Scoring
 from rooftile.runtime.checks import is_dtensor
 from rooftile.sampling.cache import CannotSample
@@ -206,7 +206,7 @@ def attention_function(module: Any, q: Tensor, k: Tensor, v: Tensor, attention_m
             raise CannotSample(f"attention is not ours to run: {obstacle}")
         scale, softcap, _ = scoring(options, q.shape[3])
         return cache.attend(attention_mask.window, Scoring(scale, softcap), sinks, q, k, v).contiguous(), None
-    if attention_mask.plain and (obstacle or replay.leaves_attention_to_pytorch(q)):
+    if attention_mask.plain and (obstacle or (replay.leaves_attention_to_pytorch(q) and vendor.may_run(q, k))):
         with nullcontext() if options.get("dropout") else replay.attention_kept():
             return interface()["sdpa"](module, q, k, v, None, **options)
     if obstacle is not None:

@@ -10,7 +10,9 @@ from torch import Tensor
 from rooftile.ops.attention import plans
 from rooftile.ops.attention.reach import Reach
 from rooftile.runtime import backends, layout, operators
-from rooftile.runtime.devices import profile_for
+from rooftile.runtime.devices import is_capturing, profile_for
+
+_warm_calls: set[tuple[object, ...]] = set()
 
 
 def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
@@ -19,7 +21,21 @@ def serves(q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> bool:
         return False
     if not q.is_cuda or q.itemsize != 2 or q.shape[2] == 1 or q.shape[3] != v.shape[3]:
         return False
-    return q.shape[3] <= _widest(q.device) and _is_aligned(q) and _is_aligned(k) and _is_aligned(v)
+    return q.shape[3] <= _widest(q.device) and _is_aligned(q) and _is_aligned(k) and _is_aligned(v) and may_run(q, k)
+
+
+def may_run(q: Tensor, k: Tensor) -> bool:
+    """Whether PyTorch's kernel may run now. Ask last, because a yes counts as a run.
+
+    cuDNN allocates when it is first used, which breaks a CUDA graph's capture. A user's warm-up may not have reached
+    it, since small layers and shared prefixes run our own kernel. So in a capture it only repeats an earlier call.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    call = q.device, q.dtype, q.shape, k.shape, torch.is_grad_enabled()
+    if not is_capturing(q.device):
+        _warm_calls.add(call)
+    return call in _warm_calls
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Tensor:
