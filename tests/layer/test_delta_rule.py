@@ -11,6 +11,8 @@ from rooftile.layer.recurrent import delta_rule, fixed, fla_tuning
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import Filter
+from rooftile.layer.recurrent.on_device import DeviceHistory
+from rooftile.ops.attention.reach import cut_where_changed
 
 
 def operands_for(tokens, channels=4, dtype=torch.float64):
@@ -81,6 +83,23 @@ def test_a_convolution_reads_on_into_the_ancestors(forest, taps):
     whole = (torch.conv1d(row, weight[:, None], groups=2).mT for row in rows)
     expected = torch.cat([y[:, -size:] for y, size in zip(whole, forest[0], strict=True)], 1)
     torch.testing.assert_close(BatchHistory(*forest, DEVICE).convolve(x, Filter(weight, None, False)), expected)
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 3), st.sampled_from([1, 5, 64, 65, 130]), st.sampled_from([None, 0.02, 0.3, 1]))
+def test_a_history_on_the_device_is_the_one_on_the_host(rows, length, share_of_starts):
+    labels = (torch.rand(rows, length) < (share_of_starts or 0)).cumsum(1).to(DEVICE)
+    bounds = cut_where_changed(labels)[0]
+    on_host = BatchHistory([size for size in bounds.diff().tolist() if size], None, DEVICE)
+    on_device = DeviceHistory((rows, length), bounds if share_of_starts else None, DEVICE)
+    operands = [x.view(rows, length, *x.shape[2:]) for x in operands_for(rows * length)]
+    filter = Filter(torch.randn(2, 4, dtype=torch.float64, device=DEVICE), None, True)
+
+    def results_of(history):
+        rule = with_gradients(lambda *x: history.delta_rule(DeltaOperands(*x)), operands)
+        return *rule, history.convolve(operands[4], filter)
+
+    torch.testing.assert_close(results_of(on_device), results_of(on_host))
 
 
 def test_a_nan_stays_in_its_document():

@@ -4,7 +4,7 @@ import emulated_graphs
 import pytest
 import torch
 from harness import DEVICE, equal, errors
-from models import HYBRIDS, same, tiny
+from models import hybrid, same
 from test_patch_graphs import adapted, batch, replayed, results, warmed
 
 import rooftile
@@ -33,14 +33,6 @@ def emulated(monkeypatch):
     emulated_graphs.install(monkeypatch)
     monkeypatch.setattr(delta_rule, "runs_in_fla", lambda like: True)
     monkeypatch.setattr(delta_rule, "in_fla", token_by_token)
-
-
-def hybrid(family, **options):
-    """The rates of decay are small, so that a state lasts."""
-    model = tiny(family, **HYBRIDS[family] | options)
-    for name, parameter in model.named_parameters():
-        parameter.data -= 4 * name.endswith("A_log")
-    return model
 
 
 @pytest.mark.usefixtures("emulated")

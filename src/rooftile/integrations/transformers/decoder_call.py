@@ -22,6 +22,7 @@ from rooftile.layer.recurrent import delta_rule
 from rooftile.layer.recurrent.fixed import FixedHistory, least_filler
 from rooftile.layer.recurrent.history import BatchHistory
 from rooftile.layer.recurrent.mixers import GatedDelta, History
+from rooftile.layer.recurrent.on_device import DeviceHistory
 from rooftile.layer.spec import Attention, LayerSpec, projections
 from rooftile.layer.survey import Fetch, Span, Survey
 from rooftile.ops.attention.reach import Reach, cut_where_changed
@@ -117,6 +118,8 @@ class DecoderCall:
         if (key := (layout.size, device)) not in self._histories:
             if layout.size > layout.tokens:
                 self._histories[key] = FixedHistory.of(self._before_filler, layout.size, device)
+            elif is_capturing(device):
+                self._histories[key] = DeviceHistory(layout.shape, layout.reach.bounds, device)
             else:
                 self._histories[key] = BatchHistory(*layout.sizes_and_parents(), device)
         return self._histories[key]

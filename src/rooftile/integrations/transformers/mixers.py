@@ -21,7 +21,6 @@ from rooftile.layer.recurrent import delta_rule
 from rooftile.layer.recurrent.delta_rule import DeltaOperands
 from rooftile.layer.recurrent.mixers import Filter, GatedDelta, History, Mixer, run_mixer
 from rooftile.layer.spec import is_closed
-from rooftile.runtime.devices import is_capturing
 from rooftile.sampling.cache import CannotSample
 
 _HARMLESS = {MASK, "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", *LOSS_KEYWORDS}
@@ -102,9 +101,7 @@ class MixerPatch(forwards.Patch):
                 return f"it is given {name}"
         if type(hidden) is not Tensor or hidden.dim() != 3 or not hidden.numel():
             return "its hidden states are not a plain (batch, length, channels)"
-        if obstacle := _why_not_whole(_modules.children(module)[self.form.filter], hidden):
-            return obstacle
-        return "a CUDA graph is being captured" if mask.cache is None and is_capturing(hidden.device) else None
+        return _why_not_whole(_modules.children(module)[self.form.filter], hidden)
 
     def run_alone(self, copy: Any, /, *args: Any, **kwargs: Any) -> Tensor:
         """In a trial, run the mixer's children as if no token had a history."""

@@ -52,7 +52,7 @@ class Documents:
         return sent_to(self._device, self.bounds)
 
     @cached_property
-    def chunks(self) -> "_Chunks":
+    def chunks(self) -> "Chunks":
         order, starts = np.argsort(-self.sizes, kind="stable"), self.bounds.numpy()
         offsets = range(0, ceil_div(int(self.sizes.max()), CHUNK) * CHUNK, CHUNK)
         running = [order[: (self.sizes > offset).sum()] for offset in offsets]
@@ -60,10 +60,10 @@ class Documents:
         tokens = tokens[:, None] + np.arange(CHUNK)
         tokens = np.where(tokens < starts[np.concatenate(running) + 1, None], tokens, starts[-1])
         tables = tokens, np.argsort(tokens.ravel())[: starts[-1]], order, np.argsort(order)
-        return _Chunks([len(x) for x in running], *[sent_to(self._device, x) for x in tables])
+        return Chunks([len(x) for x in running], *[sent_to(self._device, x) for x in tables])
 
 
-class _Chunks(NamedTuple):
+class Chunks(NamedTuple):
     """All the documents' first chunks, then their second ones, and so on. Longer documents come first."""
 
     #: How many documents have a first chunk, a second one, and so on.
@@ -76,6 +76,14 @@ class _Chunks(NamedTuple):
     order: Tensor
     ranks: Tensor
 
+    @staticmethod
+    def of_rows(rows: int, length: int, device: torch.device) -> "Chunks":
+        """Cut documents of one length into chunks, with no copy from the host."""
+        tokens, order = torch.arange(rows * length, device=device), torch.arange(rows, device=device)
+        padded = F.pad(tokens.view(rows, length), (0, -length % CHUNK), value=len(tokens))
+        chunks = torch.cat(parts := padded.split(CHUNK, 1))
+        return Chunks([rows] * len(parts), chunks, chunks.flatten().argsort()[: len(tokens)], order, order)
+
 
 def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, with_state: bool) -> tuple[Tensor, Tensor]:
     """Run the rule on operands of shape (tokens, ...), starting each document from `state` if that is given.
@@ -83,8 +91,7 @@ def run(operands: DeltaOperands, documents: Documents, state: Tensor | None, wit
     Return the output and each document's final state. The states may be missing unless `with_state` is true.
     """
     if not runs_in_fla(operands.q):
-        with torch.autocast(operands.q.device.type, enabled=False):
-            return _in_pytorch(operands, documents.chunks, state)
+        return in_pytorch(operands, documents.chunks, state)
     output, last = in_fla(
         DeltaOperands(*[x[None] for x in operands]),
         initial_state=state,
@@ -146,11 +153,14 @@ def _prepared(operands: DeltaOperands) -> DeltaOperands:
     return DeltaOperands(q * q.shape[-1] ** -0.5, k, *rest)
 
 
-def _in_pytorch(operands: DeltaOperands, chunks: _Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Run the chunked delta rule in PyTorch.
+def in_pytorch(operands: DeltaOperands, chunks: Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Run the rule in PyTorch, with the arguments and results of `run`."""
+    with torch.autocast(operands.q.device.type, enabled=False):
+        return _by_chunk(operands, chunks, state)
 
-    Within a chunk, one triangular solve gives every token's change to the state. Only the chunks run in sequence.
-    """
+
+def _by_chunk(operands: DeltaOperands, chunks: Chunks, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Within a chunk, one triangular solve gives every token's change to the state. Only the chunks run in sequence."""
     # A token of zeros leaves the state as it is.
     filled = (F.pad(x, (0, 0) * (x.dim() - 1) + (0, 1))[chunks.tokens] for x in _prepared(operands))
     q, k, v, decay, strength = (x.transpose(1, 2) for x in filled)

@@ -1,0 +1,122 @@
+"""A patched model's whole step in a CUDA graph that the user captures. With no GPU the capture is emulated."""
+
+import emulated_graphs
+import pytest
+import torch
+from harness import DEVICE, errors
+from models import CLASSES, hybrid, same
+from test_patch_graphs import MODELS, results
+from test_patch_hybrid_graphs import token_by_token
+
+import rooftile
+from rooftile.layer.recurrent import delta_rule
+from rooftile.runtime import checks
+
+pytestmark = pytest.mark.filterwarnings("ignore:rooftile")
+LENGTH = 70
+
+
+def batches(kind):
+    """Return the batch of the capture and that of the replay. They have one shape, and other documents or padding."""
+    found = []
+    for sizes in ([70], [40, 30]), ([1, 63, 2, 4], [66, 4]):
+        tokens = torch.randint(3, CLASSES, (2, LENGTH), device=DEVICE)
+        inputs = {"input_ids": tokens, "labels": tokens.clone()}
+        if kind == "packed":
+            rows = [torch.cat([torch.arange(size) for size in row]) for row in sizes]
+            inputs["position_ids"] = torch.stack(rows).to(DEVICE)
+        elif kind != "plain":
+            mask = torch.arange(LENGTH, device=DEVICE) < tokens.new_tensor([LENGTH, sizes[1][0]])[:, None]
+            mask = mask.flip(1) if kind == "left" else mask
+            inputs |= {"attention_mask": mask.long(), "labels": tokens.where(mask & (mask.cumsum(1) > 1), -100)}
+        found.append(inputs)
+    return found
+
+
+def emulated_capture(step):
+    with pytest.MonkeyPatch.context() as patch:
+        # transformers asks CUDA whether a graph is being captured, whatever the device.
+        for module in torch.cpu, torch.cuda:
+            patch.setattr(module, "is_current_stream_capturing", lambda: True, raising=False)
+        # On a GPU the checks of values are asynchronous.
+        patch.setattr(checks, "require", lambda *_: None)
+        return emulated_graphs.Recorder(DEVICE).capture(step)
+
+
+def real_capture(step):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+        step()
+    return graph.replay
+
+
+@pytest.fixture
+def capture():
+    if DEVICE.type == "cpu":
+        yield emulated_capture
+        return
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield real_capture
+    torch.cuda.synchronize()
+
+
+def replayed_on(later, model, first, capture):
+    """Warm the model up and capture its step on the first batch. Return the results of a replay on the later one."""
+    inputs, found = {name: x.clone() for name, x in first.items()}, {}
+
+    def step():
+        model.zero_grad()
+        (loss := model(**inputs, use_cache=False).loss).backward()
+        found.update({name: p.grad for name, p in model.named_parameters() if p.grad is not None}, loss=loss.detach())
+
+    for _ in range(1 if DEVICE.type == "cpu" else 3):
+        step()
+    replay = capture(step)
+    for name, x in inputs.items():
+        x.copy_(later[name])
+    replay()
+    return found
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("kind", ["plain", "packed", "right", "left"])
+@pytest.mark.parametrize("checkpoint", [None, "layers"])
+def test_a_replay_follows_the_new_batch(name, kind, checkpoint, capture):
+    (first, later), model = batches(kind), MODELS[name]()
+    expected = results(model, later | {"use_cache": False})
+    report = rooftile.patch(model, checkpoint=checkpoint)
+    same(replayed_on(later, model, first, capture), expected)
+    assert any(entry.part == "layer" for entry in report.ran)
+
+
+@pytest.mark.parametrize("family", ["Lfm2", "Qwen3_5Text", "Qwen3_5Text in flash-linear-attention"])
+@pytest.mark.parametrize("kind", ["plain", "packed", "right", "left"])
+@pytest.mark.parametrize("checkpoint", [None, "layers"])
+def test_a_hybrid_keeps_its_documents_apart_as_in_an_eager_step(family, kind, checkpoint, capture, monkeypatch):
+    (first, later), (family, _, library) = batches(kind), family.partition(" in ")
+    if library and DEVICE.type != "cpu":
+        pytest.skip("the real library is tested in 16 bits")
+    monkeypatch.setattr(delta_rule, "runs_in_fla", lambda like: bool(library))
+    monkeypatch.setattr(delta_rule, "in_fla", token_by_token)
+    model, eager = hybrid(family), hybrid(family)
+    rooftile.patch(eager, graphs=False)
+    report = rooftile.patch(model, checkpoint=checkpoint)
+    same(replayed_on(later, model, first, capture), results(eager, later | {"use_cache": False}), 1e-4)
+    assert any(entry.part == "mixer" for entry in report.ran)
+    assert all("plain PyTorch" in entry.note for entry in report.fell_back if entry.part == "mixer")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "packed", "left"])
+def test_flash_linear_attention_in_16_bits(kind, capture):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    (first, later), (model, eager, exact) = batches(kind), (hybrid(**heads).bfloat16() for _ in range(3))
+    if reason := delta_rule.why_in_pytorch(next(model.parameters())):
+        pytest.skip(reason)
+    for each in model, eager, exact.float():
+        rooftile.patch(each, graphs=each is model)
+    inputs = later | {"use_cache": False}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delta_rule, "runs_in_fla", lambda like: False)
+        expected = results(exact, inputs)
+    found = replayed_on(later, model, first, capture)
+    assert max(errors(found, expected).values()) <= 2 * max(errors(results(eager, inputs), expected).values())
