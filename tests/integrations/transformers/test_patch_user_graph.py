@@ -4,8 +4,8 @@ import emulated_graphs
 import pytest
 import torch
 from harness import DEVICE, errors
-from models import CLASSES, hybrid, same
-from test_patch_graphs import MODELS, results
+from models import hybrid, same
+from test_patch_graphs import MODELS, batch, results
 from test_patch_hybrid_graphs import token_by_token
 
 import rooftile
@@ -20,15 +20,10 @@ def batches(kind):
     """Return the batch of the capture and that of the replay. They have one shape, and other documents or padding."""
     found = []
     for sizes in ([70], [40, 30]), ([1, 63, 2, 4], [66, 4]):
-        tokens = torch.randint(3, CLASSES, (2, LENGTH), device=DEVICE)
-        inputs = {"input_ids": tokens, "labels": tokens.clone()}
+        inputs = batch(LENGTH, sizes[1][0], kind=kind)
         if kind == "packed":
             rows = [torch.cat([torch.arange(size) for size in row]) for row in sizes]
             inputs["position_ids"] = torch.stack(rows).to(DEVICE)
-        elif kind != "plain":
-            mask = torch.arange(LENGTH, device=DEVICE) < tokens.new_tensor([LENGTH, sizes[1][0]])[:, None]
-            mask = mask.flip(1) if kind == "left" else mask
-            inputs |= {"attention_mask": mask.long(), "labels": tokens.where(mask & (mask.cumsum(1) > 1), -100)}
         found.append(inputs)
     return found
 
@@ -61,7 +56,7 @@ def capture():
 
 def replayed_on(later, model, first, capture):
     """Warm the model up and capture its step on the first batch. Return the results of a replay on the later one."""
-    inputs, found = {name: x.clone() for name, x in first.items()}, {}
+    inputs, found = {name: x.clone() for name, x in first.items() if torch.is_tensor(x)}, {}
 
     def step():
         model.zero_grad()
@@ -82,7 +77,7 @@ def replayed_on(later, model, first, capture):
 @pytest.mark.parametrize("checkpoint", [None, "layers"])
 def test_a_replay_follows_the_new_batch(name, kind, checkpoint, capture):
     (first, later), model = batches(kind), MODELS[name]()
-    expected = results(model, later | {"use_cache": False})
+    expected = results(model, later)
     report = rooftile.patch(model, checkpoint=checkpoint)
     same(replayed_on(later, model, first, capture), expected)
     assert any(entry.part == "layer" for entry in report.ran)
@@ -100,7 +95,7 @@ def test_a_hybrid_keeps_its_documents_apart_as_in_an_eager_step(family, kind, ch
     model, eager = hybrid(family), hybrid(family)
     rooftile.patch(eager, graphs=False)
     report = rooftile.patch(model, checkpoint=checkpoint)
-    same(replayed_on(later, model, first, capture), results(eager, later | {"use_cache": False}), 1e-4)
+    same(replayed_on(later, model, first, capture), results(eager, later), 1e-4)
     assert any(entry.part == "mixer" for entry in report.ran)
     assert all("plain PyTorch" in entry.note for entry in report.fell_back if entry.part == "mixer")
 
@@ -114,9 +109,8 @@ def test_flash_linear_attention_in_16_bits(kind, capture):
         pytest.skip(reason)
     for each in model, eager, exact.float():
         rooftile.patch(each, graphs=each is model)
-    inputs = later | {"use_cache": False}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delta_rule, "runs_in_fla", lambda like: False)
-        expected = results(exact, inputs)
+        expected = results(exact, later)
     found = replayed_on(later, model, first, capture)
-    assert max(errors(found, expected).values()) <= 2 * max(errors(results(eager, inputs), expected).values())
+    assert max(errors(found, expected).values()) <= 2 * max(errors(results(eager, later), expected).values())

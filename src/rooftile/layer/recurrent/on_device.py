@@ -14,6 +14,7 @@ from rooftile.layer.recurrent.delta_rule import CHUNK, Chunks, DeltaOperands
 from rooftile.layer.recurrent.fixed import FixedHistory
 from rooftile.layer.recurrent.mixers import Filter
 from rooftile.ops.convolution.op import convolve
+from rooftile.ops.convolution.positions import positions_from
 from rooftile.runtime.tiling import ceil_div
 
 # This log decay leaves 1e-13 of a state. A stronger one would cost the rule's running sums of decays their precision.
@@ -26,9 +27,8 @@ class DeviceHistory:
         self._rows, self._length = shape
         self._has_documents = bounds is not None
         self._row_bounds = torch.arange(self._rows + 1, device=device) * self._length
-        starts = self._row_bounds if bounds is None else bounds.to(device, torch.int64)
-        token = torch.arange(self._rows * self._length, device=device)
-        self._positions = (token - starts[torch.searchsorted(starts, token, right=True) - 1]).int().view(shape)
+        starts = self._row_bounds if bounds is None else bounds.to(device)
+        self._positions = positions_from(starts, *shape, most=self._length)
 
     def convolve(self, x: Tensor, filter: Filter) -> Tensor:
         return convolve(x, *filter, self._positions)
