@@ -1,5 +1,7 @@
 """A patched model under torch.compile."""
 
+import warnings
+
 import accelerate
 import pytest
 import torch
@@ -50,6 +52,15 @@ def test_compiled_layers_share_a_graph_and_notice_a_change():
         each.model.layers[1].mlp.act_fn = torch.nn.ReLU()
     with pytest.warns(UserWarning, match="its act_fn has changed"):
         same(results(model), results(plain))
+
+
+def test_the_compiler_finds_nothing_to_warn_of_in_a_layer(kernels, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.utils.warn_once_cache", set())
+    model = patched(tiny(num_hidden_layers=1))
+    model.model.layers[0].compile(fullgraph=True, backend="eager")
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        results(model)
+    assert [str(x.message) for x in seen if "Dynamo" in str(x.message)] == []
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

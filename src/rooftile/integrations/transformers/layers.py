@@ -29,7 +29,7 @@ from rooftile.integrations.transformers import (
     wiring,
 )
 from rooftile.integrations.transformers.assumptions import Assumptions
-from rooftile.integrations.transformers.attention import AttentionPatch, is_attention
+from rooftile.integrations.transformers.attention import AttentionPatch
 from rooftile.integrations.transformers.attention_forms import MASK, SHARED
 from rooftile.integrations.transformers.calls import CALL, Signature
 from rooftile.integrations.transformers.masks import Mask
@@ -222,9 +222,10 @@ def _load(hidden: Tensor, call: Any, runs_closed: bool, layers: list[Module]) ->
 
 def _read_branch(children: dict[str, Any], wired: BranchWiring, like: Tensor, is_recurrent: bool) -> Branch:
     before, body = None if wired.before is None else norm.read(children[wired.before], like), children[wired.body]
+    patch = forwards.outermost(body)
+    is_hooked = _hooks.has_hooks(body, recorders=not isinstance(patch, AttentionPatch))
     # A module that we cannot read may return any dtype. The body's own patch then looks at what it really gets.
-    if (before is None or isinstance(before, Norm)) and not _hooks.has_hooks(body, recorders=not is_attention(body)):
-        patch = forwards.outermost(body)
+    if (before is None or isinstance(before, Norm)) and not is_hooked:
         found: Any = patch.read(body, like) if isinstance(patch, AttentionPatch | mlp.MlpPatch) else ""
         found = patch.read(body, like) if is_recurrent and isinstance(patch, mixers.MixerPatch) else found
         body = body if isinstance(found, str) else found
