@@ -179,8 +179,9 @@ def test_with_and_without_gluon(printed):
 @pytest.mark.slow
 def test_against_an_earlier_checkout(printed, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    _, *lines = printed(profiler, "against", ROOT, "swiglu", "lengths", "dense-fp8").splitlines()
-    assert [(line.split()[0], line.count("|")) for line in lines] == [("swiglu", 2), ("rms_norm", 1), ("dense-fp8", 3)]
+    _, *lines = printed(profiler, "against", ROOT, "swiglu", "lengths", "dense", "dense-fp8").splitlines()
+    expected = [("swiglu", 2), ("rms_norm", 1), ("dense", 3), ("dense-fp8", 3)]
+    assert [(line.split()[0], line.count("|")) for line in lines] == expected
     assert sys.modules["earlier"].swiglu is not rooftile.swiglu
 
 

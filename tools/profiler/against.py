@@ -46,7 +46,7 @@ def op_step(package, case, inputs):
 def job_step(package, case):
     trainer, job, library = Trainer(case, DEVICE), JOBS[case.variant], importlib.import_module(package)
     # Only the options that are set are passed, since an earlier `patch` may lack the others.
-    options = {name: value for name in ("fp8", "checkpoint") if (value := getattr(job, name))}
+    options = {"checkpoint": job.checkpoint} if job.checkpoint else {}
     if job.fp8:
         # Each package accepts only its own class of recipe.
         options["fp8"] = library.Fp8Recipe(**vars(job.fp8))
