@@ -29,6 +29,7 @@ def batches(kind):
 
 
 def emulated_capture(step):
+    step()
     with pytest.MonkeyPatch.context() as patch:
         # transformers asks CUDA whether a graph is being captured, whatever the device.
         for module in torch.cpu, torch.cuda:
@@ -39,22 +40,17 @@ def emulated_capture(step):
 
 
 def real_capture(step):
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.current_stream()):
+    # Models are built before this, because bitsandbytes quantises on the default stream whichever one is current.
+    (stream := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         step()
     return graph.replay
 
 
-@pytest.fixture
-def capture():
-    if DEVICE.type == "cpu":
-        yield emulated_capture
-        return
-    with torch.cuda.stream(torch.cuda.Stream()):
-        yield real_capture
-    torch.cuda.synchronize()
-
-
-def replayed_on(later, model, first, capture):
+def replayed_on(later, model, first):
     """Warm the model up and capture its step on the first batch. Return the results of a replay on the later one."""
     inputs, found = {name: x.clone() for name, x in first.items() if torch.is_tensor(x)}, {}
 
@@ -63,9 +59,7 @@ def replayed_on(later, model, first, capture):
         (loss := model(**inputs, use_cache=False).loss).backward()
         found.update({name: p.grad for name, p in model.named_parameters() if p.grad is not None}, loss=loss.detach())
 
-    for _ in range(1 if DEVICE.type == "cpu" else 3):
-        step()
-    replay = capture(step)
+    replay = (emulated_capture if DEVICE.type == "cpu" else real_capture)(step)
     for name, x in inputs.items():
         x.copy_(later[name])
     replay()
@@ -75,18 +69,18 @@ def replayed_on(later, model, first, capture):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("kind", ["plain", "packed", "right", "left"])
 @pytest.mark.parametrize("checkpoint", [None, "layers"])
-def test_a_replay_follows_the_new_batch(name, kind, checkpoint, capture):
+def test_a_replay_follows_the_new_batch(name, kind, checkpoint):
     (first, later), model = batches(kind), MODELS[name]()
     expected = results(model, later)
     report = rooftile.patch(model, checkpoint=checkpoint)
-    same(replayed_on(later, model, first, capture), expected)
+    same(replayed_on(later, model, first), expected)
     assert any(entry.part == "layer" for entry in report.ran)
 
 
 @pytest.mark.parametrize("family", ["Lfm2", "Qwen3_5Text", "Qwen3_5Text in flash-linear-attention"])
 @pytest.mark.parametrize("kind", ["plain", "packed", "right", "left"])
 @pytest.mark.parametrize("checkpoint", [None, "layers"])
-def test_a_hybrid_keeps_its_documents_apart_as_in_an_eager_step(family, kind, checkpoint, capture, monkeypatch):
+def test_a_hybrid_keeps_its_documents_apart_as_in_an_eager_step(family, kind, checkpoint, monkeypatch):
     (first, later), (family, _, library) = batches(kind), family.partition(" in ")
     if library and DEVICE.type != "cpu":
         pytest.skip("the real library is tested in 16 bits")
@@ -95,14 +89,14 @@ def test_a_hybrid_keeps_its_documents_apart_as_in_an_eager_step(family, kind, ch
     model, eager = hybrid(family), hybrid(family)
     rooftile.patch(eager, graphs=False)
     report = rooftile.patch(model, checkpoint=checkpoint)
-    same(replayed_on(later, model, first, capture), results(eager, later), 1e-4)
+    same(replayed_on(later, model, first), results(eager, later), 1e-4)
     assert any(entry.part == "mixer" for entry in report.ran)
     assert all("plain PyTorch" in entry.note for entry in report.fell_back if entry.part == "mixer")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["plain", "packed", "left"])
-def test_flash_linear_attention_in_16_bits(kind, capture):
+def test_flash_linear_attention_in_16_bits(kind):
     heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     (first, later), (model, eager, exact) = batches(kind), (hybrid(**heads).bfloat16() for _ in range(3))
     if reason := delta_rule.why_in_pytorch(next(model.parameters())):
@@ -112,5 +106,5 @@ def test_flash_linear_attention_in_16_bits(kind, capture):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delta_rule, "runs_in_fla", lambda like: False)
         expected = results(exact, later)
-    found = replayed_on(later, model, first, capture)
+    found = replayed_on(later, model, first)
     assert max(errors(found, expected).values()) <= 2 * max(errors(results(eager, later), expected).values())
