@@ -44,6 +44,12 @@ def dequantize(packed: Tensor, state: Any, dtype: torch.dtype | None = None) -> 
     return dequantize_four_bits(backend, packed if packed.dtype == torch.uint8 else packed.view(torch.uint8), form)
 
 
+def require_default_stream() -> None:
+    """bitsandbytes launches its quantising kernels on the default stream, where they would race with another's work."""
+    if torch.cuda.is_initialized() and torch.cuda.current_stream() != torch.cuda.default_stream():
+        raise RuntimeError("bitsandbytes quantises only on the default CUDA stream. Load outside torch.cuda.stream().")
+
+
 def in_nf4(stack: Tensor) -> PackedStack:
     """Quantise stacked expert weights as `quantize_4bit` does with nested scales.
 

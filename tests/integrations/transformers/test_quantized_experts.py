@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import accelerate
 import peft
@@ -397,6 +399,16 @@ def test_options_reach_from_pretrained(tmp_path):
 def test_bad_options(options, error, message, tmp_path):
     with pytest.raises(error, match=message):
         load(save(tmp_path, "nf4"), **options)
+
+
+@pytest.mark.parametrize(("form", "linears"), [("nf4", None), ("mxfp4", BitsAndBytesConfig(**LINEARS))])
+def test_bitsandbytes_quantises_only_on_the_default_stream(form, linears, tmp_path, monkeypatch):
+    folder, cuda = save(tmp_path, form), Mock(**{"default_stream.return_value": 0, "current_stream.return_value": 1})
+    monkeypatch.setattr("rooftile.integrations.bitsandbytes.torch", SimpleNamespace(**vars(torch) | {"cuda": cuda}))
+    with pytest.raises(RuntimeError, match="only on the default CUDA stream"):
+        load(folder, quantization_config=linears)
+    cuda.current_stream.return_value = 0
+    assert load(folder, quantization_config=linears).is_quantized
 
 
 def test_bad_checkpoints(tmp_path):

@@ -48,6 +48,8 @@ class ExpertsQuantizer(HfQuantizer):  # type: ignore[misc]
     def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
         if self.format == "nf4" and importlib.util.find_spec("bitsandbytes") is None:
             raise ImportError("experts in NF4 need bitsandbytes: pip install bitsandbytes")
+        if self.format == "nf4" or self.linears:
+            bitsandbytes.require_default_stream()
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise ValueError("a model with quantised experts cannot be offloaded, and its device_map would do that")
